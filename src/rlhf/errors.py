@@ -1,0 +1,40 @@
+"""Errors that the user can mend. The command line shows them without our traceback."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class UserError(Exception):
+    """Its message names the cause and the fix."""
+
+
+def user_code_error(what: str, error: BaseException) -> UserError:
+    """Reports an exception that came out of the user's own code, from their first frame on."""
+    frames = error.__traceback__
+    while frames is not None and _is_plumbing(frames.tb_frame.f_globals.get("__name__", "")):
+        frames = frames.tb_next
+    return UserError(f"{what}:\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip())
+
+
+def _is_plumbing(module: str) -> bool:
+    return module.partition(".")[0] in {"rlhf", "asyncio", "importlib", "_frozen_importlib", "runpy"}
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing."""
+    close = difflib.get_close_matches(typed, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def missing_file(key: str, path: Path) -> UserError:
+    neighbours = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    close = [other for other in neighbours if difflib.get_close_matches(path.name, [Path(other).name], cutoff=0.8)]
+    hint = did_you_mean(str(path), close) or f" Relative paths start at {Path.cwd()}."
+    return UserError(f"{key}: there is no file {path}.{hint}")
