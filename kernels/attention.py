@@ -1,0 +1,74 @@
+"""Causal attention over a flat row of tokens, described as segments rather than by a square mask."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    """One layer's settings. A window counts the query's own token."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+    def cap(self, scores: Tensor) -> Tensor:
+        return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of queries that tile the row, each with the indices of its keys.
+
+    A segment's keys are a whole sequence so far, in order, and its queries are the last of them. This is the layout of
+    a variable-length flash-attention call, whose causal mask is also aligned to the end.
+    """
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    key_indices: Tensor
+    _masks: dict[tuple[int, int, int | None, torch.dtype], Tensor] = field(default_factory=dict, compare=False)
+
+    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """An additive mask, shared by all layers and by segments of one shape."""
+        shape = (queries, keys, window, dtype)
+        if shape not in self._masks:
+            visible = torch.ones(queries, keys, dtype=torch.bool, device=self.key_indices.device).tril_(keys - queries)
+            if window is not None:
+                visible.triu_(keys - queries - window + 1)
+            self._masks[shape] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+        return self._masks[shape]
+
+
+def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+    """Takes and returns [tokens, heads, width]. Keys and values may have fewer heads."""
+
+    def by_segment(states: Tensor, lengths: list[int]) -> list[Tensor]:
+        return [part.transpose(0, 1)[None] for part in states.split(lengths)]
+
+    # One gather, then splits: indexing per segment would make a row-sized gradient for each.
+    parts = zip(
+        by_segment(query, segments.query_lengths),
+        by_segment(key.index_select(0, segments.key_indices), segments.key_lengths),
+        by_segment(value.index_select(0, segments.key_indices), segments.key_lengths),
+        strict=True,
+    )
+    return torch.cat([_attend(*part, segments, options).squeeze(0).transpose(0, 1) for part in parts])
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+    queries, keys = query.shape[2], key.shape[2]
+    window = options.window if options.window is not None and options.window < keys else None
+    if queries == keys and window is None and options.softcap is None:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=options.scale, enable_gqa=True)
+    mask = segments.mask(queries, keys, window, value.dtype)
+    if options.softcap is not None or query.device.type != "cpu":
+        # Only the CPU's fused kernel takes grouped heads together with a mask.
+        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
+    if options.softcap is None:
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=options.scale, enable_gqa=True)
+    scores = options.cap((query @ key.mT).float() * options.scale) + mask
+    return scores.softmax(-1).to(value.dtype) @ value
