@@ -1,0 +1,122 @@
+"""Loads and saves models in the layout of transformers."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from pydantic import Field
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from rlhf.errors import UserError, first_line
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.probe import choose_paths
+from rlhf.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class ModelSettings(Settings):
+    path: str = Field(min_length=1)
+    revision: str | None
+    gradient_checkpointing: bool | Literal["auto"]
+
+
+class Pretrained:
+    """A model's configuration and tokenizer, which are quick to get. Its weights load only when asked for."""
+
+    def __init__(self, settings: ModelSettings, key: str = "model") -> None:
+        self._settings = settings
+        self._key = key
+        folder = Path(settings.path).expanduser()
+        if not folder.is_dir() and (folder.exists() or settings.path.startswith(("/", ".", "~"))):
+            raise UserError(f"{key}.path: there is no folder {folder}. Give a model's folder or its Hub name.")
+        self._source: dict[str, Any] = {
+            "pretrained_model_name_or_path": str(folder) if folder.is_dir() else settings.path,
+            "revision": settings.revision,
+        }
+        transformers.logging.disable_progress_bar()
+        with self._explained("configuration"):
+            self.config = AutoConfig.from_pretrained(**self._source, trust_remote_code=False)
+        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
+        with self._explained("tokenizer"):
+            self.tokenizer = AutoTokenizer.from_pretrained(**self._source, trust_remote_code=False)
+            if not self.tokenizer.encode("a", add_special_tokens=False):
+                raise ValueError("its files are missing")
+
+    @contextmanager
+    def _explained(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            raise UserError(
+                f"{self._key}.path: can't load the {part} of {self._settings.path}: {first_line(error)}\n"
+                "Give a folder written by save_pretrained, or a Hub name (a gated model needs `hf auth login`)."
+            ) from error
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    def eos_token_ids(self) -> list[int]:
+        """Every id that the model's files say ends a reply."""
+        holders = [self.tokenizer, self.config.get_text_config()]
+        with self._explained("generation settings"):
+            if transformers.utils.cached_file(
+                self._source["pretrained_model_name_or_path"],
+                transformers.utils.GENERATION_CONFIG_NAME,
+                revision=self._settings.revision,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            ):
+                holders.append(
+                    GenerationConfig.from_pretrained(
+                        self._source["pretrained_model_name_or_path"], revision=self._settings.revision
+                    )
+                )
+        stated = [getattr(holder, "eos_token_id", None) for holder in holders]
+        return sorted({i for ids in stated if ids is not None for i in ([ids] if isinstance(ids, int) else ids)})
+
+    def load(self, device: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
+        with self._explained("weights"):
+            network, report = AutoModelForCausalLM.from_pretrained(
+                **self._source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(
+                f"{self._key}.path: {self._settings.path} has no weights for {', '.join(missing[:3])}"
+                f"{' and more' if missing[3:] else ''}, which would be random. Give a whole causal language model."
+            )
+        network.to(device)
+        model = LanguageModel(network, choose_paths(network), compute_dtype)
+        log.info(
+            "Loaded %s on %s: %s attention, %s head, %s compute.",
+            self._settings.path,
+            device,
+            "packed" if model.paths.packed_attention else "plain",
+            "plain" if model.paths.fused_head is None else "fused",
+            str(compute_dtype).removeprefix("torch."),
+        )
+        wanted = self._settings.gradient_checkpointing
+        if (device.type != "cpu" if wanted == "auto" else wanted) and not model.checkpoint_layers():
+            log.warning("This model's layers don't support gradient checkpointing, so it is off.")
+        return model
+
+    def export(self, model: LanguageModel, eos_token_ids: list[int], folder: Path) -> None:
+        """Of the original generation settings only the special ids are kept: the rest played no part in training."""
+        model.network.generation_config = GenerationConfig(
+            eos_token_id=eos_token_ids or None,
+            bos_token_id=self.tokenizer.bos_token_id,
+            pad_token_id=self.tokenizer.pad_token_id,
+        )
+        model.network.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)

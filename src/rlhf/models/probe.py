@@ -1,0 +1,158 @@
+"""Finds out whether a model can take the fast paths, by comparing them with its own forward pass.
+
+There is no list of model names: a family that nobody has tried is either shown to agree or gets the plain path.
+"""
+
+import copy
+import logging
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlhf.errors import first_line
+from rlhf.kernels.logprobs import LogitTransform
+from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
+from rlhf.models.language_model import LanguageModel, Paths, attend_over, packed_inputs
+from rlhf.models.packing import pack
+from rlhf.types import Branch, Group
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-4  # of the norm of what is compared, in fp32
+_SHRUNKEN_SPAN = 5  # shorter than the probe's prompts and branches
+_SPAN_WORDS = ("window", "attention_chunk")
+
+
+class _Differs(Exception):
+    pass
+
+
+def choose_paths(network: PreTrainedModel) -> Paths:
+    """Probes an fp32 model, leaves it set to the attention that it can use, and says what was chosen."""
+    transform = None
+    # Any exception means the same as a mismatch: the model's code doesn't expect to be called this way.
+    try:
+        transform = _measure_head(network)
+    except Exception as reason:
+        log.warning("Using the model's own head, which holds full logits: %s.", first_line(reason))
+    try:
+        _check_attention(network, transform)
+    except Exception as reason:
+        log.warning("Using plain attention, which is slower and repeats each prompt: %s.", first_line(reason))
+        return Paths(packed_attention=False, fused_head=transform)
+    network.set_attn_implementation(IMPLEMENTATION)
+    return Paths(packed_attention=True, fused_head=transform)
+
+
+def _expect_close(found: Tensor, expected: Tensor, complaint: str) -> None:
+    if found.shape != expected.shape or not (found - expected).norm() <= _TOLERANCE * expected.norm():
+        raise _Differs(complaint)
+
+
+def _probe_groups(network: PreTrainedModel) -> list[Group]:
+    draw = random.Random(0)
+    vocabulary = range(len(network.get_input_embeddings().weight))  # type: ignore[arg-type]
+    shapes = [(7, [3]), (9, [4, 8])]
+    return [Group(draw.choices(vocabulary, k=n), [Branch(draw.choices(vocabulary, k=m)) for m in ms]) for n, ms in shapes]
+
+
+@torch.no_grad()
+def _measure_head(network: PreTrainedModel) -> LogitTransform:
+    """Reads scale and soft cap off the model by making its head return known values."""
+    head = network.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        raise _Differs("it isn't a plain linear layer")
+    inputs = {"input_ids": torch.tensor([_probe_groups(network)[0].prompt_ids], device=network.device), "use_cache": False}
+
+    def final_logits(head_output: Tensor) -> Tensor:
+        with head.register_forward_hook(lambda _, __, output: head_output.expand_as(output).clone()):
+            logits: Tensor = network(**inputs).logits[0, 0]
+        return logits
+
+    tiny, huge = 2.0**-20, 2.0**60
+    ramp = torch.linspace(-200, 200, head.out_features, device=network.device)
+    at_tiny, at_huge = final_logits(torch.where(ramp < 0, tiny, huge))[[0, -1]].tolist()
+    scale = at_tiny / tiny
+    transform = LogitTransform(scale, softcap=at_huge if at_huge < scale * huge / 2 else None)
+    _expect_close(transform.apply_(ramp.clone()), final_logits(ramp), "it does more than scale and cap its logits")
+    fused = transform.apply_(head(network.base_model(**inputs).last_hidden_state))
+    _expect_close(fused, network(**inputs).logits, "it does more between its body and its head")
+    return transform
+
+
+def _check_attention(network: PreTrainedModel, transform: LogitTransform | None) -> None:
+    if _rope_depends_on_length(getattr(network.config.get_text_config(), "rope_parameters", None)):
+        raise _Differs("its position embedding depends on the sequence's length")
+    if not network._can_set_attn_implementation():
+        raise _Differs("its attention can't be replaced")
+    network = _with_short_windows(network)
+    groups = _probe_groups(network)
+    batch = pack(groups, network.device)
+    model = LanguageModel(network, Paths(packed_attention=True, fused_head=transform))
+    with torch.no_grad():
+        expected = model.states_one_by_one(batch)
+    with _packed_attention(network), _embeddings_as_leaf(network) as embeddings, torch.enable_grad():
+        inputs = packed_inputs(batch.input_ids, batch.position_ids, attend_over(batch.segments))
+        found = model.states(batch.predictors, **inputs)[0]
+        # A weak recurrent layer can hide inside any tolerance, but not from a gradient that must be exactly zero.
+        last_group = found[len(groups[0].branches[0].token_ids) :]
+        (influence,) = torch.autograd.grad(last_group.sin().sum(), embeddings[0])
+    if influence[0, : batch.segments.query_lengths[0]].any():
+        raise UnsupportedAttention("it mixes tokens outside attention")
+    _expect_close(found.detach(), expected, "packed and separate sequences give different results")
+
+
+def _rope_depends_on_length(parameters: Any) -> bool:
+    if not isinstance(parameters, dict):
+        return False
+    kind = parameters.get("rope_type", "")
+    return "dynamic" in kind or kind == "longrope" or any(map(_rope_depends_on_length, parameters.values()))
+
+
+def _with_short_windows(network: PreTrainedModel) -> PreTrainedModel:
+    """A twin that shares the weights, but whose windows are short enough for the probe to cross."""
+    config = copy.deepcopy(network.config)
+    text = config.get_text_config()
+    spans = [
+        name
+        for name, value in vars(text).items()
+        if any(word in name for word in _SPAN_WORDS) and "layers" not in name and "pattern" not in name
+        if type(value) is int and value > _SHRUNKEN_SPAN
+    ]
+    if not spans:
+        return network
+    for name in spans:
+        setattr(text, name, _SHRUNKEN_SPAN)
+    with torch.device("meta"):
+        twin = type(network)(config)
+    for name, tensor in [*network.named_parameters(remove_duplicate=False), *network.named_buffers(remove_duplicate=False)]:
+        owner, _, attribute = name.rpartition(".")
+        setattr(twin.get_submodule(owner), attribute, tensor)
+    return twin.eval()
+
+
+@contextmanager
+def _packed_attention(network: PreTrainedModel) -> Iterator[None]:
+    original = network.config._attn_implementation
+    network.set_attn_implementation(IMPLEMENTATION)
+    try:
+        yield
+    finally:
+        network.set_attn_implementation(original)
+
+
+@contextmanager
+def _embeddings_as_leaf(network: PreTrainedModel) -> Iterator[list[Tensor]]:
+    leaves: list[Tensor] = []
+
+    def capture(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    with network.get_input_embeddings().register_forward_hook(capture):
+        yield leaves
