@@ -1,0 +1,62 @@
+"""TRL's side of the GRPO benchmark: python side_trl.py PROMPTS.jsonl RESULT.json STEPS MICRO_BATCH"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import workloads
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: list[workloads.Step] = []
+        self.started = self.generated = 0.0
+        self.response_tokens = 0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.started = time.perf_counter()
+
+    def reward(self, completion_ids: list[list[int]], **columns: Any) -> list[float]:
+        # Rewards are asked for as soon as generation ends.
+        self.generated = time.perf_counter()
+        self.response_tokens = sum(map(len, completion_ids))
+        return workloads.random_reward(**columns)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        seconds = time.perf_counter() - self.started
+        self.steps.append(workloads.Step(seconds, self.generated - self.started, self.response_tokens))
+
+
+def main(prompts: Path, result: Path, steps: int, micro_batch: int) -> None:
+    stopwatch = Stopwatch()
+    settings = GRPOConfig(
+        output_dir=str(result.with_suffix("")),
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workloads.PROMPTS * workloads.GROUP_SIZE // micro_batch,
+        num_generations=workloads.GROUP_SIZE,
+        max_completion_length=workloads.MAX_NEW_TOKENS,
+        learning_rate=workloads.LEARNING_RATE,
+        beta=0.0,
+        max_steps=steps,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    rows = Dataset.from_list([json.loads(line) for line in prompts.read_text().splitlines()])
+    GRPOTrainer(
+        model=workloads.MODEL, reward_funcs=stopwatch.reward, args=settings, train_dataset=rows, callbacks=[stopwatch]
+    ).train()
+    workloads.write_result(result, stopwatch.steps)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))

@@ -1,0 +1,71 @@
+"""Draws tokens so that the result depends only on the logits, the response's seed and the position.
+
+Gumbel-max is used because rounding hardly ever changes its winner, whereas inverse-CDF sampling flips whenever the
+batch size nudges a boundary. Drawing a block of the vocabulary and then a token in it gives the same distribution from
+about 2 * sqrt(vocabulary) random numbers.
+"""
+
+import math
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from torch import Tensor
+
+from rlhf.settings import Settings
+
+
+class SamplingSettings(Settings):
+    """What decides a completion, whichever backend makes it."""
+
+    max_new_tokens: PositiveInt
+    temperature: PositiveFloat
+    top_p: float = Field(gt=0, le=1)
+    top_k: NonNegativeInt | None
+    stop: list[Annotated[str, Field(min_length=1)]]
+    eos_token_ids: list[NonNegativeInt] | None
+
+    @field_validator("stop", "eos_token_ids", mode="before")
+    @classmethod
+    def _one_or_many(cls, given: object) -> object:
+        return [given] if isinstance(given, str | int) else given
+
+
+def sample(logits: Tensor, seeds: Tensor, position: int, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
+    """A token a row, and its tempered log-prob over the whole vocabulary, whatever top-k and top-p cut."""
+    logprobs = (logits / settings.temperature).log_softmax(-1)
+    weights = _truncate(logprobs.exp(), settings.top_k, settings.top_p)
+    side = math.isqrt(weights.shape[1] - 1) + 1
+    blocks = F.pad(weights, (0, side * side - weights.shape[1])).unflatten(1, (side, side))
+    noise = _exponential_noise(seeds, first=position * 2 * side, count=2 * side)
+    block = (blocks.sum(-1) / noise[:, :side]).argmax(-1)
+    offset = (blocks[torch.arange(len(blocks), device=blocks.device), block] / noise[:, side:]).argmax(-1)
+    tokens = block * side + offset
+    return tokens, logprobs.gather(1, tokens[:, None]).squeeze(1)
+
+
+def _truncate(probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    if not top_k and top_p == 1:
+        return probs
+    ranked, order = probs.topk(min(top_k or probs.shape[1], probs.shape[1]))
+    if top_p < 1:
+        ranked = ranked.masked_fill(ranked.cumsum(-1) - ranked >= top_p * ranked.sum(-1, keepdim=True), 0)
+    return torch.zeros_like(probs).scatter_(1, order, ranked)
+
+
+def _exponential_noise(seeds: Tensor, first: int, count: int) -> Tensor:
+    """Part of each seed's SplitMix64 stream, which can be entered anywhere and is the same on every device."""
+
+    def signed(constant: int) -> int:
+        return constant - (1 << 64)
+
+    def shifted(bits: Tensor, by: int) -> Tensor:
+        return (bits >> by) & ((1 << (64 - by)) - 1)
+
+    steps = torch.arange(first + 1, first + count + 1, device=seeds.device)
+    bits = seeds[:, None] + steps * signed(0x9E3779B97F4A7C15)
+    bits = (bits ^ shifted(bits, 30)) * signed(0xBF58476D1CE4E5B9)
+    bits = (bits ^ shifted(bits, 27)) * signed(0x94D049BB133111EB)
+    uniform = (shifted(bits ^ shifted(bits, 31), 12).double() + 0.5) / (1 << 52)
+    return -uniform.log()

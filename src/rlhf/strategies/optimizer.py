@@ -1,0 +1,39 @@
+"""AdamW, clipping and learning-rate schedules."""
+
+import math
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import nn
+
+from rlhf.settings import Settings
+
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerSettings(Settings):
+    lr: NonNegativeFloat
+    schedule: Literal["constant", "linear", "cosine"]
+    warmup_steps: NonNegativeInt
+    betas: tuple[_Beta, _Beta]
+    eps: PositiveFloat
+    weight_decay: NonNegativeFloat
+    max_grad_norm: PositiveFloat | None
+
+    def build(self, model: nn.Module) -> torch.optim.AdamW:
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        groups = [
+            {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW(groups, lr=self.lr, betas=self.betas, eps=self.eps, fused=True)
+
+    def rate(self, update: int, steps: int, updates_per_step: int) -> float:
+        """The rate of an update, counted from 0. Neither the first nor the last gets a rate of 0."""
+        warmup, total = self.warmup_steps * updates_per_step, steps * updates_per_step
+        if update < warmup:
+            return self.lr * (update + 1) / warmup
+        elapsed = (update - warmup) / (total - warmup)
+        shares = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
+        return self.lr * shares[self.schedule]
