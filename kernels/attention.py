@@ -43,7 +43,9 @@ class Segments:
         return self._masks[shape]
 
 
-def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+def segment_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
+) -> Tensor:
     """Takes and returns [tokens, heads, width]. Keys and values may have fewer heads."""
 
     def by_segment(states: Tensor, lengths: list[int]) -> list[Tensor]:

@@ -37,11 +37,11 @@ def shared_prompt_attention(
     if options.window is not None:
         scores[..., : -options.window] = -torch.inf
     shares = scores.softmax(-1).to(own_values.dtype).split([prompt_keys.shape[2], own_keys.shape[2]], dim=-1)
-    return (_per_prompt(shares[0], prompt_values, layout) + shares[1] @ own_values).flatten(1, 2)
+    return torch.flatten(_per_prompt(shares[0], prompt_values, layout) + shares[1] @ own_values, 1, 2)
 
 
 def _per_prompt(rows: Tensor, matrices: Tensor, layout: RowLayout) -> Tensor:
     """Multiplies each row by its prompt's matrix, as one product a prompt."""
     grid = rows.new_zeros(len(matrices), rows.shape[1], layout.seats, *rows.shape[2:])
     grid[layout.prompt, :, layout.seat] = rows
-    return (grid.flatten(2, 3) @ matrices).unflatten(2, (layout.seats, -1))[layout.prompt, :, layout.seat]
+    return torch.unflatten(grid.flatten(2, 3) @ matrices, 2, (layout.seats, -1))[layout.prompt, :, layout.seat]

@@ -60,7 +60,7 @@ def fused_logprobs(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     slicing = _Slicing(max(1, slice_elements // max(1, len(hidden))), temperature, transform)
     with torch.autocast(device, enabled=False):
-        logprobs, entropy = _FusedLogprobs.apply(hidden.to(dtype), weight, bias, targets, slicing)
+        logprobs, entropy = _FusedLogprobs.apply(hidden.to(dtype), weight, bias, targets, slicing)  # type: ignore[no-untyped-call]
     return logprobs, entropy
 
 

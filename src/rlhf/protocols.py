@@ -1,6 +1,6 @@
 """The interfaces between the loop and its parts."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,7 +8,20 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from rlhf.types import Branch, Completion, Group, Metrics, PackedBatch, Prompt, Request, Response, Scores, Sum, TokenScores
+from rlhf.types import (
+    Branch,
+    Clock,
+    Completion,
+    Group,
+    Metrics,
+    PackedBatch,
+    Prompt,
+    Request,
+    Response,
+    Scores,
+    Sum,
+    TokenScores,
+)
 
 Advance = Callable[[int], object]
 
@@ -66,10 +79,10 @@ class Generator(Protocol):
 
 
 class Reward(Protocol):
-    def check(self, prompts: Iterable[Prompt]) -> None:
+    def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuses data that it can't score, before a model loads."""
 
-    def score(self, responses: Sequence[Response], step: int) -> Scores:
+    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
         """A failure is raised, never turned into a score."""
 
     def close(self) -> None: ...
@@ -81,18 +94,24 @@ class Source(Protocol):
     @property
     def steps_per_epoch(self) -> int: ...
 
-    def collect(self, step: int) -> tuple[list[Group], Metrics]: ...
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the training data's content does."""
+
+    def collect(self, clock: Clock) -> tuple[list[Group], Metrics]: ...
 
     def publish(self, policy: Learner) -> None:
         """Called before the first step and whenever the weights have changed."""
 
-    def evaluate(self, step: int) -> Metrics:
+    def evaluate(self, clock: Clock) -> Metrics:
         """Empty without evaluation data."""
 
     def state(self) -> dict[str, Any]:
         """The position in the data, as JSON."""
 
     def restore(self, state: Mapping[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Annotator(Protocol):
@@ -103,8 +122,8 @@ class Annotator(Protocol):
 class Objective(Protocol):
     """Returns sums, never means, so the gradient is the same however an update is split."""
 
-    def needs(self, branch: Branch) -> bool:
-        """False if the branch adds nothing to the gradient. It is then not computed, but still counted."""
+    def computed(self, branches: Sequence[Branch]) -> list[Branch]:
+        """Those of a step's branches that are worth a forward pass. The rest add nothing, but are still counted."""
 
     def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
         """The divisors of a whole update."""

@@ -15,11 +15,20 @@ StopReason = Literal["eos", "stop", "length"]
 
 
 @dataclass(frozen=True)
+class Clock:
+    """Steps finished, out of the run's total."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
 class Prompt:
     """A row of a data set, ready to generate from."""
 
     origin: str
-    content: str | Chat
+    content: str | Chat  # as the data has it
+    text: str  # as the model sees it
     token_ids: list[int]
     label: Any
     columns: Mapping[str, Any]

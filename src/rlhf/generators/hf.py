@@ -8,14 +8,17 @@ from pydantic import PositiveInt
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.errors import UserError
+from rlhf.generators.base import GeneratorSettings
 from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
-from rlhf.generators.sampling import SamplingSettings, sample
+from rlhf.generators.sampling import sample
 from rlhf.models.language_model import LanguageModel
 from rlhf.protocols import Advance, Learner
 from rlhf.types import Completion, Request, StopReason
 
 
-class HFGeneratorSettings(SamplingSettings):
+class HFGeneratorSettings(GeneratorSettings):
+    name = "hf"
+
     max_rows: PositiveInt
     max_cache_tokens: PositiveInt
 

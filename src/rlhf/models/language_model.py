@@ -57,7 +57,12 @@ class LanguageModel(nn.Module):
             head = self.network.get_output_embeddings()
             return TokenScores(
                 *fused_logprobs(
-                    states, head.weight, head.bias, batch.targets, temperature=temperature, transform=self.paths.fused_head
+                    states,
+                    head.weight,
+                    head.bias,
+                    batch.targets,
+                    temperature=temperature,
+                    transform=self.paths.fused_head,
                 )
             )
 

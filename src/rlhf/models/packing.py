@@ -17,6 +17,13 @@ def row_length(groups: Sequence[Group]) -> int:
     return sum(len(group.prompt_ids) + sum(len(_fed(branch)) for branch in group.branches) for group in groups)
 
 
+def select(groups: Sequence[Group], branches: Sequence[Branch]) -> list[Group]:
+    """The groups with only these branches, less the groups that have none of them."""
+    chosen = set(branches)
+    narrowed = (Group(group.prompt_ids, [b for b in group.branches if b in chosen]) for group in groups)
+    return [group for group in narrowed if group.branches]
+
+
 def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[list[Group]]:
     """Fills rows of at most `max_tokens`; a longer sequence gets a row to itself.
 

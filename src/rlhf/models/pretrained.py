@@ -11,6 +11,7 @@ import transformers
 from pydantic import Field
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils.hub import cached_file
 
 from rlhf.errors import UserError, first_line
 from rlhf.models.language_model import LanguageModel
@@ -30,7 +31,7 @@ class Pretrained:
     """A model's configuration and tokenizer, which are quick to get. Its weights load only when asked for."""
 
     def __init__(self, settings: ModelSettings, key: str = "model") -> None:
-        self._settings = settings
+        self.settings = settings
         self._key = key
         folder = Path(settings.path).expanduser()
         if not folder.is_dir() and (folder.exists() or settings.path.startswith(("/", ".", "~"))):
@@ -39,7 +40,6 @@ class Pretrained:
             "pretrained_model_name_or_path": str(folder) if folder.is_dir() else settings.path,
             "revision": settings.revision,
         }
-        transformers.logging.disable_progress_bar()
         with self._explained("configuration"):
             self.config = AutoConfig.from_pretrained(**self._source, trust_remote_code=False)
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -55,7 +55,7 @@ class Pretrained:
             yield
         except (OSError, ValueError, SafetensorError) as error:
             raise UserError(
-                f"{self._key}.path: can't load the {part} of {self._settings.path}: {first_line(error)}\n"
+                f"{self._key}.path: can't load the {part} of {self.settings.path}: {first_line(error)}\n"
                 "Give a folder written by save_pretrained, or a Hub name (a gated model needs `hf auth login`)."
             ) from error
 
@@ -71,16 +71,16 @@ class Pretrained:
         """Every id that the model's files say ends a reply."""
         holders = [self.tokenizer, self.config.get_text_config()]
         with self._explained("generation settings"):
-            if transformers.utils.cached_file(
+            if cached_file(
                 self._source["pretrained_model_name_or_path"],
                 transformers.utils.GENERATION_CONFIG_NAME,
-                revision=self._settings.revision,
+                revision=self.settings.revision,
                 _raise_exceptions_for_missing_entries=False,
                 _raise_exceptions_for_connection_errors=False,
             ):
                 holders.append(
                     GenerationConfig.from_pretrained(
-                        self._source["pretrained_model_name_or_path"], revision=self._settings.revision
+                        self._source["pretrained_model_name_or_path"], revision=self.settings.revision or "main"
                     )
                 )
         stated = [getattr(holder, "eos_token_id", None) for holder in holders]
@@ -88,25 +88,26 @@ class Pretrained:
 
     def load(self, device: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
         with self._explained("weights"):
-            network, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 **self._source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
+        network, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise UserError(
-                f"{self._key}.path: {self._settings.path} has no weights for {', '.join(missing[:3])}"
+                f"{self._key}.path: {self.settings.path} has no weights for {', '.join(missing[:3])}"
                 f"{' and more' if missing[3:] else ''}, which would be random. Give a whole causal language model."
             )
         network.to(device)
         model = LanguageModel(network, choose_paths(network), compute_dtype)
         log.info(
             "Loaded %s on %s: %s attention, %s head, %s compute.",
-            self._settings.path,
+            self.settings.path,
             device,
             "packed" if model.paths.packed_attention else "plain",
             "plain" if model.paths.fused_head is None else "fused",
             str(compute_dtype).removeprefix("torch."),
         )
-        wanted = self._settings.gradient_checkpointing
+        wanted = self.settings.gradient_checkpointing
         if (device.type != "cpu" if wanted == "auto" else wanted) and not model.checkpoint_layers():
             log.warning("This model's layers don't support gradient checkpointing, so it is off.")
         return model

@@ -58,7 +58,9 @@ def _probe_groups(network: PreTrainedModel) -> list[Group]:
     draw = random.Random(0)
     vocabulary = range(len(network.get_input_embeddings().weight))  # type: ignore[arg-type]
     shapes = [(7, [3]), (9, [4, 8])]
-    return [Group(draw.choices(vocabulary, k=n), [Branch(draw.choices(vocabulary, k=m)) for m in ms]) for n, ms in shapes]
+    return [
+        Group(draw.choices(vocabulary, k=n), [Branch(draw.choices(vocabulary, k=m)) for m in ms]) for n, ms in shapes
+    ]
 
 
 @torch.no_grad()
@@ -67,7 +69,10 @@ def _measure_head(network: PreTrainedModel) -> LogitTransform:
     head = network.get_output_embeddings()
     if type(head) is not nn.Linear:
         raise _Differs("it isn't a plain linear layer")
-    inputs = {"input_ids": torch.tensor([_probe_groups(network)[0].prompt_ids], device=network.device), "use_cache": False}
+    inputs = {
+        "input_ids": torch.tensor([_probe_groups(network)[0].prompt_ids], device=network.device),
+        "use_cache": False,
+    }
 
     def final_logits(head_output: Tensor) -> Tensor:
         with head.register_forward_hook(lambda _, __, output: head_output.expand_as(output).clone()):
@@ -130,10 +135,14 @@ def _with_short_windows(network: PreTrainedModel) -> PreTrainedModel:
         setattr(text, name, _SHRUNKEN_SPAN)
     with torch.device("meta"):
         twin = type(network)(config)
-    for name, tensor in [*network.named_parameters(remove_duplicate=False), *network.named_buffers(remove_duplicate=False)]:
+    for name, tensor in [
+        *network.named_parameters(remove_duplicate=False),
+        *network.named_buffers(remove_duplicate=False),
+    ]:
         owner, _, attribute = name.rpartition(".")
         setattr(twin.get_submodule(owner), attribute, tensor)
-    return twin.eval()
+    twin.eval()
+    return twin
 
 
 @contextmanager

@@ -35,8 +35,10 @@ class PolicyGradient:
     # With one update a rollout the old log-probs are the current ones, and need no pass of their own.
     on_policy: bool
 
-    def needs(self, branch: Branch) -> bool:
-        return self.kl_coef != 0 or bool(branch.per_token["advantages"].any())
+    def computed(self, branches: Sequence[Branch]) -> list[Branch]:
+        needed = [branch for branch in branches if self.kl_coef or branch.per_token["advantages"].any()]
+        # One is enough to go on measuring the sampler's gap.
+        return needed or [branches[0]]
 
     def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
         return {

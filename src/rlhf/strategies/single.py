@@ -4,27 +4,24 @@ import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
 from rlhf.errors import UserError, first_line
-from rlhf.settings import Settings
+from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.types import PackedBatch, TokenScores
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
-class SingleSettings(Settings):
-    precision: Literal["auto", "fp32", "bf16"]
+class SingleSettings(StrategySettings):
+    name = "single"
 
     def build(self, device: torch.device, optimizer: OptimizerSettings) -> "SingleStrategy":
-        native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        bf16 = native_bf16 if self.precision == "auto" else self.precision == "bf16"
-        return SingleStrategy(device, torch.bfloat16 if bf16 else torch.float32, optimizer)
+        return SingleStrategy(device, self.compute_dtype(device), optimizer)
 
 
 @dataclass(frozen=True)

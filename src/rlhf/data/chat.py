@@ -1,0 +1,75 @@
+"""Turns a prompt, text or chat, into the text and token ids that the model sees."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.errors import UserError, first_line, missing_file
+from rlhf.types import Chat
+
+_PLACEHOLDER = "rlhf-placeholder"
+
+
+class PromptFormat:
+    """A template from a file replaces the tokenizer's own, so the trained model is saved with it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, arguments: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._arguments = dict(arguments)
+        if template not in ("auto", "none"):
+            path = Path(template).expanduser()
+            if not path.is_file():
+                raise missing_file("data.chat_template (auto, none or a file)", path)
+            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
+        self.template = None if template == "none" else tokenizer.chat_template or None
+        if self.template is None:
+            if arguments:
+                raise UserError("data.chat_template_kwargs is set, but no chat template is in use. Remove it.")
+            self._opens_with_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+            return
+        example = self._apply([{"role": "user", "content": _PLACEHOLDER}], "data.chat_template")
+        before, found, after = example.rpartition(_PLACEHOLDER)
+        if not found:
+            raise UserError("data.chat_template: this template leaves out the user's message. Give another.")
+        self._opens_with_bos = self._encode([example])[0][0] == tokenizer.bos_token_id
+        self._openers = tuple(token for token in tokenizer.get_added_vocab() if token.strip() and token in before)
+        self._closer = after.strip()
+
+    def is_formatted(self, content: str | Chat) -> bool:
+        """Whether this is text that has been through the template already."""
+        if self.template is None or not isinstance(content, str):
+            return False
+        # A closer as short as ":" would match ordinary questions.
+        closed = len(self._closer) > 3 and content.rstrip().endswith(self._closer)
+        return closed or content.lstrip().startswith(self._openers)
+
+    def render(self, content: str | Chat, origin: str) -> str:
+        if isinstance(content, str):
+            if self.template is None or self.is_formatted(content):
+                return content
+            content = [{"role": "user", "content": content}]
+        if self.template is None:
+            raise UserError(f"{origin}: the prompt is a chat, but no chat template is in use. Set data.chat_template.")
+        return self._apply(content, origin)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Adds a BOS only where it is due and missing, and never an EOS."""
+        bos = [self._tokenizer.bos_token_id] if self._opens_with_bos else []
+        return [ids if ids[:1] == bos else bos + ids for ids in self._encode(texts)]
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded: list[list[int]] = self._tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        return encoded
+
+    def _apply(self, chat: Chat, origin: str) -> str:
+        begun = chat[-1]["role"] == "assistant"
+        try:
+            text = self._tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun, **self._arguments
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UserError(f"{origin}: the chat template failed: {first_line(error)}") from error
+        assert isinstance(text, str)
+        return text

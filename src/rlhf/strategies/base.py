@@ -1,0 +1,24 @@
+"""What every option of the `strategy` group provides."""
+
+from abc import abstractmethod
+from typing import ClassVar, Literal
+
+import torch
+
+from rlhf.protocols import Strategy
+from rlhf.settings import Settings
+from rlhf.strategies.optimizer import OptimizerSettings
+
+
+class StrategySettings(Settings):
+    name: ClassVar[str]
+
+    precision: Literal["auto", "fp32", "bf16"]
+
+    @abstractmethod
+    def build(self, device: torch.device, optimizer: OptimizerSettings) -> Strategy: ...
+
+    def compute_dtype(self, device: torch.device) -> torch.dtype:
+        native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        bf16 = native_bf16 if self.precision == "auto" else self.precision == "bf16"
+        return torch.bfloat16 if bf16 else torch.float32
