@@ -1,0 +1,75 @@
+"""Rewards a final answer that equals the label's."""
+
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+
+from pydantic import PositiveFloat
+
+from rlhf.errors import UserError
+from rlhf.rewards import exact
+from rlhf.rewards.answers import label_answer, response_answer
+from rlhf.rewards.base import RewardSettings
+from rlhf.rewards.symbolic import SymbolicVerifier
+from rlhf.types import Clock, Prompt, Response, Scores
+
+log = logging.getLogger(__name__)
+
+_LONGEST_BARE_LABEL = 300
+
+
+class MathSettings(RewardSettings):
+    require_finished: bool
+    timeout_seconds: PositiveFloat
+
+    def build(self, name: str) -> "MathReward":
+        return MathReward(name, self)
+
+
+class MathReward:
+    def __init__(self, name: str, settings: MathSettings) -> None:
+        self._name = name
+        self._require_finished = settings.require_finished
+        self._verifier = SymbolicVerifier(settings.timeout_seconds)
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        for prompt in prompts:
+            if complaint := _complaint_about(prompt.label):
+                raise UserError(
+                    f"{prompt.origin}: reward.{self._name} needs an answer to compare with, but {complaint}. "
+                    f"The columns are {', '.join(map(repr, prompt.columns))}.\n"
+                    "Mend the row, name the right column with data.columns.label=NAME, or choose another reward."
+                )
+
+    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+        answers, verdicts = zip(*map(self._judge, responses), strict=True)
+        values: list[float | None] = [
+            float(bool(verdict) and (response.completion.finished or not self._require_finished))
+            for verdict, response in zip(verdicts, responses, strict=True)
+        ]
+        if undecided := verdicts.count(None):
+            log.warning("reward.%s: %d answers couldn't be checked in time, and earn 0.", self._name, undecided)
+        metrics = {"accuracy": statistics.fmean(map(bool, verdicts)), f"reward/{self._name}/undecided": undecided}
+        return Scores(values, {"answer": list(answers)}, {**metrics})
+
+    def _judge(self, response: Response) -> tuple[str | None, bool | None]:
+        label = label_answer(str(response.prompt.label))
+        answer = response_answer(response.text, numeric=bool(exact.readings(label)))
+        if not answer:
+            return None, False
+        verdict = exact.decide(answer, label)
+        return answer, self._verifier.decide(answer, label) if verdict is None else verdict
+
+    def close(self) -> None:
+        self._verifier.close()
+
+
+def _complaint_about(label: object) -> str | None:
+    if label is None or (isinstance(label, str) and not label.strip()):
+        return "this row has no label"
+    if type(label) not in (str, int, float) or (isinstance(label, float) and not math.isfinite(label)):
+        return f"its label, {label!r:.60}, is neither text nor a finite number"
+    if len(label_answer(str(label))) > _LONGEST_BARE_LABEL:
+        return r"its label is a long text that marks no answer with \boxed{} or ####"
+    return None

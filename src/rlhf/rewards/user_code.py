@@ -1,0 +1,46 @@
+"""Imports what a setting such as `file.py:name` or `package.module:name` points at."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlhf.errors import UserError, did_you_mean, missing_file, user_code_error
+
+
+def load_callable(key: str, path: str) -> Callable[..., Any]:
+    place, _, name = path.rpartition(":")
+    if not place or not name.isidentifier():
+        raise UserError(f"{key}: {path} names no function. Write it as file.py:name or package.module:name.")
+    is_file = place.endswith(".py") or "/" in place
+    if is_file and not Path(place).expanduser().is_file():
+        raise missing_file(key, Path(place).expanduser())
+    try:
+        module = _from_file(Path(place).expanduser().resolve()) if is_file else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
+            raise UserError(
+                f"{key}: there is no module {place}. Install it, or give a file as file.py:{name}."
+            ) from error
+        raise user_code_error(f"{key}: importing {place} failed", error) from error
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if function is None or not callable(function):
+        raise UserError(f"{key}: {place} has no function {name}.{did_you_mean(name, vars(module).keys() - {name})}")
+    return function
+
+
+def _from_file(path: Path) -> ModuleType:
+    # Last on the path, so that the file can import its neighbours but none of them hides a library.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    name = f"user_code_{path.stem}"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
