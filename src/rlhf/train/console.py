@@ -1,0 +1,40 @@
+"""The `logger` group's base, and its console option: one line a step."""
+
+from abc import abstractmethod
+from collections import deque
+
+from tqdm import tqdm
+
+from rlhf.protocols import Logger
+from rlhf.settings import Settings
+from rlhf.types import Metrics
+
+_SHOWN = ("reward", "accuracy", "loss", "kl", "grad_norm", "response_length")
+_STEPS_AVERAGED = 10
+
+
+class LoggerSettings(Settings):
+    @abstractmethod
+    def build(self, steps: int) -> Logger: ...
+
+
+class ConsoleSettings(LoggerSettings):
+    def build(self, steps: int) -> "ConsoleLogger":
+        return ConsoleLogger(steps)
+
+
+class ConsoleLogger:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._recent: deque[float] = deque(maxlen=_STEPS_AVERAGED)
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        parts = [f"step {step}/{self._steps}"]
+        for name, value in metrics.items():
+            if (name.rpartition("/")[2] if name.startswith("eval/") else name) in _SHOWN:
+                parts.append(f"{name} {'n/a' if value is None else format(value, '.4g')}")
+        if (seconds := metrics.get("time/step")) is not None:
+            self._recent.append(seconds)
+            left = (self._steps - step) * sum(self._recent) / len(self._recent)
+            parts.append(f"{seconds:.1f} s, {tqdm.format_interval(left)} left")
+        print("  ".join(parts), flush=True)

@@ -1,0 +1,50 @@
+"""Writes files and folders so that a crash leaves either the old one or the whole new one."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(path.name + PARTIAL)
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+
+
+def remove(folder: Path) -> None:
+    """Renamed first, so that no half-deleted folder bears the name."""
+    doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a draft that becomes `path` if the block succeeds."""
+    draft = path.with_name(path.name + PARTIAL)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for written in [*draft.rglob("*"), draft]:
+            sync(written)
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+    if path.exists():
+        remove(path)
+    draft.rename(path)
+    sync(path.parent)

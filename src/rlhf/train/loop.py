@@ -1,0 +1,106 @@
+"""The one training loop. It knows no algorithm's name."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from rlhf.errors import UserError
+from rlhf.protocols import Annotator, Learner, Logger, Source
+from rlhf.settings import Settings
+from rlhf.train.checkpoints import Checkpoints, Position
+from rlhf.train.progress import ProgressDisplay
+from rlhf.train.run_folder import RunFolder
+from rlhf.train.update import Updater
+from rlhf.types import Clock, Metrics
+
+log = logging.getLogger(__name__)
+
+_MOST_STALLED_STEPS = 3
+
+
+class TrainSettings(Settings):
+    steps: PositiveInt | None
+    epochs: PositiveInt
+    batch_size: PositiveInt
+    micro_batch_tokens: PositiveInt | Literal["auto"]
+    eval_every: PositiveInt | None
+    sample_groups: NonNegativeInt
+
+
+@dataclass
+class Loop:
+    settings: TrainSettings
+    steps: int
+    source: Source
+    annotators: Sequence[Annotator]
+    update: Updater
+    policy: Learner
+    folder: RunFolder
+    checkpoints: Checkpoints
+    loggers: Sequence[Logger]
+    progress: ProgressDisplay
+    position: Position
+
+    def run(self, evaluated: bool) -> None:
+        self.source.publish(self.policy)
+        if not evaluated:
+            self._evaluate_if_due()
+        while self.position.step < self.steps:
+            self._step()
+            self._evaluate_if_due()
+            if self.checkpoints.is_due(self.position.step):
+                self._save()
+        self._save()
+
+    def _step(self) -> None:
+        clock, step = Clock(self.position.step, self.steps), self.position.step + 1
+        self.progress.begin(f"step {step}/{self.steps}")
+        with self._saved_on_failure():
+            groups, metrics = self.source.collect(clock)
+            for annotate in self.annotators:
+                metrics |= annotate(groups)
+        means, applied = self.update(groups, clock)
+        stalled_steps = 0 if applied else self.position.stalled_steps + 1
+        if stalled_steps >= min(_MOST_STALLED_STEPS, self.steps):
+            self._save()
+            raise UserError(
+                f"Stopped at step {step}: the gradient was not finite in {stalled_steps} steps in a row, and none of "
+                "it reached the weights.\nTry a lower optimizer.lr or strategy.precision=fp32."
+            )
+        self.source.publish(self.policy)
+        self.folder.log_samples(step, groups[: self.settings.sample_groups])
+        self._log(step, metrics | means | self.progress.phase_times() | {"time/step": self.progress.elapsed()})
+        self.position = Position(step, self.steps, self.source.state(), stalled_steps)
+
+    def _evaluate_if_due(self) -> None:
+        step, every = self.position.step, self.settings.eval_every
+        if step in (0, self.steps) or (every is not None and step % every == 0):
+            self.progress.begin(f"evaluation at step {step}")
+            with self._saved_on_failure():
+                metrics = self.source.evaluate(Clock(step, self.steps))
+            if metrics:
+                self._log(step, metrics | {"time/eval": self.progress.elapsed()})
+
+    def _log(self, step: int, metrics: Metrics) -> None:
+        for logger in (self.folder, *self.loggers):
+            logger.log(step, metrics)
+
+    def _save(self) -> None:
+        if self.position.step > 0:
+            self.folder.sync()
+            self.checkpoints.save(self.policy, self.position)
+
+    @contextmanager
+    def _saved_on_failure(self) -> Iterator[None]:
+        """For work that leaves the weights as the last finished step made them."""
+        try:
+            yield
+        except BaseException:
+            self._save()
+            if self.position.step > 0:
+                log.info("To go on, run the same command with output_dir=%s", self.folder.path)
+            raise

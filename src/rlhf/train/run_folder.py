@@ -1,0 +1,96 @@
+"""The run's configuration, metrics and samples on disk."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import UserError
+from rlhf.train import durable
+from rlhf.types import Group, Metrics
+
+_HEADER = "# The settings of a run of rlhf. To resume or repeat it: python -m rlhf.run recipe=THIS_FILE\n"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
+        self._config = path / "config.yaml"
+        self._metrics = path / "metrics.jsonl"
+        self._samples = path / "samples.jsonl"
+        if path.exists() and not path.is_dir():
+            raise UserError(f"output_dir: {path} is a file. Give a folder.")
+        ours = self._config.is_file() and self._config.read_bytes().startswith(_HEADER.encode())
+        for entry in (self._config, self._metrics, self._samples, self.model):
+            if entry.exists() and not ours and not any(self.checkpoints.glob("step-*")):
+                raise UserError(f"output_dir: {entry} is no run's, and would be overwritten. Give another folder.")
+
+    def open(self, config: str, resumed_step: int | None) -> bool:
+        """Drops whatever was logged after the resumed step, and says whether that step's evaluation is there."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        durable.write_text(self._config, _HEADER + config)
+        last_step = -1 if resumed_step is None else resumed_step
+        _cut_after(self._samples, last_step)
+        last_line = _cut_after(self._metrics, last_step)
+        return last_line.get("step") == resumed_step and "time/eval" in last_line
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        _append(self._metrics, [{"step": step, **metrics}])
+
+    def log_samples(self, step: int, groups: Sequence[Group]) -> None:
+        _append(
+            self._samples,
+            (
+                {"step": step, "group": index, **branch.record}
+                | {"prompt_ids": group.prompt_ids, "completion_ids": branch.token_ids}
+                for index, group in enumerate(groups)
+                for branch in group.branches
+            ),
+        )
+
+    def sync(self) -> None:
+        """A checkpoint must not outlast the lines that lead up to it."""
+        durable.sync(self._metrics)
+        durable.sync(self._samples)
+
+
+def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    lines = "".join(json.dumps(_strict(record), allow_nan=False) + "\n" for record in records)
+    with path.open("a", encoding="utf-8") as file:
+        file.write(lines)
+
+
+def _strict(value: Any) -> Any:
+    """Strict JSON has no NaN or infinity, so they become null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def _cut_after(path: Path, step: int) -> dict[str, Any]:
+    """Also cuts a line that a crash left unfinished. Returns the last record that stays."""
+    last: dict[str, Any] = {}
+    kept = 0
+    path.touch()
+    with path.open("r+b") as file:
+        for number, line in enumerate(file, 1):
+            if step < 0 or not line.endswith(b"\n"):
+                break
+            try:
+                record = json.loads(line)
+                if record["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError) as error:
+                raise UserError(f"{path}, line {number}: this is no record of a step. Remove it to resume.") from error
+            last, kept = record, kept + len(line)
+        file.truncate(kept)
+    return last
