@@ -1,0 +1,2 @@
+_target_: rlhf.cluster.local.LocalSettings
+processes: null  # only 1 is supported

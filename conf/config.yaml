@@ -1,0 +1,65 @@
+# The comment after a key is its text in --help.
+defaults:
+  - _self_
+  - model: smollm135m
+  - data: gsm8k
+  - reward: math
+  - algorithm: grpo
+  - strategy: auto
+  - generator: auto
+  - cluster: local
+  - logger: console
+
+model:
+  path: ???  # Hub name or folder
+  revision: null  # Hub branch, tag or commit
+  gradient_checkpointing: auto  # recompute activations to save memory; auto: on a GPU
+
+data:
+  train: ???  # JSONL file, Hub name, or a folder laid out like a Hub data set
+  subset: null  # Hub subset of data.train
+  split: null  # Hub split of data.train; null: train
+  eval: null  # held-out data, given like data.train, or several sets as {name: source}
+  eval_subset: null  # Hub subset of data.eval
+  eval_split: null  # Hub split of data.eval; null: test
+  eval_rows: null  # evaluate on the first so many rows of each set; null: all
+  columns:
+    prompt: null  # null: prompt, question or problem
+    label: null  # null: label, answer or solution
+  chat_template: auto  # auto (the model's, never applied twice), none, or a Jinja file
+  chat_template_kwargs: {}  # the template's arguments, such as enable_thinking
+  max_prompt_tokens: null  # longer prompts are dropped and counted; null: whatever fits the model's context
+
+generator:
+  max_new_tokens: 512  # longest response
+  temperature: 1.0  # also applied to the trainer's log-probs
+  top_p: 1.0  # 1: off
+  top_k: null  # null or 0: off
+  stop: []  # texts that end a response
+  eos_token_ids: null  # ids that end a response; null: all that the model's files name
+
+train:
+  steps: null  # wins over epochs, and the data repeats as needed
+  epochs: 1  # passes over the data
+  batch_size: 16  # prompts a step
+  micro_batch_tokens: auto  # tokens a forward pass; changes memory and speed, never the result
+  eval_every: 100  # steps between evaluations, besides one before the first step and one after the last
+  sample_groups: 8  # groups of each step that go to samples.jsonl
+
+optimizer:
+  lr: 1.0e-6  # AdamW's peak learning rate
+  schedule: constant  # constant, linear or cosine, after the warm-up
+  warmup_steps: 0  # steps of linear warm-up
+  betas: [0.9, 0.999]  # decay of Adam's two moments
+  eps: 1.0e-8  # added to Adam's divisor
+  weight_decay: 0.0  # on matrices only
+  max_grad_norm: 1.0  # null: no clipping
+
+checkpoint:
+  every: null  # steps between checkpoints; the last step is always saved
+  every_minutes: 30  # time between checkpoints; null: by steps only
+  keep: 2  # newest checkpoints kept; null: all
+  allow_changes: false  # resume although settings or data that shape the run have changed
+
+seed: 0  # decides the order of the data and every sample
+output_dir: null  # null: a new, dated folder under outputs/. The same command with the same folder resumes

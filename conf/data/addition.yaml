@@ -1,0 +1,2 @@
+train: generated:addition
+eval: generated:addition

@@ -1,0 +1,2 @@
+# @package logger.console
+_target_: rlhf.train.console.ConsoleSettings

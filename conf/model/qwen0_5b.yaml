@@ -1,0 +1,1 @@
+path: Qwen/Qwen2.5-0.5B-Instruct

@@ -1,0 +1,6 @@
+# @package reward.math
+_target_: rlhf.rewards.math.MathSettings
+kind: math  # 1 if the final answer equals the label's, else 0
+weight: 1.0  # in the sum of rewards
+require_finished: false  # a response that was cut off earns 0
+timeout_seconds: 5.0  # an answer that takes longer to check earns 0, and is counted

@@ -1,0 +1,48 @@
+"""From the command line to the jobs that it asks for. Nothing here imports torch."""
+
+import argparse
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from rlhf.config.groups import Groups
+from rlhf.config.help import describe
+from rlhf.config.layers import Composition, compose
+from rlhf.config.overrides import expand_sweep, read_overrides
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m rlhf.run", description="Post-trains a language model.", add_help=False)
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="a group's option, or a setting")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep: a job for each of key=a,b")
+    parser.add_argument("-cd", "--config-dir", type=Path, help="a folder of your own options and recipes")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed settings and stop")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; we always do
+    parser.add_argument("-h", "--help", action="store_true", help="show this, for the options given")
+    return parser
+
+
+def plan(arguments: Sequence[str]) -> list[Composition]:
+    """Each job has its folder. There are no jobs if the command only asked to be shown something."""
+    parser = _parser()
+    flags = parser.parse_intermixed_args(arguments)
+    groups = Groups(flags.config_dir and flags.config_dir.expanduser())
+    overrides = read_overrides(flags.settings)
+    named = expand_sweep(overrides) if flags.multirun else {"": overrides}
+    jobs = {name: compose(job, groups) for name, job in named.items()}
+    if flags.help:
+        print(parser.format_help(), describe(next(iter(jobs.values())), groups), sep="\n")
+        return []
+    if flags.cfg:
+        print("---\n".join(OmegaConf.to_yaml(job.values) for job in jobs.values()), end="")
+        return []
+    for job in jobs.values():
+        job.check_complete()
+    dated = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
+    for name, job in jobs.items():
+        given = job.values["output_dir"]
+        job.values["output_dir"] = str(Path(dated if given in (None, "") else str(given), name))
+    return list(jobs.values())

@@ -1,0 +1,59 @@
+"""The text of --help, made from the YAML files and their comments."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups
+from rlhf.config.layers import Composition, leaves
+from rlhf.config.recipes import named_recipes
+
+_EXAMPLES = """\
+examples:
+  python -m rlhf.run recipe=quickstart
+  python -m rlhf.run algorithm=grpo model=qwen7b
+  python -m rlhf.run model.path=./my-model data.train=prompts.jsonl reward=function reward.function.path=my.py:score
+  python -m rlhf.run -m recipe=quickstart seed=0,1,2
+  python -m rlhf.run reward=[math,format] --help"""
+
+
+def describe(composition: Composition, groups: Groups) -> str:
+    lines = [_EXAMPLES, "", "groups (* is chosen):"]
+    for group in GROUPS:
+        choice = composition.choices[group]
+        chosen = [choice] if isinstance(choice, str) else choice
+        options = " ".join(f"{option}*" if option in chosen else option for option in groups.options(group))
+        lines.append(f"  {group:<10} {options}{'  (several at once: [a,b])' if group in LIST_GROUPS else ''}")
+    lines += [f"  {'recipe':<10} {' '.join(named_recipes(groups))}, or the path of a YAML file", "", "settings:"]
+    comments = {key: text for folder in groups.folders for key, text in _comments_in(folder)}
+    for key, value in leaves({group: composition.values[group] for group in GROUPS} | composition.values):
+        if not key.endswith("_target_"):
+            setting = f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+            lines.append(f"  {setting:<40}  {comments.get(_general(key, composition), '')}".rstrip())
+    return "\n".join(lines)
+
+
+def _general(key: str, composition: Composition) -> str:
+    """A reward entry is described by its kind's file."""
+    found = re.fullmatch(r"reward\.([^.]+)\.(.+)", key)
+    return f"reward.{composition.values['reward'][found[1]]['kind']}.{found[2]}" if found else key
+
+
+def _comments_in(folder: Path) -> Iterator[tuple[str, str]]:
+    files = dict.fromkeys(folder.glob("config.yaml"), "")
+    for group in GROUPS:
+        for path in folder.glob(f"{group}/*.yaml"):
+            files[path] = f"{group}.{path.stem}." if group in LIST_GROUPS else f"{group}."
+    for path, prefix in files.items():
+        text = path.read_text(encoding="utf-8")
+        yield from _comments(yaml.compose(text), text.splitlines(), prefix)
+
+
+def _comments(node: yaml.Node | None, lines: list[str], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
+        if comment := lines[key.start_mark.line].partition("  # ")[2]:
+            yield prefix + key.value, comment
+        yield from _comments(value, lines, f"{prefix}{key.value}.")

@@ -1,0 +1,90 @@
+"""Reads `key=value` arguments. Hydra's grammar decides what is a list, a number or a sweep, and text stays as typed."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override as Parsed
+from hydra.errors import HydraException
+
+from rlhf.errors import UserError
+
+_ARGUMENT = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[\w-]+(?:\.[\w-]+)*)(?:=(?P<text>.*))?", re.DOTALL)
+_STRUCTURED = re.compile(r"""['"\[\](){}]""")
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    text: str | None  # None removes the entry
+
+    def value(self, current: Any = None) -> Any:
+        """The setting's current value tells whether `1.50` is a number or a name."""
+        text = self.text or ""
+        parsed = _parse(text)
+        if parsed is None:
+            return _collection(text) if text[0] + text[-1] in ("[]", "{}") else text
+        if parsed.is_sweep_override():
+            raise UserError(
+                f"{self.key}={text} gives several values. Add -m to run a job for each, write a list as [a,b], "
+                f"or quote text with a comma: {self.key}=\"'{text}'\""
+            )
+        value = parsed.value()
+        if isinstance(value, str):
+            return value if text[:1] in ("'", '"') else text
+        is_number = type(value) in (int, float)
+        return text if is_number and str(value) != text and type(current) not in (int, float) else value
+
+    def choices(self) -> list["Override"]:
+        """One override for each value of a sweep."""
+        if self.text is None:
+            return [self]
+        if not _STRUCTURED.search(self.text):
+            return [Override(self.key, text.strip()) for text in self.text.split(",")]
+        parsed = _parse(self.text)
+        if parsed is None or not parsed.is_sweep_override():
+            return [self]
+        if not parsed.is_discrete_sweep() or self.text.startswith("glob("):
+            raise UserError(f"{self.key}={self.text}: list the values to sweep, or give a range().")
+        return [Override(self.key, text) for text in parsed.sweep_string_iterator()]
+
+
+def _parse(text: str) -> Parsed | None:
+    try:
+        return OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        return None
+
+
+def _collection(text: str) -> Any:
+    """A list or mapping with characters that Hydra's grammar lacks, such as [~/a.jsonl] or [</answer>]."""
+    try:
+        return yaml.load(re.sub(r"([{,]\s*[\w-]+):(?=\S)", r"\1: ", text) if text[0] == "{" else text, yaml.BaseLoader)
+    except yaml.YAMLError:
+        return text
+
+
+def read_overrides(arguments: Sequence[str]) -> list[Override]:
+    overrides = []
+    for argument in arguments:
+        found = _ARGUMENT.fullmatch(argument)
+        if found is None or (found["text"] is None and found["sign"] != "~"):
+            raise UserError(f"Can't read {argument!r}. Settings are written key=value, with no spaces round the =.")
+        overrides.append(Override(found["key"], None if found["sign"] == "~" else found["text"]))
+    return overrides
+
+
+def expand_sweep(overrides: Sequence[Override]) -> dict[str, list[Override]]:
+    """Each job's overrides, under a folder name made of its swept values."""
+    choices = [override.choices() for override in overrides]
+    jobs: dict[str, list[Override]] = {}
+    for number, job in enumerate(itertools.product(*choices)):
+        swept = (override for override, options in zip(job, choices, strict=True) if len(options) > 1)
+        name = ",".join(f"{override.key}={override.text}" for override in swept if override.key != "output_dir")
+        name = re.sub(r"[^\w=,.+-]", "_", name)[-120:] or str(number)
+        jobs[f"{name},{number}" if name in jobs else name] = list(job)
+    return jobs

@@ -1,0 +1,75 @@
+"""Turns composed values into typed settings, and those into the text of a run's config.yaml."""
+
+import re
+from typing import Any
+
+from hydra.utils import get_class
+from omegaconf import OmegaConf
+from pydantic import ValidationError
+
+from rlhf.config.groups import Tree
+from rlhf.config.layers import Composition
+from rlhf.errors import UserError, first_line
+from rlhf.settings import Settings
+from rlhf.train.job import Job
+
+
+def validate(composition: Composition) -> Job:
+    job = _built(Job, composition.values, "")
+    assert isinstance(job, Job)
+    return job
+
+
+def _built(kind: type[Settings], node: Tree, prefix: str) -> Settings:
+    values = {name: _with_components(value, f"{prefix}{name}.") for name, value in node.items() if name != "_target_"}
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise UserError(_explained(error, values, prefix)) from error
+
+
+def _with_components(node: Any, prefix: str) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if "_target_" not in node:
+        return {name: _with_components(value, f"{prefix}{name}.") for name, value in node.items()}
+    try:
+        kind = get_class(node["_target_"])
+    except (ImportError, ValueError) as error:
+        raise UserError(f"{prefix}_target_: {first_line(error)} {first_line(error.__cause__ or error)}") from error
+    if not issubclass(kind, Settings):
+        raise UserError(f"{prefix}_target_: {node['_target_']} must derive from its group's settings class.")
+    return _built(kind, node, prefix)
+
+
+def _explained(error: ValidationError, values: Tree, prefix: str) -> str:
+    complaints: dict[str, list[str]] = {}
+    for problem in error.errors():
+        # The rest of a location names list items and the members of a union.
+        given: Any = values
+        path = []
+        for name in problem["loc"]:
+            if not isinstance(given, dict) or (name not in given and problem["type"] != "missing"):
+                break
+            path.append(str(name))
+            given = given.get(name)
+        complaint = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        shown = "null" if given is None else given
+        complaints.setdefault(f"{prefix}{'.'.join(path)}={shown}", []).append(complaint)
+    return "\n".join(f"{setting}: {', or '.join(texts)}." for setting, texts in complaints.items())
+
+
+def recorded(composition: Composition, job: Job) -> str:
+    """A recipe that gives this job again. Classes are named by the choices, so that they are free to move."""
+    defaults = [{group: choice} for group, choice in composition.choices.items()]
+    values = _escaped(job.model_dump(mode="json", serialize_as_any=True))
+    return OmegaConf.to_yaml({"defaults": defaults, **values})
+
+
+def _escaped(value: Any) -> Any:
+    """Values are resolved already, so a `${` in one is text."""
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
