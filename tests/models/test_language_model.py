@@ -1,0 +1,141 @@
+import random
+
+import pytest
+import torch
+
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.packing import micro_batches, pack
+from rlhf.models.probe import choose_paths
+from rlhf.types import Branch, Group
+from support import oracle, tiny
+from support.memory import TensorShapes
+
+CPU = torch.device("cpu")
+TEMPERATURE = 0.7
+
+
+def some_groups():
+    draw = random.Random(1)
+
+    def ids(count):
+        return draw.choices(range(len(tiny.TOKENS)), k=count)
+
+    shapes = [(30, [25, 1, 14]), (1, [20, 2]), (9, [40, 7, 7, 3])]
+    return [Group(ids(prompt), [Branch(ids(length)) for length in lengths]) for prompt, lengths in shapes]
+
+
+def weighted(logprobs):
+    return (logprobs * torch.arange(len(logprobs)).cos()).sum()
+
+
+def by_oracle(network, groups):
+    pairs = [(group.prompt_ids, branch.token_ids) for group in groups for branch in group.branches]
+    return torch.cat([oracle.logprobs(network, *pair, TEMPERATURE) for pair in pairs])
+
+
+def assert_equals_oracle(model, plain, limits=(1, 45, 70, 10_000)):
+    groups = some_groups()
+    expected = by_oracle(plain, groups)
+    weighted(expected).backward()
+    for limit in limits:
+        model.zero_grad()
+        found = torch.cat([model(pack(row, CPU), TEMPERATURE).logprobs for row in micro_batches(groups, limit)])
+        weighted(found).backward()
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+        assert oracle.relative_error(oracle.gradient(model), oracle.gradient(plain)) < 1e-4
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logprobs_and_gradients_equal_the_oracle_for_any_split(family):
+    model = tiny.language_model(family)
+    assert model.paths.packed_attention == (family in tiny.PACKED)
+    assert model.paths.fused_head is not None
+    assert_equals_oracle(model, tiny.network(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "without"),
+    [
+        ("qwen2_moe with a window", {"sliding_window": 200}),
+        ("mistral with a window", {"sliding_window": 200}),
+        ("gemma2 with soft caps", {"sliding_window": 200}),
+        ("gemma2 with soft caps", {"attn_logit_softcapping": None}),
+        ("gemma2 with soft caps", {"final_logit_softcapping": None}),
+        ("cohere with a logit scale", {"logit_scale": 1.0}),
+        ("granite with a logit divisor", {"logits_scaling": 1.0}),
+    ],
+)
+def test_the_windows_caps_and_scales_above_really_bite(family, without):
+    with_it, without_it = (by_oracle(tiny.network(family, **changes), some_groups()) for changes in ({}, without))
+    assert oracle.relative_error(without_it, with_it) > 1e-2
+
+
+def test_a_head_that_does_something_unknown_falls_back_alone(caplog):
+    def twisted():
+        network = tiny.network("qwen2")
+        network.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits.sin() * 3))
+        return network
+
+    network = twisted()
+    model = LanguageModel(network, choose_paths(network))
+    assert model.paths.packed_attention
+    assert model.paths.fused_head is None
+    assert "own head" in caplog.text
+    assert_equals_oracle(model, twisted())
+
+
+def test_chunked_attention_stated_only_in_the_mask_gets_the_plain_path(monkeypatch, caplog):
+    settings = {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 20}
+    monkeypatch.setitem(tiny.FAMILIES, "llama4", ("llama4_text", tiny.FAMILIES["qwen2"][1] | settings))
+    model = tiny.language_model("llama4")
+    assert not model.paths.packed_attention
+    assert "plain attention" in caplog.text
+    assert_equals_oracle(model, tiny.network("llama4"), limits=[70])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2_moe with a window", "lfm2, a convolutional hybrid"])
+def test_gradient_checkpointing_recomputes_and_changes_nothing(family):
+    def bytes_kept_for_backward():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            model(pack(some_groups(), CPU), TEMPERATURE)
+        return sum(sizes)
+
+    model = tiny.language_model(family)
+    before = bytes_kept_for_backward()
+    assert model.checkpoint_layers() == 2
+    assert bytes_kept_for_backward() < before / 2
+    assert_equals_oracle(model, tiny.network(family), limits=[70])
+
+
+def test_packed_rows_do_not_see_each_other():
+    model, groups = tiny.language_model("llama"), [Group([1], [Branch([2, 3])]), Group([4], [Branch([5])])]
+    expected = by_oracle(tiny.network("llama"), groups)
+    torch.testing.assert_close(model(pack(groups, CPU), TEMPERATURE).logprobs, expected, atol=1e-5, rtol=0)
+
+
+def test_entropy_equals_the_oracle():
+    group = some_groups()[0]
+    plain = [
+        oracle.distributions(tiny.network("llama"), group.prompt_ids, b.token_ids, TEMPERATURE) for b in group.branches
+    ]
+    expected = torch.distributions.Categorical(logits=torch.cat(plain)).entropy()
+    torch.testing.assert_close(tiny.language_model("llama")(pack([group], CPU), TEMPERATURE).entropy, expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2, a convolutional hybrid"])
+def test_no_pass_holds_logits_for_all_tokens(family):
+    model, batch = tiny.language_model(family, vocab_size=40_000), pack(some_groups(), CPU)
+    with TensorShapes() as shapes:
+        model(batch, TEMPERATURE).logprobs.sum().backward()
+    assert shapes.most_elements() == model.network.get_output_embeddings().weight.numel() < len(batch.targets) * 20_000
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma2 with soft caps", "qwen2_moe with a window"])
+def test_bf16_compute_stays_close_and_leaves_fp32_gradients(family):
+    network = tiny.network(family)
+    model = LanguageModel(network, choose_paths(network), torch.bfloat16)
+    found = model(pack(some_groups(), CPU), TEMPERATURE).logprobs
+    found.sum().backward()
+    assert 1e-5 < oracle.relative_error(found, by_oracle(tiny.network(family), some_groups())) < 0.05
+    assert {weight.grad.dtype for weight in model.parameters()} == {torch.float32}

@@ -1,0 +1,68 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlhf.kernels.attention import AttentionOptions, segment_attention
+from rlhf.models.packing import micro_batches, pack, row_length
+from rlhf.types import Branch, Group, branches_of
+
+CPU = torch.device("cpu")
+tokens = st.lists(st.integers(0, 99), min_size=1, max_size=9)
+groups = st.lists(
+    st.builds(Group, tokens, st.lists(st.builds(Branch, tokens), min_size=1, max_size=5)), min_size=1, max_size=5
+)
+
+
+def sequences(some_groups):
+    return [(group.prompt_ids, branch) for group in some_groups for branch in group.branches]
+
+
+@given(groups, st.integers(1, 80))
+def test_rows_hold_every_branch_once_and_keep_the_limit(groups, limit):
+    rows = micro_batches(groups, limit)
+    assert [pair for row in rows for pair in sequences(row)] == sequences(groups)
+    for row in rows:
+        assert len(pack(row, CPU).input_ids) == row_length(row)
+        assert row_length(row) <= limit or len(branches_of(row)) == 1
+
+
+@given(groups, st.integers(1, 80))
+def test_a_prompt_is_repeated_only_if_its_group_fits_in_no_row(groups, limit):
+    pieces = [piece for row in micro_batches(groups, limit) for piece in row]
+    for group in groups:
+        copies = sum(piece.branches[0] in group.branches for piece in pieces)
+        assert copies == 1 or row_length([group]) > limit
+
+
+@given(groups)
+def test_each_target_is_predicted_from_exactly_its_own_past(groups):
+    batch = pack(groups, CPU)
+    segments, past = batch.segments, []
+    for queries, keys in zip(segments.query_lengths, segments.key_indices.split(segments.key_lengths), strict=True):
+        past += [keys[: len(keys) - queries + offset + 1] for offset in range(queries)]
+    expected = [
+        (prompt + b.token_ids[:i], token) for prompt, b in sequences(groups) for i, token in enumerate(b.token_ids)
+    ]
+    found = [
+        (batch.input_ids[past[place]].tolist(), int(t))
+        for place, t in zip(batch.predictors, batch.targets, strict=True)
+    ]
+    assert found == expected
+    assert batch.position_ids.tolist() == [len(seen) - 1 for seen in past]
+
+
+@given(groups, st.sampled_from([None, 1, 4]), st.sampled_from([None, 0.5]))
+def test_segment_attention_equals_attention_token_by_token(groups, window, softcap):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(100, 4, 3), torch.randn(100, 2, 3), torch.randn(100, 2, 3)
+    batch = pack(groups, CPU)
+    states = (table[batch.input_ids] for table in (query, key, value))
+    found = segment_attention(*states, batch.segments, AttentionOptions(0.7, window, softcap))[batch.predictors]
+    expected = []
+    for prompt, branch in sequences(groups):
+        for length in range(len(branch.token_ids)):
+            seen = (prompt + branch.token_ids[:length])[-(window or 99) :]
+            scores = 0.7 * torch.einsum("hw,thw->ht", query[seen[-1]], key[seen].repeat_interleave(2, dim=1))
+            scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+            expected.append(torch.einsum("ht,thw->hw", scores.softmax(-1), value[seen].repeat_interleave(2, dim=1)))
+    torch.testing.assert_close(found, torch.stack(expected), atol=1e-5, rtol=1e-5)

@@ -1,0 +1,53 @@
+import math
+
+import pytest
+import torch
+
+from support.settings import job
+
+
+def learner(*overrides):
+    settings, model = job(*overrides), torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    return settings.strategy.build(torch.device("cpu"), settings.optimizer).train(model), model.weight
+
+
+def test_small_updates_add_up_under_bf16_compute():
+    trained, weight = learner("strategy.precision=bf16")
+    for _ in range(100):
+        trained.backward(weight.bfloat16().sum())
+        trained.step(1e-4)
+    assert weight.item() == pytest.approx(0.99, abs=1e-5)
+    assert {tensor.dtype for tensor in trained._state().values()} == {torch.float32}
+
+
+def test_the_norm_is_reported_before_clipping_and_the_clipped_gradient_is_applied():
+    trained, weight = learner("optimizer.max_grad_norm=2", "optimizer.eps=2")
+    trained.backward(10 * weight.sum())
+    assert trained.step(0.1) == pytest.approx(10)
+    assert weight.item() == pytest.approx(1 - 0.1 * 2 / (2 + 2))
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf, 1e30])
+def test_a_gradient_without_a_finite_norm_touches_nothing(poison):
+    trained, weight = learner("optimizer.weight_decay=0.1")
+    before = {name: tensor.clone() for name, tensor in trained._state().items()}
+    trained.backward(poison * weight.sum())
+    assert not math.isfinite(trained.step(0.1))
+    torch.testing.assert_close(trained._state(), before, rtol=0, atol=0)
+    assert weight.grad is None
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["optimizer.warmup_steps=2"], [0.5, 1, 1, 1]),
+        (["optimizer.schedule=linear"], [1, 0.75, 0.5, 0.25]),
+        (["optimizer.schedule=cosine"], [1, 0.853553, 0.5, 0.146447]),
+        (["optimizer.schedule=linear", "optimizer.warmup_steps=2"], [0.5, 1, 1, 0.5]),
+        (["optimizer.schedule=cosine", "optimizer.warmup_steps=8"], [0.125, 0.25, 0.375, 0.5]),
+    ],
+)
+def test_schedules(overrides, expected):
+    optimizer = job("optimizer.lr=1", *overrides).optimizer
+    assert [optimizer.rate(update, 4, 1) for update in range(4)] == pytest.approx(expected, abs=1e-6)

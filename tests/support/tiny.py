@@ -1,0 +1,104 @@
+"""Tiny random models of real families, and a tokenizer for them."""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.probe import choose_paths
+
+SPECIALS = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>"]
+TOKENS = [*SPECIALS, *string.ascii_letters, *string.digits, *string.punctuation, " ", "\n", "ab"]
+BOS, EOS = 1, 2
+WINDOW = 12  # longer than the probe's own, shorter than the tests' inputs
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% if enable_thinking %}<think>{% endif %}{% endif %}"
+)
+
+_IDS = {"vocab_size": len(TOKENS), "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+_SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,  # so that attention is far from uniform
+}
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+PACKED = {
+    "llama": ("llama", _SIZES | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _SIZES),
+    "qwen3": ("qwen3", _SIZES | {"head_dim": 16}),
+    "qwen2_moe with a window": (
+        "qwen2_moe",
+        _SIZES | _MIXED | _EXPERTS | {"use_sliding_window": True, "shared_expert_intermediate_size": 16},
+    ),
+    "gpt2": (
+        "gpt2",
+        {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.2}
+        | {"attn_pdrop": 0.5, "resid_pdrop": 0.5, "embd_pdrop": 0.5},
+    ),
+    "mistral with a window": ("mistral", _SIZES | {"sliding_window": WINDOW}),
+    "gemma2 with soft caps": (
+        "gemma2",
+        _SIZES
+        | _MIXED
+        | {"head_dim": 8, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 1.5},
+    ),
+    "cohere with a logit scale": ("cohere", _SIZES | {"logit_scale": 0.25}),
+    "granite with a logit divisor": ("granite", _SIZES | {"logits_scaling": 4.0, "attention_multiplier": 0.5}),
+    "phi with a head bias": ("phi", _SIZES),
+}
+PLAIN = {
+    "lfm2, a convolutional hybrid": ("lfm2", _SIZES | {"layer_types": ["conv", "full_attention"]}),
+    "llama with dynamic rope": (
+        "llama",
+        _SIZES | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    ),
+    "bloom, with attention of its own": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+}
+FAMILIES = PACKED | PLAIN
+
+
+def network(family, seed=0, **changes):
+    """With eager attention, the only kind in transformers that applies a soft cap on a CPU."""
+    model_type, settings = FAMILIES[family]
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(model_type, **_IDS | settings | changes)
+    built = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, weight in built.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(weight, std=0.2)
+    return built
+
+
+def language_model(family, **changes):
+    built = network(family, **changes)
+    return LanguageModel(built, choose_paths(built))
+
+
+def tokenizer(template=TEMPLATE):
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(TOKENS)}, [("a", "b")], unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        extra_special_tokens=SPECIALS[3:],
+        chat_template=template,
+    )
+
+
+def save(family, folder, **changes):
+    network(family, **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
