@@ -13,7 +13,7 @@ defaults:
 model:
   path: ???  # Hub name or folder
   revision: null  # Hub branch, tag or commit
-  gradient_checkpointing: auto  # recompute activations to save memory; auto: on a GPU
+  gradient_checkpointing: auto  # true, false, or selective (recompute all but matrix products); auto: true on a GPU, else selective
 
 data:
   train: ???  # JSONL file, Hub name, or a folder laid out like a Hub data set

@@ -24,6 +24,7 @@ from rlhf.types import (
 )
 
 Advance = Callable[[int], object]
+MicroBatches = Callable[[Sequence[Group]], list[list[Group]]]
 
 
 class Progress(Protocol):

@@ -112,7 +112,7 @@ def test_interpolation():
         ("algorithm.group_size=1", "algorithm.group_size=1: GRPO compares"),
         ("algorithm.kl=0.1", "algorithm.kl holds several settings"),
         ("train.steps=many", "train.steps=many: it should be a valid integer"),
-        ("train.steps=true", "train.steps=True: it should be"),
+        ("train.steps=true", "train.steps=True: it should not be true or false"),
         (
             "train.micro_batch_tokens=0",
             "train.micro_batch_tokens=0: it should be greater than 0, or it should be 'auto'",

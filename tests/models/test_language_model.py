@@ -2,10 +2,11 @@ import random
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.packing import micro_batches, pack
-from rlhf.models.probe import choose_paths
+from rlhf.models.probe import choose_paths, choose_recomputation
 from rlhf.types import Branch, Group
 from support import oracle, tiny
 from support.memory import TensorShapes
@@ -46,10 +47,12 @@ def assert_equals_oracle(model, plain, limits=(1, 45, 70, 10_000)):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logprobs_and_gradients_equal_the_oracle_for_any_split(family):
+@pytest.mark.parametrize("recomputation", [False, "auto"])
+def test_logprobs_and_gradients_equal_the_oracle_for_any_split(family, recomputation):
     model = tiny.language_model(family)
     assert model.paths.packed_attention == (family in tiny.PACKED)
     assert model.paths.fused_head is not None
+    choose_recomputation(model, recomputation)
     assert_equals_oracle(model, tiny.network(family))
 
 
@@ -94,7 +97,8 @@ def test_chunked_attention_stated_only_in_the_mask_gets_the_plain_path(monkeypat
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2_moe with a window", "lfm2, a convolutional hybrid"])
-def test_gradient_checkpointing_recomputes_and_changes_nothing(family):
+@pytest.mark.parametrize("wanted", [True, "selective"])
+def test_gradient_checkpointing_recomputes_and_changes_nothing(family, wanted):
     def bytes_kept_for_backward():
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
@@ -103,9 +107,28 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(family):
 
     model = tiny.language_model(family)
     before = bytes_kept_for_backward()
-    assert model.checkpoint_layers() == 2
+    choose_recomputation(model, wanted)
     assert bytes_kept_for_backward() < before / 2
     assert_equals_oracle(model, tiny.network(family), limits=[70])
+
+
+def test_selective_checkpointing_repeats_no_matrix_product():
+    def flops(wanted):
+        model = tiny.language_model("llama")
+        choose_recomputation(model, wanted)
+        with FlopCounterMode(display=False) as counter:
+            model(pack(some_groups(), CPU), TEMPERATURE).logprobs.sum().backward()
+        return counter.get_total_flops()
+
+    assert flops(False) == flops("selective") < flops(True)
+
+
+def test_a_layer_that_edits_a_product_in_place_is_recomputed_whole(monkeypatch, caplog):
+    monkeypatch.setitem(tiny.FAMILIES, "olmo", ("olmo", tiny.FAMILIES["qwen2"][1] | {"clip_qkv": 0.5}))
+    model = tiny.language_model("olmo")
+    choose_recomputation(model, "selective")
+    assert "Recomputing whole layers" in caplog.text
+    assert_equals_oracle(model, tiny.network("olmo"), limits=[70])
 
 
 def test_packed_rows_do_not_see_each_other():

@@ -34,6 +34,13 @@ def test_a_prompt_is_repeated_only_if_its_group_fits_in_no_row(groups, limit):
         assert copies == 1 or row_length([group]) > limit
 
 
+@given(groups, st.integers(1, 40))
+def test_a_lower_fill_gives_shorter_rows_without_splitting_groups(groups, fill):
+    rows = micro_batches(groups, 1000, fill)
+    assert [group for row in rows for group in row] == groups
+    assert all(row_length(row) <= fill or len(row) == 1 for row in rows)
+
+
 @given(groups)
 def test_each_target_is_predicted_from_exactly_its_own_past(groups):
     batch = pack(groups, CPU)

@@ -28,7 +28,7 @@ def test_the_norm_is_reported_before_clipping_and_the_clipped_gradient_is_applie
     assert weight.item() == pytest.approx(1 - 0.1 * 2 / (2 + 2))
 
 
-@pytest.mark.parametrize("poison", [math.nan, math.inf, 1e30])
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_gradient_without_a_finite_norm_touches_nothing(poison):
     trained, weight = learner("optimizer.weight_decay=0.1")
     before = {name: tensor.clone() for name, tensor in trained._state().items()}

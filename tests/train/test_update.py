@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rlhf.algorithms.base import Method
+from rlhf.models.packing import micro_batches
 from rlhf.strategies.single import SingleLearner
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.update import Updater
@@ -34,12 +35,19 @@ def updater(*overrides, epochs=1, mini_batches=1):
     model, optimizer = torch.nn.Linear(1, 1, bias=False), job(*overrides).optimizer
     torch.nn.init.ones_(model.weight)
     method = Method([], TokenValues(model.weight), epochs, mini_batches)
-    return Updater(SingleLearner(model, torch.device("cpu"), optimizer), method, optimizer, 100, 0, ProgressDisplay())
+    return Updater(
+        SingleLearner(model, torch.device("cpu"), optimizer),
+        method,
+        optimizer,
+        lambda groups: [groups],
+        0,
+        ProgressDisplay(),
+    )
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 100])
 def test_the_mean_is_over_all_tokens_and_not_over_micro_batches(micro_batch_tokens):
-    update = replace(updater(), micro_batch_tokens=micro_batch_tokens)
+    update = replace(updater(), micro_batches=lambda groups: micro_batches(groups, micro_batch_tokens))
     metrics, _ = update([Group([0], [Branch([4]), Branch([1, 1, 1])])], Clock(0, 1))
     assert metrics["loss"] == metrics["grad_norm"] == 1.75
 

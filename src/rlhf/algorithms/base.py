@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rlhf.data.settings import DataSettings
 from rlhf.generators.base import GeneratorSettings
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Annotator, Learner, Objective, Progress, Source, Strategy
+from rlhf.protocols import Annotator, Learner, MicroBatches, Objective, Progress, Source, Strategy
 from rlhf.rewards.base import RewardSettings
 from rlhf.settings import Settings
 
@@ -22,7 +22,7 @@ class Supplies:
     strategy: Strategy
     progress: Progress
     batch_size: int
-    micro_batch_tokens: int
+    micro_batches: MicroBatches
     seed: int
 
 

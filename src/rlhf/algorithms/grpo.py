@@ -49,9 +49,7 @@ class GRPOSettings(AlgorithmSettings):
         objective = PolicyGradient(temperature, self.clip_low, self.clip_high, self.kl.coef, on_policy)
 
         def logprobs(name: str, model: Scorer) -> Logprobs:
-            return Logprobs(
-                name, model, temperature, objective.computed, supplies.micro_batch_tokens, supplies.progress
-            )
+            return Logprobs(name, model, temperature, objective.computed, supplies.micro_batches, supplies.progress)
 
         annotators: list[Annotator] = [GroupAdvantages(standardised)]
         if not on_policy:

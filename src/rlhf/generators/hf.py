@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
+from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.sampling import sample
 from rlhf.models.language_model import LanguageModel
 from rlhf.protocols import Advance, Learner
@@ -47,7 +48,7 @@ class HFGenerator:
     def generate(self, requests: Sequence[Request], advance: Advance) -> list[list[Completion]]:
         completions: list[list[Completion]] = [[] for _ in requests]
         # Under one autocast block the weights are cast once, not at every token.
-        with self._model.autocast():
+        with self._model.autocast(), prepacked_weights(self._model):
             for wave in self._waves(requests):
                 rows = iter(self._decode([piece for _, piece in wave], advance))
                 for index, piece in wave:

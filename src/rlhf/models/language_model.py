@@ -3,14 +3,11 @@
 import inspect
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
 from rlhf.kernels.logprobs import LogitTransform, fused_logprobs
@@ -96,22 +93,6 @@ class LanguageModel(nn.Module):
         if self.paths.fused_head is None:
             return states.float()
         return self.paths.fused_head.apply_(self.network.get_output_embeddings()(states).float())
-
-    def checkpoint_layers(self) -> int:
-        """Makes layers recompute their activations in backward, and returns how many now do.
-
-        The switch in transformers works only in training mode, which would turn dropout on.
-        """
-        layers = [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for layer in layers:
-            layer.forward = partial(_checkpointed, layer.forward)
-        return len(layers)
-
-
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def attend_over(segments: Segments) -> Attend:

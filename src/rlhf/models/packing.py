@@ -24,10 +24,11 @@ def select(groups: Sequence[Group], branches: Sequence[Branch]) -> list[Group]:
     return [group for group in narrowed if group.branches]
 
 
-def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[list[Group]]:
+def micro_batches(groups: Sequence[Group], max_tokens: int, fill_tokens: int | None = None) -> list[list[Group]]:
     """Fills rows of at most `max_tokens`; a longer sequence gets a row to itself.
 
-    A group is split, and its prompt repeated, only if it can't fit in any row.
+    A group is split, and its prompt repeated, only if it can't fit in any row. Groups share a row only up to
+    `fill_tokens`, for a device on which a longer row is no faster.
     """
     pieces = [piece for group in groups for piece in _pieces(group, max_tokens)]
     rows: list[list[Group]] = []
@@ -36,7 +37,7 @@ def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[list[Group]]
         length = row_length([piece])
         if length > room:
             rows.append([])
-            room = max_tokens
+            room = fill_tokens or max_tokens
         rows[-1].append(piece)
         room -= length
     return rows

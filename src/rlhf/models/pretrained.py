@@ -15,7 +15,7 @@ from transformers.utils.hub import cached_file
 
 from rlhf.errors import UserError, first_line
 from rlhf.models.language_model import LanguageModel
-from rlhf.models.probe import choose_paths
+from rlhf.models.probe import choose_paths, choose_recomputation
 from rlhf.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class ModelSettings(Settings):
     path: str = Field(min_length=1)
     revision: str | None
-    gradient_checkpointing: bool | Literal["auto"]
+    gradient_checkpointing: bool | Literal["auto", "selective"]
 
 
 class Pretrained:
@@ -107,9 +107,7 @@ class Pretrained:
             "plain" if model.paths.fused_head is None else "fused",
             str(compute_dtype).removeprefix("torch."),
         )
-        wanted = self.settings.gradient_checkpointing
-        if (device.type != "cpu" if wanted == "auto" else wanted) and not model.checkpoint_layers():
-            log.warning("This model's layers don't support gradient checkpointing, so it is off.")
+        choose_recomputation(model, self.settings.gradient_checkpointing)
         return model
 
     def export(self, model: LanguageModel, eos_token_ids: list[int], folder: Path) -> None:

@@ -8,7 +8,7 @@ import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from rlhf.kernels.logprobs import LogitTransform
 from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
 from rlhf.models.language_model import LanguageModel, Paths, attend_over, packed_inputs
 from rlhf.models.packing import pack
+from rlhf.models.recompute import EditedInPlace, checkpoint_layers, restore_layers
 from rlhf.types import Branch, Group
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,22 @@ def choose_paths(network: PreTrainedModel) -> Paths:
         return Paths(packed_attention=False, fused_head=transform)
     network.set_attn_implementation(IMPLEMENTATION)
     return Paths(packed_attention=True, fused_head=transform)
+
+
+def choose_recomputation(model: LanguageModel, wanted: bool | Literal["auto", "selective"]) -> None:
+    """Turns gradient checkpointing on. A selective one fails in a layer that edits a product in place."""
+    if wanted == "auto":
+        wanted = "selective" if model.network.device.type == "cpu" else True
+    if wanted and not checkpoint_layers(model, selective=wanted == "selective"):
+        log.warning("This model's layers don't support gradient checkpointing, so it is off.")
+    elif wanted == "selective":
+        try:
+            with torch.enable_grad():
+                model(pack(_probe_groups(model.network)[:1], model.network.device), 1.0)
+        except EditedInPlace as reason:
+            log.warning("Recomputing whole layers, since this model can't be selective: %s.", first_line(reason))
+            restore_layers(model)
+            checkpoint_layers(model, selective=False)
 
 
 def _expect_close(found: Tensor, expected: Tensor, complaint: str) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from rlhf.models.packing import micro_batches, pack, row_length, select
-from rlhf.protocols import Progress, Scorer
+from rlhf.models.packing import pack, row_length, select
+from rlhf.protocols import MicroBatches, Progress, Scorer
 from rlhf.types import Branch, Group, Metrics, branches_of
 
 
@@ -33,12 +33,12 @@ class Logprobs:
     model: Scorer
     temperature: float
     computed: Callable[[Sequence[Branch]], list[Branch]]
-    micro_batch_tokens: int
+    micro_batches: MicroBatches
     progress: Progress
 
     @torch.no_grad()
     def __call__(self, groups: Sequence[Group]) -> Metrics:
-        rows = micro_batches(select(groups, self.computed(branches_of(groups))), self.micro_batch_tokens)
+        rows = self.micro_batches(select(groups, self.computed(branches_of(groups))))
         with self.progress.phase(f"{self.name}_logprobs", sum(map(row_length, rows))) as advance:
             for row in rows:
                 branches = branches_of(row)

@@ -2,8 +2,10 @@
 
 import math
 import warnings
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -13,8 +15,6 @@ from rlhf.errors import UserError, first_line
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.types import PackedBatch, TokenScores
-
-warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
 class SingleSettings(StrategySettings):
@@ -92,17 +92,24 @@ class SingleLearner(SingleScorer):
 
     def save(self, folder: Path) -> None:
         try:
-            dcp.save(self._state(), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
+            with _quiet():
+                dcp.save(self._state(), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
         except dcp.CheckpointException as error:  # type: ignore[attr-defined]
             raise OSError(_cause(error)) from error
 
     def load(self, folder: Path) -> None:
         try:
-            dcp.load(self._state(), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
+            with _quiet():
+                dcp.load(self._state(), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
         except dcp.CheckpointException as error:  # type: ignore[attr-defined]
             raise UserError(
                 f"Can't load {folder}: {_cause(error)}\nMove that checkpoint away to resume from an earlier one."
             ) from error
+
+
+def _quiet() -> AbstractContextManager[Any]:
+    """torch warns that it is running in one process even when told so."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
 def _cause(error: dcp.api.CheckpointException) -> str:

@@ -25,15 +25,13 @@ from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.train import durable
 from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position
 from rlhf.train.console import LoggerSettings
-from rlhf.train.loop import Loop, TrainSettings
+from rlhf.train.loop import Loop
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
+from rlhf.train.settings import TrainSettings
 from rlhf.train.update import Updater
 
 log = logging.getLogger(__name__)
-
-_CPU_MICRO_BATCH_TOKENS = 1024
-_GPU_MICRO_BATCH_TOKENS = 8192
 
 
 class Job(Settings):
@@ -98,7 +96,7 @@ def run(job: Job, config: str) -> None:
             steps=steps,
             source=source,
             annotators=method.annotators,
-            update=Updater(policy, method, job.optimizer, supplies.micro_batch_tokens, job.seed, progress),
+            update=Updater(policy, method, job.optimizer, supplies.micro_batches, job.seed, progress),
             policy=policy,
             folder=folder,
             checkpoints=checkpoints,
@@ -119,9 +117,6 @@ def _supplies(job: Job, progress: ProgressDisplay) -> Supplies:
     eos_token_ids = pretrained.eos_token_ids() if job.generator.eos_token_ids is None else job.generator.eos_token_ids
     if job.generator.eos_token_ids and max(eos_token_ids) >= pretrained.vocabulary_size:
         raise UserError(f"generator.eos_token_ids: the model's ids end at {pretrained.vocabulary_size - 1}.")
-    micro_batch_tokens = job.train.micro_batch_tokens
-    if micro_batch_tokens == "auto":
-        micro_batch_tokens = _CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else _GPU_MICRO_BATCH_TOKENS
     return Supplies(
         pretrained=pretrained,
         eos_token_ids=eos_token_ids,
@@ -131,7 +126,7 @@ def _supplies(job: Job, progress: ProgressDisplay) -> Supplies:
         strategy=job.strategy.build(device, job.optimizer),
         progress=progress,
         batch_size=job.train.batch_size,
-        micro_batch_tokens=micro_batch_tokens,
+        micro_batches=job.train.micro_batches(device),
         seed=job.seed,
     )
 

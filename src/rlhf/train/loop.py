@@ -4,31 +4,19 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
-
-from pydantic import NonNegativeInt, PositiveInt
 
 from rlhf.errors import UserError
 from rlhf.protocols import Annotator, Learner, Logger, Source
-from rlhf.settings import Settings
 from rlhf.train.checkpoints import Checkpoints, Position
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
+from rlhf.train.settings import TrainSettings
 from rlhf.train.update import Updater
 from rlhf.types import Clock, Metrics
 
 log = logging.getLogger(__name__)
 
 _MOST_STALLED_STEPS = 3
-
-
-class TrainSettings(Settings):
-    steps: PositiveInt | None
-    epochs: PositiveInt
-    batch_size: PositiveInt
-    micro_batch_tokens: PositiveInt | Literal["auto"]
-    eval_every: PositiveInt | None
-    sample_groups: NonNegativeInt
 
 
 @dataclass

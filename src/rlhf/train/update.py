@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from rlhf.algorithms.base import Method
-from rlhf.models.packing import micro_batches, pack, row_length, select
-from rlhf.protocols import Advance, Learner, Progress
+from rlhf.models.packing import pack, row_length, select
+from rlhf.protocols import Advance, Learner, MicroBatches, Progress
 from rlhf.seeds import derive_seed
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.types import Branch, Clock, Group, Metrics, branches_of
@@ -32,7 +32,7 @@ class Updater:
     policy: Learner
     method: Method
     optimizer: OptimizerSettings
-    micro_batch_tokens: int
+    micro_batches: MicroBatches
     seed: int
     progress: Progress
 
@@ -54,7 +54,7 @@ class Updater:
         for index, branches in enumerate(self._mini_batches(groups, clock), start=clock.done * per_step):
             if branches:
                 computed = [branch for branch in branches if branch in worth_computing]
-                rows = micro_batches(select(groups, computed), self.micro_batch_tokens)
+                rows = self.micro_batches(select(groups, computed))
                 lr = self.optimizer.rate(index, clock.total, per_step)
                 yield _Update(rows, objective.counts(branches, computed), lr)
 

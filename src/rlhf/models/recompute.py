@@ -1,0 +1,73 @@
+"""Gradient checkpointing. The switch in transformers works only in training mode, which would turn dropout on."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import (
+    SelectiveCheckpointContext,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    noop_context_fn,
+)
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+_aten = torch.ops.aten
+_COSTLY = {
+    _aten.mm.default,
+    _aten.addmm.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
+}
+
+
+class EditedInPlace(Exception):
+    """A layer overwrites a result that selective checkpointing keeps, so recomputing would edit it twice."""
+
+
+def checkpoint_layers(model: nn.Module, selective: bool) -> int:
+    """Makes layers recompute their activations in backward, and returns how many now do.
+
+    A selective layer keeps the results of matrix products and attention, and recomputes only what is cheap.
+    """
+    contexts = _selective_contexts if selective else noop_context_fn
+    layers = _layers(model)
+    for layer in layers:
+        layer.forward = partial(_checkpointed, layer.forward, contexts)
+    return len(layers)
+
+
+def restore_layers(model: nn.Module) -> None:
+    for layer in _layers(model):
+        vars(layer).pop("forward", None)
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _selective_contexts() -> Any:
+    kept: set[int] = set()
+
+    def keeps(context: SelectiveCheckpointContext, operator: Any, *args: Any, **_: Any) -> bool:
+        if operator in _COSTLY:
+            if not context.is_recompute:
+                outputs = context.op_output if isinstance(context.op_output, tuple) else [context.op_output]
+                kept.add(outputs[0].untyped_storage().data_ptr())
+            return True
+        # torch's own check misses an edit through the view that a linear layer returns.
+        if torch.Tag.inplace in operator.tags and args[0].numel() and args[0].untyped_storage().data_ptr() in kept:
+            raise EditedInPlace(f"it applies {operator} to a matrix product")
+        return False
+
+    return create_selective_checkpoint_contexts(keeps)
+
+
+def _checkpointed(forward: Callable[..., Any], contexts: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
