@@ -135,5 +135,5 @@ def test_held_out_sums_are_not_trained_on_in_either_order():
         return set(map(tuple, numbers))
 
     splits = addition()
-    assert len(pairs(splits["test"])) == 512
+    assert len(pairs(splits["test"])) == 50
     assert not pairs(splits["test"]) & pairs(splits["train"])

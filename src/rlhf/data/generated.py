@@ -2,21 +2,20 @@
 
 import random
 from collections.abc import Callable
-from itertools import combinations_with_replacement
+from itertools import combinations
 from typing import Any
 
 Splits = dict[str, list[dict[str, Any]]]
 
-_HELD_OUT = 512
+_HELD_OUT_PAIRS = 50
 
 
 def addition() -> Splits:
-    """Sums of two two-digit numbers. A held-out pair is not trained on in either order."""
-    draw = random.Random(0)
-    pairs = [draw.sample(pair, 2) for pair in combinations_with_replacement(range(10, 100), 2)]
-    draw.shuffle(pairs)
-    rows = [{"prompt": f"What is {a} + {b}?", "label": a + b} for a, b in pairs]
-    return {"train": rows[_HELD_OUT:], "test": rows[:_HELD_OUT]}
+    """Sums of two different numbers from 1 to 20. A held-out pair is not trained on in either order."""
+    pairs = list(combinations(range(1, 21), 2))
+    random.Random(0).shuffle(pairs)
+    rows = [{"prompt": f"What is {a} + {b}?", "label": a + b} for pair in pairs for a, b in (pair, pair[::-1])]
+    return {"train": rows[2 * _HELD_OUT_PAIRS :], "test": rows[: 2 * _HELD_OUT_PAIRS]}
 
 
 TASKS: dict[str, Callable[[], Splits]] = {"addition": addition}
