@@ -85,7 +85,7 @@ def test_constant_groups_are_not_computed_yet_adam_still_steps(runner, model_fol
         return forward(model, batch, temperature)
 
     monkeypatch.setattr(LanguageModel, "forward", counting)
-    run = runner.train(*ADAM)
+    run = runner.train(*ADAM, "model.gradient_checkpointing=false")
     assert computed == [16, 1]
     assert run.steps()[1]["grad_norm"] == 0
     replay(run, model_folder)

@@ -67,7 +67,7 @@ FAMILIES = PACKED | PLAIN
 
 
 def network(family, seed=0, **changes):
-    """With eager attention, the only kind in transformers that applies a soft cap on a CPU."""
+    """With eager attention, which applies a soft cap in every release of transformers."""
     model_type, settings = FAMILIES[family]
     torch.manual_seed(seed)
     config = AutoConfig.for_model(model_type, **_IDS | settings | changes)

@@ -87,9 +87,15 @@ class Pretrained:
         return sorted({i for ids in stated if ids is not None for i in ([ids] if isinstance(ids, int) else ids)})
 
     def load(self, device: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
+        # The default attention of older transformers releases silently leaves a soft cap out.
+        is_capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None) is not None
         with self._explained("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                **self._source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                **self._source,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                output_loading_info=True,
+                attn_implementation="eager" if is_capped else None,
             )
         network, report = loaded
         if missing := sorted(report["missing_keys"]):
