@@ -50,6 +50,20 @@ RIGHT = [
     ("It weighs 10kg.", "10.0"),
     (r"<think>\boxed{1}</think>It is 2.", 2),
     ("It is 0.", 0),
+    ("Answer:\n1. First add 9 and 7.\n2. She has 16 apples.", 16),
+    ("**Final Answer:**\nAfter 3 days, she has 18 eggs.", 18),
+    ("Answer: In 5 days, Tom earns $250.", 250),
+    ("The answer is 18. That took 3 steps.", 18),
+    ("The answer is 2 1/2", 2.5),
+    ("The answer is 3 / 4", 0.75),
+    ("The answer is negative 5", -5),
+    ("Final answer:\n$$\nx^2+1\n$$", "1+x^2"),
+    ("<answer>She has 18 eggs.</answer> Or 2.", 18),
+    ("<answer>1, 2, 3</answer>", "3, 2, 1"),
+    ("#### 3 + 4 = 7", 7),
+    (r"\boxed{1.5 \text{ million}}", 1500000),
+    (r"\boxed{10^{-6}}", 0.000001),
+    (r"\boxed{52_{8}}", "52_8"),
 ]
 WRONG = [
     (r"\boxed{1/2^{99}}", "1/2^{98}"),
@@ -75,6 +89,19 @@ WRONG = [
     ("<think>maybe 5", 5),
     ("I don't know.", 0),
     ("", 0),
+    ("Answer: In 5 days, Tom earns $250.", 5),
+    ("The answer is 5 or 6", 5),
+    ("It is 5 or 6", 6),
+    ("The answer is 5 million", 5),
+    ("The answer is negative 5", 5),
+    ("The answer is 2 1/2", 2),
+    ("<answer>1, 2, 3</answer>", 1),
+    ("<answer>3 + 4</answer>", 3),
+    ("17+8", 25),
+    (r"\boxed{17 + 8}", 25),
+    (r"\boxed{5 \text{ million}}", 5),
+    (r"\boxed{3 \text{ hours } 20 \text{ minutes}}", 3),
+    (r"\boxed{52_6}", "52_8"),
 ]
 
 
@@ -118,3 +145,9 @@ def test_a_cut_off_response_can_be_made_to_earn_nothing():
 def test_a_row_without_a_usable_label_is_refused(reward, label):
     with pytest.raises(UserError, match=r"(?s)line 1.*data\.columns\.label"):
         reward.check([response("", label).prompt])
+
+
+def test_labels_that_are_sentences_are_warned_of(reward, caplog):
+    labels = ["Add them up to get 7", r"\frac{\pi}{2} \cdot \sqrt{3} \text{ cm}", "Add them up.\n#### 7"]
+    reward.check([response("", label).prompt for label in labels])
+    assert "1 labels are sentences" in caplog.text

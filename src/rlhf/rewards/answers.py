@@ -5,17 +5,23 @@ import re
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-# "#### Step 2" and "#### 2. Add them" are Markdown headings.
-_HASHES = re.compile(r"(?<!#)####(?!#)(?![ \t]*\d+[.)][ \t]+\S)[ \t]*(\S[^\n]*)")
-_ANNOUNCED = re.compile(
-    r"(?i:\banswer[ *]*(?:is\b(?! not\b)[ *]*:?|:))[\s*]*(\S[^\n]*)|^A:[ \t]*(\S[^\n]*)", re.MULTILINE
+# "#### 2. Add them" is a Markdown heading, and "Answer:" above "1. Add them" opens a list.
+_LIST_ITEM = r"\d+[.)][ \t]+\S"
+_HASHES = re.compile(rf"(?<!#)####(?!#)(?![ \t]*{_LIST_ITEM})[ \t]*(\S[^\n]*)")
+_ANNOUNCEMENT = re.compile(
+    rf"(?:(?i:\banswer[ *]*+(?:is\b(?! not\b)[ *]*+:?+|:))|^A:)(?![ *]*+\n\s*+{_LIST_ITEM})[\s*]*+", re.MULTILINE
 )
-_SENTENCE_END = re.compile(r"[.!?](?:\s|$)")
+_SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
 _CALCULATOR = re.compile(r"<<[^<>]*>>")
+_PROSE = re.compile(r"(?<![\\\w{])[A-Za-z]{2,} [A-Za-z]{2,}")
+
 # A price such as "$5 and $6" is no formula: its second $ follows a space or leads a digit.
 _FORMULA = r"\$\$([^$]{1,400})\$\$|\$([^$\s](?:[^$\n]{0,400}[^$\s\\])?)\$(?!\d)|\\\((.{1,400}?)\\\)|\\\[(.{1,400}?)\\\]"
-# The whole word round a digit, so that "2\sqrt{3}" or "1/2^{99}" is never read as one of its numbers.
-_QUANTITY = r"(?<![^\s=])((?:\\pm\s+|±\s+)?(?=[^\s=]*\d)[^\s=]+)"
+# The whole word round a digit and all that changes its value, so that "2\sqrt{3}", "2 1/2" or "5 or 6" is never read
+# as one of its numbers.
+_WORD = r"(?=[^\s=]*\d)[^\s=]+"
+_MORE = rf"(?<![.,;:!?])(?: (?:[-+*/]|or) {_WORD}| \d+/\d+| (?:hundred|thousand|[a-z]+illion)\b)"
+_QUANTITY = rf"(?<![^\s=])((?:\\pm |± |negative )?{_WORD}(?:{_MORE})*)"
 _VALUE = re.compile(f"{_FORMULA}|{_QUANTITY}", re.DOTALL)
 
 
@@ -39,51 +45,57 @@ def last_boxed(text: str) -> str | None:
 
 def label_answer(label: str) -> str:
     """A label is a bare answer, or a solution that marks one."""
-    return last_boxed(label) or _marked(label, numeric=False, headings=False) or label.strip()
+    marked = _last(_TAGGED, label) or _last(_HASHES, label)
+    return last_boxed(label) or (marked[1].strip() if marked else _announced(label, numeric=False)) or label.strip()
 
 
 def response_answer(text: str, numeric: bool) -> str | None:
-    """A box wins over `####` or <answer>, which win over "the answer is", which wins over the last value.
-
-    When the label is `numeric`, a phrase without a number, such as "the answer is as follows", is passed over.
-    """
+    """A box wins over <answer> or `####`, which win over "the answer is", which wins over the last value."""
     text = _CALCULATOR.sub("", after_thinking(text))
     if _BOX.search(text):
         return last_boxed(text)
-    return _marked(text, numeric, headings=True) or next(reversed(_values(text)), None)
+    return _marked(text, numeric) or _announced(text, numeric) or next(reversed(_values(text)), None)
 
 
-def _marked(text: str, numeric: bool, headings: bool) -> str | None:
-    for marker in (_TAGGED, _HASHES, _ANNOUNCED):
-        found = _last(marker, text)
-        if found is None:
-            continue
-        phrase = next(filter(None, found.groups()), "").strip()
-        is_heading = headings and marker is _HASHES and phrase[0].isalpha() and text[found.end() :].strip()
-        if not is_heading and (answer := _answer_in(phrase, numeric)):
-            return answer
-    return None
+def _marked(text: str, numeric: bool) -> str | None:
+    """What is marked is judged whole, unless it is a sentence round one value."""
+    found = _last(_TAGGED, text) or _last(_HASHES, text)
+    if found is None or (found.re is _HASHES and found[1][0].isalpha() and text[found.end() :].strip()):
+        return None
+    content = found[1].strip()
+    values = _values(content)
+    if len(values) == 1 and (_VALUE.fullmatch(content) or (numeric and _PROSE.search(content))):
+        return values[0]
+    return _trimmed(content) if numeric else content.rstrip(".")
 
 
-def _answer_in(phrase: str, numeric: bool) -> str | None:
-    sentence = _SENTENCE_END.split(phrase, maxsplit=1)[0].strip(" *")
-    if numeric:
-        worked = re.sub(_FORMULA, "", sentence).count("=")
-        return next(iter(_values(sentence.rpartition("=")[2] if worked else sentence, numeric)), None)
-    formula = re.search(_FORMULA, sentence)
-    return sentence if formula is None else next(filter(None, formula.groups())).strip()
+def _announced(text: str, numeric: bool) -> str | None:
+    """A number counts only if it comes at once: in "Answer: After 3 days she has 18" the last one is meant."""
+    found = _last(_ANNOUNCEMENT, text)
+    if found is None:
+        return None
+    rest = text[found.end() :]
+    if formula := re.match(_FORMULA, rest, re.DOTALL):
+        return _value(formula) if numeric else next(filter(None, formula.groups())).strip()
+    sentence = _SENTENCE_END.split(rest, maxsplit=1)[0].strip(" *")
+    if not numeric:
+        formula = re.search(_FORMULA, sentence)
+        return sentence if formula is None else next(filter(None, formula.groups())).strip()
+    value = _VALUE.match(sentence.rpartition("=")[2].strip())
+    return value and _value(value)
 
 
-def _values(text: str, numeric: bool = False) -> list[str]:
-    found = (next(filter(None, match.groups())) for match in _VALUE.finditer(text))
-    return [_trimmed(value) for value in found if not numeric or any(map(str.isdigit, value))]
+def _values(text: str) -> list[str]:
+    return [_value(match) for match in _VALUE.finditer(text)]
+
+
+def _value(match: re.Match[str]) -> str:
+    return _trimmed(next(filter(None, match.groups())))
 
 
 def _trimmed(value: str) -> str:
     value = value.rpartition("=")[2].strip().lstrip("*_`'\"").rstrip("*_`'\".,;:!?")
-    if value.count("(") != value.count(")"):
-        value = value.strip("()")
-    return value
+    return value if value.count("(") == value.count(")") else value.strip("()")
 
 
 def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import re
 import statistics
 from collections.abc import Sequence
+from decimal import Decimal
 
 from pydantic import PositiveFloat
 
@@ -17,6 +19,7 @@ from rlhf.types import Clock, Prompt, Response, Scores
 log = logging.getLogger(__name__)
 
 _LONGEST_BARE_LABEL = 300
+_SENTENCE = re.compile(r"(?:(?<![\\A-Za-z])[A-Za-z]{2,} .*?){3}")
 
 
 class MathSettings(RewardSettings):
@@ -41,6 +44,13 @@ class MathReward:
                     f"The columns are {', '.join(map(repr, prompt.columns))}.\n"
                     "Mend the row, name the right column with data.columns.label=NAME, or choose another reward."
                 )
+        if sentences := [prompt for prompt in prompts if _SENTENCE.search(_wanted(prompt.label))]:
+            log.warning(
+                "reward.%s: %d labels are sentences that mark no answer, so a right one may earn 0. The first: %s.",
+                self._name,
+                len(sentences),
+                sentences[0].origin,
+            )
 
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
         answers, verdicts = zip(*map(self._judge, responses), strict=True)
@@ -54,7 +64,7 @@ class MathReward:
         return Scores(values, {"answer": list(answers)}, {**metrics})
 
     def _judge(self, response: Response) -> tuple[str | None, bool | None]:
-        label = label_answer(str(response.prompt.label))
+        label = _wanted(response.prompt.label)
         answer = response_answer(response.text, numeric=bool(exact.readings(label)))
         if not answer:
             return None, False
@@ -65,11 +75,16 @@ class MathReward:
         self._verifier.close()
 
 
+def _wanted(label: object) -> str:
+    """A float is written out, since LaTeX would read the e of 1e-06 as Euler's number."""
+    return f"{Decimal(repr(label)):f}" if isinstance(label, float) else label_answer(str(label))
+
+
 def _complaint_about(label: object) -> str | None:
     if label is None or (isinstance(label, str) and not label.strip()):
         return "this row has no label"
     if type(label) not in (str, int, float) or (isinstance(label, float) and not math.isfinite(label)):
         return f"its label, {label!r:.60}, is neither text nor a finite number"
-    if len(label_answer(str(label))) > _LONGEST_BARE_LABEL:
+    if len(_wanted(label)) > _LONGEST_BARE_LABEL:
         return r"its label is a long text that marks no answer with \boxed{} or ####"
     return None
