@@ -109,8 +109,11 @@ def test_it_learns(runner):
     assert after > 0.8
 
 
-def test_bf16_compute_trains(runner):
-    run = runner.train("strategy.precision=bf16", "algorithm.kl.coef=0.1", "model.gradient_checkpointing=true")
+@pytest.mark.parametrize("checkpointing", ["true", "selective", "false"])
+def test_bf16_compute_trains(runner, checkpointing):
+    run = runner.train(
+        "strategy.precision=bf16", "algorithm.kl.coef=0.1", f"model.gradient_checkpointing={checkpointing}"
+    )
     assert 1e-5 < run.steps()[0]["grad_norm"] < 100
     assert run.steps()[0]["kl"] == 0
     assert run.steps()[0]["sampler_gap"] < 0.05

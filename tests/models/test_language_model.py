@@ -87,8 +87,9 @@ def test_a_head_that_does_something_unknown_falls_back_alone(caplog):
     assert_equals_oracle(model, twisted())
 
 
-def test_chunked_attention_stated_only_in_the_mask_gets_the_plain_path(monkeypatch, caplog):
-    settings = {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 20}
+@pytest.mark.parametrize("span", [{"attention_chunk_size": 20}, {"floor_scale": 20, "no_rope_layers": [0, 0]}])
+def test_llama4s_chunks_and_its_scale_by_place_in_the_row_get_the_plain_path(span, monkeypatch, caplog):
+    settings = {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, **span}
     monkeypatch.setitem(tiny.FAMILIES, "llama4", ("llama4_text", tiny.FAMILIES["qwen2"][1] | settings))
     model = tiny.language_model("llama4")
     assert not model.paths.packed_attention
@@ -154,10 +155,13 @@ def test_no_pass_holds_logits_for_all_tokens(family):
     assert shapes.most_elements() == model.network.get_output_embeddings().weight.numel() < len(batch.targets) * 20_000
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma2 with soft caps", "qwen2_moe with a window"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "gpt2", "gemma2 with soft caps", "qwen2_moe with a window", "lfm2, a convolutional hybrid"]
+)
 def test_bf16_compute_stays_close_and_leaves_fp32_gradients(family):
     network = tiny.network(family)
     model = LanguageModel(network, choose_paths(network), torch.bfloat16)
+    choose_recomputation(model, "auto")
     found = model(pack(some_groups(), CPU), TEMPERATURE).logprobs
     found.sum().backward()
     assert 1e-5 < oracle.relative_error(found, by_oracle(tiny.network(family), some_groups())) < 0.05

@@ -44,7 +44,7 @@ def test_a_missing_weight_is_refused_rather_than_random(copy):
     weights = load_file(copy / "model.safetensors")
     del weights["model.norm.weight"]
     save_file(weights, copy / "model.safetensors")
-    with pytest.raises(UserError, match=r"no weights for model\.norm\.weight"):
+    with pytest.raises(UserError, match=r"no weights .* for model\.norm\.weight"):
         load(copy)
 
 
@@ -55,4 +55,10 @@ def test_a_missing_file_is_named_by_its_part(copy, lost, part):
     for path in copy.glob(lost):
         path.unlink()
     with pytest.raises(UserError, match=f"can't load the {part}"):
+        load(copy)
+
+
+def test_weights_of_another_size_are_refused_rather_than_random(copy):
+    tiny.network("llama", intermediate_size=64).config.save_pretrained(copy)
+    with pytest.raises(UserError, match=r"configured size for model\.layers\.0\.mlp"):
         load(copy)

@@ -47,8 +47,7 @@ class HFGenerator:
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], advance: Advance) -> list[list[Completion]]:
         completions: list[list[Completion]] = [[] for _ in requests]
-        # Under one autocast block the weights are cast once, not at every token.
-        with self._model.autocast(), prepacked_weights(self._model):
+        with self._model.autocast(keep_casts=True), prepacked_weights(self._model):
             for wave in self._waves(requests):
                 rows = iter(self._decode([piece for _, piece in wave], advance))
                 for index, piece in wave:
@@ -90,7 +89,9 @@ class HFGenerator:
             tokens, logprobs = sample(logits, seeds, position, self._settings)
             for row, token, logprob in zip(active, tokens.tolist(), logprobs.tolist(), strict=True):
                 if not math.isfinite(logprob):
-                    raise UserError("The model's logits are not finite. Check its weights, or lower optimizer.lr.")
+                    raise UserError(
+                        "The model's logits are not finite. Check its weights, or start anew at a lower optimizer.lr."
+                    )
                 drafts[row][0].append(token)
                 drafts[row][1].append(logprob)
                 if reason := self._stop_reason(drafts[row][0]):

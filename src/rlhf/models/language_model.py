@@ -37,8 +37,10 @@ class LanguageModel(nn.Module):
         self._selects_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
         self.eval()
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.network.device.type, self.compute_dtype, self.compute_dtype != torch.float32)
+    def autocast(self, keep_casts: bool = False) -> AbstractContextManager[Any]:
+        """Casts that are kept cost a second copy of the weights, and make a recomputed layer differ from itself."""
+        enabled = self.compute_dtype != torch.float32
+        return torch.autocast(self.network.device.type, self.compute_dtype, enabled, cache_enabled=keep_casts)
 
     def forward(self, batch: PackedBatch, temperature: float) -> TokenScores:
         with self.autocast():

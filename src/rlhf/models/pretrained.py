@@ -95,13 +95,15 @@ class Pretrained:
                 dtype=torch.float32,
                 trust_remote_code=False,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,
                 attn_implementation="eager" if is_capped else None,
             )
         network, report = loaded
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
             raise UserError(
-                f"{self._key}.path: {self.settings.path} has no weights for {', '.join(missing[:3])}"
-                f"{' and more' if missing[3:] else ''}, which would be random. Give a whole causal language model."
+                f"{self._key}.path: {self.settings.path} has no weights of the configured size for "
+                f"{', '.join(missing[:3])}{' and more' if missing[3:] else ''}, which would be random. "
+                "Give a whole causal language model."
             )
         network.to(device)
         model = LanguageModel(network, choose_paths(network), compute_dtype)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4  # of the norm of what is compared, in fp32
 _SHRUNKEN_SPAN = 5  # shorter than the probe's prompts and branches
-_SPAN_WORDS = ("window", "attention_chunk")
+_SPAN_WORDS = ("window", "attention_chunk", "floor_scale")  # settings that count tokens
 
 
 class _Differs(Exception):
