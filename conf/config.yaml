@@ -35,7 +35,7 @@ generator:
   temperature: 1.0  # also applied to the trainer's log-probs
   top_p: 1.0  # 1: off
   top_k: null  # null or 0: off
-  stop: []  # texts that end a response
+  stop: []  # texts that end a response; on the command line, \n is a newline
   eos_token_ids: null  # ids that end a response; null: all that the model's files name
 
 train:

@@ -3,10 +3,12 @@ import pty
 import subprocess
 
 import pytest
+import torch
 import yaml
 from transformers import AutoTokenizer, GenerationConfig
 
 from rlhf.models.pretrained import Pretrained
+from rlhf.strategies.single import SingleLearner
 from support import tiny
 from support.runs import read_jsonl, write_jsonl
 
@@ -105,6 +107,20 @@ def test_rewards_that_never_apply_are_null_and_warned_of(runner):
     line = runner.train().steps()[0]
     assert (line["reward"], line["unscored"], line["grad_norm"]) == (None, 16, 0)
     assert "None for 16 of 16 responses" in runner.err
+    assert "nothing was learnt" in runner.err
+
+
+def test_a_tokenizer_with_more_ids_than_the_model_is_named(runner):
+    folder = tiny.save("llama", runner.path / "small", vocab_size=20)
+    assert "the model has only 20" in runner.error(f"model.path={folder}")
+
+
+def test_running_out_of_gpu_memory_names_the_keys_to_lower(runner, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(SingleLearner, "backward", exhausted)
+    assert "train.micro_batch_tokens" in runner.error()
 
 
 def test_plain_lines_when_the_output_is_no_terminal(runner, monkeypatch):

@@ -88,6 +88,21 @@ def test_collections_may_hold_what_hydras_grammar_cannot():
     assert settings.data.eval == {"a": "~/a.jsonl", "b": "b.jsonl"}
 
 
+@pytest.mark.parametrize(
+    ("typed", "stop"),
+    [
+        (r"\n\n", ["\n\n"]),
+        (r"[\nQ:]", ["\nQ:"]),
+        (r'["\n","a,b"]', ["\n", "a,b"]),
+        ("[####]", ["####"]),
+        ("[Question:,</answer>]", ["Question:", "</answer>"]),
+        ("[/INST] ", ["[/INST] "]),
+    ],
+)
+def test_stop_texts(typed, stop):
+    assert job(f"generator.stop={typed}").generator.stop == stop
+
+
 def test_interpolation():
     assert job("seed=3", "output_dir=runs/${seed}").output_dir == "runs/3"
 

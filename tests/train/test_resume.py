@@ -144,3 +144,24 @@ def test_nothing_is_overwritten_that_cannot_be_resumed(runner):
     (runner.path / "mine").mkdir()
     (runner.path / "mine/config.yaml").write_text("mine: 1")
     assert "would be overwritten" in runner.error(name="mine")
+    (runner.path / "theirs/checkpoints/step-2").mkdir(parents=True)
+    assert "would be overwritten" in runner.error(name="theirs")
+
+
+def test_the_logs_of_another_run_without_a_checkpoint_are_set_aside(runner):
+    run = runner.train()
+    before = (run.path / "metrics.jsonl").read_text()
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(run.path / name)
+    assert len(runner.train("seed=1").steps()) == 2
+    assert [path.read_text() for path in run.path.glob("abandoned-*/metrics.jsonl")] == [before]
+
+
+def test_what_the_user_put_in_the_model_folder_stays(runner):
+    model = runner.train().path / "model"
+    for name in ("README.md", "generation_config.json"):
+        (model / name).write_text("mine")
+    runner.train()
+    assert (model / "generation_config.json").read_text() == "mine"
+    runner.train("train.steps=3")
+    assert [(model / name).read_text() for name in ("README.md", "step.txt")] == ["mine", "3"]

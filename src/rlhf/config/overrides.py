@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override as Parsed
 from hydra.errors import HydraException
@@ -15,6 +14,9 @@ from rlhf.errors import UserError
 
 _ARGUMENT = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[\w-]+(?:\.[\w-]+)*)(?:=(?P<text>.*))?", re.DOTALL)
 _STRUCTURED = re.compile(r"""['"\[\](){}]""")
+_ITEM = r"""(?:'[^']*'|"[^"]*"|[^,'"\[\]{}])+"""
+# Here a newline is wanted far more often than a backslash, and is hard to type in a shell.
+_TAKES_NEWLINES = "generator.stop"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class Override:
     def value(self, current: Any = None) -> Any:
         """The setting's current value tells whether `1.50` is a number or a name."""
         text = self.text or ""
+        if self.key == _TAKES_NEWLINES and "\\n" in text:
+            value = _collection(text) if text[0] + text[-1] == "[]" else _unquoted(text)
+            return [item.replace("\\n", "\n") for item in (value if isinstance(value, list) else [value])]
         parsed = _parse(text)
         if parsed is None:
             return _collection(text) if text[0] + text[-1] in ("[]", "{}") else text
@@ -61,11 +66,19 @@ def _parse(text: str) -> Parsed | None:
 
 
 def _collection(text: str) -> Any:
-    """A list or mapping with characters that Hydra's grammar lacks, such as [~/a.jsonl] or [</answer>]."""
-    try:
-        return yaml.load(re.sub(r"([{,]\s*[\w-]+):(?=\S)", r"\1: ", text) if text[0] == "{" else text, yaml.BaseLoader)
-    except yaml.YAMLError:
+    """A flat list or mapping with characters that Hydra's grammar lacks, such as [~/a.jsonl] or [</answer>,####]."""
+    inside = text[1:-1]
+    if not re.fullmatch(f"{_ITEM}(?:,{_ITEM})*", inside):
         return text
+    items = [item.strip() for item in re.findall(f"({_ITEM})(?:,|$)", inside)]
+    if text[0] == "[":
+        return list(map(_unquoted, items))
+    pairs = [item.partition(":") for item in items]
+    return {name.strip(): _unquoted(value.strip()) for name, _, value in pairs} if all(p[1] for p in pairs) else text
+
+
+def _unquoted(item: str) -> str:
+    return item[1:-1] if len(item) > 1 and item[0] == item[-1] and item[0] in "'\"" else item
 
 
 def read_overrides(arguments: Sequence[str]) -> list[Override]:

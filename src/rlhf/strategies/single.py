@@ -103,7 +103,8 @@ class SingleLearner(SingleScorer):
                 dcp.load(self._state(), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
         except dcp.CheckpointException as error:  # type: ignore[attr-defined]
             raise UserError(
-                f"Can't load {folder}: {_cause(error)}\nMove that checkpoint away to resume from an earlier one."
+                f"Can't load {folder}: {_cause(error)}\n"
+                "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
             ) from error
 
 

@@ -20,7 +20,7 @@ from rlhf.train import durable
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -51,7 +51,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def _steps(self) -> list[int]:
-        found = (_NAME.fullmatch(manifest.parent.name) for manifest in self._folder.glob(f"step-*/{_MANIFEST}"))
+        found = (_NAME.fullmatch(manifest.parent.name) for manifest in self._folder.glob(f"step-*/{MANIFEST}"))
         return sorted(int(name[1]) for name in found if name)
 
     def _path(self, step: int) -> Path:
@@ -63,13 +63,14 @@ class Checkpoints:
             return None
         path = self._path(steps[-1])
         try:
-            manifest = json.loads((path / _MANIFEST).read_text(encoding="utf-8"))
+            manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
             if manifest["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} has format version {manifest['format_version']}. Upgrade rlhf to resume it.")
             position, identity = Position(**manifest["position"]), dict(manifest["identity"])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(
-                f"{path / _MANIFEST} is damaged: {first_line(error)}\nMove {path} away to resume from an earlier step."
+                f"{path / MANIFEST} is damaged: {first_line(error)}\n"
+                "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
             ) from error
         self._compare(identity, path)
         return position
@@ -111,7 +112,7 @@ class Checkpoints:
         try:
             with durable.new_folder(path) as draft:
                 policy.save(draft / "state")
-                (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+                (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
         except OSError as error:
             raise UserError(
                 f"Can't write {path}: {first_line(error)}\n"

@@ -9,7 +9,7 @@ from rlhf.protocols import Logger
 from rlhf.settings import Settings
 from rlhf.types import Metrics
 
-_SHOWN = ("reward", "accuracy", "loss", "kl", "grad_norm", "response_length")
+_SHOWN = ("reward", "accuracy", "loss", "kl", "grad_norm", "response_length", "constant_groups")
 _STEPS_AVERAGED = 10
 
 

@@ -3,16 +3,18 @@
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from rlhf.algorithms.base import AlgorithmSettings, Supplies
 from rlhf.cluster.local import LocalSettings
 from rlhf.data.settings import DataSettings
-from rlhf.errors import UserError
+from rlhf.errors import UserError, first_line
 from rlhf.generators.base import GeneratorSettings
 from rlhf.generators.sampling import SamplingSettings
 from rlhf.models.language_model import LanguageModel
@@ -22,7 +24,6 @@ from rlhf.rewards.base import RewardSettings
 from rlhf.settings import Settings
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.train import durable
 from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position
 from rlhf.train.console import LoggerSettings
 from rlhf.train.loop import Loop
@@ -66,6 +67,18 @@ def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
         yield from _dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
+@contextmanager
+def _memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"{first_line(error)}\nLower train.micro_batch_tokens for the update, or generator.max_cache_tokens for "
+            "generation. Neither changes the result. The model itself takes 16 bytes a parameter."
+        ) from error
+
+
+@_memory_explained()
 def run(job: Job, config: str) -> None:
     """`config` is the text of the run folder's config.yaml."""
     if not sys.stderr.isatty():
@@ -106,8 +119,7 @@ def run(job: Job, config: str) -> None:
         ).run(evaluated)
     model = policy.whole_model()
     assert isinstance(model, LanguageModel)
-    with durable.new_folder(folder.model) as draft:
-        pretrained.export(model, supplies.eos_token_ids, draft)
+    folder.save_model(steps, partial(pretrained.export, model, supplies.eos_token_ids))
     log.info("Done. The trained model is in %s.", folder.model)
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rlhf.errors import UserError
 from rlhf.protocols import Annotator, Learner, Logger, Source
@@ -32,6 +32,7 @@ class Loop:
     loggers: Sequence[Logger]
     progress: ProgressDisplay
     position: Position
+    _gradient_norms: set[float | None] = field(default_factory=set)
 
     def run(self, evaluated: bool) -> None:
         self.source.publish(self.policy)
@@ -43,6 +44,8 @@ class Loop:
             if self.checkpoints.is_due(self.position.step):
                 self._save()
         self._save()
+        if self._gradient_norms == {0}:
+            log.warning("Every gradient was 0, so nothing was learnt. samples.jsonl shows what the rewards were.")
 
     def _step(self) -> None:
         clock, step = Clock(self.position.step, self.steps), self.position.step + 1
@@ -57,8 +60,9 @@ class Loop:
             self._save()
             raise UserError(
                 f"Stopped at step {step}: the gradient was not finite in {stalled_steps} steps in a row, and none of "
-                "it reached the weights.\nTry a lower optimizer.lr or strategy.precision=fp32."
+                "it reached the weights.\nTry strategy.precision=fp32, or a lower optimizer.lr in a new output_dir."
             )
+        self._gradient_norms.add(means["grad_norm"])
         self.source.publish(self.policy)
         self.folder.log_samples(step, groups[: self.settings.sample_groups])
         self._log(step, metrics | means | self.progress.phase_times() | {"time/step": self.progress.elapsed()})

@@ -1,15 +1,22 @@
 """The run's configuration, metrics and samples on disk."""
 
 import json
+import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.train import durable
+from rlhf.train.checkpoints import MANIFEST
 from rlhf.types import Group, Metrics
 
+log = logging.getLogger(__name__)
+
+_STEP_FILE = "step.txt"
 _HEADER = "# The settings of a run of rlhf. To resume or repeat it: python -m rlhf.run recipe=THIS_FILE\n"
 
 
@@ -24,18 +31,42 @@ class RunFolder:
         if path.exists() and not path.is_dir():
             raise UserError(f"output_dir: {path} is a file. Give a folder.")
         ours = self._config.is_file() and self._config.read_bytes().startswith(_HEADER.encode())
-        for entry in (self._config, self._metrics, self._samples, self.model):
-            if entry.exists() and not ours and not any(self.checkpoints.glob("step-*")):
-                raise UserError(f"output_dir: {entry} is no run's, and would be overwritten. Give another folder.")
+        if not ours and not any(self.checkpoints.glob(f"step-*/{MANIFEST}")):
+            for entry in (self._config, self._metrics, self._samples, self.model, *self.checkpoints.glob("step-*")):
+                if entry.exists():
+                    raise UserError(f"output_dir: {entry} is no run's, and would be overwritten. Give another folder.")
 
     def open(self, config: str, resumed_step: int | None) -> bool:
         """Drops whatever was logged after the resumed step, and says whether that step's evaluation is there."""
         self.path.mkdir(parents=True, exist_ok=True)
+        if resumed_step is None:
+            self._set_aside_another_run(_HEADER + config)
         durable.write_text(self._config, _HEADER + config)
         last_step = -1 if resumed_step is None else resumed_step
         _cut_after(self._samples, last_step)
         last_line = _cut_after(self._metrics, last_step)
         return last_line.get("step") == resumed_step and "time/eval" in last_line
+
+    def _set_aside_another_run(self, config: str) -> None:
+        """The same settings will write the same lines again, but others won't."""
+        has_lines = self._metrics.exists() and b'"time/step"' in self._metrics.read_bytes()
+        if has_lines and self._config.read_text(encoding="utf-8") != config:
+            aside = Path(tempfile.mkdtemp(prefix="abandoned-", dir=self.path))
+            for path in filter(Path.exists, (self._metrics, self._samples, self._config)):
+                path.rename(aside / path.name)
+            log.warning("A run with other settings ended here before its first checkpoint. Its logs are in %s.", aside)
+
+    def save_model(self, step: int, export: Callable[[Path], None]) -> None:
+        """Leaves a model of this step alone, and keeps whatever the user added to an earlier one."""
+        marker = self.model / _STEP_FILE
+        if marker.exists() and marker.read_text() == str(step):
+            return
+        with durable.new_folder(self.model) as draft:
+            export(draft)
+            (draft / _STEP_FILE).write_text(str(step))
+            for old in self.model.glob("*"):
+                if not (draft / old.name).exists() and not old.match("model*.safetensors*"):
+                    (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft / old.name)
 
     def log(self, step: int, metrics: Metrics) -> None:
         _append(self._metrics, [{"step": step, **metrics}])
