@@ -32,6 +32,7 @@ def test_the_run_folder(runner):
         assert {"group", "advantage", "answer"} <= sample.keys()
     assert yaml.safe_load((run.path / "config.yaml").read_text())["train"]["sample_groups"] == 3
     assert sorted(path.name for path in run.path.iterdir()) == [
+        ".lock",
         "checkpoints",
         "config.yaml",
         "metrics.jsonl",

@@ -1,6 +1,7 @@
 """Errors that the user can mend. The command line shows them without our traceback."""
 
 import difflib
+import signal
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +9,14 @@ from pathlib import Path
 
 class UserError(Exception):
     """Its message names the cause and the fix."""
+
+
+class Stopped(BaseException):
+    """A signal asked the run to end. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+    def __init__(self, cause: signal.Signals) -> None:
+        super().__init__(f"Stopped by {cause.name}.")
+        self.exit_status = 128 + cause
 
 
 def user_code_error(what: str, error: BaseException) -> UserError:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from rlhf.config.command_line import plan
-from rlhf.errors import UserError
+from rlhf.errors import Stopped, UserError
 
 log = logging.getLogger("rlhf")
 
@@ -25,6 +25,9 @@ def main(arguments: Sequence[str]) -> int:
     except UserError as error:
         log.error("%s", error)
         return 1
+    except Stopped as stop:
+        log.error("%s", stop)
+        return stop.exit_status
     except KeyboardInterrupt:
         log.error("Interrupted.")
         return _INTERRUPTED

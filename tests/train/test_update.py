@@ -42,6 +42,7 @@ def updater(*overrides, epochs=1, mini_batches=1):
         lambda groups: [groups],
         0,
         ProgressDisplay(),
+        lambda: None,
     )
 
 

@@ -1,7 +1,8 @@
 """Loads and saves models in the layout of transformers."""
 
 import logging
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils.hub import cached_file
 
 from rlhf.errors import UserError, first_line
-from rlhf.models.language_model import LanguageModel
+from rlhf.models.language_model import LanguageModel, Paths
 from rlhf.models.probe import choose_paths, choose_recomputation
 from rlhf.settings import Settings
 
@@ -118,12 +119,33 @@ class Pretrained:
         choose_recomputation(model, self.settings.gradient_checkpointing)
         return model
 
+    def describe(self, eos_token_ids: list[int], folder: Path) -> None:
+        """Writes every file of a trained model but its weights."""
+        self.config.save_pretrained(folder)
+        self._generation_config(eos_token_ids).save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
     def export(self, model: LanguageModel, eos_token_ids: list[int], folder: Path) -> None:
+        model.network.generation_config = self._generation_config(eos_token_ids)
+        model.network.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def _generation_config(self, eos_token_ids: list[int]) -> GenerationConfig:
         """Of the original generation settings only the special ids are kept: the rest played no part in training."""
-        model.network.generation_config = GenerationConfig(
+        return GenerationConfig(
             eos_token_id=eos_token_ids or None,
             bos_token_id=self.tokenizer.bos_token_id,
             pad_token_id=self.tokenizer.pad_token_id,
         )
-        model.network.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+
+
+def assemble(description: Path, fill: Callable[[LanguageModel], None], folder: Path) -> None:
+    """Writes a whole model, from the files of `Pretrained.describe` and a function that fills in its weights."""
+    config = AutoConfig.from_pretrained(description, trust_remote_code=False)
+    with torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    network.to_empty(device="cpu").tie_weights()
+    fill(LanguageModel(network, Paths(packed_attention=False, fused_head=None)))
+    shutil.copytree(description, folder, dirs_exist_ok=True)
+    network.generation_config = GenerationConfig.from_pretrained(description)
+    network.save_pretrained(folder)

@@ -1,19 +1,15 @@
 """Training on one device."""
 
 import math
-import warnings
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
-from rlhf.errors import UserError, first_line
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
+from rlhf.strategies.state import load_tensors, save_tensors, weights_of
 from rlhf.types import PackedBatch, TokenScores
 
 
@@ -85,33 +81,13 @@ class SingleLearner(SingleScorer):
         return self._model
 
     def _state(self) -> dict[str, Tensor]:
-        state = {f"weight/{name}": weight.detach() for name, weight in self._model.named_parameters()}
+        state = weights_of(self._model)
         for name, weight in self._weights.items():
             state |= {f"{part}/{name}": tensor for part, tensor in self._optimizer.state[weight].items()}
         return state
 
     def save(self, folder: Path) -> None:
-        try:
-            with _quiet():
-                dcp.save(self._state(), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-            raise OSError(_cause(error)) from error
+        save_tensors(self._state(), folder)
 
     def load(self, folder: Path) -> None:
-        try:
-            with _quiet():
-                dcp.load(self._state(), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-            raise UserError(
-                f"Can't load {folder}: {_cause(error)}\n"
-                "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
-            ) from error
-
-
-def _quiet() -> AbstractContextManager[Any]:
-    """torch warns that it is running in one process even when told so."""
-    return warnings.catch_warnings(action="ignore", category=UserWarning)
-
-
-def _cause(error: dcp.api.CheckpointException) -> str:
-    return "; ".join(first_line(cause) for cause, _ in error.failures.values())
+        load_tensors(self._state(), folder)

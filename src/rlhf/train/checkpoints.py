@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+STATE = "state"
+DESCRIPTION = "description"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -41,10 +43,31 @@ class Position:
     stalled_steps: int = 0  # the latest steps in a row without a finite gradient
 
 
-class Checkpoints:
-    """`identity` holds whatever must stay the same for a resumed run to be the same run."""
+def read_manifest(checkpoint: Path) -> tuple[Position, dict[str, Any]]:
+    if not (checkpoint / MANIFEST).is_file():
+        raise UserError(f"{checkpoint} is no checkpoint: it has no {MANIFEST}. Give a run's checkpoints/step-N.")
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_text(encoding="utf-8"))
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{checkpoint} has format version {manifest['format_version']}. Upgrade rlhf to read it.")
+        return Position(**manifest["position"]), dict(manifest["identity"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{checkpoint / MANIFEST} is damaged: {first_line(error)}\n"
+            "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
+        ) from error
 
-    def __init__(self, folder: Path, settings: CheckpointSettings, identity: Mapping[str, Any]) -> None:
+
+class Checkpoints:
+    """`identity` holds whatever must stay the same for a resumed run to be the same run.
+
+    `describe` writes the model's files other than its weights, so that a checkpoint alone can be exported.
+    """
+
+    def __init__(
+        self, folder: Path, settings: CheckpointSettings, identity: Mapping[str, Any], describe: Callable[[Path], None]
+    ) -> None:
+        self._describe = describe
         self._folder = folder
         self._settings = settings
         self._identity = dict(identity)
@@ -62,16 +85,7 @@ class Checkpoints:
         if not (steps := self._steps()):
             return None
         path = self._path(steps[-1])
-        try:
-            manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise UserError(f"{path} has format version {manifest['format_version']}. Upgrade rlhf to resume it.")
-            position, identity = Position(**manifest["position"]), dict(manifest["identity"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{path / MANIFEST} is damaged: {first_line(error)}\n"
-                "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
-            ) from error
+        position, identity = read_manifest(path)
         self._compare(identity, path)
         return position
 
@@ -93,7 +107,7 @@ class Checkpoints:
             log.warning("Resuming with changes:%s", changes)
 
     def load(self, policy: Learner, position: Position) -> None:
-        policy.load(self._path(position.step) / "state")
+        policy.load(self._path(position.step) / STATE)
         log.info("Resuming after step %d.", position.step)
 
     def is_due(self, step: int) -> bool:
@@ -111,7 +125,8 @@ class Checkpoints:
         path = self._path(position.step)
         try:
             with durable.new_folder(path) as draft:
-                policy.save(draft / "state")
+                policy.save(draft / STATE)
+                self._describe(draft / DESCRIPTION)
                 (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
         except OSError as error:
             raise UserError(

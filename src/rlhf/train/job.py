@@ -26,6 +26,7 @@ from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position
 from rlhf.train.console import LoggerSettings
+from rlhf.train.interruptions import catching_signals
 from rlhf.train.loop import Loop
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
@@ -87,10 +88,12 @@ def run(job: Job, config: str) -> None:
     progress = ProgressDisplay()
     supplies = _supplies(job, progress)
     pretrained, strategy = supplies.pretrained, supplies.strategy
-    with closing(job.algorithm.source(supplies)) as source:
+    with closing(job.algorithm.source(supplies)) as source, folder.locked(), catching_signals() as interruptions:
         steps = job.train.steps or job.train.epochs * source.steps_per_epoch
         identity = job.identity() | {"content of data.train and chat template": source.fingerprint}
-        checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity)
+        checkpoints = Checkpoints(
+            folder.checkpoints, job.checkpoint, identity, partial(pretrained.describe, supplies.eos_token_ids)
+        )
         resumed = _resume_point(job, steps, folder, checkpoints, source)
         log.info(
             "Training for %d steps in %s: strategy=%s generator=%s.",
@@ -109,17 +112,20 @@ def run(job: Job, config: str) -> None:
             steps=steps,
             source=source,
             annotators=method.annotators,
-            update=Updater(policy, method, job.optimizer, supplies.micro_batches, job.seed, progress),
+            update=Updater(
+                policy, method, job.optimizer, supplies.micro_batches, job.seed, progress, interruptions.hold
+            ),
             policy=policy,
             folder=folder,
             checkpoints=checkpoints,
             loggers=[logger.build(steps) for logger in job.logger.values()],
             progress=progress,
+            interruptions=interruptions,
             position=resumed or Position(0, steps, source.state()),
         ).run(evaluated)
-    model = policy.whole_model()
-    assert isinstance(model, LanguageModel)
-    folder.save_model(steps, partial(pretrained.export, model, supplies.eos_token_ids))
+        model = policy.whole_model()
+        assert isinstance(model, LanguageModel)
+        folder.save_model(steps, partial(pretrained.export, model, supplies.eos_token_ids))
     log.info("Done. The trained model is in %s.", folder.model)
 
 

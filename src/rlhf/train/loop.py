@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from rlhf.errors import UserError
 from rlhf.protocols import Annotator, Learner, Logger, Source
 from rlhf.train.checkpoints import Checkpoints, Position
+from rlhf.train.interruptions import Interruptions
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
 from rlhf.train.settings import TrainSettings
@@ -31,33 +32,36 @@ class Loop:
     checkpoints: Checkpoints
     loggers: Sequence[Logger]
     progress: ProgressDisplay
+    interruptions: Interruptions
     position: Position
     _gradient_norms: set[float | None] = field(default_factory=set)
 
     def run(self, evaluated: bool) -> None:
-        self.source.publish(self.policy)
-        if not evaluated:
-            self._evaluate_if_due()
-        while self.position.step < self.steps:
-            self._step()
-            self._evaluate_if_due()
-            if self.checkpoints.is_due(self.position.step):
-                self._save()
-        self._save()
+        with self._saved_on_failure():
+            self.source.publish(self.policy)
+            if not evaluated:
+                self._evaluate_if_due()
+            while self.position.step < self.steps:
+                self._step()
+                self._evaluate_if_due()
+                if self.checkpoints.is_due(self.position.step):
+                    self._save()
+                    self.interruptions.release()
+            self._save()
+            self.interruptions.release()
         if self._gradient_norms == {0}:
             log.warning("Every gradient was 0, so nothing was learnt. samples.jsonl shows what the rewards were.")
 
     def _step(self) -> None:
         clock, step = Clock(self.position.step, self.steps), self.position.step + 1
         self.progress.begin(f"step {step}/{self.steps}")
-        with self._saved_on_failure():
-            groups, metrics = self.source.collect(clock)
-            for annotate in self.annotators:
-                metrics |= annotate(groups)
-        means, applied = self.update(groups, clock)
+        groups, metrics = self.source.collect(clock)
+        for annotate in self.annotators:
+            metrics |= annotate(groups)
+        means, applied = self.update(groups, clock)  # holds interruptions once it changes the weights
         stalled_steps = 0 if applied else self.position.stalled_steps + 1
         if stalled_steps >= min(_MOST_STALLED_STEPS, self.steps):
-            self._save()
+            self.interruptions.release()
             raise UserError(
                 f"Stopped at step {step}: the gradient was not finite in {stalled_steps} steps in a row, and none of "
                 "it reached the weights.\nTry strategy.precision=fp32, or a lower optimizer.lr in a new output_dir."
@@ -67,14 +71,13 @@ class Loop:
         self.folder.log_samples(step, groups[: self.settings.sample_groups])
         self._log(step, metrics | means | self.progress.phase_times() | {"time/step": self.progress.elapsed()})
         self.position = Position(step, self.steps, self.source.state(), stalled_steps)
+        self.interruptions.release()
 
     def _evaluate_if_due(self) -> None:
         step, every = self.position.step, self.settings.eval_every
         if step in (0, self.steps) or (every is not None and step % every == 0):
             self.progress.begin(f"evaluation at step {step}")
-            with self._saved_on_failure():
-                metrics = self.source.evaluate(Clock(step, self.steps))
-            if metrics:
+            if metrics := self.source.evaluate(Clock(step, self.steps)):
                 self._log(step, metrics | {"time/eval": self.progress.elapsed()})
 
     def _log(self, step: int, metrics: Metrics) -> None:
@@ -82,17 +85,18 @@ class Loop:
             logger.log(step, metrics)
 
     def _save(self) -> None:
+        self.interruptions.hold()
         if self.position.step > 0:
             self.folder.sync()
             self.checkpoints.save(self.policy, self.position)
 
     @contextmanager
     def _saved_on_failure(self) -> Iterator[None]:
-        """For work that leaves the weights as the last finished step made them."""
+        """While interruptions are held, either the weights are between two steps or saving is what failed."""
         try:
             yield
         except BaseException:
-            self._save()
-            if self.position.step > 0:
+            if not self.interruptions.held and self.position.step > 0:
+                self._save()
                 log.info("To go on, run the same command with output_dir=%s", self.folder.path)
             raise

@@ -1,11 +1,13 @@
 """The run's configuration, metrics and samples on disk."""
 
+import fcntl
 import json
 import logging
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +38,23 @@ class RunFolder:
                 if entry.exists():
                     raise UserError(f"output_dir: {entry} is no run's, and would be overwritten. Give another folder.")
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder and keeps other runs out. The lock ends with the process, however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError) as error:
+                raise UserError(
+                    f"output_dir: {self.path} is in use by another run. Stop it, or give another."
+                ) from error
+            except OSError as error:
+                log.warning("Can't lock %s (%s), so take care to start no second run in it.", self.path, error.strerror)
+            yield
+
     def open(self, config: str, resumed_step: int | None) -> bool:
         """Drops whatever was logged after the resumed step, and says whether that step's evaluation is there."""
-        self.path.mkdir(parents=True, exist_ok=True)
         if resumed_step is None:
             self._set_aside_another_run(_HEADER + config)
         durable.write_text(self._config, _HEADER + config)

@@ -5,7 +5,7 @@ import math
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +35,7 @@ class Updater:
     micro_batches: MicroBatches
     seed: int
     progress: Progress
+    before_weights_change: Callable[[], None]
 
     def __call__(self, groups: Sequence[Group], clock: Clock) -> tuple[Metrics, bool]:
         """Means over the step's updates, and whether any of them was applied."""
@@ -75,4 +76,5 @@ class Updater:
             for name, total in sums.items():
                 means[name] += total.value.detach() / update.counts[total.per]
             advance(row_length(row))
+        self.before_weights_change()
         return {name: float(mean) for name, mean in means.items()} | {"grad_norm": self.policy.step(update.lr)}

@@ -1,0 +1,40 @@
+"""Turns a checkpoint into a model that transformers loads: python -m rlhf.export CHECKPOINT FOLDER"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlhf.errors import UserError
+
+
+def export(checkpoint: Path, folder: Path) -> None:
+    # These import torch, which --help shouldn't wait for.
+    from rlhf.models.pretrained import assemble
+    from rlhf.strategies.state import load_tensors, weights_of
+    from rlhf.train import durable
+    from rlhf.train.checkpoints import DESCRIPTION, STATE, read_manifest
+
+    read_manifest(checkpoint)
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UserError(f"{folder} exists already. Give a new or empty folder.")
+    with durable.new_folder(folder.resolve()) as draft:
+        assemble(checkpoint / DESCRIPTION, lambda model: load_tensors(weights_of(model), checkpoint / STATE), draft)
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("python -m rlhf.export", description="Turns a checkpoint into a model folder.")
+    parser.add_argument("checkpoint", type=Path, help="such as RUN/checkpoints/step-100")
+    parser.add_argument("folder", type=Path, help="where the model goes; it must be new or empty")
+    options = parser.parse_args(arguments)
+    try:
+        export(options.checkpoint.expanduser(), options.folder.expanduser())
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    print(f"The model is in {options.folder}.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
