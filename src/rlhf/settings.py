@@ -1,6 +1,7 @@
 """The base of every component's settings. Their defaults and descriptions are in conf/."""
 
-from typing import get_args
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
@@ -15,3 +16,10 @@ class Settings(BaseModel):
         if isinstance(given, bool) and bool not in (wanted, *get_args(wanted)):
             raise ValueError("it should not be true or false")
         return given
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings under their dotted keys. An empty mapping is a value."""
+    for name, value in tree.items():
+        is_branch = isinstance(value, dict) and value
+        yield from leaves(value, f"{prefix}{name}.") if is_branch else [(f"{prefix}{name}", value)]

@@ -25,12 +25,13 @@ def rollout_source(supplies: Supplies, group_size: int) -> RolloutSource:
     prompts = load_prompts(
         data, PromptFormat(pretrained.tokenizer, data.chat_template, data.chat_template_kwargs), room
     )
+    vocabulary_size = pretrained.vocabulary_size
     for prompt_set in (prompts.train, *prompts.eval.values()):
         reward.check(prompt_set)
-        if odd := next((p for p in prompt_set if max(p.token_ids) >= pretrained.vocabulary_size), None):
+        if odd := next((p for p in prompt_set if max(p.token_ids) >= vocabulary_size), None):
             raise UserError(
                 f"{odd.origin}: the tokenizer gives id {max(odd.token_ids)}, but the model has only "
-                f"{pretrained.vocabulary_size}. Use the model's own tokenizer, or resize its embeddings."
+                f"{vocabulary_size}. Use the model's own tokenizer, or resize its embeddings."
             )
     return RolloutSource(
         prompts=prompts,

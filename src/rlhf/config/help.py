@@ -8,8 +8,9 @@ from pathlib import Path
 import yaml
 
 from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups
-from rlhf.config.layers import Composition, leaves
+from rlhf.config.layers import Composition
 from rlhf.config.recipes import named_recipes
+from rlhf.settings import leaves
 
 _EXAMPLES = """\
 examples:

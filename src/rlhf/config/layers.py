@@ -2,9 +2,9 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -13,6 +13,7 @@ from rlhf.config.groups import GROUPS, LIST_GROUPS, Choice, Groups, Tree, as_cho
 from rlhf.config.overrides import Override
 from rlhf.config.recipes import Recipe, read_recipe
 from rlhf.errors import UserError, did_you_mean, first_line
+from rlhf.settings import leaves
 
 # What a data preset says about its own sources means nothing for another.
 _BELONGS_TO = {
@@ -59,12 +60,6 @@ def compose(overrides: Sequence[Override], groups: Groups) -> Composition:
 
 def _choice(override: Override) -> Choice:
     return [] if override.text is None else as_choice(override.value())
-
-
-def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        is_branch = isinstance(value, dict) and value
-        yield from leaves(value, f"{prefix}{name}.") if is_branch else [(f"{prefix}{name}", value)]
 
 
 class _Layers:

@@ -76,11 +76,11 @@ def _announced(text: str, numeric: bool) -> str | None:
         return None
     rest = text[found.end() :]
     if formula := re.match(_FORMULA, rest, re.DOTALL):
-        return _value(formula) if numeric else next(filter(None, formula.groups())).strip()
+        return _value(formula) if numeric else _content(formula)
     sentence = _SENTENCE_END.split(rest, maxsplit=1)[0].strip(" *")
     if not numeric:
         formula = re.search(_FORMULA, sentence)
-        return sentence if formula is None else next(filter(None, formula.groups())).strip()
+        return sentence if formula is None else _content(formula)
     value = _VALUE.match(sentence.rpartition("=")[2].strip())
     return value and _value(value)
 
@@ -90,7 +90,12 @@ def _values(text: str) -> list[str]:
 
 
 def _value(match: re.Match[str]) -> str:
-    return _trimmed(next(filter(None, match.groups())))
+    return _trimmed(_content(match))
+
+
+def _content(match: re.Match[str]) -> str:
+    """A quantity, or a formula less its delimiters."""
+    return next(filter(None, match.groups())).strip()
 
 
 def _trimmed(value: str) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.protocols import Source
 from rlhf.rewards.base import RewardSettings
-from rlhf.settings import Settings
+from rlhf.settings import Settings, leaves
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position
@@ -60,12 +60,8 @@ class Job(Settings):
             "train": {"batch_size"},
             **dict.fromkeys(("reward", "algorithm", "optimizer", "seed"), True),
         }
-        return dict(_dotted(self.model_dump(mode="json", include=shaping, serialize_as_any=True)))
-
-
-def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        yield from _dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+        values = self.model_dump(mode="json", include=shaping, serialize_as_any=True)
+        return {key: value for key, value in leaves(values) if value != {}}
 
 
 @contextmanager

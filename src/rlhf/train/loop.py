@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rlhf.errors import UserError
 from rlhf.protocols import Annotator, Learner, Logger, Source
@@ -34,9 +34,10 @@ class Loop:
     progress: ProgressDisplay
     interruptions: Interruptions
     position: Position
-    _gradient_norms: set[float | None] = field(default_factory=set)
+    _had_gradient: bool = False
 
     def run(self, evaluated: bool) -> None:
+        has_steps_left = self.position.step < self.steps
         with self._saved_on_failure():
             self.source.publish(self.policy)
             if not evaluated:
@@ -49,7 +50,7 @@ class Loop:
                     self.interruptions.release()
             self._save()
             self.interruptions.release()
-        if self._gradient_norms == {0}:
+        if has_steps_left and not self._had_gradient:
             log.warning("Every gradient was 0, so nothing was learnt. samples.jsonl shows what the rewards were.")
 
     def _step(self) -> None:
@@ -66,7 +67,7 @@ class Loop:
                 f"Stopped at step {step}: the gradient was not finite in {stalled_steps} steps in a row, and none of "
                 "it reached the weights.\nTry strategy.precision=fp32, or a lower optimizer.lr in a new output_dir."
             )
-        self._gradient_norms.add(means["grad_norm"])
+        self._had_gradient |= means["grad_norm"] != 0
         self.source.publish(self.policy)
         self.folder.log_samples(step, groups[: self.settings.sample_groups])
         self._log(step, metrics | means | self.progress.phase_times() | {"time/step": self.progress.elapsed()})
