@@ -10,20 +10,34 @@ nox.options.reuse_venv = "yes"
 OLDEST_TRANSFORMERS = "transformers==5.16.1"
 
 
-def install(session: nox.Session, *groups: str, constraints: Path = Path("constraints.txt")) -> None:
+def install(session: nox.Session, *groups: str, extras: str = "", constraints: Path = Path("constraints.txt")) -> None:
     tools = nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), *groups)
-    session.install("--constraint", str(constraints), "--editable", ".", *tools)
+    session.install("--constraint", str(constraints), "--editable", f".[{extras}]" if extras else ".", *tools)
 
 
 @nox.session
 def check(session: nox.Session) -> None:
-    """ruff, mypy, import-linter and the tests."""
-    install(session, "test", "lint")
+    """ruff, mypy, import-linter and the tests on one process."""
+    install(session, "test", "lint", extras="qlora")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", "-m", "not ranks and not deepspeed", *session.posargs)
+
+
+@nox.session
+def ranks(session: nox.Session) -> None:
+    """The tests on several processes: DDP, FSDP, context parallelism, failures and kills."""
+    install(session, "test", extras="qlora")
+    session.run("pytest", "-m", "ranks and not deepspeed", *session.posargs)
+
+
+@nox.session
+def deepspeed(session: nox.Session) -> None:
+    """The tests under ZeRO."""
+    install(session, "test", extras="deepspeed,qlora")
+    session.run("pytest", "-m", "deepspeed", *session.posargs)
 
 
 @nox.session(default=False)
@@ -32,8 +46,8 @@ def oldest(session: nox.Session) -> None:
     pins = Path("constraints.txt").read_text().splitlines()
     constraints = Path(session.create_tmp(), "constraints.txt")
     constraints.write_text("\n".join(OLDEST_TRANSFORMERS if pin.startswith("transformers==") else pin for pin in pins))
-    install(session, "test", constraints=constraints)
-    session.run("pytest", *session.posargs)
+    install(session, "test", extras="qlora", constraints=constraints)
+    session.run("pytest", "-m", "not deepspeed", *session.posargs)
 
 
 @nox.session(default=False)
@@ -41,3 +55,10 @@ def benchmark(session: nox.Session) -> None:
     """A GRPO step here and in TRL, side by side."""
     install(session, "benchmark")
     session.run("python", "benchmarks/grpo.py", *session.posargs)
+
+
+@nox.session(default=False)
+def memory(session: nox.Session) -> None:
+    """A rank's memory under each strategy, beside that of one process."""
+    install(session, extras="deepspeed")
+    session.run("python", "benchmarks/memory.py", *session.posargs)

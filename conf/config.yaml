@@ -14,6 +14,11 @@ model:
   path: ???  # Hub name or folder
   revision: null  # Hub branch, tag or commit
   gradient_checkpointing: auto  # true, false, or selective (recompute all but matrix products); auto: true on a GPU, else selective
+  lora:
+    rank: 0  # 0 trains every weight; above 0, only a LoRA adapter of this rank
+    alpha: 32  # the adapter's output is scaled by alpha / rank
+    target_modules: null  # endings of the adapted layers' names, such as [q_proj,v_proj]; null: every linear layer but the head
+    quantize: false  # QLoRA: the frozen linear layers are held in 4 bits
 
 data:
   train: ???  # JSONL file, Hub name, or a folder laid out like a Hub data set
@@ -47,7 +52,7 @@ train:
   sample_groups: 8  # groups of each step that go to samples.jsonl
 
 optimizer:
-  lr: 1.0e-6  # AdamW's peak learning rate
+  lr: ${rlhf.if:${model.lora.rank},1.0e-5,1.0e-6}  # AdamW's peak learning rate; by default ten times higher with LoRA
   schedule: constant  # constant, linear or cosine, after the warm-up
   warmup_steps: 0  # steps of linear warm-up
   betas: [0.9, 0.999]  # decay of Adam's two moments
@@ -59,7 +64,10 @@ checkpoint:
   every: null  # steps between checkpoints; the last step is always saved
   every_minutes: 30  # time between checkpoints; null: by steps only
   keep: 2  # newest checkpoints kept; null: all
+  keep_best: null  # an evaluation metric, such as eval/reward, whose best step is saved and kept as well
+  lower_is_better: null  # of keep_best; null: if its name ends in loss
   allow_changes: false  # resume although settings or data that shape the run have changed
 
 seed: 0  # decides the order of the data and every sample
+deterministic: false  # use only reproducible kernels, which on a GPU are slower
 output_dir: null  # null: a new, dated folder under outputs/. The same command with the same folder resumes

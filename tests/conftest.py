@@ -1,9 +1,13 @@
+import gc
 import os
 
 # Before any Hugging Face library is imported: tests use no network.
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
 
 import pytest
+
+pytest.register_assert_rewrite("support")
+
 from hypothesis import settings
 
 from support import tiny
@@ -11,6 +15,10 @@ from support.runs import Runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run ends with a collection, which needn't walk the libraries
 
 
 @pytest.fixture(scope="session")
@@ -21,4 +29,7 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def runner(model_folder, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Runner(model_folder, tmp_path, capsys)
+    runner = Runner(model_folder, tmp_path, capsys)
+    yield runner
+    for launch in runner.launches:
+        launch.kill()

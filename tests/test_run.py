@@ -8,7 +8,7 @@ import yaml
 from transformers import AutoTokenizer, GenerationConfig
 
 from rlhf.models.pretrained import Pretrained
-from rlhf.strategies.single import SingleLearner
+from rlhf.strategies.placed import TorchLearner
 from support import tiny
 from support.runs import read_jsonl, write_jsonl
 
@@ -92,7 +92,7 @@ def test_a_sweep_runs_each_job_in_its_own_folder_and_reports_failures(runner):
 )
 def test_a_mistake_is_found_before_weights_load_or_a_folder_is_made(runner, monkeypatch, overrides, message):
     write_jsonl(runner.path / "unlabelled.jsonl", [{"prompt": "Hi"}])
-    monkeypatch.setattr(Pretrained, "load", None)
+    monkeypatch.setattr(Pretrained, "network", None)
     assert message in runner.error(*overrides.split())
     assert not (runner.path / "run").exists()
 
@@ -120,7 +120,7 @@ def test_running_out_of_gpu_memory_names_the_keys_to_lower(runner, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(SingleLearner, "backward", exhausted)
+    monkeypatch.setattr(TorchLearner, "backward", exhausted)
     assert "train.micro_batch_tokens" in runner.error()
 
 

@@ -1,2 +1,6 @@
+# single for one process, else fsdp.
 defaults:
-  - single
+  - fsdp
+  - _self_
+
+_target_: rlhf.strategies.fsdp.AutoSettings

@@ -1,6 +1,7 @@
 """Errors that the user can mend. The command line shows them without our traceback."""
 
 import difflib
+import importlib.util
 import signal
 import traceback
 from collections.abc import Iterable
@@ -19,6 +20,14 @@ class Stopped(BaseException):
         self.exit_status = 128 + cause
 
 
+class Reported(BaseException):
+    """The run has ended early, and the cause is shown already, perhaps by another rank."""
+
+    def __init__(self, exit_status: int = 1) -> None:
+        super().__init__()
+        self.exit_status = exit_status
+
+
 def user_code_error(what: str, error: BaseException) -> UserError:
     """Reports an exception that came out of the user's own code, from their first frame on."""
     frames = error.__traceback__
@@ -34,6 +43,11 @@ def _is_plumbing(module: str) -> bool:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require(package: str, extra: str, needed_by: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UserError(f"{needed_by} needs {package}. In the checkout: pip install -c constraints.txt -e '.[{extra}]'")
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

@@ -10,16 +10,19 @@ from rlhf.errors import UserError
 
 def export(checkpoint: Path, folder: Path) -> None:
     # These import torch, which --help shouldn't wait for.
-    from rlhf.models.pretrained import assemble
-    from rlhf.strategies.state import load_tensors, weights_of
-    from rlhf.train import durable
-    from rlhf.train.checkpoints import DESCRIPTION, STATE, read_manifest
+    import transformers
 
+    from rlhf.train import durable
+    from rlhf.train.checkpoints import read_manifest
+    from rlhf.train.exporting import write_model
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     read_manifest(checkpoint)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UserError(f"{folder} exists already. Give a new or empty folder.")
     with durable.new_folder(folder.resolve()) as draft:
-        assemble(checkpoint / DESCRIPTION, lambda model: load_tensors(weights_of(model), checkpoint / STATE), draft)
+        write_model(checkpoint, draft)
 
 
 def main(arguments: Sequence[str]) -> int:

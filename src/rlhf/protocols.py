@@ -1,9 +1,9 @@
 """The interfaces between the loop and its parts."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,33 @@ from rlhf.types import (
 )
 
 Advance = Callable[[int], object]
-MicroBatches = Callable[[Sequence[Group]], list[list[Group]]]
+T = TypeVar("T")
+
+
+class Ranks(Protocol):
+    """The processes of a run. All make the same calls in the same order, and meet at the end of each.
+
+    `work` may be abandoned at any line, so it must use no collective. If it fails on one rank, the call raises on all.
+    """
+
+    index: int
+    size: int
+    device: torch.device
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Gives every rank its own result."""
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """Gives every rank the results of all."""
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Runs on the first rank only, and gives every rank the result."""
+
+    def meet(self) -> None:
+        """A place where the run may stop."""
+
+    def connect(self) -> None:
+        """Makes sure of torch's default process group, also for one process."""
 
 
 class Progress(Protocol):
@@ -32,8 +58,34 @@ class Progress(Protocol):
         """Shows and times a part of a step. It is timed as `time/<name>`."""
 
 
+class Model(nn.Module):
+    """Takes a packed batch and a temperature, and returns a tuple of tensors with a row for each target."""
+
+    recomputation: bool | Literal["selective"] = False
+
+    @abstractmethod
+    def layers(self) -> Sequence[nn.Module]:
+        """The parts whose weights are needed together, and so are gathered together."""
+
+    @abstractmethod
+    def stored(self) -> dict[str, Tensor]:
+        """What a checkpoint holds of it, by name."""
+
+    @abstractmethod
+    def adapter_off(self) -> AbstractContextManager[None]: ...
+
+
+class Blueprint(Protocol):
+    """A model that isn't loaded yet."""
+
+    def load(self, device: torch.device, compute_dtype: torch.dtype) -> Model: ...
+
+    def load_once(self, ranks: Ranks, compute_dtype: torch.dtype) -> Model:
+        """The first rank gets the weights, in host memory. On the others they are on the meta device."""
+
+
 class Scorer(Protocol):
-    """A model placed by a strategy."""
+    """A model placed by a strategy. All ranks call it equally often."""
 
     @property
     def device(self) -> torch.device: ...
@@ -45,29 +97,30 @@ class Learner(Scorer, Protocol):
     """A model being trained. Its master weights and optimizer state are fp32."""
 
     def backward(self, loss: Tensor) -> None:
-        """Adds to the gradient."""
+        """Adds to the gradient, which is the sum over all calls on all ranks."""
 
     def step(self, lr: float) -> float:
         """Applies and clears the gradient, and returns its norm before clipping. A non-finite one is only cleared."""
 
-    def whole_model(self) -> nn.Module:
-        """The model with all of its weights, for generation and export."""
+    def replica(self) -> AbstractContextManager[Model]:
+        """The model with all of its weights, which a rank can run on its own."""
 
-    def save(self, folder: Path) -> None: ...
+    def without_adapter(self) -> Scorer:
+        """The model that LoRA started from, in the same memory."""
 
-    def load(self, folder: Path) -> None: ...
+    def state(self) -> dict[str, Tensor]:
+        """This rank's part of a checkpoint's tensors."""
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Takes back the tensors of `state()`, once they are filled from a checkpoint."""
+
+    def close(self) -> None: ...
 
 
 class Strategy(Protocol):
-    @property
-    def device(self) -> torch.device: ...
+    def train(self, blueprint: Blueprint) -> Learner: ...
 
-    @property
-    def compute_dtype(self) -> torch.dtype: ...
-
-    def train(self, model: nn.Module) -> Learner: ...
-
-    def freeze(self, model: nn.Module) -> Scorer: ...
+    def freeze(self, blueprint: Blueprint) -> Scorer: ...
 
 
 class Generator(Protocol):
@@ -75,8 +128,11 @@ class Generator(Protocol):
 
     def load_weights(self, policy: Learner) -> None: ...
 
+    def awake(self) -> AbstractContextManager[None]:
+        """Holds the memory that generating needs. All ranks enter it together."""
+
     def generate(self, requests: Sequence[Request], advance: Advance) -> list[list[Completion]]:
-        """Reports progress in tokens of the greatest possible total."""
+        """Uses no collective. Reports progress in tokens of the greatest possible total."""
 
 
 class Reward(Protocol):
@@ -90,7 +146,7 @@ class Reward(Protocol):
 
 
 class Source(Protocol):
-    """Where a step's groups come from."""
+    """Where a step's groups come from. Every rank gets all of them."""
 
     @property
     def steps_per_epoch(self) -> int: ...

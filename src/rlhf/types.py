@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlhf.kernels.attention import Segments
+from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
 
 Chat = list[dict[str, Any]]
 Metrics = dict[str, float | None]
@@ -66,11 +66,15 @@ class Response:
 
 @dataclass(frozen=True)
 class Scores:
-    """A reward's verdicts, None where it doesn't apply, with details for samples.jsonl and metrics.jsonl."""
+    """A reward's verdicts, None where it doesn't apply, with details for samples.jsonl and metrics.jsonl.
+
+    `metrics` are means over the responses and `counts` are totals, so that the shares of several ranks can be joined.
+    """
 
     values: list[float | None]
     columns: dict[str, list[Any]] = field(default_factory=dict)
     metrics: Metrics = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -105,15 +109,19 @@ class PackedBatch:
     segments: Segments
     targets: Tensor  # the tokens of all branches
     predictors: Tensor  # for each target, the place in the row that predicts it
+    # A model that takes one sequence at a time runs at least this many, so that sharded ranks stay in step.
+    least_sequences: int = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        return segment_attention(query, key, value, self.segments, options)
 
     def per_token(self, name: str) -> Tensor:
         """An annotation, aligned with `targets`."""
         return torch.cat([branch.per_token[name] for branch in branches_of(self.groups)]).to(self.targets.device)
 
 
-@dataclass(frozen=True)
-class TokenScores:
-    """A model's output, aligned with a batch's targets."""
+class TokenScores(NamedTuple):
+    """A model's output, aligned with a batch's targets. A tuple, in which FSDP and DeepSpeed find the tensors."""
 
     logprobs: Tensor
     entropy: Tensor

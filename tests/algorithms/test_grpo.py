@@ -5,40 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlhf.models.language_model import LanguageModel
-from support import oracle, tiny
-
-# With its usual eps, Adam turns rounding in a near-zero gradient into a whole step.
-ADAM = ["optimizer.lr=0.01", "optimizer.eps=1e-3"]
-
-
-def replay(run, model_folder, epochs=1, **loss_options):
-    """Trains a plain model on the run's own samples, and checks each step's numbers and the final weights."""
-    network = AutoModelForCausalLM.from_pretrained(model_folder, attn_implementation="eager")
-    start = torch.nn.utils.parameters_to_vector(network.parameters()).detach()
-    adam = torch.optim.AdamW(network.parameters(), lr=0.01, eps=1e-3, weight_decay=0)
-    for line in run.steps():
-        samples = [sample for sample in run.samples() if sample["step"] == line["step"]]
-        for _, members in itertools.groupby(samples, lambda sample: sample["group"]):
-            group = list(members)
-            expected = oracle.advantages([sample["reward"] for sample in group])
-            assert [sample["advantage"] for sample in group] == pytest.approx(expected, abs=1e-9)
-        for sample in samples:
-            ids = sample["prompt_ids"], sample["completion_ids"]
-            sample["old_logprobs"] = oracle.logprobs(network, *ids, loss_options.get("temperature", 1)).detach()
-        results = []
-        for _ in range(epochs):
-            adam.zero_grad()
-            loss, kl = oracle.grpo_loss(network, samples, **loss_options)
-            loss.backward()
-            results.append([loss.item(), kl.item(), torch.nn.utils.clip_grad_norm_(network.parameters(), 1).item()])
-            adam.step()
-        means = torch.tensor(results).mean(0).tolist()
-        assert [line["loss"], line.get("kl", 0), line["grad_norm"]] == pytest.approx(means, rel=1e-4, abs=1e-6)
-        assert line["response_tokens"] == sum(len(sample["completion_ids"]) for sample in samples)
-        assert line["sampler_gap"] < 1e-4
-    ours = AutoModelForCausalLM.from_pretrained(run.path / "model").parameters()
-    moved, expected = (torch.nn.utils.parameters_to_vector(each) - start for each in (ours, network.parameters()))
-    assert oracle.relative_error(moved, expected) < 1e-4
+from support import tiny
+from support.replay import ADAM, replay
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 30, 70, 10_000])

@@ -135,7 +135,7 @@ def test_interpolation():
         ("optimizer.lr=nan", "optimizer.lr=nan: it should be a finite number"),
         ("optimizer.schedule=step", "'constant', 'linear' or 'cosine'"),
         ("optimizer.lr=1e-6,3e-6", "Add -m"),
-        ("cluster.processes=2", "runs one process"),
+        ("strategy.context_parallel=2", "must divide the number of processes"),
         ("output_dir=${nowhere}", "output_dir: Interpolation key 'nowhere' not found"),
         ("hydra.run.dir=x", "output_dir"),
         ("quickstart", "key=value"),

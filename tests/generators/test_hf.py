@@ -1,4 +1,5 @@
 import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -32,8 +33,9 @@ def requests(lengths=(30, 1, 9, 17), rows=4):
 
 def generate(model, asked, eos_ids=EOS_IDS, advance=lambda _: None, **changes):
     generator = HFGeneratorSettings(**DEFAULTS | changes).build(tiny.tokenizer(), eos_ids)
-    generator.load_weights(SimpleNamespace(whole_model=lambda: model))
-    return generator.generate(asked, advance)
+    generator.load_weights(SimpleNamespace(replica=lambda: nullcontext(model)))
+    with generator.awake():
+        return generator.generate(asked, advance)
 
 
 def ids_of(groups):

@@ -161,7 +161,7 @@ def test_no_pass_holds_logits_for_all_tokens(family):
 def test_bf16_compute_stays_close_and_leaves_fp32_gradients(family):
     network = tiny.network(family)
     model = LanguageModel(network, choose_paths(network), torch.bfloat16)
-    choose_recomputation(model, "auto")
+    choose_recomputation(model, "selective")
     found = model(pack(some_groups(), CPU), TEMPERATURE).logprobs
     found.sum().backward()
     assert 1e-5 < oracle.relative_error(found, by_oracle(tiny.network(family), some_groups())) < 0.05

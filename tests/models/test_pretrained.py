@@ -6,16 +6,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.errors import UserError
-from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.models.blueprint import LanguageBlueprint
+from rlhf.models.pretrained import Pretrained
 from support import tiny
+from support.settings import job
 
 
 def pretrained(path):
-    return Pretrained(ModelSettings(path=str(path), revision=None, gradient_checkpointing=False))
+    return Pretrained(job(f"model.path={path}").model)
 
 
 def load(path):
-    return pretrained(path).load(torch.device("cpu"), torch.float32)
+    return LanguageBlueprint(pretrained(path)).load(torch.device("cpu"), torch.float32)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from rlhf.errors import UserError
 from rlhf.rewards.function import FunctionSettings
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.types import Clock
-from support.settings import response
+from support.settings import job, response
 
 RESPONSES = [response("one", topic="a"), response("three", topic="b")]
 
@@ -19,7 +19,7 @@ def score(tmp_path):
             name: FunctionSettings(kind="function", weight=weight, path=f"{tmp_path}/mine.py:{name}")
             for name, weight in (weights or {"f": 1}).items()
         }
-        with closing(WeightedRewards(entries)) as reward:
+        with closing(WeightedRewards(entries, job().cluster.ranks())) as reward:
             reward.check([each.prompt for each in responses])
             return reward.score(responses, Clock(done=3, total=10))
 

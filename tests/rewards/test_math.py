@@ -109,7 +109,7 @@ WRONG = [
 def test_verdicts(reward, text, label, expected):
     scores = reward.score([response(text, label)], CLOCK)
     assert scores.values == [expected], scores.columns
-    assert scores.metrics["reward/math/undecided"] == 0
+    assert scores.counts["reward/math/undecided"] == 0
 
 
 def test_it_works_off_the_main_thread(reward):
@@ -124,7 +124,7 @@ def test_a_power_tower_earns_nothing_and_leaves_no_process_behind():
         worker = reward._verifier._worker
         scores = reward.score([response(r"\boxed{5^{5^{5^{5^5}}}}", 2), response(r"\boxed{\sqrt{4}}", 2)], CLOCK)
         replacement = reward._verifier._worker
-    assert (scores.values, scores.metrics["reward/math/undecided"]) == ([0, 1], 1)
+    assert (scores.values, scores.counts["reward/math/undecided"]) == ([0, 1], 1)
     assert None not in (worker.poll(), replacement.poll())
 
 

@@ -3,13 +3,7 @@ import math
 import pytest
 import torch
 
-from support.settings import job
-
-
-def learner(*overrides):
-    settings, model = job(*overrides), torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.ones_(model.weight)
-    return settings.strategy.build(torch.device("cpu"), settings.optimizer).train(model), model.weight
+from support.settings import job, learner
 
 
 def test_small_updates_add_up_under_bf16_compute():
@@ -18,7 +12,7 @@ def test_small_updates_add_up_under_bf16_compute():
         trained.backward(weight.bfloat16().sum())
         trained.step(1e-4)
     assert weight.item() == pytest.approx(0.99, abs=1e-5)
-    assert {tensor.dtype for tensor in trained._state().values()} == {torch.float32}
+    assert {tensor.dtype for tensor in trained.state().values()} == {torch.float32}
 
 
 def test_the_norm_is_reported_before_clipping_and_the_clipped_gradient_is_applied():
@@ -31,10 +25,10 @@ def test_the_norm_is_reported_before_clipping_and_the_clipped_gradient_is_applie
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_gradient_without_a_finite_norm_touches_nothing(poison):
     trained, weight = learner("optimizer.weight_decay=0.1")
-    before = {name: tensor.clone() for name, tensor in trained._state().items()}
+    before = {name: tensor.clone() for name, tensor in trained.state().items()}
     trained.backward(poison * weight.sum())
     assert not math.isfinite(trained.step(0.1))
-    torch.testing.assert_close(trained._state(), before, rtol=0, atol=0)
+    torch.testing.assert_close(trained.state(), before, rtol=0, atol=0)
     assert weight.grad is None
 
 

@@ -1,11 +1,18 @@
 """Runs the real command line on a tiny model."""
 
 import json
+import math
 import sys
+import warnings
 
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from rlhf.run import main
+from support.oracle import relative_error
+from support.processes import Launch
 
 REWARD = """
 def score(completions, **_):
@@ -47,6 +54,30 @@ class Folder:
     def checkpoints(self):
         return sorted(path.name for path in (self.path / "checkpoints").glob("*"))
 
+    def state(self):
+        """The last checkpoint's tensors, read by torch alone."""
+        folder = self.path / f"checkpoints/step-{self.steps()[-1]['step']}/state"
+        entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        tensors = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries.items()}
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+        return tensors
+
+    def assert_close_run(self, other):
+        """The same responses, and the rest within rounding. Adam's first moment is a sum of the gradients."""
+        assert self.samples() == other.samples()
+        for ours, theirs in zip(self.lines(), other.lines(), strict=True):
+            assert ours.pop("sampler_gap", 0) < 1e-4
+            theirs.pop("sampler_gap", None)
+            ours, theirs = ({k: math.nan if v is None else v for k, v in line.items()} for line in (ours, theirs))
+            assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6, nan_ok=True)
+        ours, theirs = self.state(), other.state()
+        assert {key: tensor.dtype for key, tensor in ours.items()} == dict.fromkeys(theirs, torch.float32)
+        for part in ("weight/", "exp_avg/", "exp_avg_sq/", "step/"):
+            keys = [key for key in theirs if key.startswith(part)]
+            assert relative_error(*(torch.cat([s[key].flatten() for key in keys]) for s in (ours, theirs))) < 1e-4
+        torch.testing.assert_close(self.weights(), other.weights(), rtol=1e-4, atol=1e-5)
+
     def assert_same_run(self, other):
         assert self.lines() == other.lines()
         assert self.samples() == other.samples()
@@ -59,6 +90,7 @@ class Runner:
 
     def __init__(self, model_folder, path, capsys):
         self.path = path
+        self.launches = []
         self._capsys = capsys
         self.data = write_jsonl(
             path / "data.jsonl", [{"prompt": f"Count to {n}" + "!" * n, "answer": n} for n in range(10)]
@@ -101,6 +133,17 @@ class Runner:
 
     def train(self, *overrides, name="run"):
         assert self.main(self.arguments(*overrides, name=name)) == 0, self.err
+        return self.folder(name)
+
+    def start(self, *overrides, name="run", before=""):
+        """In processes of its own. `before` is code to run first, whose effect the ranks inherit."""
+        self.launches.append(Launch(self.arguments(*overrides, name=name), self.path, before))
+        return self.launches[-1]
+
+    def launch(self, *overrides, name="run", before=""):
+        launch = self.start(*overrides, name=name, before=before)
+        assert launch.wait() == 0, launch.err
+        self.err = launch.err
         return self.folder(name)
 
     def folder(self, name="run"):

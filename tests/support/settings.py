@@ -1,5 +1,7 @@
 """Typed settings and samples for tests of single components."""
 
+import torch
+
 from rlhf.config.command_line import plan
 from rlhf.config.validation import validate
 from rlhf.types import Clock, Completion, Prompt, Response
@@ -10,6 +12,25 @@ CLOCK = Clock(done=0, total=1)
 def job(*overrides):
     (composition,) = plan(overrides)
     return validate(composition)
+
+
+class OneWeight(torch.nn.Linear):
+    """A model whose only weight is 1."""
+
+    def __init__(self):
+        super().__init__(1, 1, bias=False)
+        torch.nn.init.ones_(self.weight)
+
+    def stored(self):
+        return dict(self.named_parameters())
+
+    def load(self, device, compute_dtype):
+        return self
+
+
+def learner(*overrides):
+    settings, model = job("strategy=single", *overrides), OneWeight()
+    return settings.strategy.build(settings.cluster.ranks(), settings.optimizer).train(model), model.weight
 
 
 def response(text, label=None, *, content="Question?", finished=True, **columns):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from rlhf.strategies.single import SingleLearner
+from rlhf.train import checkpoints
 from support.runs import REWARD
 
 FAILING_REWARD = """
@@ -107,16 +107,16 @@ def test_rotation_and_saving_by_time(runner):
 
 
 def test_a_failed_save_leaves_the_checkpoint_before_it(runner, monkeypatch):
-    settings, save = ["train.steps=4", "checkpoint.every=2", "checkpoint.keep=1"], SingleLearner.save
+    settings, save = ["train.steps=4", "checkpoint.every=2", "checkpoint.keep=1"], checkpoints.save_tensors
     unbroken = runner.train(*settings, name="unbroken")
 
-    def disk_fills(learner, folder):
-        save(learner, folder)
+    def disk_fills(tensors, folder, alone):
+        save(tensors, folder, alone)
         if "step-4" in folder.parent.name:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(SingleLearner, "save", disk_fills)
+        patch.setattr(checkpoints, "save_tensors", disk_fills)
         assert "No space left" in runner.error(*settings)
     assert runner.folder().checkpoints() == ["step-2"]
     # What a kill in the middle of that save would have left.

@@ -1,16 +1,14 @@
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 from rlhf.algorithms.base import Method
-from rlhf.models.packing import micro_batches
-from rlhf.strategies.single import SingleLearner
+from rlhf.strategies.placed import TorchLearner
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.update import Updater
 from rlhf.types import Branch, Clock, Group, Sum, branches_of
-from support.settings import job
+from support.settings import job, learner
 
 
 class TokenValues:
@@ -32,23 +30,15 @@ class TokenValues:
 
 
 def updater(*overrides, epochs=1, mini_batches=1):
-    model, optimizer = torch.nn.Linear(1, 1, bias=False), job(*overrides).optimizer
-    torch.nn.init.ones_(model.weight)
-    method = Method([], TokenValues(model.weight), epochs, mini_batches)
-    return Updater(
-        SingleLearner(model, torch.device("cpu"), optimizer),
-        method,
-        optimizer,
-        lambda groups: [groups],
-        0,
-        ProgressDisplay(),
-        lambda: None,
-    )
+    settings, (policy, weight) = job(*overrides), learner(*overrides)
+    method = Method([], TokenValues(weight), epochs, mini_batches)
+    passes = settings.train.passes(settings.cluster.ranks(), 1)
+    return Updater(policy, method, settings.optimizer, passes, 0, ProgressDisplay(lambda _: None, False), lambda: None)
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 100])
 def test_the_mean_is_over_all_tokens_and_not_over_micro_batches(micro_batch_tokens):
-    update = replace(updater(), micro_batches=lambda groups: micro_batches(groups, micro_batch_tokens))
+    update = updater(f"train.micro_batch_tokens={micro_batch_tokens}")
     metrics, _ = update([Group([0], [Branch([4]), Branch([1, 1, 1])])], Clock(0, 1))
     assert metrics["loss"] == metrics["grad_norm"] == 1.75
 
@@ -73,13 +63,13 @@ def test_each_epoch_shares_every_branch_out_once_and_anew():
 
 def poison(monkeypatch, when):
     """Makes the gradient NaN in the chosen backward passes, counted from 1."""
-    calls, backward = [], SingleLearner.backward
+    calls, backward = [], TorchLearner.backward
 
     def poisoned(learner, loss):
         calls.append(None)
         backward(learner, loss * math.nan if when(len(calls)) else loss)
 
-    monkeypatch.setattr(SingleLearner, "backward", poisoned)
+    monkeypatch.setattr(TorchLearner, "backward", poisoned)
 
 
 def test_a_non_finite_gradient_is_skipped_and_counted(runner, monkeypatch):

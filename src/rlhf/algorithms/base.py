@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from rlhf.data.settings import DataSettings
 from rlhf.generators.base import GeneratorSettings
+from rlhf.models.passes import Passes
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Annotator, Learner, MicroBatches, Objective, Progress, Source, Strategy
+from rlhf.protocols import Annotator, Learner, Objective, Progress, Ranks, Source, Strategy
 from rlhf.rewards.base import RewardSettings
 from rlhf.settings import Settings
 
@@ -19,10 +20,11 @@ class Supplies:
     data: DataSettings
     rewards: Mapping[str, RewardSettings]
     generator: GeneratorSettings
+    ranks: Ranks
     strategy: Strategy
     progress: Progress
     batch_size: int
-    micro_batches: MicroBatches
+    passes: Passes
     seed: int
 
 

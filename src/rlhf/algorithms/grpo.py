@@ -44,17 +44,16 @@ class GRPOSettings(AlgorithmSettings):
         return rollout_source(supplies, self.group_size)
 
     def method(self, supplies: Supplies, policy: Learner) -> Method:
-        temperature, strategy = supplies.generator.temperature, supplies.strategy
+        temperature = supplies.generator.temperature
         on_policy = self.update_epochs == self.mini_batches == 1
         objective = PolicyGradient(temperature, self.clip_low, self.clip_high, self.kl.coef, on_policy)
 
         def logprobs(name: str, model: Scorer) -> Logprobs:
-            return Logprobs(name, model, temperature, objective.computed, supplies.micro_batches, supplies.progress)
+            return Logprobs(name, model, temperature, objective.computed, supplies.passes, supplies.progress)
 
         annotators: list[Annotator] = [GroupAdvantages(standardised)]
         if not on_policy:
             annotators.append(logprobs("old", policy))
         if self.kl.coef:
-            reference = self.reference.find(supplies.pretrained).load(strategy.device, strategy.compute_dtype)
-            annotators.append(logprobs("reference", strategy.freeze(reference)))
+            annotators.append(logprobs("reference", self.reference.load(supplies, policy)))
         return Method(annotators, objective, self.update_epochs, self.mini_batches)

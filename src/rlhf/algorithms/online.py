@@ -5,7 +5,9 @@ from rlhf.data.chat import PromptFormat
 from rlhf.data.order import RowOrder
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
+from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.protocols import Learner, Scorer
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import Settings
@@ -15,7 +17,7 @@ def rollout_source(supplies: Supplies, group_size: int) -> RolloutSource:
     pretrained, data, max_new_tokens = supplies.pretrained, supplies.data, supplies.generator.max_new_tokens
     if not supplies.rewards:
         raise UserError("reward: this algorithm needs at least one. Choose one, such as reward=math.")
-    reward = WeightedRewards(supplies.rewards)
+    reward = WeightedRewards(supplies.rewards, supplies.ranks)
     room = None if pretrained.context_length is None else pretrained.context_length - max_new_tokens
     if room is not None and room < 1:
         raise UserError(
@@ -39,6 +41,7 @@ def rollout_source(supplies: Supplies, group_size: int) -> RolloutSource:
         generator=supplies.generator.build(pretrained.tokenizer, supplies.eos_token_ids),
         reward=reward,
         tokenizer=pretrained.tokenizer,
+        ranks=supplies.ranks,
         progress=supplies.progress,
         group_size=group_size,
         max_new_tokens=max_new_tokens,
@@ -50,13 +53,26 @@ class ReferenceSettings(Settings):
     path: str | None
     revision: str | None
 
+    @property
+    def _is_start(self) -> bool:
+        return self.path is None and self.revision is None
+
+    def load(self, supplies: Supplies, policy: Learner) -> Scorer:
+        """Never a copy of the policy, which may have been resumed from a checkpoint."""
+        if self._is_start and supplies.pretrained.settings.lora.rank:
+            return policy.without_adapter()
+        files = supplies.ranks.each(lambda: self.find(supplies.pretrained))
+        return supplies.strategy.freeze(LanguageBlueprint(files, context_parallel=supplies.passes.context_parallel))
+
     def find(self, policy: Pretrained) -> Pretrained:
-        """Always a model's files, never a copy of the policy, which may have been resumed from a checkpoint."""
-        if self.path is None and self.revision is None:
-            return policy
-        key = "algorithm.reference"
-        path = self.path or policy.settings.path
-        reference = Pretrained(ModelSettings(path=path, revision=self.revision, gradient_checkpointing=False), key)
+        key, path = "algorithm.reference", self.path or policy.settings.path
+        settings = ModelSettings(
+            path=path,
+            revision=policy.settings.revision if self._is_start else self.revision,
+            gradient_checkpointing=False,
+            lora=policy.settings.lora.model_copy(update={"rank": 0, "quantize": False}),
+        )
+        reference = Pretrained(settings, key)
         same_tokens = reference.tokenizer.get_vocab() == policy.tokenizer.get_vocab()
         if not same_tokens or reference.vocabulary_size < policy.vocabulary_size:
             raise UserError(f"{key}.path: {path} has another vocabulary than the policy. Give a model that shares it.")

@@ -1,30 +1,43 @@
-"""Runs on this machine."""
+"""Runs on this machine, or as one of the ranks that torchrun has started."""
 
-import logging
 import os
+from collections.abc import Callable
 
 import torch
-from pydantic import PositiveInt, field_validator
+import torch.distributed as dist
+from pydantic import PositiveFloat, PositiveInt
 
+from rlhf.cluster.launch import launch
+from rlhf.cluster.ranks import ManyRanks, OneRank
+from rlhf.cluster.seat import Seat
 from rlhf.errors import UserError
 from rlhf.settings import Settings
-
-log = logging.getLogger(__name__)
 
 
 class LocalSettings(Settings):
     processes: PositiveInt | None
+    stall_minutes: PositiveFloat
+    timeout_minutes: PositiveFloat | None
 
-    @field_validator("processes")
-    @classmethod
-    def _one_process(cls, processes: int | None) -> int | None:
-        if processes not in (None, 1):
-            raise ValueError("only strategy=single is available, and it runs one process")
-        return processes
+    def size(self, default: Callable[[int], int]) -> int:
+        """The number of processes on all nodes. `default` gives it for a number of GPUs."""
+        gpus = torch.cuda.device_count()
+        if "LOCAL_WORLD_SIZE" in os.environ or Seat.given():
+            here = os.environ.get("LOCAL_WORLD_SIZE", self.processes)
+            if self.processes is not None and str(here) != str(self.processes):
+                raise UserError(f"cluster.processes={self.processes}, but the launcher started {here}. Set it to null.")
+            return (Seat.given() or Seat()).size
+        if self.processes is not None and 0 < gpus < self.processes:
+            raise UserError(f"cluster.processes={self.processes}, but only {gpus} GPUs are visible. Lower it.")
+        return self.processes or default(gpus)
 
-    def device(self) -> torch.device:
-        if os.environ.get("WORLD_SIZE", "1") != "1":
-            raise UserError("Started as one of several ranks, but strategy=single runs one process. Drop the launcher.")
-        if torch.cuda.device_count() > 1:
-            log.warning("%d GPUs are visible, and strategy=single uses the first.", torch.cuda.device_count())
-        return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    def start(self, processes: int, work: Callable[[], None]) -> None:
+        if processes == 1 or Seat.given():
+            work()
+        else:
+            launch(processes, work)
+
+    def ranks(self) -> OneRank:
+        if seat := Seat.given():
+            return ManyRanks(seat, self.stall_minutes, self.timeout_minutes)
+        return OneRank(Seat(), dist.HashStore(), self.stall_minutes, self.timeout_minutes)

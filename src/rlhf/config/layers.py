@@ -24,6 +24,8 @@ _BELONGS_TO = {
 _OWN_REWARDS = ("function",)
 _ENTRY_KIND = re.compile(r"reward\.([^.]+)\.kind")
 
+OmegaConf.register_new_resolver("rlhf.if", lambda given, then, otherwise: then if given else otherwise, replace=True)
+
 
 @dataclass(frozen=True)
 class Composition:
@@ -134,6 +136,8 @@ class _Layers:
         if group in LIST_GROUPS and entry not in self._defaults[group] and entry in self._groups.options(group):
             both = ",".join([*self._defaults[group], entry])
             return f"{key} needs {group}={entry}, or {group}=[{both}] to keep what is there."
+        if group in GROUPS and group not in LIST_GROUPS and (owners := self._options_with(group, key)):
+            return f"{key} needs {' or '.join(f'{group}={option}' for option in owners)}."
         known = [name for name, _ in leaves(self._defaults) if not name.endswith("_target_")]
         elsewhere = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
         hint = did_you_mean(key, [*known, *GROUPS, "recipe"])
@@ -142,6 +146,10 @@ class _Layers:
         elif elsewhere:
             hint = did_you_mean(key, elsewhere) or f" Did you mean {elsewhere[0]}?"
         return f"There is no setting {key}.{hint} --help lists them all."
+
+    def _options_with(self, group: str, key: str) -> list[str]:
+        options = self._groups.options(group)
+        return [option for option in options if key in dict(leaves(self._groups.compose({group: option})[0]))]
 
     def resolved(self) -> Tree:
         try:

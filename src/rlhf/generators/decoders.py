@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 
-from rlhf.kernels.attention import AttentionOptions, segment_attention
+from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.decoding import RowLayout, shared_prompt_attention
 from rlhf.models.language_model import LanguageModel, packed_inputs
 from rlhf.models.packing import micro_batches, pack
@@ -79,7 +79,7 @@ class SharedPromptDecoder:
                 by_layer.append([])
             by_layer[layer].extend(zip(key.split(lengths), value.split(lengths), strict=True))
             layer += 1
-            return segment_attention(query, key, value, batch.segments, options)
+            return batch.attend(query, key, value, options)
 
         ends = torch.tensor(lengths, device=self._device).cumsum(0) - 1
         return self._model.states(ends, **packed_inputs(batch.input_ids, batch.position_ids, attend))[0]

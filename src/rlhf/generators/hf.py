@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from pydantic import PositiveInt
@@ -28,6 +29,7 @@ class HFGeneratorSettings(GeneratorSettings):
 
 
 class HFGenerator:
+    _policy: Learner
     _model: LanguageModel
 
     def __init__(
@@ -40,9 +42,17 @@ class HFGenerator:
         self._stop_tail = 1 + max((len(text.encode()) for text in settings.stop), default=0)
 
     def load_weights(self, policy: Learner) -> None:
-        model = policy.whole_model()
-        assert isinstance(model, LanguageModel)
-        self._model = model
+        self._policy = policy
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        with self._policy.replica() as model:
+            assert isinstance(model, LanguageModel)
+            self._model = model
+            try:
+                yield
+            finally:
+                del self._model
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], advance: Advance) -> list[list[Completion]]:

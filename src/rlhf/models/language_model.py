@@ -1,17 +1,21 @@
 """A causal language model as one module from a packed batch to per-token scores."""
 
 import inspect
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
 from rlhf.kernels.logprobs import LogitTransform, fused_logprobs
 from rlhf.models.attention import Attend
+from rlhf.models.lora import adapted_layers, scale_adapter
+from rlhf.models.recompute import Recomputation, recompute
+from rlhf.protocols import Model
 from rlhf.types import PackedBatch, TokenScores
 
 
@@ -23,7 +27,7 @@ class Paths:
     fused_head: LogitTransform | None
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(Model):
     """Body and head both run inside `forward`, so a strategy that wraps this module sees every use of a weight.
 
     It stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's.
@@ -37,6 +41,30 @@ class LanguageModel(nn.Module):
         self._selects_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
         self.eval()
 
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def recomputing(self, recomputation: Recomputation) -> Self:
+        self.recomputation = recomputation
+        for layer in self.layers():
+            recompute(layer, recomputation)
+        return self
+
+    def stored(self) -> dict[str, Tensor]:
+        """The adapter if there is one, else what belongs in a model's files, a tied weight under its first name."""
+        if adapted_layers(self):
+            return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        names = self.state_dict().keys()
+        return {name: tensor for name, tensor in [*self.named_parameters(), *self.named_buffers()] if name in names}
+
+    @contextmanager
+    def adapter_off(self) -> Iterator[None]:
+        scale_adapter(self, 0)
+        try:
+            yield
+        finally:
+            scale_adapter(self, 1)
+
     def autocast(self, keep_casts: bool = False) -> AbstractContextManager[Any]:
         """Casts that are kept cost a second copy of the weights, and make a recomputed layer differ from itself."""
         enabled = self.compute_dtype != torch.float32
@@ -45,25 +73,20 @@ class LanguageModel(nn.Module):
     def forward(self, batch: PackedBatch, temperature: float) -> TokenScores:
         with self.autocast():
             if self.paths.packed_attention:
-                attend = attend_over(batch.segments)
-                states = self.states(batch.predictors, **packed_inputs(batch.input_ids, batch.position_ids, attend))[0]
+                inputs = packed_inputs(batch.input_ids, batch.position_ids, batch.attend)
+                states = self.states(batch.predictors, **inputs)[0]
             else:
                 states = self.states_one_by_one(batch)
-            if self.paths.fused_head is None:
-                logprobs = (states.float() / temperature).log_softmax(-1)
-                entropy = -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
-                return TokenScores(logprobs.gather(1, batch.targets[:, None]).squeeze(1), entropy)
+            # FSDP hooks the outputs, and warns of views.
+            return TokenScores(*(scores.clone() for scores in self._score(states, batch.targets, temperature)))
+
+    def _score(self, states: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        if (transform := self.paths.fused_head) is not None:
             head = self.network.get_output_embeddings()
-            return TokenScores(
-                *fused_logprobs(
-                    states,
-                    head.weight,
-                    head.bias,
-                    batch.targets,
-                    temperature=temperature,
-                    transform=self.paths.fused_head,
-                )
-            )
+            return fused_logprobs(states, head.weight, head.bias, targets, temperature=temperature, transform=transform)
+        logprobs = (states.float() / temperature).log_softmax(-1)
+        entropy = -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
+        return logprobs.gather(1, targets[:, None]).squeeze(1), entropy
 
     def states_one_by_one(self, batch: PackedBatch) -> Tensor:
         device = batch.input_ids.device
@@ -73,6 +96,8 @@ class LanguageModel(nn.Module):
                 input_ids = torch.tensor([group.prompt_ids + branch.token_ids[:-1]], device=device)
                 places = torch.arange(len(group.prompt_ids) - 1, input_ids.shape[1], device=device)
                 states.append(self.states(places, input_ids=input_ids, use_cache=False)[0])
+        while len(states) < batch.least_sequences:
+            states.append(self.states(places.new_zeros(1), input_ids=input_ids[:, :2], use_cache=False)[0, :0])
         return torch.cat(states)
 
     def states(self, places: Tensor, **inputs: Any) -> Tensor:
@@ -95,13 +120,6 @@ class LanguageModel(nn.Module):
         if self.paths.fused_head is None:
             return states.float()
         return self.paths.fused_head.apply_(self.network.get_output_embeddings()(states).float())
-
-
-def attend_over(segments: Segments) -> Attend:
-    def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        return segment_attention(query, key, value, segments, options)
-
-    return attend
 
 
 def packed_inputs(input_ids: Tensor, position_ids: Tensor, attend: Attend) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""Loads and saves models in the layout of transformers."""
+"""A model's files, in the layout of transformers."""
 
-import logging
-import shutil
-from collections.abc import Callable, Iterator
+import copy
+import json
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -11,21 +11,36 @@ import torch
 import transformers
 from pydantic import Field
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils.hub import cached_file
 
-from rlhf.errors import UserError, first_line
-from rlhf.models.language_model import LanguageModel, Paths
-from rlhf.models.probe import choose_paths, choose_recomputation
+from rlhf.errors import UserError, first_line, require
+from rlhf.models import lora
+from rlhf.models.lora import LoraSettings
 from rlhf.settings import Settings
 
-log = logging.getLogger(__name__)
+LORA_START = "lora.json"
 
 
 class ModelSettings(Settings):
     path: str = Field(min_length=1)
     revision: str | None
     gradient_checkpointing: bool | Literal["auto", "selective"]
+    lora: LoraSettings
+
+
+def _source(path: str, revision: str | None) -> dict[str, Any]:
+    return {"pretrained_model_name_or_path": path, "revision": revision}
+
+
+def _file(source: dict[str, Any], name: str) -> str | None:
+    return cached_file(
+        source["pretrained_model_name_or_path"],
+        name,
+        revision=source["revision"],
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
 
 
 class Pretrained:
@@ -37,18 +52,31 @@ class Pretrained:
         folder = Path(settings.path).expanduser()
         if not folder.is_dir() and (folder.exists() or settings.path.startswith(("/", ".", "~"))):
             raise UserError(f"{key}.path: there is no folder {folder}. Give a model's folder or its Hub name.")
-        self._source: dict[str, Any] = {
-            "pretrained_model_name_or_path": str(folder) if folder.is_dir() else settings.path,
-            "revision": settings.revision,
-        }
+        self.location = str(folder.resolve()) if folder.is_dir() else settings.path
+        self._base = _source(self.location, settings.revision)
+        self._adapters: list[dict[str, Any]] = []
         with self._explained("configuration"):
-            self.config = AutoConfig.from_pretrained(**self._source, trust_remote_code=False)
+            self._find_base()
+            self.config = AutoConfig.from_pretrained(**self._base, trust_remote_code=False)
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
         with self._explained("tokenizer"):
-            self.tokenizer = AutoTokenizer.from_pretrained(**self._source, trust_remote_code=False)
+            own = [adapter for adapter in self._adapters if _file(adapter, "tokenizer_config.json")]
+            self.tokenizer = AutoTokenizer.from_pretrained(**[self._base, *own][-1], trust_remote_code=False)
             if not self.tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("its files are missing")
+
+    def _find_base(self) -> None:
+        """A peft adapter stands for its base with the adapter merged in."""
+        while file := _file(self._base, "adapter_config.json"):
+            require("peft", "lora", f"{self._key}.path, which is an adapter,")
+            if self.settings.lora.quantize:
+                raise UserError(f"{self._key}.lora.quantize can't start from an adapter. Give a merged model.")
+            adapter = json.loads(Path(file).read_text(encoding="utf-8"))
+            if self._base in self._adapters or not adapter.get("base_model_name_or_path"):
+                raise ValueError(f"{file} names no base model")
+            self._adapters.insert(0, self._base)
+            self._base = _source(adapter["base_model_name_or_path"], adapter.get("revision"))
 
     @contextmanager
     def _explained(self, part: str) -> Iterator[None]:
@@ -72,63 +100,55 @@ class Pretrained:
         """Every id that the model's files say ends a reply."""
         holders = [self.tokenizer, self.config.get_text_config()]
         with self._explained("generation settings"):
-            if cached_file(
-                self._source["pretrained_model_name_or_path"],
-                transformers.utils.GENERATION_CONFIG_NAME,
-                revision=self.settings.revision,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-            ):
-                holders.append(
-                    GenerationConfig.from_pretrained(
-                        self._source["pretrained_model_name_or_path"], revision=self.settings.revision or "main"
-                    )
-                )
+            if _file(self._base, transformers.utils.GENERATION_CONFIG_NAME):
+                path, revision = self._base["pretrained_model_name_or_path"], self._base["revision"]
+                holders.append(GenerationConfig.from_pretrained(path, revision=revision or "main"))
         stated = [getattr(holder, "eos_token_id", None) for holder in holders]
         return sorted({i for ids in stated if ids is not None for i in ([ids] if isinstance(ids, int) else ids)})
 
-    def load(self, device: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
-        # The default attention of older transformers releases silently leaves a soft cap out.
-        is_capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None) is not None
+    def network(self, quantized_on: torch.device | None = None) -> PreTrainedModel:
+        """In fp32 and in host memory, or with 4-bit linear layers on the given device."""
         with self._explained("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                **self._source,
-                dtype=torch.float32,
-                trust_remote_code=False,
+                **self._base,
+                **self._build_options(),
+                **({} if quantized_on is None else lora.quantization(quantized_on)),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
-                attn_implementation="eager" if is_capped else None,
             )
-        network, report = loaded
-        if missing := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        network: PreTrainedModel = loaded[0]
+        if missing := sorted([*loaded[1]["missing_keys"], *(name for name, *_ in loaded[1]["mismatched_keys"])]):
             raise UserError(
                 f"{self._key}.path: {self.settings.path} has no weights of the configured size for "
                 f"{', '.join(missing[:3])}{' and more' if missing[3:] else ''}, which would be random. "
                 "Give a whole causal language model."
             )
-        network.to(device)
-        model = LanguageModel(network, choose_paths(network), compute_dtype)
-        log.info(
-            "Loaded %s on %s: %s attention, %s head, %s compute.",
-            self.settings.path,
-            device,
-            "packed" if model.paths.packed_attention else "plain",
-            "plain" if model.paths.fused_head is None else "fused",
-            str(compute_dtype).removeprefix("torch."),
-        )
-        choose_recomputation(model, self.settings.gradient_checkpointing)
-        return model
+        for adapter in self._adapters:
+            with self._explained("adapter"):
+                network = lora.merged(network, adapter["pretrained_model_name_or_path"], adapter["revision"])
+        return network
+
+    def hollow_network(self) -> PreTrainedModel:
+        with torch.device("meta"):
+            network: PreTrainedModel = AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), **self._build_options()
+            )
+        return network
+
+    def _build_options(self) -> dict[str, Any]:
+        # The default attention of older transformers releases silently leaves a soft cap out.
+        is_capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None) is not None
+        attention = "eager" if is_capped else None
+        return {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": attention}
 
     def describe(self, eos_token_ids: list[int], folder: Path) -> None:
         """Writes every file of a trained model but its weights."""
         self.config.save_pretrained(folder)
         self._generation_config(eos_token_ids).save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-
-    def export(self, model: LanguageModel, eos_token_ids: list[int], folder: Path) -> None:
-        model.network.generation_config = self._generation_config(eos_token_ids)
-        model.network.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+        if self.settings.lora.rank:
+            start = self.settings.model_copy(update={"path": self.location})
+            (folder / LORA_START).write_text(start.model_dump_json(indent=1), encoding="utf-8")
 
     def _generation_config(self, eos_token_ids: list[int]) -> GenerationConfig:
         """Of the original generation settings only the special ids are kept: the rest played no part in training."""
@@ -137,15 +157,3 @@ class Pretrained:
             bos_token_id=self.tokenizer.bos_token_id,
             pad_token_id=self.tokenizer.pad_token_id,
         )
-
-
-def assemble(description: Path, fill: Callable[[LanguageModel], None], folder: Path) -> None:
-    """Writes a whole model, from the files of `Pretrained.describe` and a function that fills in its weights."""
-    config = AutoConfig.from_pretrained(description, trust_remote_code=False)
-    with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    network.to_empty(device="cpu").tie_weights()
-    fill(LanguageModel(network, Paths(packed_attention=False, fused_head=None)))
-    shutil.copytree(description, folder, dirs_exist_ok=True)
-    network.generation_config = GenerationConfig.from_pretrained(description)
-    network.save_pretrained(folder)

@@ -8,7 +8,7 @@ import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,9 @@ from transformers import PreTrainedModel
 from rlhf.errors import first_line
 from rlhf.kernels.logprobs import LogitTransform
 from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
-from rlhf.models.language_model import LanguageModel, Paths, attend_over, packed_inputs
+from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
 from rlhf.models.packing import pack
-from rlhf.models.recompute import EditedInPlace, checkpoint_layers, restore_layers
+from rlhf.models.recompute import EditedInPlace, Recomputation
 from rlhf.types import Branch, Group
 
 log = logging.getLogger(__name__)
@@ -50,20 +50,17 @@ def choose_paths(network: PreTrainedModel) -> Paths:
     return Paths(packed_attention=True, fused_head=transform)
 
 
-def choose_recomputation(model: LanguageModel, wanted: bool | Literal["auto", "selective"]) -> None:
+def choose_recomputation(model: LanguageModel, wanted: Recomputation) -> None:
     """Turns gradient checkpointing on. A selective one fails in a layer that edits a product in place."""
-    if wanted == "auto":
-        wanted = "selective" if model.network.device.type == "cpu" else True
-    if wanted and not checkpoint_layers(model, selective=wanted == "selective"):
+    if wanted and not model.layers():
         log.warning("This model's layers don't support gradient checkpointing, so it is off.")
-    elif wanted == "selective":
+    elif model.recomputing(wanted).recomputation == "selective":
         try:
             with torch.enable_grad():
                 model(pack(_probe_groups(model.network)[:1], model.network.device), 1.0)
         except EditedInPlace as reason:
             log.warning("Recomputing whole layers, since this model can't be selective: %s.", first_line(reason))
-            restore_layers(model)
-            checkpoint_layers(model, selective=False)
+            model.recomputing(True)
 
 
 def _expect_close(found: Tensor, expected: Tensor, complaint: str) -> None:
@@ -119,7 +116,7 @@ def _check_attention(network: PreTrainedModel, transform: LogitTransform | None)
     with torch.no_grad():
         expected = model.states_one_by_one(batch)
     with _packed_attention(network), _embeddings_as_leaf(network) as embeddings, torch.enable_grad():
-        inputs = packed_inputs(batch.input_ids, batch.position_ids, attend_over(batch.segments))
+        inputs = packed_inputs(batch.input_ids, batch.position_ids, batch.attend)
         found = model.states(batch.predictors, **inputs)[0]
         # A weak recurrent layer can hide inside any tolerance, but not from a gradient that must be exactly zero.
         last_group = found[len(groups[0].branches[0].token_ids) :]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -12,7 +12,8 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
     noop_context_fn,
 )
-from transformers.modeling_layers import GradientCheckpointingLayer
+
+Recomputation = bool | Literal["selective"]
 
 _aten = torch.ops.aten
 _COSTLY = {
@@ -29,25 +30,15 @@ class EditedInPlace(Exception):
     """A layer overwrites a result that selective checkpointing keeps, so recomputing would edit it twice."""
 
 
-def checkpoint_layers(model: nn.Module, selective: bool) -> int:
-    """Makes layers recompute their activations in backward, and returns how many now do.
+def recompute(layer: nn.Module, recomputation: Recomputation) -> None:
+    """Sets whether a layer recomputes its activations in backward.
 
     A selective layer keeps the results of matrix products and attention, and recomputes only what is cheap.
     """
-    contexts = _selective_contexts if selective else noop_context_fn
-    layers = _layers(model)
-    for layer in layers:
+    vars(layer).pop("forward", None)
+    if recomputation:
+        contexts = _selective_contexts if recomputation == "selective" else noop_context_fn
         layer.forward = partial(_checkpointed, layer.forward, contexts)
-    return len(layers)
-
-
-def restore_layers(model: nn.Module) -> None:
-    for layer in _layers(model):
-        vars(layer).pop("forward", None)
-
-
-def _layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def _selective_contexts() -> Any:

@@ -60,8 +60,8 @@ class MathReward:
         ]
         if undecided := verdicts.count(None):
             log.warning("reward.%s: %d answers couldn't be checked in time, and earn 0.", self._name, undecided)
-        metrics = {"accuracy": statistics.fmean(map(bool, verdicts)), f"reward/{self._name}/undecided": undecided}
-        return Scores(values, {"answer": list(answers)}, {**metrics})
+        counts = {f"reward/{self._name}/undecided": undecided}
+        return Scores(values, {"answer": list(answers)}, {"accuracy": statistics.fmean(map(bool, verdicts))}, counts)
 
     def _judge(self, response: Response) -> tuple[str | None, bool | None]:
         label = _wanted(response.prompt.label)

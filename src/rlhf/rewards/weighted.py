@@ -1,9 +1,12 @@
 """Sums the run's rewards, and keeps each one's part for the logs."""
 
+import itertools
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardSettings
 from rlhf.types import Clock, Metrics, Prompt, Response, Scores
 
@@ -16,7 +19,8 @@ def mean_of_present(values: Iterable[float | None]) -> float | None:
 class WeightedRewards:
     """A response to which no part applies has no reward, which is not a reward of 0."""
 
-    def __init__(self, entries: Mapping[str, RewardSettings]) -> None:
+    def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks) -> None:
+        self._ranks = ranks
         self._parts = {name: entry.build(name) for name, entry in entries.items()}
         self._weights = [entry.weight for entry in entries.values()]
 
@@ -25,16 +29,25 @@ class WeightedRewards:
             part.check(prompts)
 
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
-        parts = {name: part.score(responses, clock) for name, part in self._parts.items()}
+        """Each rank scores a share of whole groups, and all get every score."""
+        shares = self._ranks.gather(partial(self._score_share, responses, clock))
+        parts = {name: _joined([share[name] for share in shares if share]) for name in self._parts}
         totals = [self._total(row) for row in zip(*(part.values for part in parts.values()), strict=True)]
         columns: dict[str, list[Any]] = {"reward": totals}
         metrics: Metrics = {"reward": mean_of_present(totals)}
         for name, part in parts.items():
             columns |= {f"reward/{name}": part.values} | _beside(columns, part.columns, name)
             metrics |= {f"reward/{name}": mean_of_present(part.values)} | _beside(metrics, part.metrics, name)
+            metrics |= part.counts
         if unscored := totals.count(None):
             metrics["unscored"] = unscored
         return Scores(totals, columns, metrics)
+
+    def _score_share(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
+        groups = [list(group) for _, group in itertools.groupby(responses, lambda response: id(response.prompt))]
+        start, stop = (-(-len(groups) * (self._ranks.index + n) // self._ranks.size) for n in (0, 1))
+        share = [response for group in groups[start:stop] for response in group]
+        return {name: part.score(share, clock) for name, part in self._parts.items() if share}
 
     def _total(self, values: Sequence[float | None]) -> float | None:
         terms = [weight * value for weight, value in zip(self._weights, values, strict=True) if value is not None]
@@ -43,6 +56,24 @@ class WeightedRewards:
     def close(self) -> None:
         for part in self._parts.values():
             part.close()
+
+
+def _joined(shares: Sequence[Scores]) -> Scores:
+    if len(shares) == 1:
+        return shares[0]
+
+    def column(name: str) -> list[Any]:
+        return [value for share in shares for value in share.columns.get(name, [None] * len(share.values))]
+
+    def mean(name: str) -> float | None:
+        return mean_of_present(share.metrics.get(name) for share in shares for _ in share.values)
+
+    return Scores(
+        [value for share in shares for value in share.values],
+        {name: column(name) for share in shares for name in share.columns},
+        {name: mean(name) for share in shares for name in share.metrics},
+        {name: sum(other.counts.get(name, 0) for other in shares) for share in shares for name in share.counts},
+    )
 
 
 def _beside(taken: Mapping[str, Any], details: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Adds to a step's branches what the objective will need."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from rlhf.models.packing import pack, row_length, select
-from rlhf.protocols import MicroBatches, Progress, Scorer
+from rlhf.models.packing import select
+from rlhf.models.passes import Passes, tokens_in
+from rlhf.protocols import Progress, Scorer
 from rlhf.types import Branch, Group, Metrics, branches_of
 
 
@@ -33,17 +35,22 @@ class Logprobs:
     model: Scorer
     temperature: float
     computed: Callable[[Sequence[Branch]], list[Branch]]
-    micro_batches: MicroBatches
+    passes: Passes
     progress: Progress
 
     @torch.no_grad()
     def __call__(self, groups: Sequence[Group]) -> Metrics:
-        rows = self.micro_batches(select(groups, self.computed(branches_of(groups))))
-        with self.progress.phase(f"{self.name}_logprobs", sum(map(row_length, rows))) as advance:
-            for row in rows:
-                branches = branches_of(row)
-                logprobs = self.model(pack(row, self.model.device), self.temperature).logprobs.cpu()
-                for branch, part in zip(branches, logprobs.split([len(b.token_ids) for b in branches]), strict=True):
-                    branch.per_token[f"{self.name}_logprobs"] = part
-                advance(row_length(row))
+        branches = branches_of(groups)
+        places = {branch: place for place, branch in enumerate(branches)}
+        passes = self.passes.plan(select(groups, self.computed(branches)))
+        found: list[tuple[int, list[float]]] = []
+        with self.progress.phase(f"{self.name}_logprobs", tokens_in(passes)) as advance:
+            for one, batch in self.passes.batches(passes, advance):
+                logprobs = self.model(batch, self.temperature).logprobs.cpu()
+                if one.is_reported:
+                    members = branches_of(one.groups)
+                    parts = logprobs.split([len(branch.token_ids) for branch in members])
+                    found += [(places[branch], part.tolist()) for branch, part in zip(members, parts, strict=True)]
+            for place, values in itertools.chain(*self.passes.ranks.gather(lambda: found)):
+                branches[place].per_token[f"{self.name}_logprobs"] = torch.tensor(values)
         return {}

@@ -1,5 +1,6 @@
 """The source of online algorithms: prompts, then the generator, then the rewards."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.order import RowOrder
 from rlhf.data.prompts import PromptSets
-from rlhf.protocols import Generator, Learner, Progress, Reward
+from rlhf.models.passes import balanced
+from rlhf.protocols import Generator, Learner, Progress, Ranks, Reward
 from rlhf.seeds import derive_seed
 from rlhf.types import Branch, Clock, Completion, Group, Metrics, Prompt, Request, Response, Scores
 
@@ -24,6 +26,7 @@ class RolloutSource:
     generator: Generator
     reward: Reward
     tokenizer: PreTrainedTokenizerBase
+    ranks: Ranks
     progress: Progress
     group_size: int
     max_new_tokens: int
@@ -62,11 +65,9 @@ class RolloutSource:
             Request(prompt.token_ids, [derive_seed(self.seed, *place, row, sample) for sample in range(samples)])
             for row, prompt in enumerate(prompts)
         ]
-        with self.progress.phase("generate", len(prompts) * samples * self.max_new_tokens) as advance:
-            completions = self.generator.generate(requests, advance)
         responses = [
             Response(prompt, completion, self._text(completion))
-            for prompt, group in zip(prompts, completions, strict=True)
+            for prompt, group in zip(prompts, self._generate(requests), strict=True)
             for completion in group
         ]
         with self.progress.phase("reward", len(responses)) as advance:
@@ -75,6 +76,17 @@ class RolloutSource:
         if unscored := scores.values.count(None):
             log.warning("Every reward gave None for %d of %d responses, which are left out.", unscored, len(responses))
         return responses, scores
+
+    def _generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        """Each rank takes whole requests, so a prompt is still computed once."""
+        budgets = [len(request.seeds) * self.max_new_tokens for request in requests]
+        costs = [len(request.prompt_ids) + budget for request, budget in zip(requests, budgets, strict=True)]
+        shares = balanced(costs, self.ranks.size)
+        mine = shares[self.ranks.index]
+        with self.progress.phase("generate", sum(budgets[row] for row in mine)) as advance, self.generator.awake():
+            done = self.ranks.gather(lambda: self.generator.generate([requests[row] for row in mine], advance))
+        by_row = dict(zip(itertools.chain(*shares), itertools.chain(*done), strict=True))
+        return [by_row[row] for row in range(len(requests))]
 
     def _text(self, completion: Completion) -> str:
         token_ids = completion.token_ids[:-1] if completion.stop_reason == "eos" else completion.token_ids

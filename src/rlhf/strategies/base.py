@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import torch
 
-from rlhf.protocols import Strategy
+from rlhf.protocols import Ranks, Strategy
 from rlhf.settings import Settings
 from rlhf.strategies.optimizer import OptimizerSettings
 
@@ -16,7 +16,22 @@ class StrategySettings(Settings):
     precision: Literal["auto", "fp32", "bf16"]
 
     @abstractmethod
-    def build(self, device: torch.device, optimizer: OptimizerSettings) -> Strategy: ...
+    def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> Strategy: ...
+
+    def chosen(self, processes: int) -> "StrategySettings":
+        """What runs on so many processes in all. A number that can't work is refused."""
+        return self
+
+    def default_processes(self, gpus: int) -> int:
+        return max(1, gpus)
+
+    @property
+    def ranks_per_sequence(self) -> int:
+        return 1
+
+    @property
+    def shards_weights(self) -> bool:
+        return False
 
     def compute_dtype(self, device: torch.device) -> torch.dtype:
         native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

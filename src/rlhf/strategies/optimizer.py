@@ -5,11 +5,18 @@ from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
-from torch import nn
+from torch import Tensor, nn
 
 from rlhf.settings import Settings
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def initial_state(weight: Tensor) -> dict[str, Tensor]:
+    """What fused AdamW makes for a weight at its first step."""
+    return {"step": torch.zeros((), device=weight.device), **{moment: torch.zeros_like(weight) for moment in MOMENTS}}
 
 
 class OptimizerSettings(Settings):
@@ -23,9 +30,11 @@ class OptimizerSettings(Settings):
 
     def build(self, model: nn.Module) -> torch.optim.AdamW:
         trained = [weight for weight in model.parameters() if weight.requires_grad]
+        # ZeRO-3 has emptied its weights by now, and keeps their shapes beside them.
+        matrices = {weight for weight in trained if len(getattr(weight, "ds_shape", weight.shape)) > 1}
         groups = [
-            {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+            {"params": [weight for weight in trained if weight in matrices], "weight_decay": self.weight_decay},
+            {"params": [weight for weight in trained if weight not in matrices], "weight_decay": 0.0},
         ]
         return torch.optim.AdamW(groups, lr=self.lr, betas=self.betas, eps=self.eps, fused=True)
 

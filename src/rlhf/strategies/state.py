@@ -6,28 +6,29 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlhf.errors import UserError, first_line
+from rlhf.protocols import Model
+
+WEIGHT = "weight"
 
 
-def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters, a tied one under its first name only, and the buffers that belong in a model's files."""
-    stored = model.state_dict()
-    tensors = [*model.named_parameters(), *model.named_buffers()]
-    return {f"weight/{name}": tensor.detach() for name, tensor in tensors if name in stored}
+def weights_of(model: Model) -> dict[str, Tensor]:
+    return {f"{WEIGHT}/{name}": tensor.detach() for name, tensor in model.stored().items()}
 
 
-def save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
+def save_tensors(tensors: dict[str, Tensor], folder: Path, alone: bool) -> None:
+    """Each rank writes its part. A failure on one is raised on all."""
     try:
         with _quiet():
-            dcp.save(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
+            dcp.save(tensors, checkpoint_id=folder, no_dist=alone)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise OSError(_cause(error)) from error
 
 
 def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Fills them in place."""
+    """Fills them in place. A rank reads its own shards, without a collective."""
     try:
         with _quiet():
             dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]

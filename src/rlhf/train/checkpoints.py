@@ -2,20 +2,24 @@
 
 import json
 import logging
+import math
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rlhf.errors import UserError, first_line
-from rlhf.protocols import Learner
+from rlhf.errors import UserError, did_you_mean, first_line
+from rlhf.protocols import Learner, Ranks
 from rlhf.settings import Settings
+from rlhf.strategies.state import load_tensors, save_tensors
 from rlhf.train import durable
+from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +27,18 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STATE = "state"
 DESCRIPTION = "description"
+BEST = "best"
 _NAME = re.compile(r"step-(\d+)")
+
+Evaluations = dict[int, Metrics]  # by step
 
 
 class CheckpointSettings(Settings):
     every: PositiveInt | None
     every_minutes: PositiveFloat | None
     keep: PositiveInt | None
+    keep_best: str | None
+    lower_is_better: bool | None
     allow_changes: bool
 
 
@@ -58,6 +67,19 @@ def read_manifest(checkpoint: Path) -> tuple[Position, dict[str, Any]]:
         ) from error
 
 
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """A line for each key, to follow a colon."""
+
+    def shown(settings: Mapping[str, Any], key: str) -> str:
+        return json.dumps(settings[key], ensure_ascii=False) if key in settings else "unset"
+
+    return "".join(
+        f"\n  {key}: {shown(before, key)} -> {shown(after, key)}"
+        for key in {**before, **after}
+        if shown(before, key) != shown(after, key)
+    )
+
+
 class Checkpoints:
     """`identity` holds whatever must stay the same for a resumed run to be the same run.
 
@@ -65,8 +87,14 @@ class Checkpoints:
     """
 
     def __init__(
-        self, folder: Path, settings: CheckpointSettings, identity: Mapping[str, Any], describe: Callable[[Path], None]
+        self,
+        folder: Path,
+        settings: CheckpointSettings,
+        identity: Mapping[str, Any],
+        describe: Callable[[Path], None],
+        ranks: Ranks,
     ) -> None:
+        self._ranks = ranks
         self._describe = describe
         self._folder = folder
         self._settings = settings
@@ -77,27 +105,20 @@ class Checkpoints:
         found = (_NAME.fullmatch(manifest.parent.name) for manifest in self._folder.glob(f"step-*/{MANIFEST}"))
         return sorted(int(name[1]) for name in found if name)
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
     def latest(self) -> Position | None:
         """Refuses a checkpoint that belongs to another run."""
         if not (steps := self._steps()):
             return None
-        path = self._path(steps[-1])
+        path = self.path(steps[-1])
         position, identity = read_manifest(path)
         self._compare(identity, path)
         return position
 
     def _compare(self, saved: Mapping[str, Any], path: Path) -> None:
-        def shown(settings: Mapping[str, Any], key: str) -> str:
-            return json.dumps(settings[key], ensure_ascii=False) if key in settings else "unset"
-
-        changes = "".join(
-            f"\n  {key}: {shown(saved, key)} -> {shown(self._identity, key)}"
-            for key in {**saved, **self._identity}
-            if shown(saved, key) != shown(self._identity, key)
-        )
+        changes = differences(saved, self._identity)
         if changes and not self._settings.allow_changes:
             raise UserError(
                 f"{path} belongs to a run that differs from this one:{changes}\n"
@@ -107,34 +128,86 @@ class Checkpoints:
             log.warning("Resuming with changes:%s", changes)
 
     def load(self, policy: Learner, position: Position) -> None:
-        policy.load(self._path(position.step) / STATE)
+        state = policy.state()
+        self._ranks.each(lambda: load_tensors(state, self.path(position.step) / STATE))
+        policy.restore(state)
         log.info("Resuming after step %d.", position.step)
 
-    def is_due(self, step: int) -> bool:
-        every, minutes = self._settings.every, self._settings.every_minutes
-        by_time = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
-        return by_time or (every is not None and step % every == 0)
+    def is_due(self, step: int, evaluations: Evaluations) -> bool:
+        def decide() -> bool:
+            every, minutes = self._settings.every, self._settings.every_minutes
+            by_time = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
+            is_best = step in evaluations and self._best([*self._steps(), step], evaluations) == step
+            return by_time or is_best or (every is not None and step % every == 0)
 
-    def save(self, policy: Learner, position: Position) -> None:
-        """Does nothing for a step that is saved already. Older checkpoints go only once the new one is whole."""
-        if position.step in self._steps():
-            return
-        for leftover in self._folder.glob(f"step-*{durable.PARTIAL}"):
-            shutil.rmtree(leftover)
-        manifest = {"format_version": FORMAT_VERSION, "position": asdict(position), "identity": self._identity}
-        path = self._path(position.step)
-        try:
-            with durable.new_folder(path) as draft:
-                policy.save(draft / STATE)
-                self._describe(draft / DESCRIPTION)
-                (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
-        except OSError as error:
+        return self._ranks.first(decide)
+
+    def expect_metric(self, evaluation: Metrics) -> None:
+        if (name := self._settings.keep_best) is not None and name not in evaluation:
             raise UserError(
-                f"Can't write {path}: {first_line(error)}\n"
-                "Earlier checkpoints are untouched. Make room, then run the same command again."
-            ) from error
+                f"checkpoint.keep_best: evaluations have no {name}.{did_you_mean(name, evaluation)} "
+                f"They give {', '.join(evaluation)}."
+            )
+
+    def _best(self, steps: Sequence[int], evaluations: Evaluations) -> int | None:
+        """The earliest wins a tie."""
+        if (name := self._settings.keep_best) is None:
+            return None
+        lower = self._settings.lower_is_better
+        sign = -1 if (name.endswith("loss") if lower is None else lower) else 1
+        values = {step: evaluations.get(step, {}).get(name) for step in steps}
+        scores = {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
+        return max(scores, key=scores.__getitem__, default=None)
+
+    def save(self, policy: Learner, position: Position, evaluations: Evaluations) -> None:
+        """A step that is saved already stays as it is. Older checkpoints go only once the new one is whole."""
+        if position.step not in self._ranks.first(self._steps):
+            self._write(policy, position)
+        self._ranks.first(lambda: self._rotate(evaluations))
+
+    def _write(self, policy: Learner, position: Position) -> None:
+        path, state = self.path(position.step), policy.state()
+
+        @_explained(path)
+        def begin() -> Path:
+            for leftover in self._folder.glob(f"step-*{durable.PARTIAL}"):
+                shutil.rmtree(leftover)
+            return durable.draft_of(path)
+
+        @_explained(path)
+        def finish() -> None:
+            self._describe(draft / DESCRIPTION)
+            manifest = {"format_version": FORMAT_VERSION, "position": asdict(position), "identity": self._identity}
+            (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+            durable.publish(draft, path)
+
+        draft = self._ranks.first(begin)
+        try:
+            self._ranks.each(_explained(path)(lambda: save_tensors(state, draft / STATE, self._ranks.size == 1)))
+            self._ranks.first(finish)
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
         log.info("Saved %s.", path)
         self._saved_at = time.monotonic()
-        if self._settings.keep is not None:
-            for step in self._steps()[: -self._settings.keep]:
-                durable.remove(self._path(step))
+
+    def _rotate(self, evaluations: Evaluations) -> None:
+        steps = self._steps()
+        if (best := self._best(steps, evaluations)) is not None:
+            durable.link(self._folder / BEST, self.path(best).name)
+        elif (self._folder / BEST).is_symlink():  # an earlier run's choice stays until another is made
+            best = next((step for step in steps if self.path(step).resolve() == (self._folder / BEST).resolve()), None)
+        for step in steps[: -self._settings.keep] if self._settings.keep else []:
+            if step != best:
+                durable.remove(self.path(step))
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Can't write {path}: {first_line(error)}\n"
+            "Earlier checkpoints are untouched. Make room, then run the same command again."
+        ) from error

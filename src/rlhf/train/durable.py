@@ -24,6 +24,13 @@ def write_text(path: Path, text: str) -> None:
     draft.replace(path)
 
 
+def link(path: Path, target: str) -> None:
+    draft = path.with_name(path.name + PARTIAL)
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(target)
+    draft.replace(path)
+
+
 def remove(folder: Path) -> None:
     """Renamed first, so that no half-deleted folder bears the name."""
     doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
@@ -31,20 +38,30 @@ def remove(folder: Path) -> None:
     shutil.rmtree(folder.rename(doomed))
 
 
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a draft that becomes `path` if the block succeeds."""
+def draft_of(path: Path) -> Path:
+    """An empty folder that `publish` turns into `path`."""
     draft = path.with_name(path.name + PARTIAL)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    try:
-        yield draft
-        for written in [*draft.rglob("*"), draft]:
-            sync(written)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
+    return draft
+
+
+def publish(draft: Path, path: Path) -> None:
+    for written in [*draft.rglob("*"), draft]:
+        sync(written)
     if path.exists():
         remove(path)
     draft.rename(path)
     sync(path.parent)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a draft that becomes `path` if the block succeeds."""
+    draft = draft_of(path)
+    try:
+        yield draft
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+    publish(draft, path)

@@ -1,32 +1,34 @@
 """Puts a run together from its settings. Every check comes before the first weights load."""
 
+import gc
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import torch
 import transformers
+from pydantic import model_validator
 
 from rlhf.algorithms.base import AlgorithmSettings, Supplies
 from rlhf.cluster.local import LocalSettings
+from rlhf.cluster.ranks import OneRank
 from rlhf.data.settings import DataSettings
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.generators.sampling import SamplingSettings
-from rlhf.models.language_model import LanguageModel
+from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import ModelSettings, Pretrained
-from rlhf.protocols import Source
+from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardSettings
 from rlhf.settings import Settings, leaves
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position
+from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position, differences
 from rlhf.train.console import LoggerSettings
-from rlhf.train.interruptions import catching_signals
+from rlhf.train.determinism import reproducible
+from rlhf.train.exporting import write_model
 from rlhf.train.loop import Loop
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
@@ -49,12 +51,27 @@ class Job(Settings):
     checkpoint: CheckpointSettings
     logger: dict[str, LoggerSettings]
     seed: int
+    deterministic: bool
     output_dir: str
+
+    @property
+    def processes(self) -> int:
+        return self.cluster.size(self.strategy.default_processes)
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.strategy.chosen(self.processes).shards_weights and self.model.lora.quantize:
+            raise UserError(
+                "model.lora.quantize: 4-bit weights can't be sharded. Choose strategy=ddp, or ZeRO stage 1 or 2."
+            )
+        if self.checkpoint.keep_best is not None and not self.data.eval:
+            raise UserError("checkpoint.keep_best needs evaluations. Set data.eval.")
+        return self
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide what is learnt. The others may change when a run resumes."""
         shaping: dict[str, Any] = {
-            "model": {"path", "revision"},
+            "model": {"path", "revision", *(["lora"] if self.model.lora.rank else [])},
             "data": {name for name in DataSettings.model_fields if not name.startswith("eval")},
             "generator": set(SamplingSettings.model_fields),
             "train": {"batch_size"},
@@ -64,88 +81,107 @@ class Job(Settings):
         return {key: value for key, value in leaves(values) if value != {}}
 
 
-@contextmanager
-def _memory_explained() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            f"{first_line(error)}\nLower train.micro_batch_tokens for the update, or generator.max_cache_tokens for "
-            "generation. Neither changes the result. The model itself takes 16 bytes a parameter."
-        ) from error
-
-
-@_memory_explained()
 def run(job: Job, config: str) -> None:
-    """`config` is the text of the run folder's config.yaml."""
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    folder = RunFolder(Path(job.output_dir).expanduser())
-    progress = ProgressDisplay()
-    supplies = _supplies(job, progress)
-    pretrained, strategy = supplies.pretrained, supplies.strategy
-    with closing(job.algorithm.source(supplies)) as source, folder.locked(), catching_signals() as interruptions:
-        steps = job.train.steps or job.train.epochs * source.steps_per_epoch
-        identity = job.identity() | {"content of data.train and chat template": source.fingerprint}
-        checkpoints = Checkpoints(
-            folder.checkpoints, job.checkpoint, identity, partial(pretrained.describe, supplies.eos_token_ids)
-        )
-        resumed = _resume_point(job, steps, folder, checkpoints, source)
-        log.info(
-            "Training for %d steps in %s: strategy=%s generator=%s.",
-            steps,
-            folder.path,
-            job.strategy.name,
-            job.generator.name,
-        )
-        policy = strategy.train(pretrained.load(strategy.device, strategy.compute_dtype))
-        if resumed is not None:
-            checkpoints.load(policy, resumed)
-        method = job.algorithm.method(supplies, policy)
-        evaluated = folder.open(config, None if resumed is None else resumed.step)
-        Loop(
-            settings=job.train,
-            steps=steps,
-            source=source,
-            annotators=method.annotators,
-            update=Updater(
-                policy, method, job.optimizer, supplies.micro_batches, job.seed, progress, interruptions.hold
-            ),
-            policy=policy,
-            folder=folder,
-            checkpoints=checkpoints,
-            loggers=[logger.build(steps) for logger in job.logger.values()],
-            progress=progress,
-            interruptions=interruptions,
-            position=resumed or Position(0, steps, source.state()),
-        ).run(evaluated)
-        model = policy.whole_model()
-        assert isinstance(model, LanguageModel)
-        folder.save_model(steps, partial(pretrained.export, model, supplies.eos_token_ids))
+    """One rank's part of a job. `config` is the text of the run folder's config.yaml."""
+    with reproducible(job.deterministic):
+        ranks = job.cluster.ranks()
+        if ranks.index or not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
+        with ranks.together(), ExitStack() as lock:
+            # Under torchrun every rank has dated a folder of its own.
+            path = ranks.first(lambda: Path(job.output_dir).expanduser())
+            folder = ranks.each(lambda: RunFolder(path, has_adapter=job.model.lora.rank > 0))
+            with ExitStack() as resources:
+                checkpoint, step = _train(job, config, ranks, folder, lock, resources)
+            gc.collect()  # the model that is exported takes the place of the one that was trained
+            ranks.note("the export")
+            ranks.first(lambda: folder.save_model(step, partial(write_model, checkpoint)))
     log.info("Done. The trained model is in %s.", folder.model)
 
 
-def _supplies(job: Job, progress: ProgressDisplay) -> Supplies:
-    device = job.cluster.device()
-    pretrained = Pretrained(job.model)
-    eos_token_ids = pretrained.eos_token_ids() if job.generator.eos_token_ids is None else job.generator.eos_token_ids
-    if job.generator.eos_token_ids and max(eos_token_ids) >= pretrained.vocabulary_size:
-        raise UserError(f"generator.eos_token_ids: the model's ids end at {pretrained.vocabulary_size - 1}.")
+def _train(
+    job: Job, config: str, ranks: OneRank, folder: RunFolder, lock: ExitStack, resources: ExitStack
+) -> tuple[Path, int]:
+    """Returns the last checkpoint and its step."""
+    progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
+    strategy = job.strategy.chosen(ranks.size)
+    supplies = _supplies(job, strategy, ranks, progress)
+    source = ranks.each(lambda: resources.enter_context(closing(job.algorithm.source(supplies))))
+    steps = job.train.steps or job.train.epochs * source.steps_per_epoch
+    identity = job.identity() | {"content of data.train and chat template": source.fingerprint}
+    _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
+    mark = ranks.first(lambda: lock.enter_context(folder.locked()))
+    ranks.each(lambda: folder.expect_shared(mark) if ranks.index else None)
+    describe = partial(supplies.pretrained.describe, supplies.eos_token_ids)
+    checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity, describe, ranks)
+    resumed = ranks.first(lambda: _resume_point(job, steps, folder, checkpoints))
+    log.info(
+        "Training for %d steps in %s: strategy=%s generator=%s%s.",
+        steps,
+        folder.path,
+        strategy.name,
+        job.generator.name,
+        f", {ranks.size} processes" if ranks.size > 1 else "",
+    )
+    ranks.note("loading the models")
+    policy = supplies.strategy.train(LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence))
+    resources.callback(policy.close)
+    if resumed is not None:
+        source.restore(resumed.source)
+        checkpoints.load(policy, resumed)
+    method = job.algorithm.method(supplies, policy)
+    Loop(
+        settings=job.train,
+        steps=steps,
+        source=source,
+        annotators=method.annotators,
+        update=Updater(policy, method, job.optimizer, supplies.passes, job.seed, progress, ranks.hold),
+        policy=policy,
+        folder=folder,
+        checkpoints=checkpoints,
+        loggers=[logger.build(steps) for logger in job.logger.values() if ranks.index == 0],
+        progress=progress,
+        ranks=ranks,
+        position=resumed or Position(0, steps, source.state()),
+        evaluations=ranks.first(lambda: folder.open(config, None if resumed is None else resumed.step)),
+    ).run()
+    return checkpoints.path(steps), steps
+
+
+def _supplies(job: Job, strategy: StrategySettings, ranks: Ranks, progress: ProgressDisplay) -> Supplies:
+    pretrained = ranks.each(lambda: Pretrained(job.model))
     return Supplies(
         pretrained=pretrained,
-        eos_token_ids=eos_token_ids,
+        eos_token_ids=ranks.each(lambda: _eos_token_ids(job.generator.eos_token_ids, pretrained)),
         data=job.data,
         rewards=job.reward,
         generator=job.generator,
-        strategy=job.strategy.build(device, job.optimizer),
+        ranks=ranks,
+        strategy=strategy.build(ranks, job.optimizer),
         progress=progress,
         batch_size=job.train.batch_size,
-        micro_batches=job.train.micro_batches(device),
+        passes=job.train.passes(ranks, strategy.ranks_per_sequence),
         seed=job.seed,
     )
 
 
-def _resume_point(job: Job, steps: int, folder: RunFolder, checkpoints: Checkpoints, source: Source) -> Position | None:
+def _eos_token_ids(given: list[int] | None, pretrained: Pretrained) -> list[int]:
+    if given and max(given) >= pretrained.vocabulary_size:
+        raise UserError(f"generator.eos_token_ids: the model's ids end at {pretrained.vocabulary_size - 1}.")
+    return pretrained.eos_token_ids() if given is None else given
+
+
+def _expect_agreement(ranks: Ranks, own: dict[str, Any]) -> None:
+    first = ranks.first(lambda: own)
+
+    def compare() -> None:
+        if changes := differences(first, own):
+            raise UserError(f"This rank differs from rank 0:{changes}\nGive every node the same command and files.")
+
+    ranks.each(compare)
+
+
+def _resume_point(job: Job, steps: int, folder: RunFolder, checkpoints: Checkpoints) -> Position | None:
     position = checkpoints.latest()
     if position is None:
         if folder.model.exists():
@@ -159,5 +195,4 @@ def _resume_point(job: Job, steps: int, folder: RunFolder, checkpoints: Checkpoi
         log.warning(
             "The %s schedule is recomputed for %d steps, not %d.", job.optimizer.schedule, steps, position.planned_steps
         )
-    source.restore(position.source)
     return position

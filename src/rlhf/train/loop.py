@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from rlhf.cluster.ranks import OneRank
 from rlhf.errors import UserError
 from rlhf.protocols import Annotator, Learner, Logger, Source
-from rlhf.train.checkpoints import Checkpoints, Position
-from rlhf.train.interruptions import Interruptions
+from rlhf.train.checkpoints import Checkpoints, Evaluations, Position
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
 from rlhf.train.settings import TrainSettings
 from rlhf.train.update import Updater
-from rlhf.types import Clock, Metrics
+from rlhf.types import Clock, Group, Metrics
 
 log = logging.getLogger(__name__)
 
@@ -32,24 +32,24 @@ class Loop:
     checkpoints: Checkpoints
     loggers: Sequence[Logger]
     progress: ProgressDisplay
-    interruptions: Interruptions
+    ranks: OneRank
     position: Position
+    evaluations: Evaluations
     _had_gradient: bool = False
 
-    def run(self, evaluated: bool) -> None:
+    def run(self) -> None:
         has_steps_left = self.position.step < self.steps
         with self._saved_on_failure():
             self.source.publish(self.policy)
-            if not evaluated:
+            while True:
                 self._evaluate_if_due()
-            while self.position.step < self.steps:
-                self._step()
-                self._evaluate_if_due()
-                if self.checkpoints.is_due(self.position.step):
+                step = self.position.step
+                if step == self.steps or self.checkpoints.is_due(step, self.evaluations):
                     self._save()
-                    self.interruptions.release()
-            self._save()
-            self.interruptions.release()
+                    self.ranks.release()
+                if step == self.steps:
+                    break
+                self._step()
         if has_steps_left and not self._had_gradient:
             log.warning("Every gradient was 0, so nothing was learnt. samples.jsonl shows what the rewards were.")
 
@@ -62,42 +62,49 @@ class Loop:
         means, applied = self.update(groups, clock)  # holds interruptions once it changes the weights
         stalled_steps = 0 if applied else self.position.stalled_steps + 1
         if stalled_steps >= min(_MOST_STALLED_STEPS, self.steps):
-            self.interruptions.release()
-            raise UserError(
-                f"Stopped at step {step}: the gradient was not finite in {stalled_steps} steps in a row, and none of "
-                "it reached the weights.\nTry strategy.precision=fp32, or a lower optimizer.lr in a new output_dir."
-            )
+            self.ranks.release()
+            self.ranks.first(lambda: _give_up(step, stalled_steps))
         self._had_gradient |= means["grad_norm"] != 0
         self.source.publish(self.policy)
-        self.folder.log_samples(step, groups[: self.settings.sample_groups])
-        self._log(step, metrics | means | self.progress.phase_times() | {"time/step": self.progress.elapsed()})
+        times = self.progress.phase_times() | {"time/step": self.progress.elapsed()}
+        self.ranks.first(lambda: self._log(step, metrics | means | times, groups[: self.settings.sample_groups]))
         self.position = Position(step, self.steps, self.source.state(), stalled_steps)
-        self.interruptions.release()
+        self.ranks.release()
 
     def _evaluate_if_due(self) -> None:
         step, every = self.position.step, self.settings.eval_every
-        if step in (0, self.steps) or (every is not None and step % every == 0):
+        if step not in self.evaluations and (step in (0, self.steps) or (every is not None and step % every == 0)):
             self.progress.begin(f"evaluation at step {step}")
             if metrics := self.source.evaluate(Clock(step, self.steps)):
-                self._log(step, metrics | {"time/eval": self.progress.elapsed()})
+                self.ranks.first(lambda: self._log(step, metrics | {"time/eval": self.progress.elapsed()}))
+                self.evaluations[step] = metrics
+                self.ranks.first(lambda: self.checkpoints.expect_metric(metrics))
 
-    def _log(self, step: int, metrics: Metrics) -> None:
+    def _log(self, step: int, metrics: Metrics, samples: Sequence[Group] = ()) -> None:
+        self.folder.log_samples(step, samples)
         for logger in (self.folder, *self.loggers):
             logger.log(step, metrics)
 
     def _save(self) -> None:
-        self.interruptions.hold()
+        self.ranks.hold()
         if self.position.step > 0:
-            self.folder.sync()
-            self.checkpoints.save(self.policy, self.position)
+            self.ranks.note(f"saving step {self.position.step}")
+            self.ranks.first(self.folder.sync)
+            self.checkpoints.save(self.policy, self.position, self.evaluations)
 
     @contextmanager
     def _saved_on_failure(self) -> Iterator[None]:
-        """While interruptions are held, either the weights are between two steps or saving is what failed."""
         try:
             yield
-        except BaseException:
-            if not self.interruptions.held and self.position.step > 0:
+        except BaseException as error:
+            if self.ranks.can_save_after(error) and self.position.step > 0:
                 self._save()
                 log.info("To go on, run the same command with output_dir=%s", self.folder.path)
             raise
+
+
+def _give_up(step: int, stalled_steps: int) -> None:
+    raise UserError(
+        f"Stopped at step {step}: the gradient was not finite in {stalled_steps} steps in a row, and none of "
+        "it reached the weights.\nTry strategy.precision=fp32, or a lower optimizer.lr in a new output_dir."
+    )

@@ -4,8 +4,8 @@ import logging
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from tqdm import tqdm
 
@@ -19,13 +19,18 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 
 
 class ProgressDisplay:
-    def __init__(self) -> None:
+    """`note` is told of every sign of progress."""
+
+    def __init__(self, note: Callable[[str], None], is_shown: bool) -> None:
+        self._note = note
+        self._is_shown = is_shown
         self._title = ""
         self._seconds: dict[str, float] = defaultdict(float)
         self._started = time.perf_counter()
 
     def begin(self, title: str) -> None:
         """Starts a step or an evaluation."""
+        self._note(title)
         self._title = title
         self._seconds.clear()
         self._started = time.perf_counter()
@@ -39,11 +44,18 @@ class ProgressDisplay:
     @contextmanager
     def phase(self, name: str, total: int) -> Iterator[Advance]:
         started, title = time.perf_counter(), f"{self._title}: {name}"
-        if sys.stderr.isatty():
-            with tqdm(total=total, desc=title, bar_format=_BAR, leave=False, miniters=1) as bar:
-                yield bar.update
-        else:
-            yield _Lines(title, total).advance
+        with ExitStack() as display:
+            show: Advance = _Lines(title, total).advance
+            if self._is_shown and sys.stderr.isatty():
+                bar = tqdm(total=total, desc=title, bar_format=_BAR, leave=False, miniters=1)
+                show = display.enter_context(bar).update
+
+            def advance(amount: int) -> None:
+                self._note(title)
+                show(amount)
+
+            self._note(title)
+            yield advance
         self._seconds[name] += time.perf_counter() - started
 
 

@@ -4,8 +4,11 @@ import fcntl
 import json
 import logging
 import math
+import os
+import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,19 +16,23 @@ from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.train import durable
-from rlhf.train.checkpoints import MANIFEST
+from rlhf.train.checkpoints import MANIFEST, Evaluations
+from rlhf.train.exporting import ADAPTER
 from rlhf.types import Group, Metrics
 
 log = logging.getLogger(__name__)
 
 _STEP_FILE = "step.txt"
+_SECONDS_TO_APPEAR = 70  # NFS remembers for a minute that a file was missing
 _HEADER = "# The settings of a run of rlhf. To resume or repeat it: python -m rlhf.run recipe=THIS_FILE\n"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, has_adapter: bool) -> None:
         self.path = path
         self.model = path / "model"
+        self._adapter = path / ADAPTER
+        self._lock = path / ".lock"
         self.checkpoints = path / "checkpoints"
         self._config = path / "config.yaml"
         self._metrics = path / "metrics.jsonl"
@@ -34,15 +41,19 @@ class RunFolder:
             raise UserError(f"output_dir: {path} is a file. Give a folder.")
         ours = self._config.is_file() and self._config.read_bytes().startswith(_HEADER.encode())
         if not ours and not any(self.checkpoints.glob(f"step-*/{MANIFEST}")):
-            for entry in (self._config, self._metrics, self._samples, self.model, *self.checkpoints.glob("step-*")):
+            outputs = [self._config, self._metrics, self._samples, self.model, *[self._adapter] * has_adapter]
+            for entry in [*outputs, *self.checkpoints.glob("step-*")]:
                 if entry.exists():
                     raise UserError(f"output_dir: {entry} is no run's, and would be overwritten. Give another folder.")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Makes the folder and keeps other runs out. The lock ends with the process, however that ends."""
+    def locked(self) -> Iterator[str]:
+        """Makes the folder and keeps other runs out. The lock ends with the process, however that ends.
+
+        It yields a mark by which the other ranks can tell that they see the same folder.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as lock:
+        with self._lock.open("a") as lock:
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError) as error:
@@ -51,17 +62,27 @@ class RunFolder:
                 ) from error
             except OSError as error:
                 log.warning("Can't lock %s (%s), so take care to start no second run in it.", self.path, error.strerror)
-            yield
+            lock.truncate(0)
+            print(mark := secrets.token_hex(), end="", file=lock, flush=True)
+            os.fsync(lock)
+            yield mark
 
-    def open(self, config: str, resumed_step: int | None) -> bool:
-        """Drops whatever was logged after the resumed step, and says whether that step's evaluation is there."""
+    def expect_shared(self, mark: str) -> None:
+        """Not for the rank that holds the lock: closing the file anywhere in its process would end that."""
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while not (self._lock.exists() and self._lock.read_text() == mark):
+            if time.monotonic() > deadline:
+                raise UserError(f"output_dir: {self.path} isn't the folder that rank 0 sees. Give one that all share.")
+            time.sleep(0.5)
+
+    def open(self, config: str, resumed_step: int | None) -> Evaluations:
+        """Drops whatever was logged after the resumed step, and returns the evaluations that stay."""
         if resumed_step is None:
             self._set_aside_another_run(_HEADER + config)
         durable.write_text(self._config, _HEADER + config)
         last_step = -1 if resumed_step is None else resumed_step
         _cut_after(self._samples, last_step)
-        last_line = _cut_after(self._metrics, last_step)
-        return last_line.get("step") == resumed_step and "time/eval" in last_line
+        return {line["step"]: line for line in _cut_after(self._metrics, last_step)}
 
     def _set_aside_another_run(self, config: str) -> None:
         """The same settings will write the same lines again, but others won't."""
@@ -79,10 +100,11 @@ class RunFolder:
             return
         with durable.new_folder(self.model) as draft:
             export(draft)
+            if (draft / ADAPTER).exists():
+                _carry_over(self._adapter, draft / ADAPTER)
+                durable.publish(draft / ADAPTER, self._adapter)
             (draft / _STEP_FILE).write_text(str(step))
-            for old in self.model.glob("*"):
-                if not (draft / old.name).exists() and not old.match("model*.safetensors*"):
-                    (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft / old.name)
+            _carry_over(self.model, draft)
 
     def log(self, step: int, metrics: Metrics) -> None:
         _append(self._metrics, [{"step": step, **metrics}])
@@ -104,6 +126,12 @@ class RunFolder:
         durable.sync(self._samples)
 
 
+def _carry_over(folder: Path, draft: Path) -> None:
+    for old in folder.glob("*"):
+        if not (draft / old.name).exists() and not old.match("model*.safetensors*"):
+            (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft / old.name)
+
+
 def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     lines = "".join(json.dumps(_strict(record), allow_nan=False) + "\n" for record in records)
     with path.open("a", encoding="utf-8") as file:
@@ -123,9 +151,9 @@ def _strict(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
-def _cut_after(path: Path, step: int) -> dict[str, Any]:
-    """Also cuts a line that a crash left unfinished. Returns the last record that stays."""
-    last: dict[str, Any] = {}
+def _cut_after(path: Path, step: int) -> list[dict[str, Any]]:
+    """Also cuts a line that a crash left unfinished. Returns the evaluations that stay."""
+    evaluations = []
     kept = 0
     path.touch()
     with path.open("r+b") as file:
@@ -138,6 +166,8 @@ def _cut_after(path: Path, step: int) -> dict[str, Any]:
                     break
             except (ValueError, KeyError, TypeError) as error:
                 raise UserError(f"{path}, line {number}: this is no record of a step. Remove it to resume.") from error
-            last, kept = record, kept + len(line)
+            kept += len(line)
+            if "time/eval" in record:
+                evaluations.append(record)
         file.truncate(kept)
-    return last
+    return evaluations

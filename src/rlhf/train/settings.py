@@ -1,13 +1,11 @@
 """The `train` keys."""
 
-from functools import partial
 from typing import Literal
 
-import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from rlhf.models.packing import micro_batches
-from rlhf.protocols import MicroBatches
+from rlhf.models.passes import Passes
+from rlhf.protocols import Ranks
 from rlhf.settings import Settings
 
 
@@ -19,9 +17,9 @@ class TrainSettings(Settings):
     eval_every: PositiveInt | None
     sample_groups: NonNegativeInt
 
-    def micro_batches(self, device: torch.device) -> MicroBatches:
+    def passes(self, ranks: Ranks, context_parallel: int) -> Passes:
         if self.micro_batch_tokens != "auto":
-            return partial(micro_batches, max_tokens=self.micro_batch_tokens)
-        if device.type == "cpu":
-            return partial(micro_batches, max_tokens=1536, fill_tokens=768)
-        return partial(micro_batches, max_tokens=8192)
+            return Passes(ranks, context_parallel, self.micro_batch_tokens)
+        if ranks.device.type == "cpu":
+            return Passes(ranks, context_parallel, 1536 * context_parallel, fill_tokens=768 * context_parallel)
+        return Passes(ranks, context_parallel, 8192 * context_parallel)

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from rlhf.strategies.single import SingleLearner
+from rlhf.strategies.placed import TorchLearner
+from rlhf.train import checkpoints
 from rlhf.train.run_folder import RunFolder
 from support.runs import REWARD
 
@@ -33,11 +34,11 @@ def signal_in(monkeypatch, owner, method, call, *signals):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "number", "saved"),
     [
-        (SingleLearner, "backward", 3, signal.SIGTERM, 1),  # step 2 hasn't touched the weights, so it is abandoned
-        (SingleLearner, "backward", 4, signal.SIGUSR1, 2),  # it has, so it is finished
-        (SingleLearner, "step", 3, signal.SIGUSR2, 2),
+        (TorchLearner, "backward", 3, signal.SIGTERM, 1),  # step 2 hasn't touched the weights, so it is abandoned
+        (TorchLearner, "backward", 4, signal.SIGUSR1, 2),  # it has, so it is finished
+        (TorchLearner, "step", 3, signal.SIGUSR2, 2),
         (RunFolder, "log", 3, signal.SIGINT, 3),
-        (SingleLearner, "save", 1, signal.SIGTERM, 4),
+        (checkpoints, "save_tensors", 1, signal.SIGTERM, 4),
     ],
 )
 def test_a_signal_saves_a_whole_step_and_the_run_goes_on(runner, monkeypatch, owner, method, call, number, saved):
@@ -53,7 +54,7 @@ def test_a_signal_saves_a_whole_step_and_the_run_goes_on(runner, monkeypatch, ow
 
 
 def test_a_second_ctrl_c_stops_at_once_and_saves_no_half_step(runner, monkeypatch):
-    signal_in(monkeypatch, SingleLearner, "backward", 4, signal.SIGINT, signal.SIGINT)
+    signal_in(monkeypatch, TorchLearner, "backward", 4, signal.SIGINT, signal.SIGINT)
     assert runner.main(runner.arguments(*SETTINGS)) == 130
     assert runner.folder().checkpoints() == []
 

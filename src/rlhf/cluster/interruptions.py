@@ -1,0 +1,71 @@
+"""Turns the signals of pre-emption and Ctrl-C into an exception, at a moment when the run can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from rlhf.errors import Reported, Stopped
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+_WAKE = signal.SIGURG  # ignored by default, so one that comes late does no harm
+
+
+@contextmanager
+def handling(numbers: Sequence[signal.Signals], handler: Any) -> Iterator[None]:
+    can_catch = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if can_catch}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+class Interruptions:
+    """A request to stop raises where interruptions are allowed and not held, and otherwise waits for that.
+
+    One process allows them everywhere. Several allow them only outside collectives. A second Ctrl-C never waits.
+    """
+
+    def __init__(self, allowed: bool) -> None:
+        self.held = False
+        self.pending: Stopped | Reported | None = None
+        self._allowed = allowed
+        self._signalled = self._raised = False
+
+    def request(self, cause: Stopped | Reported) -> None:
+        """For other threads."""
+        if self.pending is None:
+            self.pending = cause
+            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
+
+    def raise_pending(self) -> None:
+        """Also after a reward function has swallowed the first exception."""
+        if self.pending is not None and not self.held:
+            self._raised = True
+            raise self.pending
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        self._allowed = True
+        try:
+            self.raise_pending()
+            yield
+            self.raise_pending()
+        finally:
+            self._allowed = False
+
+    def _handle(self, number: int, _: object) -> None:
+        if number != _WAKE:
+            self.pending = self.pending or Stopped(signal.Signals(number))
+            if self._signalled and number == signal.SIGINT:
+                raise self.pending
+            self._signalled = True
+        # Schedulers repeat their signals, which must not break off the save that the first one began.
+        if self._allowed and not self._raised:
+            self.raise_pending()
+
+    def catching_signals(self) -> AbstractContextManager[None]:
+        return handling((*SIGNALS, _WAKE), self._handle)

@@ -1,0 +1,67 @@
+"""Keeps what each rank is doing where all can read it, and notices when none of them gets on."""
+
+import json
+import logging
+import math
+import time
+from collections import defaultdict
+
+import torch.distributed as dist
+from tqdm import tqdm
+
+from rlhf.cluster.seat import Seat
+
+log = logging.getLogger(__name__)
+
+
+class Stalls:
+    def __init__(self, store: dist.Store, seat: Seat, warn_minutes: float, stop_minutes: float | None) -> None:
+        self.is_waiting = False
+        self._store = store
+        self._seat = seat
+        self._warn_after = 60 * warn_minutes
+        self._stop_after = 60 * (stop_minutes or math.inf)
+        self._activity = self._published = ""
+        self._next_look = self._refreshed = 0.0
+        self.note("start-up")
+
+    def note(self, activity: str) -> None:
+        """Called at every sign of progress."""
+        is_new, self._activity, self._moved = activity != self._activity, activity, time.time()
+        if is_new:
+            self._publish()
+
+    def _publish(self) -> None:
+        status = json.dumps([self._activity, self.is_waiting, self._moved])
+        if status != self._published:
+            self._published = status
+            self._store.set(f"status/{self._seat.rank}", status)
+
+    def status(self, rank: int) -> tuple[str, bool, float]:
+        key = f"status/{rank}"
+        activity, is_waiting, moved = json.loads(self._store.get(key)) if self._store.check([key]) else ("", False, 0)
+        return activity or "start-up", is_waiting, moved
+
+    def poll(self) -> str | None:
+        """Warns of a stall, and returns its report once it has lasted long enough to end the run."""
+        now, patience = time.time(), min(self._warn_after, self._stop_after)
+        if now - self._refreshed > patience / 10:  # no more often, because a file store only ever grows
+            self._refreshed = now
+            self._publish()
+        if now < max(self._next_look, self._moved + patience):
+            return None
+        statuses = [self.status(rank) for rank in range(self._seat.size)]
+        moved = max(moved for *_, moved in statuses)
+        warnings = int(max(0, now - moved) // self._warn_after)
+        self._next_look = moved + min((warnings + 1) * self._warn_after, self._stop_after)
+        ranks = defaultdict(list)
+        for rank, (activity, is_waiting, _) in enumerate(statuses):
+            ranks[f"{'waiting for the others' if is_waiting else 'busy'} in {activity}"].append(str(rank))
+        report = f"No progress for {tqdm.format_interval(now - moved)}." + "".join(
+            f"\n  rank {', '.join(numbers)}: {doing}" for doing, numbers in ranks.items()
+        )
+        if now - moved >= self._stop_after:
+            return f"{report}\nIf that is no hang, raise cluster.timeout_minutes."
+        if warnings and self._store.add(f"stall/{moved}/{warnings}", 1) == 1:
+            log.warning("%s", report)
+        return None

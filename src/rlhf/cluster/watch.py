@@ -1,0 +1,160 @@
+"""A thread beside each rank that learns of trouble on any other, whatever the rank itself is stuck in."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from rlhf.cluster.interruptions import Interruptions
+from rlhf.cluster.seat import Seat
+from rlhf.cluster.stalls import Stalls
+from rlhf.errors import Reported, Stopped, UserError, first_line
+
+log = logging.getLogger(__name__)
+
+STOP = "stop"  # holds a signal's number
+_CRASH = "crash"
+_SECONDS_BETWEEN_POLLS = 0.5
+_SECONDS_TO_MEET = 30.0
+
+
+def explained(error: BaseException) -> BaseException:
+    if not isinstance(error, torch.OutOfMemoryError):
+        return error
+    return UserError(
+        f"{first_line(error)}\nLower train.micro_batch_tokens for the update, or generator.max_cache_tokens for "
+        "generation. Neither changes the result. The model itself takes 16 bytes a parameter, which strategy=fsdp "
+        "divides among the processes."
+    )
+
+
+class Watch:
+    """Of errors that come at about the same time only the first is shown: the others are its echoes."""
+
+    def __init__(self, store: dist.Store, seat: Seat, interruptions: Interruptions, stalls: Stalls) -> None:
+        self._store = store
+        self._seat = seat
+        self._interruptions = interruptions
+        self._stalls = stalls
+        self._error_key = "error"
+        self._seen_at: dict[str, float] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def keep_polling() -> None:
+            try:
+                while not done.wait(_SECONDS_BETWEEN_POLLS):
+                    self._poll()
+            except RuntimeError:
+                self._abort("The launcher or the first node is gone.")
+
+        thread = threading.Thread(target=keep_polling, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _poll(self) -> None:
+        if isinstance(stop := self._interruptions.pending, Stopped):
+            self.announce(stop)
+        elif self._store.check([STOP]):
+            self._interruptions.request(Stopped(signal.Signals(int(self._store.get(STOP)))))
+        if report := self._stalls.poll():
+            self._claim(report)
+        if (seen_at := self._look_for_error()) is not None:
+            self._interruptions.request(Reported())
+            if self._store.check([_CRASH]) or time.monotonic() - seen_at > _SECONDS_TO_MEET:
+                _exit(1)
+
+    def _look_for_error(self) -> float | None:
+        key = self._error_key
+        if key not in self._seen_at and self._store.check([key]):
+            self._seen_at[key] = time.monotonic()
+            _, node, message = json.loads(self._store.get(key))
+            if node != self._seat.node and self._seat.local_rank == 0:
+                log.error("%s", message)
+        return self._seen_at.get(key)
+
+    def _claim(self, message: str) -> None:
+        record = json.dumps([self._seat.rank, self._seat.node, message])
+        key = self._error_key
+        if not self._store.check([key]) and self._store.compare_set(key, "", record) == record.encode():
+            log.error("%s", message)
+
+    def announce(self, cause: BaseException) -> int:
+        """Asks all ranks to come to their next meeting, and returns the exit status that this cause calls for."""
+        if isinstance(cause, Stopped):
+            self._store.compare_set(STOP, "", str(cause.exit_status - 128))
+        if isinstance(cause, Stopped | Reported):
+            return cause.exit_status
+        cause = explained(cause)
+        text = str(cause) if isinstance(cause, UserError | OSError) else "".join(traceback.format_exception(cause))
+        self._claim(f"Rank {self._seat.rank}: {text.rstrip()}")
+        return 1
+
+    def met(self) -> None:
+        """All ranks know of the failure. They may take their time to save, and an error in that is news."""
+        self._look_for_error()
+        self._error_key += "+"
+
+    def crash(self, cause: BaseException) -> NoReturn:
+        """For a failure among collectives, after which the ranks can neither meet nor save."""
+        time.sleep(1)  # if this is only a dead rank's broken connection, its neighbour has the better account
+        cause = UserError(str(cause)) if isinstance(cause, Stopped) else cause
+        with suppress(RuntimeError):
+            self.announce(cause)
+        self._abort(f"Rank {self._seat.rank}: {first_line(cause)}")
+
+    def _abort(self, message: str) -> NoReturn:
+        try:
+            self._claim(message)
+            self._look_for_error()
+            self._store.set(_CRASH, "")
+        except RuntimeError:
+            if self._seat.local_rank == 0:
+                log.error("%s", message)
+        _exit(1)
+
+    @contextmanager
+    def holding_lifeline(self, group: dist.ProcessGroup) -> Iterator[None]:
+        """Each rank listens for a goodbye from the one before it. If that one is killed, the connection breaks."""
+        before, after = ((self._seat.rank + offset) % self._seat.size for offset in (-1, 1))
+
+        def listen() -> None:
+            try:
+                dist.recv(torch.zeros(1), before, group)
+            except RuntimeError:
+                where = ""
+                with suppress(RuntimeError):
+                    where = f" in {self._stalls.status(before)[0]}"
+                self._abort(f"Rank {before} died{where}. Run the same command to go on from the last checkpoint.")
+
+        thread = threading.Thread(target=listen, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            dist.send(torch.zeros(1), after, group)
+            thread.join()
+
+
+def _exit(status: int) -> NoReturn:
+    """Not `sys.exit`: closing a process group in the middle of a collective hangs."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

@@ -1,0 +1,39 @@
+"""How a process of a run speaks: its log on stderr, and its exit status."""
+
+import logging
+from collections.abc import Callable
+
+from rlhf.errors import Reported, Stopped, UserError
+
+log = logging.getLogger("rlhf")
+
+_INTERRUPTED = 130
+
+
+def exit_status(work: Callable[[], int | None]) -> int:
+    """Does the work with the log shown, and turns the ways that it can end into a message and a status."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    earlier, log.handlers = log.handlers, [handler]
+    log.setLevel(logging.INFO)
+    try:
+        return work() or 0
+    except (UserError, OSError) as error:
+        log.error("%s", error)
+        return 1
+    except Stopped as stop:
+        log.error("%s", stop)
+        return stop.exit_status
+    except Reported as end:
+        return end.exit_status
+    except KeyboardInterrupt:
+        log.error("Interrupted.")
+        return _INTERRUPTED
+    finally:
+        log.handlers = earlier
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
+        return label + super().format(record)

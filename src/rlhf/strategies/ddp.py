@@ -1,0 +1,30 @@
+"""Data parallelism: every rank holds the whole model and optimizer."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from rlhf.protocols import Blueprint, Ranks
+from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
+from rlhf.strategies.optimizer import OptimizerSettings
+from rlhf.strategies.placed import TorchLearner
+
+
+class DDPSettings(DistributedSettings):
+    name = "ddp"
+
+    def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> "DDPStrategy":
+        return DDPStrategy(self, ranks, optimizer)
+
+
+class DDPStrategy(DistributedStrategy):
+    def train(self, blueprint: Blueprint) -> "DDPLearner":
+        return DDPLearner(self.place(self.load_whole(blueprint)), self.optimizer)
+
+
+class DDPLearner(TorchLearner):
+    """Not torch's wrapper, which regroups its buckets after a first step: a resumed run would add in another order."""
+
+    def _finish_gradient(self, gradients: list[Tensor]) -> Tensor:
+        for sent in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+            sent.wait()
+        return super()._finish_gradient(gradients)

@@ -1,0 +1,37 @@
+"""The settings of DeepSpeed, which can be checked without importing it."""
+
+import os
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from rlhf.errors import UserError, require
+from rlhf.protocols import Ranks, Strategy
+from rlhf.strategies.distributed import DistributedSettings
+from rlhf.strategies.optimizer import OptimizerSettings
+
+
+class DeepSpeedSettings(DistributedSettings):
+    name = "deepspeed"
+
+    stage: Literal[1, 2, 3]
+    offload_optimizer: bool
+    offload_parameters: bool
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if self.offload_parameters and self.stage < 3:
+            raise UserError("strategy.offload_parameters needs strategy.stage=3.")
+        require("deepspeed", "deepspeed", "strategy=deepspeed")
+        return self
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.stage == 3
+
+    def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> Strategy:
+        os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)  # read as DeepSpeed is imported
+        os.environ.setdefault("LOCAL_RANK", "0")
+        from rlhf.strategies.zero import ZeroStrategy
+
+        return ZeroStrategy(self, ranks, optimizer)

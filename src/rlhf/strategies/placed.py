@@ -1,0 +1,99 @@
+"""A model on its devices, and its training with torch's own optimizer."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+
+from rlhf.protocols import Model
+from rlhf.strategies.context_parallel import run_split
+from rlhf.strategies.optimizer import OptimizerSettings, initial_state
+from rlhf.strategies.state import weights_of
+from rlhf.types import PackedBatch, TokenScores
+
+
+@dataclass(frozen=True)
+class Placed:
+    """`forward` is the model, or what wraps it. `sequence_group` holds the ranks that share a row, if several do."""
+
+    model: Model
+    forward: Callable[[PackedBatch, float], TokenScores]
+    device: torch.device
+    sequence_group: ProcessGroup | None = None
+    uses_adapter: bool = True
+
+    def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores:
+        with nullcontext() if self.uses_adapter else self.model.adapter_off():
+            if self.sequence_group is None:
+                return self.forward(batch, temperature)
+            return run_split(lambda part: self.forward(part, temperature), batch, self.sequence_group)
+
+
+class BaseLearner:
+    def __init__(self, placed: Placed) -> None:
+        self._placed = placed
+        self.device = placed.device
+        self._weights = {name: weight for name, weight in placed.model.named_parameters() if weight.requires_grad}
+
+    def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores:
+        return self._placed(batch, temperature)
+
+    def without_adapter(self) -> Placed:
+        return replace(self._placed, uses_adapter=False)
+
+    def replica(self) -> AbstractContextManager[Model]:
+        return nullcontext(self._placed.model)
+
+    def close(self) -> None:
+        """Nothing outside the learner refers to its memory."""
+
+
+class TorchLearner(BaseLearner):
+    def __init__(self, placed: Placed, settings: OptimizerSettings) -> None:
+        super().__init__(placed)
+        self._max_grad_norm = settings.max_grad_norm
+        self._optimizer = settings.build(placed.model)
+        self._stored = weights_of(placed.model)
+        # Made now rather than at the first step, so that there is always a whole state to save or to load into.
+        for weight in self._weights.values():
+            self._optimizer.state[weight] = initial_state(weight)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def step(self, lr: float) -> float:
+        gradients = []
+        for weight in self._weights.values():
+            # An expert that saw no token still takes Adam's step, as it would had its zero gradient been computed.
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            gradients.append(weight.grad.to_local() if isinstance(weight.grad, DTensor) else weight.grad)
+        norm = float(self._finish_gradient(gradients))
+        if math.isfinite(norm):
+            if self._max_grad_norm is not None and norm > self._max_grad_norm:
+                for gradient in gradients:
+                    gradient.mul_(self._max_grad_norm / (norm + 1e-6))
+            for group in self._optimizer.param_groups:
+                group["lr"] = lr
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+    def _finish_gradient(self, gradients: list[Tensor]) -> Tensor:
+        """Does whatever is left to sum this rank's tensors over all ranks, and returns the whole gradient's norm."""
+        return nn.utils.get_total_norm(gradients)
+
+    def state(self) -> dict[str, Tensor]:
+        state = dict(self._stored)
+        for name, weight in self._weights.items():
+            state |= {f"{part}/{name}": tensor for part, tensor in self._optimizer.state[weight].items()}
+        return state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """They are the live tensors, so filling them was all."""

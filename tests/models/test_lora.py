@@ -1,0 +1,120 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from rlhf import export
+from rlhf.models.lora import quantization
+from support import oracle, tiny
+from support.layouts import UNEVEN, layouts
+from support.replay import ADAM, replay
+from support.settings import job
+
+LORA = ["model.lora.rank=4", "algorithm.kl.coef=0.3"]
+IDS = torch.tensor([[5, 6, 7, 8, 9]])
+
+
+def plain(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options)
+
+
+def assert_same_logits(ours, theirs):
+    torch.testing.assert_close(ours(IDS).logits, theirs(IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2_moe with a window", "lfm2, a convolutional hybrid"])
+def test_lora_equals_plain_peft_with_the_base_as_reference(runner, family):
+    folder = tiny.save(family, runner.path / "start")
+    settings = [*ADAM, *LORA, f"model.path={folder}", "train.steps=3"]
+    untrained = runner.train(*settings, "optimizer.lr=0", "train.steps=1", name="untrained")
+    run = runner.train(*settings)
+    assert runner.err.count("Loaded") == 1
+    assert run.steps()[0]["kl"] == 0 < run.steps()[2]["kl"]
+
+    def adapted(trained):
+        return PeftModel.from_pretrained(plain(folder), trained.path / "adapter", is_trainable=True).eval()
+
+    replay(run, adapted(untrained), adapted(run), reference=plain(folder), kl_coef=0.3)
+    assert_same_logits(plain(run.path / "model"), adapted(run))
+    assert not plain(run.path / "model")(IDS).logits.allclose(plain(folder)(IDS).logits, atol=1e-2)
+    assert all("lora_" in key for key in run.state())
+
+
+@layouts("ddp", "fsdp on three", "fsdp context", "zero1", "zero2", "zero3", "zero3 offloaded")
+def test_lora_under_every_strategy_and_across_a_resume(runner, layout):
+    settings = [*UNEVEN, *LORA]
+    runner.launch(*settings, *layout, "train.steps=2")
+    runner.launch(*settings, *layout).assert_close_run(runner.train(*settings, name="alone"))
+
+
+@layouts("single", "fsdp", "zero3")
+def test_lora_in_bf16(runner, layout):
+    first, second = runner.launch(*ADAM, *LORA, *layout, "strategy.precision=bf16").steps()
+    assert first["kl"] == 0 < second["kl"]
+    assert second["sampler_gap"] < 0.05
+
+
+def test_a_run_that_starts_from_an_adapter_has_it_in_the_reference(runner, model_folder):
+    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    start = get_peft_model(plain(model_folder), config)
+    start.save_pretrained("adapter")
+    assert not start(IDS).logits.allclose(plain(model_folder)(IDS).logits, atol=1e-2)
+    for name, lora in [("lora", LORA), ("full", LORA[1:])]:
+        run = runner.train(*lora, "model.path=adapter", "optimizer.lr=0", name=name)
+        assert run.steps()[0]["kl"] == 0
+        assert_same_logits(plain(run.path / "model"), start)
+
+
+def test_export_merges_and_says_where_the_base_is_named(runner):
+    start = tiny.save("llama", runner.path / "start")
+    run = runner.train(*ADAM, *LORA, "model.path=start", "model.lora.target_modules=[q_proj,v_proj]")
+    assert export.main(["run/checkpoints/step-2", "out"]) == 0
+    torch.testing.assert_close(load_file("out/model.safetensors"), run.weights(), rtol=0, atol=0)
+    adapter = load_file("out/adapter/adapter_model.safetensors")
+    assert {name.split(".")[-3] for name in adapter} == {"q_proj", "v_proj"}
+    config = json.loads((run.path / "adapter/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str(start)
+    shutil.rmtree(start)
+    with pytest.raises(export.UserError, match=r"named in .*lora\.json"):
+        export.export(run.path / "checkpoints/step-2", runner.path / "other")
+
+
+def test_the_default_rate_is_lora_s():
+    rates = [job(*given).optimizer.lr for given in ([], LORA, [*LORA, "optimizer.lr=0.50"])]
+    assert rates == [1e-6, 1e-5, 0.5]
+
+
+def test_mistakes_are_named(runner):
+    assert "Did you mean q_proj?" in runner.error(*LORA, "model.lora.target_modules=[qproj]")
+    assert "no linear layer of the body is called lm_head" in runner.error(*LORA, "model.lora.target_modules=[lm_head]")
+    assert "Set model.lora.rank" in runner.error("model.lora.quantize=true")
+    runner.train(*LORA)
+    assert "model.lora.rank: 4 -> unset" in runner.error("algorithm.kl.coef=0.3")
+
+
+@layouts("single", "ddp", "zero2")
+def test_qlora_trains_on_the_rounded_weights_and_exports_what_it_trained(runner, layout):
+    folder = tiny.save("llama", runner.path / "start", hidden_size=64, intermediate_size=128)
+    settings = [*ADAM, *LORA, *layout, "model.lora.quantize=true", f"model.path={folder}"]
+    runner.launch(*settings)
+    shutil.copytree("run/model", "after-two")
+    run = runner.launch(*settings, "train.steps=3")
+    assert "packed attention, fused head" in runner.err
+    rounded, exact = plain(folder, **quantization(torch.device("cpu"))), plain(folder)
+    samples = [sample for sample in run.samples() if sample["step"] == 3]
+    found, wrong = (oracle.grpo_loss(plain("after-two"), samples, reference=r, kl_coef=0.3) for r in (rounded, exact))
+    assert [run.steps()[2]["loss"], run.steps()[2]["kl"]] == pytest.approx([each.item() for each in found], rel=1e-3)
+    assert run.steps()[2]["kl"] != pytest.approx(wrong[1].item(), rel=0.05)
+
+
+def test_no_optional_backend_is_needed_unless_asked_for(runner):
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['peft', 'bitsandbytes', 'deepspeed', 'accelerate']))"
+    code = f"{blocked}; from rlhf.run import main; sys.exit(main({runner.arguments()!r}))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
