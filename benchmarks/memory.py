@@ -25,8 +25,8 @@ _TWO_RANKS = {
 }
 _PROMPT_WORDS = {"weights": 8, "activations": 2048}
 _COLUMNS = {
-    "idle": "Weights and optimizer",
-    "after backward": "With gradients",
+    "idle": "Between updates",
+    "after backward": "State",
     "activations": "Activations",
     "peak": "Peak",
 }

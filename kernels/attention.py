@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+LARGE_MASK_ELEMENTS = 1 << 22
+
 
 @dataclass(frozen=True)
 class AttentionOptions:
@@ -64,8 +66,14 @@ def segment_attention(
 def _attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
     window = options.window if options.window is not None and options.window < keys else None
-    if queries == keys and window is None and options.softcap is None:
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=options.scale, enable_gqa=True)
+    # A long response's mask would grow with its square. Queries of zeros in the prompt's place need none.
+    is_long = queries * keys > LARGE_MASK_ELEMENTS and 4 * queries >= keys
+    if (queries == keys or is_long) and window is None and options.softcap is None:
+        square = F.pad(query, (0, 0, keys - queries, 0)) if queries < keys else query
+        attended = F.scaled_dot_product_attention(
+            square, key, value, is_causal=True, scale=options.scale, enable_gqa=True
+        )
+        return attended[:, :, keys - queries :] if queries < keys else attended
     mask = segments.mask(queries, keys, window, value.dtype)
     if options.softcap is not None or query.device.type != "cpu":
         # Only the CPU's fused kernel takes grouped heads together with a mask.

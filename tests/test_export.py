@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from rlhf.export import main
 from support import tiny
+from support.layouts import layouts
+from support.replay import ADAM, replay
 
 WITH_A_STORED_BUFFER = (
     "deepseek_v3",
@@ -41,3 +43,22 @@ def test_mistakes_are_named_and_nothing_is_overwritten(runner, capsys):
     assert "run is no checkpoint" in messages
     assert "run/model exists already" in messages
     assert not (runner.path / "out").exists()
+
+
+@layouts("single", "fsdp", "zero3")
+def test_a_head_of_its_own_survives_a_configuration_that_says_tied(runner, layout):
+    start = tiny.save("llama", runner.path / "start", tie_word_embeddings=False)
+    tiny.network("llama").config.save_pretrained(start)
+    run = runner.launch(*ADAM, f"model.path={start}", "algorithm.kl.coef=0.1", *layout)
+    assert run.weights()["lm_head.weight"].equal(run.state()["weight/network.lm_head.weight"])
+    replay(run, start, reference=AutoModelForCausalLM.from_pretrained(start), kl_coef=0.1)
+
+
+def test_a_trained_weight_is_never_left_out(runner, capsys):
+    tiny.network("llama", num_hidden_layers=1).config.save_pretrained(
+        runner.train().path / "checkpoints/step-2/description"
+    )
+    (runner.path / "out.partial").mkdir()
+    assert main(["run/checkpoints/step-2", "out"]) == 1
+    assert "no place for the trained network.model.layers.1." in capsys.readouterr().err
+    assert [path.name for path in runner.path.glob("out*")] == ["out.partial"]

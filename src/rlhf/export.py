@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,8 +22,11 @@ def export(checkpoint: Path, folder: Path) -> None:
     read_manifest(checkpoint)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UserError(f"{folder} exists already. Give a new or empty folder.")
-    with durable.new_folder(folder.resolve()) as draft:
-        write_model(checkpoint, draft)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(durable.PARTIAL, f"{folder.name}.", folder.parent) as scratch:
+        write_model(checkpoint, draft := durable.draft_of(Path(scratch, "model")))
+        durable.publish(draft, folder)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -42,6 +42,11 @@ def faulty(module, states):
     return forward(module, states)
 LlamaMLP.forward = faulty
 """
+MOVABLE_CLOCK = """
+import pathlib, time, types
+from rlhf.cluster import stalls
+stalls.time = types.SimpleNamespace(time=lambda: time.time() + 60 * int(pathlib.Path("ahead").read_text()))
+"""
 
 
 def lingering(runner, rank):
@@ -141,19 +146,42 @@ def test_a_second_ctrl_c_and_a_killed_launcher_leave_no_process(runner):
         assert launch.wait() == status
 
 
+def set_clock_ahead(runner, minutes):
+    (runner.path / "ahead.new").write_text(str(minutes))
+    (runner.path / "ahead.new").replace(runner.path / "ahead")
+
+
 def test_a_stall_says_which_rank_is_where_and_may_end_the_run(runner):
     runner.set_reward(SPLIT_REWARD.format("None", "linger()"))
-    launch = runner.start(*SETTINGS, "cluster.processes=3", "cluster.stall_minutes=0.04", "cluster.timeout_minutes=0.1")
-    assert launch.wait() == 1
+    set_clock_ahead(runner, 0)
+    launch = runner.start(*SETTINGS, "cluster.processes=3", "cluster.timeout_minutes=60", before=MOVABLE_CLOCK)
+    lingering(runner, 1)
     report = "\n  rank 0, 2: waiting for the others in step 3/4: reward\n  rank 1: busy in step 3/4: reward\n"
-    assert re.search(rf"Warning: No progress for 00:0\d\.{report}", launch.err)
-    assert re.search(rf"Error: No progress for 00:0\d\.{report}", launch.err)
+    for minutes in range(6, 60, 6):  # until the others have come to wait, and have said so
+        set_clock_ahead(runner, minutes)
+        time.sleep(1)
+        if report in launch.err:
+            break
+    set_clock_ahead(runner, 120)
+    assert launch.wait() == 1
+    for kind in ("Warning", "Error"):
+        assert re.search(rf"{kind}: No progress for [\d:]+\.{report}", launch.err)
     assert runner.folder().checkpoints() == ["step-2"]
 
 
-def test_one_process_reports_a_stall_too(runner):
+def test_one_process_reports_a_stall_too_and_may_take_its_time_to_save(runner):
     runner.set_reward(SPLIT_REWARD.format("linger()", "None"))
-    assert "rank 0: busy in step 3/4: reward" in runner.error(*SETTINGS, "cluster.timeout_minutes=0.05")
+    set_clock_ahead(runner, 0)
+    slow_save = """
+from rlhf.cluster import watch
+from rlhf.train.run_folder import RunFolder
+watch._SECONDS_TO_MEET, RunFolder.sync = 2, lambda _: time.sleep(3)
+"""
+    launch = runner.start(*SETTINGS, "cluster.timeout_minutes=60", before=MOVABLE_CLOCK + slow_save)
+    lingering(runner, 0)
+    set_clock_ahead(runner, 61)
+    assert launch.wait() == 1
+    assert "rank 0: busy in step 3/4: reward" in launch.err
     assert runner.folder().checkpoints() == ["step-2"]
 
 
@@ -182,3 +210,15 @@ def test_a_second_run_in_the_folder_is_refused(runner):
     second = runner.start(*SETTINGS, TWO)
     assert second.wait() == 1
     assert "in use by another run" in second.err
+
+
+def test_a_signal_that_comes_as_the_ranks_finish_still_ends_a_sweep(runner):
+    late = """
+import os, signal
+from rlhf.train import job
+run = job.run
+job.run = lambda *arguments: (run(*arguments), os.kill(os.getppid(), signal.SIGTERM)) and None
+"""
+    launch = runner.start(TWO, "-m", "seed=0,1", before=late)
+    assert launch.wait() == 128 + signal.SIGTERM
+    assert [path.name for path in (runner.path / "run").iterdir()] == ["seed=0"]

@@ -166,3 +166,13 @@ def test_bf16_compute_stays_close_and_leaves_fp32_gradients(family):
     found.sum().backward()
     assert 1e-5 < oracle.relative_error(found, by_oracle(tiny.network(family), some_groups())) < 0.05
     assert {weight.grad.dtype for weight in model.parameters()} == {torch.float32}
+
+
+def test_a_long_response_needs_no_mask(monkeypatch):
+    monkeypatch.setattr("rlhf.kernels.attention.LARGE_MASK_ELEMENTS", 0)
+    model, groups = tiny.language_model("llama"), [Group([5, 6, 7], [Branch(list(range(10, n))) for n in (31, 47)])]
+    with TensorShapes() as shapes:
+        found = model(pack(groups, CPU), TEMPERATURE).logprobs
+    assert not {(20, 23), (36, 39)} & shapes.seen
+    assert oracle.relative_error(found, by_oracle(tiny.network("llama"), groups)) < 1e-5
+    assert_equals_oracle(model, tiny.network("llama"))

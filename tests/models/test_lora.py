@@ -17,6 +17,7 @@ from support.replay import ADAM, replay
 from support.settings import job
 
 LORA = ["model.lora.rank=4", "algorithm.kl.coef=0.3"]
+ON_A_NEWER_CPU = "import bitsandbytes.nn.modules as modules; modules.has_avx512bf16 = lambda: True"
 IDS = torch.tensor([[5, 6, 7, 8, 9]])
 
 
@@ -60,13 +61,18 @@ def test_lora_in_bf16(runner, layout):
     assert second["sampler_gap"] < 0.05
 
 
-def test_a_run_that_starts_from_an_adapter_has_it_in_the_reference(runner, model_folder):
-    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@layouts("single", "fsdp")
+def test_a_run_that_starts_from_an_adapter_has_it_in_the_reference(runner, model_folder, layout):
+    config = LoraConfig(
+        r=2, target_modules=["q_proj", "down_proj"], modules_to_save=["lm_head"], init_lora_weights=False
+    )
     start = get_peft_model(plain(model_folder), config)
+    start.base_model.model.lm_head.modules_to_save.default.weight.data *= 2
     start.save_pretrained("adapter")
     assert not start(IDS).logits.allclose(plain(model_folder)(IDS).logits, atol=1e-2)
     for name, lora in [("lora", LORA), ("full", LORA[1:])]:
-        run = runner.train(*lora, "model.path=adapter", "optimizer.lr=0", name=name)
+        run = runner.launch(*lora, *layout, "model.path=adapter", "optimizer.lr=0", name=name)
         assert run.steps()[0]["kl"] == 0
         assert_same_logits(plain(run.path / "model"), start)
 
@@ -102,15 +108,27 @@ def test_mistakes_are_named(runner):
 def test_qlora_trains_on_the_rounded_weights_and_exports_what_it_trained(runner, layout):
     folder = tiny.save("llama", runner.path / "start", hidden_size=64, intermediate_size=128)
     settings = [*ADAM, *LORA, *layout, "model.lora.quantize=true", f"model.path={folder}"]
-    runner.launch(*settings)
+    runner.launch(*settings, before=ON_A_NEWER_CPU)
     shutil.copytree("run/model", "after-two")
     run = runner.launch(*settings, "train.steps=3")
+    run.assert_close_run(
+        runner.train(*settings, "train.steps=3", "strategy=single", "cluster.processes=1", name="alone")
+    )
     assert "packed attention, fused head" in runner.err
-    rounded, exact = plain(folder, **quantization(torch.device("cpu"))), plain(folder)
+    rounded, exact = plain(folder, **quantization(torch.device("cpu"))).dequantize(torch.float32), plain(folder)
     samples = [sample for sample in run.samples() if sample["step"] == 3]
     found, wrong = (oracle.grpo_loss(plain("after-two"), samples, reference=r, kl_coef=0.3) for r in (rounded, exact))
     assert [run.steps()[2]["loss"], run.steps()[2]["kl"]] == pytest.approx([each.item() for each in found], rel=1e-3)
     assert run.steps()[2]["kl"] != pytest.approx(wrong[1].item(), rel=0.05)
+
+
+@layouts("single", "zero2")
+def test_qlora_in_bf16(runner, layout):
+    folder = tiny.save("qwen2", runner.path / "start", hidden_size=64, intermediate_size=128)
+    settings = [*ADAM, *LORA, *layout, "model.lora.quantize=true", f"model.path={folder}", "strategy.precision=bf16"]
+    first, second = runner.launch(*settings).steps()
+    assert first["kl"] == 0 < second["kl"]
+    assert second["sampler_gap"] < 0.05
 
 
 def test_no_optional_backend_is_needed_unless_asked_for(runner):

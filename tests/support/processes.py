@@ -1,7 +1,6 @@
 """Real processes that start quickly: they are forked from a server that has done the imports."""
 
 import functools
-import gc
 import multiprocessing
 import os
 import signal
@@ -16,18 +15,12 @@ import torch
 from rlhf.run import main
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
-    [
-        *("rlhf.run", "rlhf.config.validation", "rlhf.algorithms.grpo", "rlhf.rewards.function"),
-        *("rlhf.strategies.fsdp", "transformers.models.llama.modeling_llama", "pytest", "peft"),
-        *("rlhf.strategies.zero", "deepspeed.runtime.zero.muon.muon_optimizer"),
-    ]
-)
+_SERVER.set_forkserver_preload(["support.preload"])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 _PATIENCE = 120  # seconds after which a run counts as hung
 
 
 def _run(arguments, folder, log, before):
-    gc.freeze()  # a collection would copy every page of the server
     # With more ranks than cores, this makes gloo three times as fast: its threads spin while they wait for a lock.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.setsid()

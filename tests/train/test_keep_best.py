@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from rlhf import export
@@ -39,3 +41,9 @@ def test_a_metric_that_is_not_there_is_refused_before_training(runner, settings)
     assert "Did you mean eval/reward?" in runner.error(*settings, "checkpoint.keep_best=eval/rewards")
     assert runner.folder().steps() == []
     assert "Set data.eval" in runner.error("checkpoint.keep_best=eval/reward")
+
+
+def test_a_copy_that_followed_the_link_goes_on(runner, settings):
+    shutil.copytree(runner.train(*settings, "train.steps=4").path, "copy")
+    assert runner.train(*settings, "train.steps=7", name="copy").checkpoints() == ["best", "step-6", "step-7"]
+    assert "The best is step 6, but" in runner.err

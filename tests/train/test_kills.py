@@ -4,11 +4,12 @@ import pytest
 
 from support.layouts import UNEVEN, case
 
-SETTINGS = [*UNEVEN, "train.steps=7", "algorithm.kl.coef=0.3", "optimizer.schedule=cosine", "train.eval_every=2"]
+SETTINGS = [*UNEVEN, "train.steps=8", "algorithm.kl.coef=0.3", "optimizer.schedule=cosine", "train.eval_every=2"]
 # Time is counted in calls and returns, so that a seed always gives the same moments. The method's first call shows how
 # long one takes, and the kill comes at a share of that into its second.
 KILLER = """
 import math, os, signal, sys
+from rlhf.train import durable
 from rlhf.train.checkpoints import Checkpoints
 from rlhf.train.loop import Loop
 from rlhf.train.run_folder import RunFolder
@@ -18,7 +19,8 @@ def wrap(owner, name, share, victim):
     events, moment = 0, 10 if name == "save_model" else math.inf  # which is called only once
     def count(frame, event, _):
         nonlocal events
-        if event in ("call", "return") and any(part in frame.f_code.co_filename for part in ("/rlhf/", "/checkpoint/")):
+        counted = any(part in frame.f_code.co_filename for part in ("/rlhf/", "/checkpoint/", "/shutil.py"))
+        if counted and event in ("call", "return"):
             events += 1
             if events > moment:
                 os.kill(victim(), signal.SIGKILL)
@@ -44,12 +46,12 @@ def test_after_kills_at_random_moments_the_same_command_gives_the_unbroken_run(r
     assert unbroken.steps()[-1]["kl"] > 0
     step, save = ("Loop", "_step"), ("Checkpoints", "_write")
     half_written = 0
-    for method in [step, save, step, save, step, ("RunFolder", "save_model")]:
+    for method in [step, save, step, ("durable", "remove"), save, step, ("RunFolder", "save_model")]:
         launch = runner.start(*settings, before=KILLER.format(*method, draw.random(), draw.choice(VICTIMS)))
         assert launch.wait() == -9 or "killed by SIGKILL" in launch.err
         half_written += any(name.endswith(".partial") for name in runner.folder().checkpoints())
     assert half_written
     run = runner.launch(*settings)
     run.assert_same_run(unbroken)
-    assert [line["step"] for line in run.steps()] == list(range(1, 8))
-    assert run.checkpoints() == ["step-7"]
+    assert [line["step"] for line in run.steps()] == list(range(1, 9))
+    assert run.checkpoints() == ["step-8"]

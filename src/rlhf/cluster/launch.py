@@ -20,7 +20,7 @@ import torch.distributed as dist
 from rlhf.cluster.interruptions import SIGNALS, handling
 from rlhf.cluster.seat import STORE, job_store
 from rlhf.cluster.watch import STOP
-from rlhf.errors import Reported
+from rlhf.errors import Reported, Stopped
 from rlhf.messages import exit_status
 
 log = logging.getLogger(__name__)
@@ -50,9 +50,10 @@ def launch(processes: int, work: Callable[[], None]) -> None:
         if status is not None and status < 0 and -status not in stops:
             hint = " That is often the system running out of memory." if -status == signal.SIGKILL else ""
             log.error("Rank %d was killed by %s.%s", index, signal.Signals(-status).name, hint)
+    if stops and 128 + stops[0] not in statuses:  # the ranks ended some other way, but a sweep must not go on
+        raise Stopped(signal.Signals(stops[0]))
     if set(statuses) != {0}:
-        stated = [status for status in statuses if status and status > 0]
-        raise Reported(128 + stops[0] if stops and 1 not in stated else min(stated, default=1))
+        raise Reported(max((status for status in statuses if status and status > 128), default=1))
 
 
 def _wait(ranks: Sequence[Any], stops: Sequence[int], store: dist.Store) -> None:

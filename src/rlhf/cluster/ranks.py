@@ -65,7 +65,10 @@ class OneRank:
         self._interruptions.held = False
         self.meet()
 
-    def can_save_after(self, error: BaseException) -> bool:
+    def recover_from(self, error: BaseException) -> bool:
+        """Says whether the run can still be saved, and if so lifts the deadline for ending it."""
+        if not self._interruptions.held:
+            self._watch.met()
         return not self._interruptions.held
 
 
@@ -114,6 +117,6 @@ class ManyRanks(OneRank):
             raise self._shared_failure
         return [pickle.loads(result) for _, result in outcomes]
 
-    def can_save_after(self, error: BaseException) -> bool:
+    def recover_from(self, error: BaseException) -> bool:
         """Saving takes all ranks, so all must have stopped at the same place."""
-        return error is self._shared_failure and super().can_save_after(error)
+        return error is self._shared_failure and not self._interruptions.held

@@ -1,5 +1,7 @@
 """The config groups and their options, through Hydra."""
 
+import copy
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -41,9 +43,7 @@ class Groups:
         self._search = f"hydra.searchpath={json.dumps(paths, ensure_ascii=False)}"
 
     def options(self, group: str) -> list[str]:
-        with self._hydra():
-            loader = GlobalHydra.instance().config_loader()
-            return sorted(loader.get_group_options(group, config_name="config", overrides=[self._search]))
+        return list(_options(group, self._search))
 
     def compose(self, choices: Mapping[str, Choice]) -> tuple[Tree, dict[str, Choice]]:
         """The defaults that these choices give, and the choice in every group."""
@@ -51,11 +51,8 @@ class Groups:
         for group, choice in choices.items():
             self._check(group, choice)
             arguments.append(f"{group}={choice if isinstance(choice, str) else '[' + ','.join(choice) + ']'}")
-        with self._hydra():
-            config = compose("config", arguments, return_hydra_config=True)
-        chosen = config.hydra.runtime.choices
-        tree = cast(Tree, OmegaConf.to_container(config))
-        del tree["hydra"]
+        tree = copy.deepcopy(_composed(*arguments))
+        chosen = tree.pop("hydra")["runtime"]["choices"]
         for group in LIST_GROUPS:
             tree.setdefault(group, {})
         return tree, {group: list(tree[group]) if group in LIST_GROUPS else chosen[group] for group in GROUPS}
@@ -71,13 +68,29 @@ class Groups:
                     f"The options are {', '.join(options)}.{_OTHERWISE.get(group, '')}"
                 )
 
-    @contextmanager
-    def _hydra(self) -> Iterator[None]:
-        try:
-            with initialize_config_module("rlhf.conf", version_base="1.3"):
-                yield
-        except (HydraException, OmegaConfBaseException, YAMLError) as error:
-            raise UserError(f"Can't compose the configuration: {first_line(error)}") from error
+
+# Hydra takes a good part of a second each time, and a sweep asks the same for every job.
+@functools.cache
+def _options(group: str, search: str) -> list[str]:
+    with _hydra():
+        return sorted(
+            GlobalHydra.instance().config_loader().get_group_options(group, config_name="config", overrides=[search])
+        )
+
+
+@functools.cache
+def _composed(*arguments: str) -> Tree:
+    with _hydra():
+        return cast(Tree, OmegaConf.to_container(compose("config", list(arguments), return_hydra_config=True)))
+
+
+@contextmanager
+def _hydra() -> Iterator[None]:
+    try:
+        with initialize_config_module("rlhf.conf", version_base="1.3"):
+            yield
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise UserError(f"Can't compose the configuration: {first_line(error)}") from error
 
 
 def as_choice(value: object) -> Choice:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
 from rlhf.models.attention import IMPLEMENTATION
@@ -22,6 +22,21 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class _Outline:
+    """All of a loaded model but its weights."""
+
+    config: PreTrainedConfig
+    paths: Paths
+    recomputation: Recomputation
+    buffers: dict[str, Tensor]
+    shapes: list[tuple[str, torch.Size, bool]]
+
+
+def _shapes(model: LanguageModel) -> list[tuple[str, torch.Size, bool]]:
+    return [(name, weight.shape, weight.requires_grad) for name, weight in model.named_parameters()]
+
+
+@dataclass(frozen=True)
 class LanguageBlueprint:
     pretrained: Pretrained
     seed: int = 0
@@ -33,25 +48,33 @@ class LanguageBlueprint:
     def load_once(self, ranks: Ranks, compute_dtype: torch.dtype) -> LanguageModel:
         loaded: list[LanguageModel] = []
 
-        def load() -> tuple[Paths, Recomputation, dict[str, Tensor]]:
+        def load() -> _Outline:
             threads = torch.get_num_threads()
             if ranks.device.type != "cpu":  # launchers leave a GPU's rank one thread, too few to probe a large model
                 torch.set_num_threads(min(os.cpu_count() or 1, 32))
-            model = self._probed(torch.device("cpu"), ranks.device, compute_dtype)
+            loaded.append(model := self._probed(torch.device("cpu"), ranks.device, compute_dtype))
             torch.set_num_threads(threads)
-            loaded.append(model)
-            return model.paths, model.recomputation, dict(model.named_buffers(remove_duplicate=False))
+            buffers = dict(model.named_buffers(remove_duplicate=False))
+            return _Outline(model.network.config, model.paths, model.recomputation, buffers, _shapes(model))
 
-        paths, recomputation, buffers = ranks.first(load)
-        if loaded:
-            return loaded[0]
-        model = LanguageModel(self._adapted(self.pretrained.hollow_network()), paths, compute_dtype)
-        if paths.packed_attention:
-            model.network.set_attn_implementation(IMPLEMENTATION)
-        for name, buffer in buffers.items():
+        outline = ranks.first(load)
+        return ranks.each(lambda: loaded.pop() if loaded else self._hollow(outline, compute_dtype))
+
+    def _hollow(self, outline: _Outline, compute_dtype: torch.dtype) -> LanguageModel:
+        network = self._adapted(self.pretrained.hollow_network(outline.config))
+        if outline.paths.packed_attention:
+            network.set_attn_implementation(IMPLEMENTATION)
+        model = LanguageModel(network, outline.paths, compute_dtype)
+        # Weights are dealt out in order, so any difference would hang or mix them up.
+        if _shapes(model) != outline.shapes:
+            raise UserError(
+                f"{self.pretrained.settings.path} loads with other weights than its configuration describes, so it "
+                "can't be sharded. Save it again with save_pretrained, or choose strategy=ddp."
+            )
+        for name, buffer in outline.buffers.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffer)
-        return model.recomputing(recomputation)
+        return model.recomputing(outline.recomputation)
 
     def _adapted(self, network: PreTrainedModel) -> PreTrainedModel:
         if (lora := self.pretrained.settings.lora).rank:
@@ -62,6 +85,8 @@ class LanguageBlueprint:
         settings = self.pretrained.settings
         network = self.pretrained.network(quantized_on=device if settings.lora.quantize else None)
         torch.nn.Module.to(network, device)
+        if settings.lora.quantize:
+            compute_quantized_in(network, torch.float32)
         paths = choose_paths(network)
         if self.context_parallel > 1 and not paths.packed_attention:
             raise UserError(f"strategy.context_parallel needs packed attention, which {settings.path} can't use.")

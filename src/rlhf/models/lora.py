@@ -95,3 +95,5 @@ def compute_quantized_in(network: nn.Module, dtype: torch.dtype) -> None:
     for module in network.modules():
         if isinstance(module, Linear4bit):
             module.compute_dtype = dtype
+            # Otherwise a module in eval mode repacks its weight for a kernel that passes no gradient back.
+            module.support_avx512bf16_for_cpu = False

@@ -1,6 +1,5 @@
 """A model's files, in the layout of transformers."""
 
-import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,14 @@ import torch
 import transformers
 from pydantic import Field
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils.hub import cached_file
 
 from rlhf.errors import UserError, first_line, require
@@ -27,6 +33,12 @@ class ModelSettings(Settings):
     revision: str | None
     gradient_checkpointing: bool | Literal["auto", "selective"]
     lora: LoraSettings
+
+
+def untie(config: PreTrainedConfig) -> None:
+    for part in (config, config.get_text_config()):
+        if getattr(part, "tie_word_embeddings", False):
+            part.tie_word_embeddings = False
 
 
 def _source(path: str, revision: str | None) -> dict[str, Any]:
@@ -126,13 +138,14 @@ class Pretrained:
         for adapter in self._adapters:
             with self._explained("adapter"):
                 network = lora.merged(network, adapter["pretrained_model_name_or_path"], adapter["revision"])
+        # transformers unties a head that the files hold separately, but leaves the configuration as it was.
+        if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
+            untie(network.config)
         return network
 
-    def hollow_network(self) -> PreTrainedModel:
+    def hollow_network(self, config: PreTrainedConfig) -> PreTrainedModel:
         with torch.device("meta"):
-            network: PreTrainedModel = AutoModelForCausalLM.from_config(
-                copy.deepcopy(self.config), **self._build_options()
-            )
+            network: PreTrainedModel = AutoModelForCausalLM.from_config(config, **self._build_options())
         return network
 
     def _build_options(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, keyed by parameter name so that they don't depend on how a model was placed."""
 
+import pickle
 import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -33,10 +34,22 @@ def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
         with _quiet():
             dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        raise UserError(
-            f"Can't load {folder}: {_cause(error)}\n"
-            "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
-        ) from error
+        raise _unreadable(folder, _cause(error)) from error
+
+
+def weight_names(folder: Path) -> set[str]:
+    try:
+        keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        raise _unreadable(folder, first_line(error)) from error
+    return {key.removeprefix(f"{WEIGHT}/") for key in keys if key.startswith(f"{WEIGHT}/")}
+
+
+def _unreadable(folder: Path, cause: str) -> UserError:
+    return UserError(
+        f"Can't load {folder}: {cause}\n"
+        "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
+    )
 
 
 def _quiet() -> AbstractContextManager[Any]:

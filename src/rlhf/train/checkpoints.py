@@ -194,7 +194,12 @@ class Checkpoints:
     def _rotate(self, evaluations: Evaluations) -> None:
         steps = self._steps()
         if (best := self._best(steps, evaluations)) is not None:
-            durable.link(self._folder / BEST, self.path(best).name)
+            try:
+                durable.link(self._folder / BEST, self.path(best).name)
+            except OSError as error:
+                log.warning(
+                    "The best is step %d, but %s can't link to it: %s.", best, self._folder / BEST, error.strerror
+                )
         elif (self._folder / BEST).is_symlink():  # an earlier run's choice stays until another is made
             best = next((step for step in steps if self.path(step).resolve() == (self._folder / BEST).resolve()), None)
         for step in steps[: -self._settings.keep] if self._settings.keep else []:

@@ -28,7 +28,10 @@ def link(path: Path, target: str) -> None:
     draft = path.with_name(path.name + PARTIAL)
     draft.unlink(missing_ok=True)
     draft.symlink_to(target)
-    draft.replace(path)
+    try:
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def remove(folder: Path) -> None:

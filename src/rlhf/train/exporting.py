@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rlhf.models.assembly import assemble
-from rlhf.strategies.state import load_tensors, weights_of
+from rlhf.strategies.state import load_tensors, weight_names, weights_of
 from rlhf.train.checkpoints import DESCRIPTION, STATE
 
 ADAPTER = "adapter"
@@ -11,9 +11,11 @@ ADAPTER = "adapter"
 
 def write_model(checkpoint: Path, folder: Path) -> None:
     """A LoRA run's adapter goes in a folder of its own inside."""
+    state = checkpoint / STATE
     assemble(
         checkpoint / DESCRIPTION,
-        lambda model: load_tensors(weights_of(model), checkpoint / STATE),
+        weight_names(state),
+        lambda model: load_tensors(weights_of(model), state),
         folder,
         folder / ADAPTER,
     )

@@ -97,7 +97,7 @@ class Loop:
         try:
             yield
         except BaseException as error:
-            if self.ranks.can_save_after(error) and self.position.step > 0:
+            if self.ranks.recover_from(error) and self.position.step > 0:
                 self._save()
                 log.info("To go on, run the same command with output_dir=%s", self.folder.path)
             raise
