@@ -26,7 +26,11 @@ def test_qwen7b_composes_into_a_whole_run():
 
 @pytest.mark.parametrize(
     "choice",
-    [f"{group}={option}" for group in GROUPS for option in Groups().options(group)]
+    [
+        pytest.param(f"{group}={option}", marks=[pytest.mark.deepspeed] if option == "deepspeed" else [])
+        for group in GROUPS
+        for option in Groups().options(group)
+    ]
     + [f"recipe={name}" for name in named_recipes(Groups())],
 )
 def test_every_option_composes_and_its_record_gives_the_same_job(choice, tmp_path):
