@@ -23,7 +23,7 @@ def check(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
-    session.run("pytest", "-m", "not ranks and not deepspeed", *session.posargs)
+    session.run("pytest", "-m", "not (ranks or deepspeed or kernels or gpu)", *session.posargs)
 
 
 @nox.session
@@ -40,6 +40,20 @@ def deepspeed(session: nox.Session) -> None:
     session.run("pytest", "-m", "deepspeed", *session.posargs)
 
 
+@nox.session
+def kernels(session: nox.Session) -> None:
+    """The Triton and Liger kernels without a GPU: run by Triton's interpreter, and compiled for sm_80 and sm_90."""
+    install(session, "test", extras="liger")
+    session.run("pytest", "-m", "kernels", *session.posargs)
+
+
+@nox.session(default=False)
+def gpu(session: nox.Session) -> None:
+    """Whole runs on a GPU. torch's CUDA build pins its own Triton, so constraints.txt doesn't apply."""
+    session.install("--editable", ".[deepspeed,liger,qlora]", "hypothesis", "pytest")
+    session.run("pytest", "-m", "gpu", *session.posargs, env={"RLHF_TEST_GPU": "1"})
+
+
 @nox.session(default=False)
 def oldest(session: nox.Session) -> None:
     """The tests, on the oldest supported release of transformers."""
@@ -47,7 +61,7 @@ def oldest(session: nox.Session) -> None:
     constraints = Path(session.create_tmp(), "constraints.txt")
     constraints.write_text("\n".join(OLDEST_TRANSFORMERS if pin.startswith("transformers==") else pin for pin in pins))
     install(session, "test", extras="qlora", constraints=constraints)
-    session.run("pytest", "-m", "not deepspeed", *session.posargs)
+    session.run("pytest", "-m", "not (deepspeed or kernels or gpu)", *session.posargs)
 
 
 @nox.session(default=False)

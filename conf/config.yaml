@@ -14,6 +14,11 @@ model:
   path: ???  # Hub name or folder
   revision: null  # Hub branch, tag or commit
   gradient_checkpointing: auto  # true, false, or selective (recompute all but matrix products); auto: true on a GPU, else selective
+  kernels:  # auto: on a GPU, the first named that is installed and agrees with the model's own forward pass; else torch
+    head: auto  # log-probs and entropy: triton, torch or liger
+    attention: auto  # over packed rows: flash_attn, varlen (torch's own flash attention) or torch
+    layers: auto  # RMSNorm, RoPE and SwiGLU: liger or torch
+    decoding: auto  # the HF generator's attention: triton, which allows CUDA graphs, or torch
   lora:
     rank: 0  # 0 trains every weight; above 0, only a LoRA adapter of this rank
     alpha: 32  # the adapter's output is scaled by alpha / rank

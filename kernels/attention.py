@@ -1,12 +1,21 @@
 """Causal attention over a flat row of tokens, described as segments rather than by a square mask."""
 
+import inspect
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
 LARGE_MASK_ELEMENTS = 1 << 22
+# benchmarks/gpu.py runs on whatever torch a GPU machine has, and older ones take grouped heads unasked.
+_GROUPED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,7 @@ class AttentionOptions:
     scale: float
     window: int | None = None
     softcap: float | None = None
+    backend: str = "torch"
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
@@ -33,6 +43,15 @@ class Segments:
     key_lengths: list[int]
     key_indices: Tensor
     _masks: dict[tuple[int, int, int | None, torch.dtype], Tensor] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor, int, int]:
+        """What a variable-length call takes: where the segments' queries and keys start, and the most of each."""
+        starts = [list(accumulate(lengths, initial=0)) for lengths in (self.query_lengths, self.key_lengths)]
+        queries, keys = (
+            torch.tensor(each, dtype=torch.int32).to(self.key_indices.device, non_blocking=True) for each in starts
+        )
+        return queries, keys, max(self.query_lengths), max(self.key_lengths)
 
     def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
         """An additive mask, shared by all layers and by segments of one shape."""
@@ -54,13 +73,39 @@ def segment_attention(
         return [part.transpose(0, 1)[None] for part in states.split(lengths)]
 
     # One gather, then splits: indexing per segment would make a row-sized gradient for each.
+    key, value = (states.index_select(0, segments.key_indices) for states in (key, value))
+    if options.backend != "torch":
+        return _attend_at_once(query, key, value, segments, options)
     parts = zip(
         by_segment(query, segments.query_lengths),
-        by_segment(key.index_select(0, segments.key_indices), segments.key_lengths),
-        by_segment(value.index_select(0, segments.key_indices), segments.key_lengths),
+        by_segment(key, segments.key_lengths),
+        by_segment(value, segments.key_lengths),
         strict=True,
     )
     return torch.cat([_attend(*part, segments, options).squeeze(0).transpose(0, 1) for part in parts])
+
+
+def _attend_at_once(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+    window = (-1 if options.window is None else options.window - 1, 0)
+    if options.backend == "varlen":
+        if options.softcap is not None:
+            raise NotImplementedError("it has no soft cap, as flash-attn has")
+        attended = varlen_attn(
+            query, key, value, *segments.bounds, scale=options.scale, window_size=window, **_GROUPED_HEADS
+        )
+    else:
+        from flash_attn import flash_attn_varlen_func
+
+        attended = flash_attn_varlen_func(
+            *(query, key, value, *segments.bounds),
+            softmax_scale=options.scale,
+            causal=True,
+            window_size=window,
+            softcap=options.softcap or 0.0,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )
+    assert isinstance(attended, Tensor)
+    return attended
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:

@@ -5,16 +5,20 @@ gradient is written once, so there is no [vocabulary, hidden] accumulator.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from .products import add_product_, compute_dtype, linear_fp32, write_product_
 
 # Logits held at once: a slice should fit a CPU's cache, and be large enough to fill a GPU.
 CPU_SLICE_ELEMENTS = 1 << 20
 GPU_SLICE_ELEMENTS = 1 << 26
+# A GPU's slices are whole tiles, and their rows of the weight are a copy.
+_GPU_TILE, _GPU_WIDEST = 256, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -24,16 +28,18 @@ class LogitTransform:
     scale: float = 1.0
     softcap: float | None = None
 
-    def apply_(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
-        if self.softcap is not None:
-            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
-        return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
+    def tempered(self, temperature: float) -> "LogitTransform":
+        """This, followed by a division by the temperature."""
+        return LogitTransform(self.scale / temperature, None if self.softcap is None else self.softcap / temperature)
 
-    def slope(self, transformed: Tensor, temperature: float) -> Tensor | float:
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.softcap is not None:
+            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slope(self, transformed: Tensor) -> Tensor | float:
         """The derivative of `apply_`, from its result."""
-        if self.softcap is None:
-            return self.scale / temperature
-        return (1 - (transformed * (temperature / self.softcap)).square_()).mul_(self.scale / temperature)
+        return self.scale if self.softcap is None else (1 - (transformed / self.softcap).square_()).mul_(self.scale)
 
 
 IDENTITY = LogitTransform()
@@ -48,54 +54,76 @@ def fused_logprobs(
     temperature: float = 1.0,
     transform: LogitTransform = IDENTITY,
     slice_elements: int | None = None,
+    backend: str = "torch",
 ) -> tuple[Tensor, Tensor]:
     """The fp32 log-prob of each target and the entropy of each distribution, both differentiable.
 
     `hidden` is [tokens, width] and `weight` is [vocabulary, width]. Matrix products run in autocast's type if it is
     on, and everything after them in fp32.
     """
-    device = hidden.device.type
-    if slice_elements is None:
-        slice_elements = CPU_SLICE_ELEMENTS if device == "cpu" else GPU_SLICE_ELEMENTS
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    slicing = _Slicing(max(1, slice_elements // max(1, len(hidden))), temperature, transform)
-    with torch.autocast(device, enabled=False):
-        logprobs, entropy = _FusedLogprobs.apply(hidden.to(dtype), weight, bias, targets, slicing)  # type: ignore[no-untyped-call]
+    device, dtype = hidden.device.type, compute_dtype(weight)
+    slicing = Slicing
+    if backend == "triton" and len(hidden):
+        from .logprobs_triton import TritonSlicing as slicing
+    plan = slicing(_slice_width(hidden, slice_elements), transform.tempered(temperature))
+    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+        logprobs, entropy = _FusedLogprobs.apply(hidden.to(dtype), weight, bias, targets, plan)  # type: ignore[no-untyped-call]
+        if backend == "liger" and len(hidden):
+            from .liger import logprobs as liger_logprobs
+
+            logprobs = liger_logprobs(hidden, weight, bias, targets, plan.transform, dtype)
     return logprobs, entropy
 
 
+def _slice_width(hidden: Tensor, elements: int | None) -> int:
+    tokens = max(1, len(hidden))
+    if elements is not None or hidden.is_cpu:
+        return max(1, (elements or CPU_SLICE_ELEMENTS) // tokens)
+    return min(_GPU_WIDEST, max(1, GPU_SLICE_ELEMENTS // tokens // _GPU_TILE) * _GPU_TILE)
+
+
+class Slice(NamedTuple):
+    span: slice
+    rows: Tensor
+    bias: Tensor | None
+
+
+class Totals(NamedTuple):
+    """[tokens] each: the largest logit z, the sums of exp(z - peak) and of that times (z - peak), the target's z."""
+
+    peak: Tensor
+    mass: Tensor
+    moment: Tensor
+    chosen: Tensor
+
+
+class Pulls(NamedTuple):
+    """[tokens] each: what the forward pass found, and the gradients of its two results."""
+
+    normaliser: Tensor
+    entropy: Tensor
+    logprob_grad: Tensor
+    entropy_grad: Tensor | None
+
+
 @dataclass(frozen=True)
-class _Slicing:
+class Slicing:
+    """The work on each slice's logits, in torch. Another backend overrides `totals` and `logit_gradient`."""
+
     width: int
-    temperature: float
     transform: LogitTransform
 
-    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each slice's vocabulary range, weight rows and final logits."""
+    def slices(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Iterator[Slice]:
         for start in range(0, len(weight), self.width):
             span = slice(start, min(start + self.width, len(weight)))
-            rows = weight[span].to(hidden.dtype)
-            raw = F.linear(hidden, rows, None if bias is None else bias[span].to(hidden.dtype))
-            yield span, rows, self.transform.apply_(raw.float(), self.temperature)
+            yield Slice(span, weight[span].to(dtype), None if bias is None else bias[span])
 
-
-def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
-    """Each target's column in a slice, and whether it really lies there."""
-    offset = targets[:, None] - span.start
-    column = offset.clamp(0, span.stop - span.start - 1)
-    return column, column == offset
-
-
-class _FusedLogprobs(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, slicing: _Slicing
-    ) -> tuple[Tensor, Tensor]:
-        # Running sums of exp(z - peak) and exp(z - peak) * (z - peak), where peak is the largest logit z so far.
+    def totals(self, hidden: Tensor, slices: Iterator[Slice], targets: Tensor) -> Totals:
         mass = hidden.new_zeros((len(hidden), 1), dtype=torch.float32)
         moment, chosen, peak = mass.clone(), mass.clone(), None
-        for span, _, logits in slicing.logits(hidden, weight, bias):
-            column, inside = _locate(targets, span)
+        for part in slices:
+            logits = self.transform.apply_(linear_fp32(hidden, part.rows, part.bias))
+            column, inside = _locate(targets, part.span)
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             top = logits.amax(1, keepdim=True)
             if peak is not None:
@@ -108,31 +136,59 @@ class _FusedLogprobs(torch.autograd.Function):
             mass += shares.sum(1, keepdim=True)
             moment += shares.mul_(logits).sum(1, keepdim=True)
         assert peak is not None
+        return Totals(*(total.squeeze(1) for total in (peak, mass, moment, chosen)))
+
+    def logit_gradient(self, hidden: Tensor, part: Slice, targets: Tensor, pulls: Pulls) -> Tensor:
+        """[tokens, slice], of the logits before their transform."""
+        logits = self.transform.apply_(linear_fp32(hidden, part.rows, part.bias))
+        slope = self.transform.slope(logits)
+        logprobs = logits.sub_(pulls.normaliser[:, None])
+        pull = upstream = pulls.logprob_grad[:, None]
+        if pulls.entropy_grad is not None:
+            pull = upstream + pulls.entropy_grad[:, None] * (logprobs + pulls.entropy[:, None])
+        column, inside = _locate(targets, part.span)
+        return logprobs.exp_().mul_(-pull).scatter_add_(1, column, upstream * inside).mul_(slope)
+
+
+def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+    """Each target's column in a slice, and whether it really lies there."""
+    offset = targets[:, None] - span.start
+    column = offset.clamp(0, span.stop - span.start - 1)
+    return column, column == offset
+
+
+class _FusedLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, slicing: Slicing
+    ) -> tuple[Tensor, Tensor]:
+        peak, mass, moment, chosen = slicing.totals(hidden, slicing.slices(weight, bias, hidden.dtype), targets)
         entropy = mass.log() - moment / mass
         ctx.save_for_backward(hidden, weight, bias, targets, peak + mass.log(), entropy)
         ctx.slicing = slicing
         ctx.set_materialize_grads(False)
-        return (chosen - peak - mass.log()).squeeze(1), entropy.squeeze(1)
+        return chosen - peak - mass.log(), entropy
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if logprob_grad is None and entropy_grad is None:
+            return None, None, None, None, None
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
-        slicing: _Slicing = ctx.slicing
-        upstream = torch.zeros_like(entropy) if logprob_grad is None else logprob_grad[:, None]
+        slicing: Slicing = ctx.slicing
+        pulls = Pulls(
+            normaliser, entropy, torch.zeros_like(entropy) if logprob_grad is None else logprob_grad, entropy_grad
+        )
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for span, rows, logits in slicing.logits(hidden, weight, bias):
-            slope = slicing.transform.slope(logits, slicing.temperature)
-            logprobs = logits.sub_(normaliser)
-            pull = upstream if entropy_grad is None else upstream + entropy_grad[:, None] * (logprobs + entropy)
-            column, inside = _locate(targets, span)
-            grad = logprobs.exp_().mul_(-pull).scatter_add_(1, column, upstream * inside).mul_(slope)
+        for part in slicing.slices(weight, bias, hidden.dtype):
+            grad = slicing.logit_gradient(hidden, part, targets, pulls)
             if bias_grad is not None:
-                bias_grad[span] = grad.sum(0)
+                bias_grad[part.span] = grad.sum(0, dtype=torch.float32)
             grad = grad.to(hidden.dtype)
-            hidden_grad += grad @ rows
+            add_product_(hidden_grad, grad, part.rows)
             if weight_grad is not None:
-                weight_grad[span] = grad.T @ hidden
+                write_product_(weight_grad[part.span], grad.T, hidden)
+            del grad
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None

@@ -2,7 +2,10 @@ import gc
 import os
 
 # Before any Hugging Face library is imported: tests use no network.
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+ON_GPU = os.environ.get("RLHF_TEST_GPU") == "1"
+if not ON_GPU:
+    os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", TRITON_INTERPRET="1")
 
 import pytest
 
@@ -11,10 +14,22 @@ pytest.register_assert_rewrite("support")
 from hypothesis import settings
 
 from support import tiny
+from support.interpreter import prepare_for_liger
 from support.runs import Runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if bool(item.get_closest_marker("gpu")) != ON_GPU:
+        pytest.skip("RLHF_TEST_GPU=1 runs the tests marked gpu, and no others")
+    if item.get_closest_marker("kernels"):
+        prepare_for_liger()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 def pytest_collection_finish():

@@ -117,7 +117,8 @@ class PackedBatch:
 
     def per_token(self, name: str) -> Tensor:
         """An annotation, aligned with `targets`."""
-        return torch.cat([branch.per_token[name] for branch in branches_of(self.groups)]).to(self.targets.device)
+        joined = torch.cat([branch.per_token[name] for branch in branches_of(self.groups)])
+        return joined.to(self.targets.device, non_blocking=joined.is_cpu)
 
 
 class TokenScores(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 
 from rlhf.errors import UserError
 from rlhf.generators.hf import HFGeneratorSettings
+from rlhf.generators.wave import Wave
 from rlhf.models.packing import pack
 from rlhf.types import Branch, Group, Request
 from support import tiny
@@ -119,3 +120,16 @@ def test_broken_weights_are_an_error_rather_than_samples():
     torch.nn.init.constant_(model.network.model.norm.weight, torch.nan)
     with pytest.raises(UserError, match="not finite"):
         generate(model, requests())
+
+
+@pytest.mark.parametrize("family", ["mistral with a window", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize("keeps_ended_rows", [False, True])
+def test_looking_at_the_tokens_only_now_and_then_changes_no_completion(family, keeps_ended_rows, monkeypatch):
+    """As on a GPU, where a graph also runs on with rows that have ended."""
+    model, reported = tiny.language_model(family), []
+    expected = ids_of(generate(model, requests(), stop=["a"]))
+    monkeypatch.setattr(Wave, "stride", 6)
+    if keeps_ended_rows:
+        monkeypatch.setattr(Wave, "is_worth_narrowing", lambda wave, live: 2 * live <= len(wave))
+    assert ids_of(generate(model, requests(), stop=["a"], advance=reported.append)) == expected
+    assert sum(reported) == 4 * 4 * 20

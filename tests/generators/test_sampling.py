@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from rlhf.generators.sampling import SamplingSettings, sample
+from rlhf.generators.base import SamplingSettings
+from rlhf.generators.sampling import sample
 
 
 def settings(**changes):

@@ -1,11 +1,13 @@
 """Tiny random models of real families, and a tokenizer for them."""
 
 import string
+from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from rlhf.kernels.backends import Kernels
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.probe import choose_paths
 
@@ -78,9 +80,9 @@ def network(family, seed=0, **changes):
     return built
 
 
-def language_model(family, **changes):
+def language_model(family, kernels=None, **changes):
     built = network(family, **changes)
-    return LanguageModel(built, choose_paths(built))
+    return LanguageModel(built, replace(choose_paths(built), kernels=kernels or Kernels()))
 
 
 def tokenizer(template=TEMPLATE):

@@ -70,6 +70,7 @@ class ReferenceSettings(Settings):
             path=path,
             revision=policy.settings.revision if self._is_start else self.revision,
             gradient_checkpointing=False,
+            kernels=policy.settings.kernels,
             lora=policy.settings.lora.model_copy(update={"rank": 0, "quantize": False}),
         )
         reference = Pretrained(settings, key)

@@ -1,6 +1,5 @@
 """Generates with the policy's own transformers model, in the trainer's process."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -8,11 +7,10 @@ import torch
 from pydantic import PositiveInt
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
 from rlhf.generators.prepacked import prepacked_weights
-from rlhf.generators.sampling import sample
+from rlhf.generators.wave import Wave, decode
 from rlhf.models.language_model import LanguageModel
 from rlhf.protocols import Advance, Learner
 from rlhf.types import Completion, Request, StopReason
@@ -57,7 +55,7 @@ class HFGenerator:
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], advance: Advance) -> list[list[Completion]]:
         completions: list[list[Completion]] = [[] for _ in requests]
-        with self._model.autocast(keep_casts=True), prepacked_weights(self._model):
+        with self._model.autocast(), prepacked_weights(self._model):
             for wave in self._waves(requests):
                 rows = iter(self._decode([piece for _, piece in wave], advance))
                 for index, piece in wave:
@@ -90,32 +88,8 @@ class HFGenerator:
             decoder = SharedPromptDecoder(self._model, requests, limit)
         else:
             decoder = StockDecoder(self._model, *requests)
-        logits = decoder.prefill()
-        seeds = torch.tensor([seed for request in requests for seed in request.seeds], device=logits.device)
-        drafts: list[tuple[list[int], list[float]]] = [([], []) for _ in seeds]
-        finished: dict[int, Completion] = {}
-        active = list(range(len(seeds)))
-        for position in range(limit):
-            tokens, logprobs = sample(logits, seeds, position, self._settings)
-            for row, token, logprob in zip(active, tokens.tolist(), logprobs.tolist(), strict=True):
-                if not math.isfinite(logprob):
-                    raise UserError(
-                        "The model's logits are not finite. Check its weights, or start anew at a lower optimizer.lr."
-                    )
-                drafts[row][0].append(token)
-                drafts[row][1].append(logprob)
-                if reason := self._stop_reason(drafts[row][0]):
-                    finished[row] = Completion(*drafts[row], reason)
-            staying = _close_gaps([row not in finished for row in active])
-            advance(len(staying) + (len(active) - len(staying)) * (limit - position))
-            if not staying:
-                break
-            if len(staying) < len(active):
-                rows = seeds.new_tensor(staying)
-                decoder.keep(rows)
-                active, seeds, tokens = [active[place] for place in staying], seeds[rows], tokens[rows]
-            logits = decoder.step(tokens)
-        return [finished[row] for row in range(len(drafts))]
+        seeds = [seed for request in requests for seed in request.seeds]
+        return decode(Wave(decoder, seeds, self._settings), limit, self._stop_reason, advance)
 
     def _stop_reason(self, token_ids: list[int]) -> StopReason | None:
         if token_ids[-1] in self._eos_token_ids:
@@ -124,11 +98,4 @@ class HFGenerator:
             tail = self._tokenizer.decode(token_ids[-self._stop_tail :], clean_up_tokenization_spaces=False)
             if any(text in tail for text in self._settings.stop):
                 return "stop"
-        return "length" if len(token_ids) == self._settings.max_new_tokens else None
-
-
-def _close_gaps(alive: list[bool]) -> list[int]:
-    """The places of the live rows. The last ones move into the gaps, so the cache copies only those."""
-    count = sum(alive)
-    spares = (place for place in range(count, len(alive)) if alive[place])
-    return [place if alive[place] else next(spares) for place in range(count)]
+        return None

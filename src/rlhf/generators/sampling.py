@@ -6,33 +6,25 @@ about 2 * sqrt(vocabulary) random numbers.
 """
 
 import math
-from typing import Annotated
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from torch import Tensor
 
-from rlhf.settings import Settings
+
+class Sampling(Protocol):
+    @property
+    def temperature(self) -> float: ...
+
+    @property
+    def top_p(self) -> float: ...
+
+    @property
+    def top_k(self) -> int | None: ...
 
 
-class SamplingSettings(Settings):
-    """What decides a completion, whichever backend makes it."""
-
-    max_new_tokens: PositiveInt
-    temperature: PositiveFloat
-    top_p: float = Field(gt=0, le=1)
-    top_k: NonNegativeInt | None
-    stop: list[Annotated[str, Field(min_length=1)]]
-    eos_token_ids: list[NonNegativeInt] | None
-
-    @field_validator("stop", "eos_token_ids", mode="before")
-    @classmethod
-    def _one_or_many(cls, given: object) -> object:
-        return [given] if isinstance(given, str | int) else given
-
-
-def sample(logits: Tensor, seeds: Tensor, position: int, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, seeds: Tensor, position: int | Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
     """A token a row, and its tempered log-prob over the whole vocabulary, whatever top-k and top-p cut."""
     logprobs = (logits / settings.temperature).log_softmax(-1)
     weights = _truncate(logprobs.exp(), settings.top_k, settings.top_p)
@@ -54,7 +46,7 @@ def _truncate(probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
     return torch.zeros_like(probs).scatter_(1, order, ranked)
 
 
-def _exponential_noise(seeds: Tensor, first: int, count: int) -> Tensor:
+def _exponential_noise(seeds: Tensor, first: int | Tensor, count: int) -> Tensor:
     """Part of each seed's SplitMix64 stream, which can be entered anywhere and is the same on every device."""
 
     def signed(constant: int) -> int:
@@ -63,7 +55,7 @@ def _exponential_noise(seeds: Tensor, first: int, count: int) -> Tensor:
     def shifted(bits: Tensor, by: int) -> Tensor:
         return (bits >> by) & ((1 << (64 - by)) - 1)
 
-    steps = torch.arange(first + 1, first + count + 1, device=seeds.device)
+    steps = torch.arange(1, count + 1, device=seeds.device) + first
     bits = seeds[:, None] + steps * signed(0x9E3779B97F4A7C15)
     bits = (bits ^ shifted(bits, 30)) * signed(0xBF58476D1CE4E5B9)
     bits = (bits ^ shifted(bits, 27)) * signed(0x94D049BB133111EB)

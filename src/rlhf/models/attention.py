@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from rlhf.kernels.attention import AttentionOptions
+from rlhf.kernels.backends import REFERENCE
+from rlhf.kernels.products import compute_dtype
 
 IMPLEMENTATION = "rlhf_segments"
 
@@ -33,6 +34,7 @@ def _attention(
     attention_mask: Tensor | None,
     *,
     attend: Attend | None = None,
+    attention_backend: str = REFERENCE,
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
@@ -47,10 +49,9 @@ def _attention(
     if unknown := sorted(name for name, given in others.items() if given is not None and name not in _IRRELEVANT):
         raise UnsupportedAttention(f"its attention takes {', '.join(unknown)}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = AttentionOptions(scale, sliding_window or _configured_window(module), softcap)
+    options = AttentionOptions(scale, sliding_window or _configured_window(module), softcap, attention_backend)
     # Under autocast, rotary embeddings and norms leave queries and keys in fp32.
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    dtype = compute_dtype(value)
     query, key, value = (states.transpose(1, 2).flatten(0, 1).to(dtype) for states in (query, key, value))
     return attend(query, key, value, options)[None], None
 

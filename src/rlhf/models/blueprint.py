@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
 from rlhf.models.attention import IMPLEMENTATION
+from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import LanguageModel, Paths
 from rlhf.models.lora import compute_quantized_in
 from rlhf.models.pretrained import Pretrained
@@ -83,6 +84,7 @@ class LanguageBlueprint:
 
     def _probed(self, device: torch.device, destination: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
         settings = self.pretrained.settings
+        candidates = kernel_candidates(settings.kernels.model_dump(), destination, compute_dtype)
         network = self.pretrained.network(quantized_on=device if settings.lora.quantize else None)
         torch.nn.Module.to(network, device)
         if settings.lora.quantize:
@@ -90,19 +92,22 @@ class LanguageBlueprint:
         paths = choose_paths(network)
         if self.context_parallel > 1 and not paths.packed_attention:
             raise UserError(f"strategy.context_parallel needs packed attention, which {settings.path} can't use.")
+        kernels = choose_kernels(network, paths, candidates, destination, compute_dtype)
         model = LanguageModel(self._adapted(network), paths, compute_dtype)
         if settings.lora.quantize:
             compute_quantized_in(model, compute_dtype)
         log.info(
-            "Loaded %s for %s: %s attention, %s head, %s compute.",
+            "Loaded %s for %s: %s attention, %s head, %s compute. Kernels: %s.",
             settings.path,
             destination,
             "packed" if paths.packed_attention else "plain",
             "plain" if paths.fused_head is None else "fused",
             str(compute_dtype).removeprefix("torch."),
+            kernels,
         )
         wanted = settings.gradient_checkpointing
         if wanted == "auto":
             wanted = "selective" if destination.type == "cpu" else True
+        # Only now are the kernels set: this probe may run on the host, where they can't.
         choose_recomputation(model, wanted)
-        return model
+        return LanguageModel(network, replace(paths, kernels=kernels), compute_dtype).recomputing(model.recomputation)

@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlhf.kernels.backends import REFERENCE, Kernels
 from rlhf.kernels.logprobs import LogitTransform, fused_logprobs
+from rlhf.models.adapted import adapted_layers, scale_adapter
 from rlhf.models.attention import Attend
-from rlhf.models.lora import adapted_layers, scale_adapter
+from rlhf.models.layer_kernels import set_layer_kernels
 from rlhf.models.recompute import Recomputation, recompute
 from rlhf.protocols import Model
 from rlhf.types import PackedBatch, TokenScores
@@ -25,6 +27,7 @@ class Paths:
 
     packed_attention: bool
     fused_head: LogitTransform | None
+    kernels: Kernels = field(default_factory=Kernels)
 
 
 class LanguageModel(Model):
@@ -39,6 +42,7 @@ class LanguageModel(Model):
         self.paths = paths
         self.compute_dtype = compute_dtype
         self._selects_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
+        set_layer_kernels(network, paths.kernels.layers)
         self.eval()
 
     def layers(self) -> list[nn.Module]:
@@ -65,15 +69,16 @@ class LanguageModel(Model):
         finally:
             scale_adapter(self, 1)
 
-    def autocast(self, keep_casts: bool = False) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[Any]:
         """Casts that are kept cost a second copy of the weights, and make a recomputed layer differ from itself."""
-        enabled = self.compute_dtype != torch.float32
-        return torch.autocast(self.network.device.type, self.compute_dtype, enabled, cache_enabled=keep_casts)
+        if self.compute_dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.network.device.type, self.compute_dtype, cache_enabled=False)
 
     def forward(self, batch: PackedBatch, temperature: float) -> TokenScores:
         with self.autocast():
             if self.paths.packed_attention:
-                inputs = packed_inputs(batch.input_ids, batch.position_ids, batch.attend)
+                inputs = packed_inputs(batch.input_ids, batch.position_ids, batch.attend, self.paths.kernels.attention)
                 states = self.states(batch.predictors, **inputs)[0]
             else:
                 states = self.states_one_by_one(batch)
@@ -83,7 +88,12 @@ class LanguageModel(Model):
     def _score(self, states: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         if (transform := self.paths.fused_head) is not None:
             head = self.network.get_output_embeddings()
-            return fused_logprobs(states, head.weight, head.bias, targets, temperature=temperature, transform=transform)
+            return fused_logprobs(
+                *(states, head.weight, head.bias, targets),
+                temperature=temperature,
+                transform=transform,
+                backend=self.paths.kernels.head,
+            )
         logprobs = (states.float() / temperature).log_softmax(-1)
         entropy = -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
         return logprobs.gather(1, targets[:, None]).squeeze(1), entropy
@@ -122,5 +132,6 @@ class LanguageModel(Model):
         return self.paths.fused_head.apply_(self.network.get_output_embeddings()(states).float())
 
 
-def packed_inputs(input_ids: Tensor, position_ids: Tensor, attend: Attend) -> dict[str, Any]:
-    return {"input_ids": input_ids[None], "position_ids": position_ids[None], "use_cache": False, "attend": attend}
+def packed_inputs(input_ids: Tensor, position_ids: Tensor, attend: Attend, backend: str = REFERENCE) -> dict[str, Any]:
+    row = {"input_ids": input_ids[None], "position_ids": position_ids[None]}
+    return row | {"use_cache": False, "attend": attend, "attention_backend": backend}

@@ -1,6 +1,5 @@
 """Low-rank adapters through peft, and 4-bit weights under them through bitsandbytes. Both load only when used."""
 
-import sys
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -10,6 +9,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError, did_you_mean, require
+from rlhf.models.adapted import adapted_layers
 from rlhf.settings import Settings
 
 if TYPE_CHECKING:
@@ -45,7 +45,12 @@ class LoraSettings(Settings):
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return PeftModel(network, config)
+            adapted = PeftModel(network, config)
+        for layer in adapted_layers(network):
+            layer.cast_input_dtype_enabled = (
+                False  # it would make an fp32 copy of each input, for autocast to cast back
+            )
+        return adapted
 
     def _targets(self, network: PreTrainedModel) -> list[str]:
         """Never the head: it may be tied to the embeddings, and the fused head reads its weight directly."""
@@ -62,17 +67,6 @@ class LoraSettings(Settings):
                     f"{did_you_mean(target, endings)} There are {', '.join(endings)}."
                 )
         return [name for name in linears if any(f".{name}".endswith(f".{t}") for t in self.target_modules or endings)]
-
-
-def adapted_layers(model: nn.Module) -> list[Any]:
-    peft_lora = sys.modules.get("peft.tuners.lora")
-    return [module for module in model.modules() if peft_lora and isinstance(module, peft_lora.LoraLayer)]
-
-
-def scale_adapter(model: nn.Module, factor: float) -> None:
-    """peft's own switch also flips `requires_grad`, which sharded weights must keep."""
-    for layer in adapted_layers(model):
-        layer.set_scale("default", factor)
 
 
 def merged(network: PreTrainedModel, adapter: str, revision: str | None) -> PreTrainedModel:

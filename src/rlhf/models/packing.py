@@ -81,7 +81,7 @@ def pack(groups: Sequence[Group], device: torch.device) -> PackedBatch:
             targets.extend(branch.token_ids)
 
     def tensor(values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.long, device=device)
+        return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
     segments = Segments(query_lengths, key_lengths, tensor(key_indices))
     return PackedBatch(

@@ -9,6 +9,8 @@ from rlhf.models.packing import micro_batches, pack, row_length
 from rlhf.protocols import Advance, Ranks
 from rlhf.types import Group, PackedBatch, branches_of
 
+GPU_PASS_TOKENS = 16384
+
 
 def balanced(costs: Sequence[int], count: int) -> list[list[int]]:
     """Indices in `count` bins of like total cost: the dearest item goes first, each to the emptiest bin."""

@@ -28,10 +28,18 @@ from rlhf.settings import Settings
 LORA_START = "lora.json"
 
 
+class KernelSettings(Settings):
+    head: Literal["auto", "torch", "triton", "liger"]
+    attention: Literal["auto", "torch", "varlen", "flash_attn"]
+    layers: Literal["auto", "torch", "liger"]
+    decoding: Literal["auto", "torch", "triton"]
+
+
 class ModelSettings(Settings):
     path: str = Field(min_length=1)
     revision: str | None
     gradient_checkpointing: bool | Literal["auto", "selective"]
+    kernels: KernelSettings
     lora: LoraSettings
 
 

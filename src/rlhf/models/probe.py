@@ -3,10 +3,9 @@
 There is no list of model names: a family that nobody has tried is either shown to agree or gets the plain path.
 """
 
-import copy
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,13 +19,12 @@ from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
 from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
 from rlhf.models.packing import pack
 from rlhf.models.recompute import EditedInPlace, Recomputation
+from rlhf.models.twins import with_short_windows
 from rlhf.types import Branch, Group
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4  # of the norm of what is compared, in fp32
-_SHRUNKEN_SPAN = 5  # shorter than the probe's prompts and branches
-_SPAN_WORDS = ("window", "attention_chunk", "floor_scale")  # settings that count tokens
 
 
 class _Differs(Exception):
@@ -57,7 +55,7 @@ def choose_recomputation(model: LanguageModel, wanted: Recomputation) -> None:
     elif model.recomputing(wanted).recomputation == "selective":
         try:
             with torch.enable_grad():
-                model(pack(_probe_groups(model.network)[:1], model.network.device), 1.0)
+                model(pack(probe_groups(model.network)[:1], model.network.device), 1.0)
         except EditedInPlace as reason:
             log.warning("Recomputing whole layers, since this model can't be selective: %s.", first_line(reason))
             model.recomputing(True)
@@ -68,10 +66,12 @@ def _expect_close(found: Tensor, expected: Tensor, complaint: str) -> None:
         raise _Differs(complaint)
 
 
-def _probe_groups(network: PreTrainedModel) -> list[Group]:
+def probe_groups(
+    network: PreTrainedModel, shapes: Sequence[tuple[int, Sequence[int]]] = ((7, [3]), (9, [4, 8]))
+) -> list[Group]:
+    """Random tokens. A shape is the lengths of a prompt and of its branches."""
     draw = random.Random(0)
     vocabulary = range(len(network.get_input_embeddings().weight))  # type: ignore[arg-type]
-    shapes = [(7, [3]), (9, [4, 8])]
     return [
         Group(draw.choices(vocabulary, k=n), [Branch(draw.choices(vocabulary, k=m)) for m in ms]) for n, ms in shapes
     ]
@@ -84,7 +84,7 @@ def _measure_head(network: PreTrainedModel) -> LogitTransform:
     if type(head) is not nn.Linear:
         raise _Differs("it isn't a plain linear layer")
     inputs = {
-        "input_ids": torch.tensor([_probe_groups(network)[0].prompt_ids], device=network.device),
+        "input_ids": torch.tensor([probe_groups(network)[0].prompt_ids], device=network.device),
         "use_cache": False,
     }
 
@@ -109,8 +109,8 @@ def _check_attention(network: PreTrainedModel, transform: LogitTransform | None)
         raise _Differs("its position embedding depends on the sequence's length")
     if not network._can_set_attn_implementation():
         raise _Differs("its attention can't be replaced")
-    network = _with_short_windows(network)
-    groups = _probe_groups(network)
+    network = with_short_windows(network)
+    groups = probe_groups(network)
     batch = pack(groups, network.device)
     model = LanguageModel(network, Paths(packed_attention=True, fused_head=transform))
     with torch.no_grad():
@@ -131,32 +131,6 @@ def _rope_depends_on_length(parameters: Any) -> bool:
         return False
     kind = parameters.get("rope_type", "")
     return "dynamic" in kind or kind == "longrope" or any(map(_rope_depends_on_length, parameters.values()))
-
-
-def _with_short_windows(network: PreTrainedModel) -> PreTrainedModel:
-    """A twin that shares the weights, but whose windows are short enough for the probe to cross."""
-    config = copy.deepcopy(network.config)
-    text = config.get_text_config()
-    spans = [
-        name
-        for name, value in vars(text).items()
-        if any(word in name for word in _SPAN_WORDS) and "layers" not in name and "pattern" not in name
-        if type(value) is int and value > _SHRUNKEN_SPAN
-    ]
-    if not spans:
-        return network
-    for name in spans:
-        setattr(text, name, _SHRUNKEN_SPAN)
-    with torch.device("meta"):
-        twin = type(network)(config)
-    for name, tensor in [
-        *network.named_parameters(remove_duplicate=False),
-        *network.named_buffers(remove_duplicate=False),
-    ]:
-        owner, _, attribute = name.rpartition(".")
-        setattr(twin.get_submodule(owner), attribute, tensor)
-    twin.eval()
-    return twin
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from torch import Tensor
 from rlhf.protocols import Blueprint, Ranks
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.strategies.placed import TorchLearner
+from rlhf.strategies.placed import TorchLearner, lower_frozen
 
 
 class DDPSettings(DistributedSettings):
@@ -18,7 +18,7 @@ class DDPSettings(DistributedSettings):
 
 class DDPStrategy(DistributedStrategy):
     def train(self, blueprint: Blueprint) -> "DDPLearner":
-        return DDPLearner(self.place(self.load_whole(blueprint)), self.optimizer)
+        return DDPLearner(self.place(lower_frozen(self.load_whole(blueprint), self.compute_dtype)), self.optimizer)
 
 
 class DDPLearner(TorchLearner):

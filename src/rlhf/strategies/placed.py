@@ -35,6 +35,15 @@ class Placed:
             return run_split(lambda part: self.forward(part, temperature), batch, self.sequence_group)
 
 
+def lower_frozen(model: Model, dtype: torch.dtype) -> Model:
+    """Stores frozen linear layers in the type that autocast would cast them to in every pass."""
+    looked_up = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    for module in model.modules():
+        if type(module) is nn.Linear and not module.weight.requires_grad and module.weight not in looked_up:
+            module.to(dtype)
+    return model
+
+
 class BaseLearner:
     def __init__(self, placed: Placed) -> None:
         self._placed = placed
@@ -77,8 +86,7 @@ class TorchLearner(BaseLearner):
         norm = float(self._finish_gradient(gradients))
         if math.isfinite(norm):
             if self._max_grad_norm is not None and norm > self._max_grad_norm:
-                for gradient in gradients:
-                    gradient.mul_(self._max_grad_norm / (norm + 1e-6))
+                torch._foreach_mul_(gradients, self._max_grad_norm / (norm + 1e-6))
             for group in self._optimizer.param_groups:
                 group["lr"] = lr
             self._optimizer.step()

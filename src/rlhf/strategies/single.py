@@ -8,7 +8,7 @@ from rlhf.errors import UserError
 from rlhf.protocols import Blueprint, Ranks
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.strategies.placed import Placed, TorchLearner
+from rlhf.strategies.placed import Placed, TorchLearner, lower_frozen
 
 
 class SingleSettings(StrategySettings):
@@ -33,9 +33,9 @@ class SingleStrategy:
     optimizer: OptimizerSettings
 
     def train(self, blueprint: Blueprint) -> TorchLearner:
-        model = blueprint.load(self.device, self.compute_dtype)
+        model = lower_frozen(blueprint.load(self.device, self.compute_dtype), self.compute_dtype)
         return TorchLearner(Placed(model, model, self.device), self.optimizer)
 
     def freeze(self, blueprint: Blueprint) -> Placed:
-        model = blueprint.load(self.device, self.compute_dtype).requires_grad_(False)
+        model = lower_frozen(blueprint.load(self.device, self.compute_dtype).requires_grad_(False), self.compute_dtype)
         return Placed(model, model, self.device)

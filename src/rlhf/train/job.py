@@ -16,8 +16,7 @@ from rlhf.cluster.local import LocalSettings
 from rlhf.cluster.ranks import OneRank
 from rlhf.data.settings import DataSettings
 from rlhf.errors import UserError
-from rlhf.generators.base import GeneratorSettings
-from rlhf.generators.sampling import SamplingSettings
+from rlhf.generators.base import GeneratorSettings, SamplingSettings
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.protocols import Ranks

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from rlhf.models.passes import Passes
+from rlhf.models.passes import GPU_PASS_TOKENS, Passes
 from rlhf.protocols import Ranks
 from rlhf.settings import Settings
 
@@ -22,4 +22,4 @@ class TrainSettings(Settings):
             return Passes(ranks, context_parallel, self.micro_batch_tokens)
         if ranks.device.type == "cpu":
             return Passes(ranks, context_parallel, 1536 * context_parallel, fill_tokens=768 * context_parallel)
-        return Passes(ranks, context_parallel, 8192 * context_parallel)
+        return Passes(ranks, context_parallel, GPU_PASS_TOKENS * context_parallel)

@@ -1,0 +1,45 @@
+"""The implementations of each kernel, and what each needs. `torch` is the reference, and runs anywhere."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import torch
+
+REFERENCE = "torch"
+
+# Best first. Liger's head is slower than the reference, since entropy costs it a pass of its own.
+PREFERRED = {"head": ["triton"], "attention": ["flash_attn", "varlen"], "layers": ["liger"], "decoding": ["triton"]}
+
+_PACKAGES = {
+    "triton": ("triton", "In the checkout: pip install -c constraints.txt -e '.[triton]'"),
+    "liger": ("liger_kernel", "In the checkout: pip install -c constraints.txt -e '.[liger]'"),
+    "flash_attn": ("flash_attn", "Build it with: pip install flash-attn --no-build-isolation"),
+}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The backend of each part of a model."""
+
+    head: str = REFERENCE
+    attention: str = REFERENCE
+    layers: str = REFERENCE
+    decoding: str = REFERENCE
+
+    def __str__(self) -> str:
+        return " ".join(f"{part}={backend}" for part, backend in vars(self).items())
+
+
+def obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a backend can't run here, as the end of a sentence that starts with its name."""
+    if backend == REFERENCE:
+        return None
+    if backend in _PACKAGES and importlib.util.find_spec(_PACKAGES[backend][0]) is None:
+        return "needs {}. {}".format(*_PACKAGES[backend])
+    is_flash = backend in PREFERRED["attention"]
+    if device.type != "cuda":
+        return None if os.environ.get("TRITON_INTERPRET") == "1" and not is_flash else "needs a GPU. Choose auto."
+    if is_flash and dtype == torch.float32:
+        return "has no fp32 kernel. Choose auto, or strategy.precision=bf16."
+    return None

@@ -1,0 +1,163 @@
+"""Chooses each kernel's backend by trying it on the device that will run it, against the model's own forward pass."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlhf.errors import UserError, first_line
+from rlhf.kernels.attention import AttentionOptions
+from rlhf.kernels.backends import PREFERRED, REFERENCE, Kernels, obstacle
+from rlhf.kernels.decoding import LayerCache, RowLayout, Written, shared_prompt_attention
+from rlhf.models.attention import IMPLEMENTATION
+from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
+from rlhf.models.layer_kernels import has_layer_kernels
+from rlhf.models.packing import pack
+from rlhf.models.probe import probe_groups
+from rlhf.models.twins import first_layers, with_short_windows
+
+log = logging.getLogger(__name__)
+
+# A kernel may be off by a few times what rounding does to the model's own pass, plus this share of the result.
+_ROUNDING_MARGIN = 3
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
+_TEMPERATURE = 0.7
+_SHAPES = [(37, [3]), (70, [20, 131])]  # longer than a kernel's tile
+
+
+@dataclass(frozen=True)
+class Candidates:
+    backends: list[str]
+    is_named: bool
+
+
+def kernel_candidates(wanted: Mapping[str, str], device: torch.device, dtype: torch.dtype) -> dict[str, Candidates]:
+    """What to try for each part. A backend that is asked for by name and can't run here is refused."""
+    candidates = {}
+    for part, backend in wanted.items():
+        if backend == "auto":
+            present = [each for each in PREFERRED[part] if device.type == "cuda" and not obstacle(each, device, dtype)]
+            candidates[part] = Candidates(present, is_named=False)
+        elif problem := obstacle(backend, device, dtype):
+            raise UserError(f"model.kernels.{part}={backend} {problem}")
+        elif backend != REFERENCE:
+            candidates[part] = Candidates([backend], is_named=True)
+    return candidates
+
+
+def choose_kernels(
+    network: PreTrainedModel,
+    paths: Paths,
+    candidates: Mapping[str, Candidates],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Kernels:
+    """`network` is in fp32, on any device, and stays as it is."""
+    trial, chosen = _Trial(network, paths, device, dtype), Kernels()
+    is_used = {"head": paths.fused_head is not None, "layers": has_layer_kernels(network)}
+    for part, each in candidates.items():
+        for backend in each.backends:
+            kernels = replace(chosen, **{part: backend})
+            is_needed = is_used.get(part, paths.packed_attention)
+            complaint = trial.complaint(part, kernels) if is_needed else "the model has no part that it could run"
+            if complaint is None:
+                chosen = kernels
+                break
+            if each.is_named:
+                raise UserError(f"model.kernels.{part}={backend} can't be used: {complaint}. Choose auto.")
+            if is_needed:
+                log.warning("Not using model.kernels.%s=%s: %s.", part, backend, complaint)
+    return chosen
+
+
+class _Trial:
+    def __init__(self, network: PreTrainedModel, paths: Paths, device: torch.device, dtype: torch.dtype) -> None:
+        self._network, self._paths, self._device, self._dtype = network, paths, device, dtype
+        half = (getattr(network.config.get_text_config(), "max_position_embeddings", None) or 1024) // 2
+        shapes = [(min(prompt, half), [min(branch, half) for branch in branches]) for prompt, branches in _SHAPES]
+        self._groups = probe_groups(network, shapes)
+
+    def complaint(self, part: str, kernels: Kernels) -> str | None:
+        # A kernel that doesn't compile or launch here is as useless as one that is wrong.
+        try:
+            if part == "decoding":
+                return self._decoding_complaint(kernels.decoding)
+            expected, allowed = self._standard
+            for name, found in self._results(replace(self._paths, kernels=kernels), self._dtype).items():
+                if not (error := _distance(found, expected[name])) <= allowed[name]:
+                    return f"{name} differ from the model's own by {error:.2g}, where {allowed[name]:.2g} is allowed"
+        except Exception as reason:
+            return first_line(reason).rstrip(".")
+        return None
+
+    @cached_property
+    def _twin(self) -> PreTrainedModel:
+        is_packed = self._paths.packed_attention
+        return first_layers(with_short_windows(self._network) if is_packed else self._network, self._device)
+
+    def _model(self, paths: Paths, dtype: torch.dtype) -> LanguageModel:
+        if self._paths.packed_attention:
+            self._twin.set_attn_implementation(IMPLEMENTATION if paths.packed_attention else "eager")
+        return LanguageModel(self._twin, paths, dtype)
+
+    @cached_property
+    def _standard(self) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """The results of the model's own pass in fp32, and how far from each a kernel may be."""
+        plain = Paths(packed_attention=False, fused_head=None)
+        exact, rounded = (self._results(plain, dtype) for dtype in (torch.float32, self._dtype))
+        margins = {name: _ROUNDING_MARGIN * _distance(rounded[name], exact[name]) for name in exact}
+        return exact, {name: margin + _TOLERANCE[self._dtype] for name, margin in margins.items()}
+
+    @torch.enable_grad()
+    def _results(self, paths: Paths, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The gradient of the embeddings has passed through every kernel's backward pass."""
+        model = self._model(paths, dtype)
+        ends: list[Any] = [
+            end.weight for end in (self._twin.get_input_embeddings(), self._twin.get_output_embeddings())
+        ]
+        vectors = [weight for weight in model.parameters() if weight.ndim == 1]
+        weights = [weight.requires_grad_() for weight in (*ends, *vectors)]
+        logprobs, entropy = model(pack(self._groups, self._device), _TEMPERATURE)
+        pulls = torch.arange(len(logprobs), device=self._device)
+        loss = (logprobs * pulls.cos() + entropy * pulls.sin()).sum()
+        embeddings, head, *rest = torch.autograd.grad(loss, weights, materialize_grads=True)
+        results = {"log-probs": logprobs.detach(), "entropies": entropy.detach()}
+        results |= {"the embeddings' gradients": embeddings, "the head's gradients": head}
+        return results | ({"the norms' and biases' gradients": torch.cat(rest)} if rest else {})
+
+    @torch.no_grad()
+    def _decoding_complaint(self, backend: str) -> str | None:
+        """In each layer, the last token of a packed row is attended to again, as if it had just been drawn."""
+        batch, errors = pack(self._groups, self._device), []
+        lengths = [len(group.prompt_ids) for group in self._groups]
+        keys = batch.segments.key_indices[-batch.segments.key_lengths[-1] :]
+        prompts, own = [torch.arange(lengths[0], device=self._device), keys[: lengths[-1]]], keys[lengths[-1] :]
+        written = Written(len(own) - 1, own.new_tensor(len(own) - 1))
+        layout = RowLayout.of(lengths, [0, 1], self._device)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            cache = LayerCache([(key[places], value[places]) for places in prompts], rows=1, capacity=len(own))
+            for cached, states in zip(cache.own, (key, value), strict=True):
+                cached[0, :, :-1] = states[own[:-1]].transpose(0, 1)
+            found = shared_prompt_attention(
+                query[-1:], key[-1:], value[-1:], cache, layout, written, replace(options, backend=backend)
+            )
+            with torch.autocast(self._device.type, enabled=False):
+                exact = batch.attend(query.float(), key.float(), value.float(), options)
+            errors.append(_distance(found, exact[-1:]))
+            return exact.to(value.dtype)
+
+        model = self._model(self._paths, self._dtype)
+        with model.autocast():
+            model.states(batch.predictors[:1], **packed_inputs(batch.input_ids, batch.position_ids, attend))
+        wrong = [error for error in errors if not error <= _TOLERANCE[self._dtype]]
+        return f"it differs from attention over the whole sequence by {wrong[0]:.2g}" if wrong else None
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm().clamp(min=torch.finfo(torch.float32).tiny))

@@ -1,0 +1,64 @@
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from rlhf.generators.decoders import SharedPromptDecoder
+from rlhf.generators.replay import refusing_to_wait
+from rlhf.generators.wave import Wave, decode
+from rlhf.kernels.backends import Kernels
+from rlhf.types import Request
+from support import oracle, tiny
+
+pytestmark = pytest.mark.gpu
+
+LIMIT = 100
+
+
+def wave_of(model, requests, top_p=1.0):
+    seeds = [seed for request in requests for seed in request.seeds]
+    sampling = SimpleNamespace(temperature=0.7, top_p=top_p, top_k=None)
+    return Wave(SharedPromptDecoder(model, requests, LIMIT), seeds, sampling)
+
+
+def requests():
+    draw = random.Random(0)
+    return [Request(draw.choices(range(5, 60), k=n), [draw.getrandbits(63) for _ in range(32)]) for n in (30, 1, 140)]
+
+
+@pytest.mark.parametrize("family", tiny.PACKED)
+@torch.no_grad()
+def test_replayed_steps_give_the_oracles_logprobs_and_the_cpus_tokens(family):
+    def completions(model):
+        wave = wave_of(model, requests())
+        return decode(wave, LIMIT, lambda ids: "eos" if ids[-1] in range(60, 64) else None, lambda _: None), len(wave)
+
+    found, rows_left = completions(tiny.language_model(family, Kernels(decoding="triton")).cuda())
+    assert rows_left < 48
+    assert [c.token_ids for c in found] == [c.token_ids for c in completions(tiny.language_model(family))[0]]
+    plain, prompts = tiny.network(family), [request.prompt_ids for request in requests() for _ in request.seeds]
+    for prompt, completion in zip(prompts, found, strict=True):
+        expected = oracle.logprobs(plain, prompt, completion.token_ids, 0.7)
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("backend", "python_steps"), [("triton", 0), ("torch", 20)])
+@torch.no_grad()
+def test_drawing_never_waits_for_the_gpu(backend, python_steps):
+    model, steps = tiny.language_model("llama", Kernels(decoding=backend)).cuda(), []
+    wave = wave_of(model, requests(), top_p=0.9)
+    wave.draw(2)
+    model.network.get_input_embeddings().register_forward_hook(lambda *_: steps.append(1))
+    with refusing_to_wait():
+        wave.draw(20)
+    assert len(steps) == python_steps
+
+
+@torch.no_grad()
+def test_a_model_that_waits_for_the_gpu_decodes_without_graphs(caplog):
+    model = tiny.language_model("llama", Kernels(decoding="triton")).cuda()
+    expected, _ = wave_of(model, requests()).draw(20)
+    model.network.model.norm.register_forward_hook(lambda _, __, states: states if states.any() else None)
+    assert wave_of(model, requests()).draw(20)[0].equal(expected)
+    assert "without CUDA graphs" in caplog.text
