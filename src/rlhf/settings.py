@@ -1,4 +1,8 @@
-"""The base of every component's settings. Their defaults and descriptions are in conf/."""
+"""The base of every component's settings. Their defaults and descriptions are in conf/.
+
+Only a key that released runs lack has a default in Python: the value that those runs behaved by. A run's identity
+leaves such a value out, so they still resume.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args

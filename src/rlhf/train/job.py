@@ -76,7 +76,7 @@ class Job(Settings):
             "train": {"batch_size"},
             **dict.fromkeys(("reward", "algorithm", "optimizer", "seed"), True),
         }
-        values = self.model_dump(mode="json", include=shaping, serialize_as_any=True)
+        values = self.model_dump(mode="json", include=shaping, exclude_defaults=True, serialize_as_any=True)
         return {key: value for key, value in leaves(values) if value != {}}
 
 
