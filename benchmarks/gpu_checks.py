@@ -155,7 +155,9 @@ def _model() -> Iterator[Case]:
 
     def results(paths: Paths, dtype: torch.dtype) -> list[Tensor]:
         model = LanguageModel(network, paths, dtype).recomputing(True)
-        logprobs, entropy, *gradients = _with_gradients(lambda: model(batch, 0.7), [*model.parameters()], bf16=False)
+        logprobs, entropy, *gradients = _with_gradients(
+            lambda: model(batch, 0.7)[:2], [*model.parameters()], bf16=False
+        )
         return [logprobs, entropy, *(torch.cat([g.flatten() for g in gradients if g.ndim == n]) for n in (1, 2))]
 
     expected = results(Paths(packed_attention=False, fused_head=None), torch.float32)

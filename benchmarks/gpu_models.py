@@ -75,7 +75,7 @@ def _plain_gradient(network: Qwen2ForCausalLM, work: list[Group]) -> None:
 
 
 def _our_gradient(model: LanguageModel, work: list[Group]) -> None:
-    objective = PolicyGradient(temperature=1.0, clip_low=0.2, clip_high=0.2, kl_coef=0.0, on_policy=True)
+    objective = PolicyGradient(temperature=1.0, on_policy=True)
     for row in micro_batches(work, GPU_PASS_TOKENS):
         (objective(model, pack(row, GPU))["loss"].value / (len(work) * RESPONSES * RESPONSE_TOKENS)).backward()
 

@@ -48,6 +48,14 @@ generator:
   stop: []  # texts that end a response; on the command line, \n is a newline
   eos_token_ids: null  # ids that end a response; null: all that the model's files name
 
+eval:
+  samples: 1  # responses to each held-out prompt; above 1, pass@k is logged too
+  pass_reward: 1.0  # the least reward that pass@k counts as a pass
+  max_new_tokens: null  # null: generator.max_new_tokens
+  temperature: null  # null: generator.temperature
+  top_p: null  # null: generator.top_p
+  top_k: null  # 1 is greedy, and 0 is off; null: generator.top_k
+
 train:
   steps: null  # wins over epochs, and the data repeats as needed
   epochs: 1  # passes over the data

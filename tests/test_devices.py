@@ -11,6 +11,7 @@ from rlhf.generators.decoders import SharedPromptDecoder
 from rlhf.generators.wave import Wave
 from rlhf.kernels.backends import Kernels
 from rlhf.models.packing import pack
+from rlhf.objectives.kl import KLTerm, k3
 from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.types import Request, branches_of
 from support import tiny
@@ -45,7 +46,7 @@ def test_an_update_makes_every_tensor_on_the_models_device(family, attention):
         names = ["advantages", "sampler_logprobs", "old_logprobs", "reference_logprobs"]
         branch.per_token = dict.fromkeys(names, torch.ones(len(branch.token_ids)))
     with OneDevice():
-        sums = PolicyGradient(0.7, 0.2, 0.2, kl_coef=0.1, on_policy=False)(model, pack(groups, META))
+        sums = PolicyGradient(0.7, on_policy=False, kl=KLTerm(k3, lambda: 0.1))(model, pack(groups, META))
         sums["loss"].value.backward()
     assert {total.value.device for total in sums.values()} == {w.grad.device for w in model.parameters()} == {META}
 

@@ -1,11 +1,27 @@
-_target_: rlhf.algorithms.grpo.GRPOSettings
-group_size: 8  # responses a prompt, at least 2
-update_epochs: 1  # passes over each rollout
-mini_batches: 1  # updates a pass
+_target_: rlhf.algorithms.policy_gradient.PolicyGradientSettings
+group_size: 8  # responses a prompt
+resample_rounds: 0  # further batches that a step may draw, to replace groups with equal rewards
+advantage: standardised  # a reward against its group's: standardised, centred or leave_one_out; or just the reward
+gamma: 1.0  # discount from one token to the next
+whiten: false  # scale the advantages of the step's tokens to mean 0 and variance 1
+loss: ppo  # ppo (a clipped ratio a token), gspo (one a response) or cispo (a clipped weight)
 clip_low: 0.2  # the probability ratio is clipped at 1 - clip_low
 clip_high: 0.2  # and at 1 + clip_high
+dual_clip: null  # where the advantage is negative, the ratio is also capped at this, such as 3
+entropy_coef: 0.0  # weight of the entropy bonus
+reduction: tokens  # the mean over tokens; or over responses, of their mean (responses), their sum, or their sum / max_new_tokens (constant)
+update_epochs: 1  # passes over each rollout
+mini_batches: 1  # updates a pass
+max_update_kl: null  # skip a rollout's later passes once one's update_kl is above this
+ema_decay: null  # also keep a moving average of the weights, with this decay a step
 kl:
   coef: 0.0  # weight of the KL term; 0 loads no reference model
+  estimator: k3  # k1, k2, k3 or k3_offpolicy
+  placement: loss  # loss or reward
+  controller: fixed  # moves coef after each step: fixed, adaptive, pid or ball
+  target: null  # the mean KL a token that a controller aims at
+  horizon: 10000  # responses over which a controller acts
+  lr: 1.0e-3  # of pid and ball
 reference:
   path: null  # null: the model that the run started from
   revision: null  # Hub branch, tag or commit

@@ -93,7 +93,15 @@ class Scorer(Protocol):
     def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores: ...
 
 
-class Learner(Scorer, Protocol):
+class Stateful(Protocol):
+    def state(self) -> dict[str, Tensor]:
+        """This rank's part of a checkpoint's tensors."""
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Takes back the tensors of `state()`, once they are filled from a checkpoint."""
+
+
+class Learner(Scorer, Stateful, Protocol):
     """A model being trained. Its master weights and optimizer state are fp32."""
 
     def backward(self, loss: Tensor) -> None:
@@ -108,11 +116,8 @@ class Learner(Scorer, Protocol):
     def without_adapter(self) -> Scorer:
         """The model that LoRA started from, in the same memory."""
 
-    def state(self) -> dict[str, Tensor]:
-        """This rank's part of a checkpoint's tensors."""
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Takes back the tensors of `state()`, once they are filled from a checkpoint."""
+    def weights(self) -> dict[str, Tensor]:
+        """The part of `state()` that isn't the optimizer's."""
 
     def close(self) -> None: ...
 
@@ -131,8 +136,13 @@ class Generator(Protocol):
     def awake(self) -> AbstractContextManager[None]:
         """Holds the memory that generating needs. All ranks enter it together."""
 
-    def generate(self, requests: Sequence[Request], advance: Advance) -> list[list[Completion]]:
-        """Uses no collective. Reports progress in tokens of the greatest possible total."""
+    def generate(
+        self, requests: Sequence[Request], advance: Advance, changes: Mapping[str, Any] | None = None
+    ) -> list[list[Completion]]:
+        """Uses no collective. Reports progress in tokens of the greatest possible total.
+
+        `changes` replace sampling settings for this call.
+        """
 
 
 class Reward(Protocol):
@@ -187,6 +197,11 @@ class Objective(Protocol):
 
     def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
         """`loss` is minimised, and all are logged."""
+
+
+class Follower(Stateful, Protocol):
+    def follow(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
+        """Called after each step's updates, with its metrics so far."""
 
 
 class Logger(Protocol):

@@ -122,10 +122,14 @@ class PackedBatch:
 
 
 class TokenScores(NamedTuple):
-    """A model's output, aligned with a batch's targets. A tuple, in which FSDP and DeepSpeed find the tensors."""
+    """A model's output, aligned with a batch's targets. A tuple, in which FSDP and DeepSpeed find the tensors.
+
+    What a model has no head for is 0.
+    """
 
     logprobs: Tensor
     entropy: Tensor
+    values: Tensor
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from rlhf.config.groups import Groups
 
 for name in [
-    *("rlhf.run", "rlhf.config.validation", "rlhf.algorithms.grpo", "rlhf.rewards.function", "rlhf.strategies.fsdp"),
+    *("rlhf.run", "rlhf.config.validation", "rlhf.algorithms.ppo", "rlhf.rewards.function", "rlhf.strategies.fsdp"),
     *("transformers.models.llama.modeling_llama", "pytest", "peft"),
     *("rlhf.strategies.zero", "deepspeed.runtime.zero.muon.muon_optimizer"),
 ]:

@@ -1,16 +1,20 @@
 """What an algorithm is given, and what it gives the loop."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from rlhf.data.settings import DataSettings
 from rlhf.generators.base import GeneratorSettings
 from rlhf.models.passes import Passes
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Annotator, Learner, Objective, Progress, Ranks, Source, Strategy
+from rlhf.protocols import Annotator, Follower, Learner, Objective, Progress, Ranks, Source, Strategy
 from rlhf.rewards.base import RewardSettings
+from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings
+from rlhf.types import Metrics
+
+AVERAGE = "ema"  # the follower whose weights are exported beside the policy's
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Supplies:
     data: DataSettings
     rewards: Mapping[str, RewardSettings]
     generator: GeneratorSettings
+    evaluation: EvalSettings
     ranks: Ranks
     strategy: Strategy
     progress: Progress
@@ -29,14 +34,34 @@ class Supplies:
 
 
 @dataclass(frozen=True)
+class Trainee:
+    learner: Learner
+    objective: Objective
+    lr: float
+
+
+@dataclass(frozen=True)
 class Method:
+    """`others` are trained beside the policy, on the same mini-batches, and alone in the first `idle_steps`.
+
+    After each epoch over a rollout, `is_far_enough` is given the policy's metrics, and may end the step.
+    """
+
     annotators: Sequence[Annotator]
     objective: Objective
     update_epochs: int
     mini_batches: int
+    is_far_enough: Callable[[Metrics], bool] = lambda _: False
+    others: Mapping[str, Trainee] = field(default_factory=dict)
+    idle_steps: int = 0
+    followers: Mapping[str, Follower] = field(default_factory=dict)
 
 
 class AlgorithmSettings(Settings):
+    @property
+    def policy_has_value_head(self) -> bool:
+        return False
+
     @abstractmethod
     def source(self, supplies: Supplies) -> Source:
         """Called before any weights load, so this is where mistakes are found."""

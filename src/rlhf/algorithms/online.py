@@ -1,4 +1,4 @@
-"""What online algorithms share: rollouts, and a frozen reference model."""
+"""What online algorithms share: rollouts, and models beside the policy."""
 
 from rlhf.algorithms.base import Supplies
 from rlhf.data.chat import PromptFormat
@@ -6,14 +6,14 @@ from rlhf.data.order import RowOrder
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
-from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Learner, Scorer
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import Settings
 
 
-def rollout_source(supplies: Supplies, group_size: int) -> RolloutSource:
+def rollout_source(supplies: Supplies, group_size: int, resample_rounds: int) -> RolloutSource:
     pretrained, data, max_new_tokens = supplies.pretrained, supplies.data, supplies.generator.max_new_tokens
     if not supplies.rewards:
         raise UserError("reward: this algorithm needs at least one. Choose one, such as reward=math.")
@@ -35,6 +35,7 @@ def rollout_source(supplies: Supplies, group_size: int) -> RolloutSource:
                 f"{odd.origin}: the tokenizer gives id {max(odd.token_ids)}, but the model has only "
                 f"{vocabulary_size}. Use the model's own tokenizer, or resize its embeddings."
             )
+    supplies.evaluation.check(prompts.eval.values(), pretrained.context_length)
     return RolloutSource(
         prompts=prompts,
         order=RowOrder(len(prompts.train), supplies.batch_size, supplies.seed),
@@ -44,6 +45,8 @@ def rollout_source(supplies: Supplies, group_size: int) -> RolloutSource:
         ranks=supplies.ranks,
         progress=supplies.progress,
         group_size=group_size,
+        resample_rounds=resample_rounds,
+        evaluation=supplies.evaluation,
         max_new_tokens=max_new_tokens,
         seed=supplies.seed,
     )
@@ -53,28 +56,27 @@ class ReferenceSettings(Settings):
     path: str | None
     revision: str | None
 
-    @property
-    def _is_start(self) -> bool:
-        return self.path is None and self.revision is None
-
     def load(self, supplies: Supplies, policy: Learner) -> Scorer:
         """Never a copy of the policy, which may have been resumed from a checkpoint."""
-        if self._is_start and supplies.pretrained.settings.lora.rank:
+        if self.path is None and self.revision is None and supplies.pretrained.settings.lora.rank:
             return policy.without_adapter()
         files = supplies.ranks.each(lambda: self.find(supplies.pretrained))
         return supplies.strategy.freeze(LanguageBlueprint(files, context_parallel=supplies.passes.context_parallel))
 
     def find(self, policy: Pretrained) -> Pretrained:
-        key, path = "algorithm.reference", self.path or policy.settings.path
-        settings = ModelSettings(
-            path=path,
-            revision=policy.settings.revision if self._is_start else self.revision,
-            gradient_checkpointing=False,
-            kernels=policy.settings.kernels,
-            lora=policy.settings.lora.model_copy(update={"rank": 0, "quantize": False}),
+        whole = policy.settings.lora.model_copy(update={"rank": 0, "quantize": False})
+        return companion(
+            "algorithm.reference", self.path, self.revision, policy, lora=whole, gradient_checkpointing=False
         )
-        reference = Pretrained(settings, key)
-        same_tokens = reference.tokenizer.get_vocab() == policy.tokenizer.get_vocab()
-        if not same_tokens or reference.vocabulary_size < policy.vocabulary_size:
-            raise UserError(f"{key}.path: {path} has another vocabulary than the policy. Give a model that shares it.")
-        return reference
+
+
+def companion(key: str, path: str | None, revision: str | None, policy: Pretrained, **changes: object) -> Pretrained:
+    """Another model that reads the policy's tokens: by default the one that it started from, with its settings."""
+    if path is not None or revision is not None:
+        changes |= {"path": path or policy.settings.path, "revision": revision}
+    other = Pretrained(policy.settings.model_copy(update=changes), key)
+    if other.tokenizer.get_vocab() != policy.tokenizer.get_vocab() or other.vocabulary_size < policy.vocabulary_size:
+        raise UserError(
+            f"{key}.path: {other.settings.path} has another vocabulary than the policy. Give a model that shares it."
+        )
+    return other

@@ -2,12 +2,26 @@
 
 import random
 from collections.abc import Callable
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 Splits = dict[str, list[dict[str, Any]]]
 
 _HELD_OUT_PAIRS = 50
+
+_LEADS = (
+    *("I saw this movie last night, and", "We went to the cinema on Friday, and", "After reading the book, I thought"),
+    *("To be honest,", "In this sequel,", "For a film from the nineties,", "I had heard a lot about it, but"),
+    *("On a second viewing,", "My brother rented this one, and", "Compared with the original,", "All in all,"),
+    *("For a low-budget horror film,", "As far as comedies go,", "It is three hours long, and", "I have to say that"),
+    *("I didn't know what to expect, and", "From the first minute,", "Whatever the critics say,"),
+    *("Having just left the theater, I think", "In this remake,"),
+)
+_SUBJECTS = (
+    *("acting", "plot", "script", "ending", "music", "cast", "story", "dialogue", "direction", "pacing", "villain"),
+    *("camera work", "whole thing", "lead actress", "second half", "opening scene"),
+)
+_HELD_OUT_LEADS = 4
 
 
 def addition() -> Splits:
@@ -18,4 +32,11 @@ def addition() -> Splits:
     return {"train": rows[2 * _HELD_OUT_PAIRS :], "test": rows[: 2 * _HELD_OUT_PAIRS]}
 
 
-TASKS: dict[str, Callable[[], Splits]] = {"addition": addition}
+def review_openings() -> Splits:
+    """The first words of a film review, which leave the verdict open. Held-out ones have leads of their own."""
+    rows = [{"prompt": f"{lead} the {subject}"} for lead, subject in product(_LEADS, _SUBJECTS)]
+    held_out = _HELD_OUT_LEADS * len(_SUBJECTS)
+    return {"train": rows[:-held_out], "test": rows[-held_out:]}
+
+
+TASKS: dict[str, Callable[[], Splits]] = {"addition": addition, "review_openings": review_openings}

@@ -53,7 +53,7 @@ class DataSource:
 
     def _generated(self, task: str) -> Iterator[Row]:
         if task not in TASKS:
-            raise UserError(f"{self.key}: there is no generated task {task}. There is {', '.join(TASKS)}.")
+            raise UserError(f"{self.key}: there is no generated task {task}. There are {', '.join(TASKS)}.")
         splits, split = TASKS[task](), self.split or self.default_split
         if split not in splits:
             raise UserError(f"{self.key}: {self.location} has no split {split}. It has {', '.join(splits)}.")

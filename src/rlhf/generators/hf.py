@@ -1,7 +1,8 @@
 """Generates with the policy's own transformers model, in the trainer's process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
@@ -53,18 +54,21 @@ class HFGenerator:
                 del self._model
 
     @torch.no_grad()
-    def generate(self, requests: Sequence[Request], advance: Advance) -> list[list[Completion]]:
+    def generate(
+        self, requests: Sequence[Request], advance: Advance, changes: Mapping[str, Any] | None = None
+    ) -> list[list[Completion]]:
+        settings = self._settings.model_copy(update=changes)
         completions: list[list[Completion]] = [[] for _ in requests]
         with self._model.autocast(), prepacked_weights(self._model):
-            for wave in self._waves(requests):
-                rows = iter(self._decode([piece for _, piece in wave], advance))
+            for wave in self._waves(requests, settings):
+                rows = iter(self._decode([piece for _, piece in wave], settings, advance))
                 for index, piece in wave:
                     completions[index].extend(next(rows) for _ in piece.seeds)
         return completions
 
-    def _waves(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Request]]]:
+    def _waves(self, requests: Sequence[Request], settings: HFGeneratorSettings) -> Iterator[list[tuple[int, Request]]]:
         """Rows to decode together, within both limits. Prompts of like length share a wave, to save padding."""
-        settings, shared = self._settings, self._model.paths.packed_attention
+        shared = self._model.paths.packed_attention
         wave: list[tuple[int, Request]] = []
         for index, request in sorted(enumerate(requests), key=lambda item: len(item[1].prompt_ids)):
             once, each = (len(request.prompt_ids), 0) if shared else (0, len(request.prompt_ids))
@@ -81,15 +85,15 @@ class HFGenerator:
         if wave:
             yield wave
 
-    def _decode(self, requests: list[Request], advance: Advance) -> list[Completion]:
-        limit = self._settings.max_new_tokens
+    def _decode(self, requests: list[Request], settings: HFGeneratorSettings, advance: Advance) -> list[Completion]:
+        limit = settings.max_new_tokens
         decoder: Decoder
         if self._model.paths.packed_attention:
             decoder = SharedPromptDecoder(self._model, requests, limit)
         else:
             decoder = StockDecoder(self._model, *requests)
         seeds = [seed for request in requests for seed in request.seeds]
-        return decode(Wave(decoder, seeds, self._settings), limit, self._stop_reason, advance)
+        return decode(Wave(decoder, seeds, settings), limit, self._stop_reason, advance)
 
     def _stop_reason(self, token_ids: list[int]) -> StopReason | None:
         if token_ids[-1] in self._eos_token_ids:

@@ -20,7 +20,7 @@ def assemble(
 
     def filled(network: PreTrainedModel) -> PreTrainedModel:
         model = LanguageModel(network, Paths(packed_attention=False, fused_head=None))
-        if unused := sorted(names - model.stored().keys()):
+        if unused := sorted(name for name in names - model.stored().keys() if not name.startswith("value_head.")):
             raise UserError(
                 f"The model in {description} has no place for the trained {unused[0]}. "
                 "Use the release of transformers that it was trained with."

@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from rlhf.models.lora import compute_quantized_in
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.probe import choose_paths, choose_recomputation
 from rlhf.models.recompute import Recomputation
+from rlhf.models.value_head import ValueHead
 from rlhf.protocols import Ranks
 from rlhf.seeds import derive_seed
 
@@ -42,6 +44,7 @@ class LanguageBlueprint:
     pretrained: Pretrained
     seed: int = 0
     context_parallel: int = 1
+    heads: Literal["tokens", "values", "both"] = "tokens"
 
     def load(self, device: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
         return self._probed(device, device, compute_dtype)
@@ -62,10 +65,10 @@ class LanguageBlueprint:
         return ranks.each(lambda: loaded.pop() if loaded else self._hollow(outline, compute_dtype))
 
     def _hollow(self, outline: _Outline, compute_dtype: torch.dtype) -> LanguageModel:
-        network = self._adapted(self.pretrained.hollow_network(outline.config))
+        network = self.pretrained.hollow_network(outline.config)
         if outline.paths.packed_attention:
             network.set_attn_implementation(IMPLEMENTATION)
-        model = LanguageModel(network, outline.paths, compute_dtype)
+        model = self._fitted(network, outline.paths, compute_dtype)
         # Weights are dealt out in order, so any difference would hang or mix them up.
         if _shapes(model) != outline.shapes:
             raise UserError(
@@ -77,15 +80,26 @@ class LanguageBlueprint:
             setattr(model.get_submodule(owner), attribute, buffer)
         return model.recomputing(outline.recomputation)
 
-    def _adapted(self, network: PreTrainedModel) -> PreTrainedModel:
+    def _fitted(self, network: PreTrainedModel, paths: Paths, compute_dtype: torch.dtype) -> LanguageModel:
+        """With its adapter and its heads."""
         if (lora := self.pretrained.settings.lora).rank:
             lora.add_adapter(network, derive_seed(self.seed, "lora"))
-        return network
+        if self.heads == "tokens":
+            return LanguageModel(network, paths, compute_dtype)
+        if paths.fused_head is None:
+            raise UserError(
+                f"{self.pretrained.key}.path: a critic reads the input of a model's head, but that of "
+                f"{self.pretrained.settings.path} is no plain linear layer. Give algorithm.critic.path another model."
+            )
+        value_head = ValueHead(network.get_output_embeddings().in_features, network.device)
+        if self.heads == "values":
+            network.set_output_embeddings(torch.nn.Identity())
+        return LanguageModel(network, paths, compute_dtype, value_head)
 
     def _probed(self, device: torch.device, destination: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
         settings = self.pretrained.settings
         candidates = kernel_candidates(settings.kernels.model_dump(), destination, compute_dtype)
-        network = self.pretrained.network(quantized_on=device if settings.lora.quantize else None)
+        network = self.pretrained.network(device if settings.lora.quantize else None, needs_head=self.heads != "values")
         torch.nn.Module.to(network, device)
         if settings.lora.quantize:
             compute_quantized_in(network, torch.float32)
@@ -93,7 +107,11 @@ class LanguageBlueprint:
         if self.context_parallel > 1 and not paths.packed_attention:
             raise UserError(f"strategy.context_parallel needs packed attention, which {settings.path} can't use.")
         kernels = choose_kernels(network, paths, candidates, destination, compute_dtype)
-        model = LanguageModel(self._adapted(network), paths, compute_dtype)
+        model = self._fitted(network, paths, compute_dtype)
+        if self.heads == "values":
+            assert isinstance(model.value_head, ValueHead)
+            start = model.value_head.start_from(self.pretrained.weight_files(), self.pretrained.key)
+            log.info("The critic's head starts from %s.", "0" if start is None else f"the reward model's `{start}`")
         if settings.lora.quantize:
             compute_quantized_in(model, compute_dtype)
         log.info(
@@ -110,4 +128,5 @@ class LanguageBlueprint:
             wanted = "selective" if destination.type == "cpu" else True
         # Only now are the kernels set: this probe may run on the host, where they can't.
         choose_recomputation(model, wanted)
-        return LanguageModel(network, replace(paths, kernels=kernels), compute_dtype).recomputing(model.recomputation)
+        model.take(replace(paths, kernels=kernels))
+        return model

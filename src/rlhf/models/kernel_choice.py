@@ -122,7 +122,7 @@ class _Trial:
         ]
         vectors = [weight for weight in model.parameters() if weight.ndim == 1]
         weights = [weight.requires_grad_() for weight in (*ends, *vectors)]
-        logprobs, entropy = model(pack(self._groups, self._device), _TEMPERATURE)
+        logprobs, entropy, _ = model(pack(self._groups, self._device), _TEMPERATURE)
         pulls = torch.arange(len(logprobs), device=self._device)
         loss = (logprobs * pulls.cos() + entropy * pulls.sin()).sum()
         embeddings, head, *rest = torch.autograd.grad(loss, weights, materialize_grads=True)

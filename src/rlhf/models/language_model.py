@@ -36,14 +36,24 @@ class LanguageModel(Model):
     It stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's.
     """
 
-    def __init__(self, network: PreTrainedModel, paths: Paths, compute_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        network: PreTrainedModel,
+        paths: Paths,
+        compute_dtype: torch.dtype = torch.float32,
+        value_head: nn.Module | None = None,
+    ) -> None:
         super().__init__()
         self.network = network
-        self.paths = paths
+        self.value_head = value_head
         self.compute_dtype = compute_dtype
         self._selects_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
-        set_layer_kernels(network, paths.kernels.layers)
+        self.take(paths)
         self.eval()
+
+    def take(self, paths: Paths) -> None:
+        self.paths = paths
+        set_layer_kernels(self.network, paths.kernels.layers)
 
     def layers(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -82,8 +92,12 @@ class LanguageModel(Model):
                 states = self.states(batch.predictors, **inputs)[0]
             else:
                 states = self.states_one_by_one(batch)
+            absent = states.new_zeros(len(states), dtype=torch.float32)
+            is_critic = isinstance(self.network.get_output_embeddings(), nn.Identity)
+            scores = (absent, absent) if is_critic else self._score(states, batch.targets, temperature)
+            values = absent if self.value_head is None else self.value_head(states)
             # FSDP hooks the outputs, and warns of views.
-            return TokenScores(*(scores.clone() for scores in self._score(states, batch.targets, temperature)))
+            return TokenScores(*(output.clone() for output in (*scores, values)))
 
     def _score(self, states: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         if (transform := self.paths.fused_head) is not None:

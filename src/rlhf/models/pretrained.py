@@ -1,15 +1,13 @@
 """A model's files, in the layout of transformers."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import transformers
 from pydantic import Field
-from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -18,11 +16,12 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils.hub import cached_file
 
-from rlhf.errors import UserError, first_line, require
+from rlhf.errors import UserError, require
 from rlhf.models import lora
 from rlhf.models.lora import LoraSettings
+from rlhf.models.sources import explained, find_file, locate, source_of
+from rlhf.models.weight_files import WeightFiles
 from rlhf.settings import Settings
 
 LORA_START = "lora.json"
@@ -49,31 +48,15 @@ def untie(config: PreTrainedConfig) -> None:
             part.tie_word_embeddings = False
 
 
-def _source(path: str, revision: str | None) -> dict[str, Any]:
-    return {"pretrained_model_name_or_path": path, "revision": revision}
-
-
-def _file(source: dict[str, Any], name: str) -> str | None:
-    return cached_file(
-        source["pretrained_model_name_or_path"],
-        name,
-        revision=source["revision"],
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-
-
 class Pretrained:
     """A model's configuration and tokenizer, which are quick to get. Its weights load only when asked for."""
 
     def __init__(self, settings: ModelSettings, key: str = "model") -> None:
         self.settings = settings
-        self._key = key
-        folder = Path(settings.path).expanduser()
-        if not folder.is_dir() and (folder.exists() or settings.path.startswith(("/", ".", "~"))):
-            raise UserError(f"{key}.path: there is no folder {folder}. Give a model's folder or its Hub name.")
-        self.location = str(folder.resolve()) if folder.is_dir() else settings.path
-        self._base = _source(self.location, settings.revision)
+        self.key = key
+        self._base = locate(key, settings.path, settings.revision)
+        self.location = self._base["pretrained_model_name_or_path"]
+        self._explained = partial(explained, key, settings.path)
         self._adapters: list[dict[str, Any]] = []
         with self._explained("configuration"):
             self._find_base()
@@ -81,32 +64,22 @@ class Pretrained:
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
         with self._explained("tokenizer"):
-            own = [adapter for adapter in self._adapters if _file(adapter, "tokenizer_config.json")]
+            own = [adapter for adapter in self._adapters if find_file(adapter, "tokenizer_config.json")]
             self.tokenizer = AutoTokenizer.from_pretrained(**[self._base, *own][-1], trust_remote_code=False)
             if not self.tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("its files are missing")
 
     def _find_base(self) -> None:
         """A peft adapter stands for its base with the adapter merged in."""
-        while file := _file(self._base, "adapter_config.json"):
-            require("peft", "lora", f"{self._key}.path, which is an adapter,")
+        while file := find_file(self._base, "adapter_config.json"):
+            require("peft", "lora", f"{self.key}.path, which is an adapter,")
             if self.settings.lora.quantize:
-                raise UserError(f"{self._key}.lora.quantize can't start from an adapter. Give a merged model.")
+                raise UserError(f"{self.key}.lora.quantize can't start from an adapter. Give a merged model.")
             adapter = json.loads(Path(file).read_text(encoding="utf-8"))
             if self._base in self._adapters or not adapter.get("base_model_name_or_path"):
                 raise ValueError(f"{file} names no base model")
             self._adapters.insert(0, self._base)
-            self._base = _source(adapter["base_model_name_or_path"], adapter.get("revision"))
-
-    @contextmanager
-    def _explained(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, SafetensorError) as error:
-            raise UserError(
-                f"{self._key}.path: can't load the {part} of {self.settings.path}: {first_line(error)}\n"
-                "Give a folder written by save_pretrained, or a Hub name (a gated model needs `hf auth login`)."
-            ) from error
+            self._base = source_of(adapter["base_model_name_or_path"], adapter.get("revision"))
 
     @property
     def context_length(self) -> int | None:
@@ -120,13 +93,13 @@ class Pretrained:
         """Every id that the model's files say ends a reply."""
         holders = [self.tokenizer, self.config.get_text_config()]
         with self._explained("generation settings"):
-            if _file(self._base, transformers.utils.GENERATION_CONFIG_NAME):
+            if find_file(self._base, transformers.utils.GENERATION_CONFIG_NAME):
                 path, revision = self._base["pretrained_model_name_or_path"], self._base["revision"]
                 holders.append(GenerationConfig.from_pretrained(path, revision=revision or "main"))
         stated = [getattr(holder, "eos_token_id", None) for holder in holders]
         return sorted({i for ids in stated if ids is not None for i in ([ids] if isinstance(ids, int) else ids)})
 
-    def network(self, quantized_on: torch.device | None = None) -> PreTrainedModel:
+    def network(self, quantized_on: torch.device | None = None, needs_head: bool = True) -> PreTrainedModel:
         """In fp32 and in host memory, or with 4-bit linear layers on the given device."""
         with self._explained("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -137,9 +110,10 @@ class Pretrained:
                 ignore_mismatched_sizes=True,
             )
         network: PreTrainedModel = loaded[0]
-        if missing := sorted([*loaded[1]["missing_keys"], *(name for name, *_ in loaded[1]["mismatched_keys"])]):
+        absent = [*loaded[1]["missing_keys"], *(name for name, *_ in loaded[1]["mismatched_keys"])]
+        if missing := sorted(name for name in absent if needs_head or name.startswith(f"{network.base_model_prefix}.")):
             raise UserError(
-                f"{self._key}.path: {self.settings.path} has no weights of the configured size for "
+                f"{self.key}.path: {self.settings.path} has no weights of the configured size for "
                 f"{', '.join(missing[:3])}{' and more' if missing[3:] else ''}, which would be random. "
                 "Give a whole causal language model."
             )
@@ -150,6 +124,10 @@ class Pretrained:
         if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
             untie(network.config)
         return network
+
+    def weight_files(self) -> WeightFiles:
+        with self._explained("weights"):
+            return WeightFiles(partial(find_file, self._base))
 
     def hollow_network(self, config: PreTrainedConfig) -> PreTrainedModel:
         with torch.device("meta"):

@@ -1,63 +1,97 @@
-"""The clipped policy-gradient loss with an optional KL term, as a mean over all response tokens."""
+"""The policy's loss: a surrogate of each token's advantage, optional KL, entropy and value terms, and a reduction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from rlhf.objectives.kl import MAX_LOG_RATIO, KLTerm, k3
+from rlhf.objectives.reductions import Reduction, by_response, counts_of
+from rlhf.objectives.values import ValueRegression
 from rlhf.protocols import Scorer
 from rlhf.types import Branch, PackedBatch, Sum
 
-# Log-ratios are clamped before they are exponentiated: a clamp afterwards leaves an infinite gradient behind.
-_MAX_LOG_RATIO = 20.0
+SurrogateName = Literal["ppo", "gspo", "cispo"]
 
 
-def k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """An estimate of KL(policy, reference) that is never negative."""
-    log_ratio = (reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO)
-    return log_ratio.expm1() - log_ratio
-
-
-def clipped_loss(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """The loss of each token, and whether the clip decided it."""
+def clipped_loss(
+    ratio: Tensor, advantages: Tensor, low: float, high: float, dual_clip: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """The loss of each token, and whether a clip decided it."""
     free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
     is_clipped = clipped > free
+    if dual_clip is not None:
+        is_capped = (advantages < 0) & (ratio > dual_clip)
+        clipped, is_clipped = torch.where(is_capped, -advantages * dual_clip, clipped), is_clipped | is_capped
     return torch.where(is_clipped, clipped, free), is_clipped
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    name: SurrogateName = "ppo"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float | None = None
+
+    def __call__(self, logprobs: Tensor, old_logprobs: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        log_ratio, advantages = logprobs - old_logprobs, batch.per_token("advantages")
+        if self.name == "gspo":
+            # Every token has its response's ratio as its value, and its own share of that ratio's gradient.
+            means = torch.cat([each.mean().expand_as(each) for each in by_response(log_ratio.detach(), batch)])
+            log_ratio = means + (logprobs - logprobs.detach())
+        ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+        if self.name == "cispo":
+            weight = ratio.detach().clamp(1 - self.clip_low, 1 + self.clip_high)
+            return -weight * advantages * logprobs, weight != ratio
+        return clipped_loss(ratio, advantages, self.clip_low, self.clip_high, self.dual_clip)
 
 
 @dataclass(frozen=True)
 class PolicyGradient:
     temperature: float
-    clip_low: float
-    clip_high: float
-    kl_coef: float
     # With one update a rollout the old log-probs are the current ones, and need no pass of their own.
     on_policy: bool
+    surrogate: Surrogate = field(default_factory=Surrogate)
+    reduction: Reduction = field(default_factory=Reduction)
+    kl: KLTerm | None = None
+    entropy_coef: float = 0.0
+    value_head: ValueRegression | None = None
+    value_coef: float = 0.0
+
+    @property
+    def needs_every_branch(self) -> bool:
+        return bool(self.kl or self.entropy_coef or self.value_head)
 
     def computed(self, branches: Sequence[Branch]) -> list[Branch]:
-        needed = [branch for branch in branches if self.kl_coef or branch.per_token["advantages"].any()]
+        needed = [branch for branch in branches if self.needs_every_branch or branch.per_token["advantages"].any()]
         # One is enough to go on measuring the sampler's gap.
         return needed or [branches[0]]
 
     def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
-        return {
-            "tokens": sum(len(branch.token_ids) for branch in branches),
-            "computed tokens": sum(len(branch.token_ids) for branch in computed),
-        }
+        return counts_of(branches, computed)
 
     def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, self.temperature)
         old_logprobs = scores.logprobs.detach() if self.on_policy else batch.per_token("old_logprobs")
-        ratio = (scores.logprobs - old_logprobs).clamp(max=_MAX_LOG_RATIO).exp()
-        losses, is_clipped = clipped_loss(ratio, batch.per_token("advantages"), self.clip_low, self.clip_high)
+        losses, is_clipped = self.surrogate(scores.logprobs, old_logprobs, batch)
         sums = {
             "entropy": Sum(scores.entropy.sum(), "computed tokens"),
             "clip_fraction": Sum(is_clipped.sum(), "tokens"),
             "sampler_gap": Sum((old_logprobs - batch.per_token("sampler_logprobs")).abs().sum(), "computed tokens"),
         }
-        if self.kl_coef:
-            kl = k3(scores.logprobs, batch.per_token("reference_logprobs"))
+        if not self.on_policy:
+            sums["update_kl"] = Sum(k3(old_logprobs, scores.logprobs.detach()).sum(), "computed tokens")
+        if self.kl:
+            kl = self.kl.estimate(scores.logprobs, batch.per_token("reference_logprobs"))
             sums["kl"] = Sum(kl.sum(), "tokens")
-            losses = losses + self.kl_coef * kl
-        return {"loss": Sum(losses.sum(), "tokens"), **sums}
+            losses = losses + self.kl.coef() * kl
+        if self.entropy_coef:
+            losses = losses - self.entropy_coef * scores.entropy
+        loss = self.reduction(losses, batch)
+        if self.value_head:
+            critic = self.value_head.sums(scores.values, batch)
+            sums |= {f"critic/{name}": total for name, total in critic.items()}
+            loss = Sum(loss.value + self.value_coef * critic["loss"].value, loss.per)
+        return {"loss": loss, **sums}

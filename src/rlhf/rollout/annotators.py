@@ -1,40 +1,26 @@
-"""Adds to a step's branches what the objective will need."""
+"""Adds a model's outputs to a step's branches."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from rlhf.models.packing import select
 from rlhf.models.passes import Passes, tokens_in
+from rlhf.objectives.reductions import by_response
 from rlhf.protocols import Progress, Scorer
 from rlhf.types import Branch, Group, Metrics, branches_of
 
 
 @dataclass(frozen=True)
-class GroupAdvantages:
-    estimate: Callable[[Sequence[float | None]], list[float]]
+class Outputs:
+    """Stores each of `outputs` under its key, for the branches that `chosen` picks. The first key names the phase."""
 
-    def __call__(self, groups: Sequence[Group]) -> Metrics:
-        constant = 0
-        for group in groups:
-            advantages = self.estimate([branch.reward for branch in group.branches])
-            constant += not any(advantages)
-            for branch, advantage in zip(group.branches, advantages, strict=True):
-                branch.per_token["advantages"] = torch.full((len(branch.token_ids),), advantage)
-                branch.record["advantage"] = advantage
-        return {"constant_groups": constant / len(groups)}
-
-
-@dataclass(frozen=True)
-class Logprobs:
-    """Stores a model's log-probs as `<name>_logprobs`, for the branches that the update will compute."""
-
-    name: str
     model: Scorer
+    outputs: Mapping[str, str]
     temperature: float
-    computed: Callable[[Sequence[Branch]], list[Branch]]
+    chosen: Callable[[Sequence[Branch]], list[Branch]]
     passes: Passes
     progress: Progress
 
@@ -42,15 +28,14 @@ class Logprobs:
     def __call__(self, groups: Sequence[Group]) -> Metrics:
         branches = branches_of(groups)
         places = {branch: place for place, branch in enumerate(branches)}
-        passes = self.passes.plan(select(groups, self.computed(branches)))
-        found: list[tuple[int, list[float]]] = []
-        with self.progress.phase(f"{self.name}_logprobs", tokens_in(passes)) as advance:
+        passes = self.passes.plan(select(groups, self.chosen(branches)))
+        found: list[tuple[int, str, list[float]]] = []
+        with self.progress.phase(next(iter(self.outputs)), tokens_in(passes)) as advance:
             for one, batch in self.passes.batches(passes, advance):
-                logprobs = self.model(batch, self.temperature).logprobs.cpu()
-                if one.is_reported:
-                    members = branches_of(one.groups)
-                    parts = logprobs.split([len(branch.token_ids) for branch in members])
-                    found += [(places[branch], part.tolist()) for branch, part in zip(members, parts, strict=True)]
-            for place, values in itertools.chain(*self.passes.ranks.gather(lambda: found)):
-                branches[place].per_token[f"{self.name}_logprobs"] = torch.tensor(values)
+                scores = self.model(batch, self.temperature)
+                for key, output in self.outputs.items() if one.is_reported else ():
+                    parts = zip(branches_of(one.groups), by_response(getattr(scores, output).cpu(), batch), strict=True)
+                    found += [(places[branch], key, part.tolist()) for branch, part in parts]
+            for place, key, values in itertools.chain(*self.passes.ranks.gather(lambda: found)):
+                branches[place].per_token[key] = torch.tensor(values)
         return {}

@@ -97,8 +97,11 @@ class TorchLearner(BaseLearner):
         """Does whatever is left to sum this rank's tensors over all ranks, and returns the whole gradient's norm."""
         return nn.utils.get_total_norm(gradients)
 
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self._stored)
+
     def state(self) -> dict[str, Tensor]:
-        state = dict(self._stored)
+        state = self.weights()
         for name, weight in self._weights.items():
             state |= {f"{part}/{name}": tensor for part, tensor in self._optimizer.state[weight].items()}
         return state

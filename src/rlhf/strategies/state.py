@@ -37,12 +37,12 @@ def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
         raise _unreadable(folder, _cause(error)) from error
 
 
-def weight_names(folder: Path) -> set[str]:
+def weight_names(folder: Path, prefix: str = "") -> set[str]:
     try:
         keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
     except (OSError, EOFError, pickle.UnpicklingError) as error:
         raise _unreadable(folder, first_line(error)) from error
-    return {key.removeprefix(f"{WEIGHT}/") for key in keys if key.startswith(f"{WEIGHT}/")}
+    return {key.removeprefix(f"{prefix}{WEIGHT}/") for key in keys if key.startswith(f"{prefix}{WEIGHT}/")}
 
 
 def _unreadable(folder: Path, cause: str) -> UserError:

@@ -112,15 +112,21 @@ class ZeroLearner(BaseLearner):
     def _whole(self, name: str) -> Tensor:
         return self._stored[name].detach()
 
+    def weights(self) -> dict[str, Tensor]:
+        return self._gathered(entry for entry in self._entries() if entry[1] == WEIGHT)
+
     def state(self) -> dict[str, Tensor]:
-        state = {}
         steps = next(iter(self._adam.state.values()))["step"]
-        for owner, part, name in self._entries():
+        return self._gathered(self._entries()) | {f"step/{name}": steps.to("cpu", copy=True) for name in self._weights}
+
+    def _gathered(self, entries: Iterator[tuple[int, str, str]]) -> dict[str, Tensor]:
+        state = {}
+        for owner, part, name in entries:
             weight = self._stored[name]
             whole = self._whole(name) if part == WEIGHT else fragments.safe_get_full_optimizer_state(weight, part)
             if owner == self._ranks.index:
                 state[f"{part}/{name}"] = whole.to("cpu", copy=True)
-        return state | {f"step/{name}": steps.to("cpu", copy=True) for name in self._weights}
+        return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Frozen weights and buffers are as the model's files have them, so they are left alone."""

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from rlhf.errors import UserError, did_you_mean, first_line
-from rlhf.protocols import Learner, Ranks
+from rlhf.protocols import Ranks, Stateful
 from rlhf.settings import Settings
 from rlhf.strategies.state import load_tensors, save_tensors
 from rlhf.train import durable
@@ -127,10 +127,10 @@ class Checkpoints:
         if changes:
             log.warning("Resuming with changes:%s", changes)
 
-    def load(self, policy: Learner, position: Position) -> None:
-        state = policy.state()
+    def load(self, learnt: Stateful, position: Position) -> None:
+        state = learnt.state()
         self._ranks.each(lambda: load_tensors(state, self.path(position.step) / STATE))
-        policy.restore(state)
+        learnt.restore(state)
         log.info("Resuming after step %d.", position.step)
 
     def is_due(self, step: int, evaluations: Evaluations) -> bool:
@@ -159,14 +159,14 @@ class Checkpoints:
         scores = {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
         return max(scores, key=scores.__getitem__, default=None)
 
-    def save(self, policy: Learner, position: Position, evaluations: Evaluations) -> None:
+    def save(self, learnt: Stateful, position: Position, evaluations: Evaluations) -> None:
         """A step that is saved already stays as it is. Older checkpoints go only once the new one is whole."""
         if position.step not in self._ranks.first(self._steps):
-            self._write(policy, position)
+            self._write(learnt, position)
         self._ranks.first(lambda: self._rotate(evaluations))
 
-    def _write(self, policy: Learner, position: Position) -> None:
-        path, state = self.path(position.step), policy.state()
+    def _write(self, learnt: Stateful, position: Position) -> None:
+        path, state = self.path(position.step), learnt.state()
 
         @_explained(path)
         def begin() -> Path:

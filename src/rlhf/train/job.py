@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import transformers
 from pydantic import model_validator
@@ -21,6 +21,7 @@ from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardSettings
+from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings, leaves
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
@@ -28,6 +29,7 @@ from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position, di
 from rlhf.train.console import LoggerSettings
 from rlhf.train.determinism import reproducible
 from rlhf.train.exporting import write_model
+from rlhf.train.learnt import Learnt
 from rlhf.train.loop import Loop
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
@@ -43,6 +45,7 @@ class Job(Settings):
     reward: dict[str, RewardSettings]
     algorithm: AlgorithmSettings
     generator: GeneratorSettings
+    eval: EvalSettings
     train: TrainSettings
     optimizer: OptimizerSettings
     strategy: StrategySettings
@@ -123,19 +126,27 @@ def _train(
         f", {ranks.size} processes" if ranks.size > 1 else "",
     )
     ranks.note("loading the models")
-    policy = supplies.strategy.train(LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence))
+    heads: Literal["tokens", "both"] = "both" if job.algorithm.policy_has_value_head else "tokens"
+    policy = supplies.strategy.train(
+        LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence, heads)
+    )
     resources.callback(policy.close)
+    method = job.algorithm.method(supplies, policy)
+    for trainee in method.others.values():
+        resources.callback(trainee.learner.close)
+    learnt = Learnt(policy, method)
     if resumed is not None:
         source.restore(resumed.source)
-        checkpoints.load(policy, resumed)
-    method = job.algorithm.method(supplies, policy)
+        checkpoints.load(learnt, resumed)
     Loop(
         settings=job.train,
         steps=steps,
         source=source,
         annotators=method.annotators,
         update=Updater(policy, method, job.optimizer, supplies.passes, job.seed, progress, ranks.hold),
+        followers=list(method.followers.values()),
         policy=policy,
+        learnt=learnt,
         folder=folder,
         checkpoints=checkpoints,
         loggers=[logger.build(steps) for logger in job.logger.values() if ranks.index == 0],
@@ -155,6 +166,7 @@ def _supplies(job: Job, strategy: StrategySettings, ranks: Ranks, progress: Prog
         data=job.data,
         rewards=job.reward,
         generator=job.generator,
+        evaluation=job.eval,
         ranks=ranks,
         strategy=strategy.build(ranks, job.optimizer),
         progress=progress,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rlhf.cluster.ranks import OneRank
 from rlhf.errors import UserError
-from rlhf.protocols import Annotator, Learner, Logger, Source
+from rlhf.protocols import Annotator, Follower, Learner, Logger, Source, Stateful
 from rlhf.train.checkpoints import Checkpoints, Evaluations, Position
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
@@ -27,7 +27,9 @@ class Loop:
     source: Source
     annotators: Sequence[Annotator]
     update: Updater
+    followers: Sequence[Follower]
     policy: Learner
+    learnt: Stateful
     folder: RunFolder
     checkpoints: Checkpoints
     loggers: Sequence[Logger]
@@ -64,7 +66,9 @@ class Loop:
         if stalled_steps >= min(_MOST_STALLED_STEPS, self.steps):
             self.ranks.release()
             self.ranks.first(lambda: _give_up(step, stalled_steps))
-        self._had_gradient |= means["grad_norm"] != 0
+        self._had_gradient |= any(value != 0 for name, value in means.items() if name.endswith("grad_norm"))
+        for follower in self.followers:
+            means |= follower.follow(groups, metrics | means)
         self.source.publish(self.policy)
         times = self.progress.phase_times() | {"time/step": self.progress.elapsed()}
         self.ranks.first(lambda: self._log(step, metrics | means | times, groups[: self.settings.sample_groups]))
@@ -90,7 +94,7 @@ class Loop:
         if self.position.step > 0:
             self.ranks.note(f"saving step {self.position.step}")
             self.ranks.first(self.folder.sync)
-            self.checkpoints.save(self.policy, self.position, self.evaluations)
+            self.checkpoints.save(self.learnt, self.position, self.evaluations)
 
     @contextmanager
     def _saved_on_failure(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rlhf.algorithms.base import Method
+from rlhf.algorithms.base import Method, Trainee
 from rlhf.models.packing import select
 from rlhf.models.passes import Pass, Passes, tokens_in
 from rlhf.protocols import Advance, Learner, Progress
@@ -19,6 +19,8 @@ from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.types import Branch, Clock, Group, Metrics, branches_of
 
 log = logging.getLogger(__name__)
+
+_POLICY = ""  # its metrics have no prefix
 
 
 @dataclass(frozen=True)
@@ -39,44 +41,63 @@ class Updater:
     before_weights_change: Callable[[], None]
 
     def __call__(self, groups: Sequence[Group], clock: Clock) -> tuple[Metrics, bool]:
-        """Means over the step's updates, and whether any of them was applied."""
-        updates = list(self._plan(groups, clock))
-        with self.progress.phase("update", sum(tokens_in(update.passes) for update in updates)) as advance:
-            results = [self._apply(update, advance) for update in updates]
-        skipped = sum(not math.isfinite(result["grad_norm"]) for result in results)
-        if skipped:
-            log.warning("Step %d: skipped %d updates whose gradient wasn't finite.", clock.done + 1, skipped)
-        names = dict.fromkeys(name for result in results for name in result)
-        means = {name: statistics.mean(result[name] for result in results if name in result) for name in names}
-        return {**means, "lr": updates[-1].lr, "skipped_updates": skipped}, skipped < len(updates)
+        """Means over the step's updates, and whether each model that was trained took at least one of its own."""
+        method, trainees = self.method, self._trainees(clock)
+        epochs = [
+            {prefix: list(self._plan(trainee, groups, clock, epoch)) for prefix, trainee in trainees.items()}
+            for epoch in range(method.update_epochs)
+        ]
+        tokens = sum(tokens_in(update.passes) for epoch in epochs for updates in epoch.values() for update in updates)
+        results: dict[str, list[dict[str, float]]] = defaultdict(list)
+        metrics: Metrics = {} if _POLICY in trainees else {"loss": 0.0, "lr": 0.0, "grad_norm": 0.0}
+        with self.progress.phase("update", tokens) as advance:
+            for number, epoch in enumerate(epochs, 1):
+                latest = {p: [self._apply(trainees[p], update, advance) for update in epoch[p]] for p in epoch}
+                for prefix, own in latest.items():
+                    results[prefix] += own
+                if number < len(epochs) and method.is_far_enough(_means(latest.get(_POLICY, []))):
+                    metrics["skipped_epochs"] = len(epochs) - number
+                    break
+        skipped = {p: sum(not math.isfinite(result["grad_norm"]) for result in own) for p, own in results.items()}
+        if count := sum(skipped.values()):
+            log.warning("Step %d: skipped %d updates whose gradient wasn't finite.", clock.done + 1, count)
+        for prefix, own in results.items():
+            metrics |= {prefix + name: value for name, value in (_means(own) | {"lr": own[-1]["lr"]}).items()}
+        return metrics | {"skipped_updates": count}, all(skipped[prefix] < len(own) for prefix, own in results.items())
 
-    def _plan(self, groups: Sequence[Group], clock: Clock) -> Iterator[_Update]:
-        objective, per_step = self.method.objective, self.method.update_epochs * self.method.mini_batches
+    def _trainees(self, clock: Clock) -> dict[str, Trainee]:
+        others = {f"{name}/": trainee for name, trainee in self.method.others.items()}
+        policy = Trainee(self.policy, self.method.objective, self.optimizer.lr)
+        return others if clock.done < self.method.idle_steps else {_POLICY: policy, **others}
+
+    def _plan(self, trainee: Trainee, groups: Sequence[Group], clock: Clock, epoch: int) -> Iterator[_Update]:
+        objective, parts = trainee.objective, self.method.mini_batches
+        per_step, schedule = self.method.update_epochs * parts, self.optimizer.model_copy(update={"lr": trainee.lr})
         worth_computing = dict.fromkeys(objective.computed(branches_of(groups)))
-        for index, branches in enumerate(self._mini_batches(groups, clock), start=clock.done * per_step):
+        for index, branches in enumerate(
+            self._mini_batches(groups, clock, epoch), clock.done * per_step + epoch * parts
+        ):
             if branches:
                 computed = [branch for branch in branches if branch in worth_computing]
                 passes = self.passes.plan(select(groups, computed or [next(iter(worth_computing))]))
                 if not computed:  # Adam still steps, and DeepSpeed can't without a backward pass
                     passes = [replace(one, is_filler=True, is_reported=False) for one in passes]
-                lr = self.optimizer.rate(index, clock.total, per_step)
-                yield _Update(passes, objective.counts(branches, computed), lr)
+                yield _Update(passes, objective.counts(branches, computed), schedule.rate(index, clock.total, per_step))
 
-    def _mini_batches(self, groups: Sequence[Group], clock: Clock) -> Iterator[list[Branch]]:
+    def _mini_batches(self, groups: Sequence[Group], clock: Clock, epoch: int) -> Iterator[list[Branch]]:
         """Whole groups are shuffled, so that a prompt is repeated only where a mini-batch ends."""
         parts = self.method.mini_batches
-        for epoch in range(self.method.update_epochs):
-            draw = random.Random(derive_seed(self.seed, "mini-batches", clock.done, epoch))
-            branches = branches_of(draw.sample(groups, len(groups)))
-            for part in range(parts):
-                yield branches[len(branches) * part // parts : len(branches) * (part + 1) // parts]
+        draw = random.Random(derive_seed(self.seed, "mini-batches", clock.done, epoch))
+        branches = branches_of(draw.sample(groups, len(groups)))
+        for part in range(parts):
+            yield branches[len(branches) * part // parts : len(branches) * (part + 1) // parts]
 
-    def _apply(self, update: _Update, advance: Advance) -> dict[str, float]:
+    def _apply(self, trainee: Trainee, update: _Update, advance: Advance) -> dict[str, float]:
         shares: dict[str, torch.Tensor | float] = defaultdict(float, loss=0.0)
         for one, batch in self.passes.batches(update.passes, advance):
-            sums = self.method.objective(self.policy, batch)
+            sums = trainee.objective(trainee.learner, batch)
             loss = sums["loss"].value / update.counts[sums["loss"].per]
-            self.policy.backward(loss * 0 if one.is_filler else loss)
+            trainee.learner.backward(loss * 0 if one.is_filler else loss)
             for name, total in sums.items() if one.is_reported else ():
                 shares[name] += total.value.detach() / update.counts[total.per]
         own = {name: float(share) for name, share in shares.items()}
@@ -85,4 +106,9 @@ class Updater:
             for name, share in theirs.items():
                 means[name] += share
         self.before_weights_change()
-        return means | {"grad_norm": self.policy.step(update.lr)}
+        return means | {"grad_norm": trainee.learner.step(update.lr), "lr": update.lr}
+
+
+def _means(results: Sequence[dict[str, float]]) -> Metrics:
+    names = dict.fromkeys(name for result in results for name in result)
+    return {name: statistics.mean(result[name] for result in results if name in result) for name in names}

@@ -1,0 +1,7 @@
+defaults:
+  - grpo
+  - _self_
+
+resample_rounds: 3
+clip_high: 0.28
+mini_batches: 4

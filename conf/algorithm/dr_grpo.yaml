@@ -1,0 +1,6 @@
+defaults:
+  - grpo
+  - _self_
+
+advantage: centred
+reduction: constant

@@ -1,0 +1,2 @@
+train: generated:review_openings
+eval: generated:review_openings

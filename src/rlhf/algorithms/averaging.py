@@ -1,0 +1,29 @@
+"""An exponential moving average of the policy's weights."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from rlhf.protocols import Learner
+from rlhf.types import Group, Metrics
+
+
+class MovingAverage:
+    """Each rank averages the part that it would save, where that part lies."""
+
+    def __init__(self, policy: Learner, decay: float) -> None:
+        self._policy = policy
+        self._decay = decay
+        self._average = {name: weight.clone() for name, weight in policy.weights().items()}
+
+    def follow(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
+        for name, weight in self._policy.weights().items():
+            if weight.is_floating_point():
+                self._average[name].lerp_(weight, 1 - self._decay)
+        return {}
+
+    def state(self) -> dict[str, Tensor]:
+        return dict(self._average)
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """They are the live tensors, so filling them was all."""

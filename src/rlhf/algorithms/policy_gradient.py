@@ -1,0 +1,117 @@
+"""GRPO and its kin. Each is a YAML file that picks an advantage, a surrogate loss and a reduction."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from rlhf.algorithms.averaging import MovingAverage
+from rlhf.algorithms.base import AVERAGE, AlgorithmSettings, Method, Supplies
+from rlhf.algorithms.kl import KLController, KLSettings
+from rlhf.algorithms.online import ReferenceSettings, rollout_source
+from rlhf.errors import UserError
+from rlhf.objectives.kl import ESTIMATORS, KLTerm
+from rlhf.objectives.policy_gradient import PolicyGradient, Surrogate, SurrogateName
+from rlhf.objectives.reductions import Reduction, ReductionName
+from rlhf.protocols import Annotator, Follower, Learner, Scorer, Source
+from rlhf.rollout.advantages import Advantages, ConstantGroups
+from rlhf.rollout.annotators import Outputs
+from rlhf.types import Branch, Metrics
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class PolicyGradientSettings(AlgorithmSettings):
+    group_size: PositiveInt
+    resample_rounds: NonNegativeInt = 0
+    advantage: Literal["standardised", "centred", "leave_one_out", "reward"] = "standardised"
+    gamma: Share = 1.0
+    whiten: bool = False
+    loss: SurrogateName = "ppo"
+    clip_low: Share
+    clip_high: NonNegativeFloat
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    entropy_coef: NonNegativeFloat = 0.0
+    reduction: ReductionName = "tokens"
+    update_epochs: PositiveInt
+    mini_batches: PositiveInt
+    max_update_kl: PositiveFloat | None = None
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    kl: KLSettings
+    reference: ReferenceSettings
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.group_size < 2 and (self.advantage != "reward" or self.resample_rounds):
+            key = "resample_rounds" if self.advantage == "reward" else f"advantage={self.advantage}"
+            raise UserError(
+                f"algorithm.group_size=1: algorithm.{key} compares the responses to one prompt, so it needs at least 2."
+            )
+        if self.loss == "cispo" and self.dual_clip is not None:
+            raise UserError("algorithm.dual_clip would go unused: algorithm.loss=cispo caps every ratio already.")
+        if self.max_update_kl is not None and self.update_epochs == 1:
+            raise UserError("algorithm.max_update_kl skips later epochs. Set algorithm.update_epochs above 1.")
+        return self
+
+    def source(self, supplies: Supplies) -> Source:
+        if self.mini_batches > (responses := supplies.batch_size * self.group_size):
+            raise UserError(f"algorithm.mini_batches: a step has only {responses} responses to share out. Lower it.")
+        if self.kl.coef:
+            self.reference.find(supplies.pretrained)
+        elif self.reference.path is not None:
+            raise UserError("algorithm.reference.path would go unused. Set algorithm.kl.coef above 0, or drop it.")
+        return rollout_source(supplies, self.group_size, self.resample_rounds)
+
+    def method(self, supplies: Supplies, policy: Learner) -> Method:
+        followers: dict[str, Follower] = {}
+        kl = KLTerm(ESTIMATORS[self.kl.estimator], lambda: self.kl.coef) if self.kl.coef else None
+        if self.kl.controller != "fixed":
+            followers["kl"] = controller = KLController(self.kl)
+            kl = KLTerm(ESTIMATORS[self.kl.estimator], controller.coef)
+        if self.ema_decay is not None:
+            followers[AVERAGE] = MovingAverage(policy, self.ema_decay)
+        in_loss, in_reward = (kl, None) if self.kl.placement == "loss" else (None, kl)
+        objective = PolicyGradient(
+            temperature=supplies.generator.temperature,
+            on_policy=self.update_epochs == self.mini_batches == 1,
+            surrogate=Surrogate(self.loss, self.clip_low, self.clip_high, self.dual_clip),
+            reduction=Reduction(self.reduction, supplies.generator.max_new_tokens),
+            kl=in_loss,
+            entropy_coef=self.entropy_coef,
+        )
+        return Method(
+            annotators=self._annotators(supplies, policy, objective, in_reward),
+            objective=objective,
+            update_epochs=self.update_epochs,
+            mini_batches=self.mini_batches,
+            is_far_enough=self._is_far_enough,
+            followers=followers,
+        )
+
+    def _annotators(
+        self, supplies: Supplies, policy: Learner, objective: PolicyGradient, kl: KLTerm | None
+    ) -> list[Annotator]:
+        annotators: list[Annotator] = [ConstantGroups()] if self.group_size > 1 else []
+        if self.kl.coef:
+            annotators.append(outputs(supplies, self.reference.load(supplies, policy), reference_logprobs="logprobs"))
+        advantages = Advantages(self.advantage, self.gamma, self._gae_lambda, self.whiten, kl)
+        old = partial(outputs, supplies, policy, old_logprobs="logprobs")
+        if self.policy_has_value_head:
+            return [*annotators, old(old_values="values"), advantages]
+        if kl:
+            return [*annotators, old(), advantages]
+        return [*annotators, advantages, *([] if objective.on_policy else [old(objective.computed)])]
+
+    @property
+    def _gae_lambda(self) -> float | None:
+        return None
+
+    def _is_far_enough(self, epoch: Metrics) -> bool:
+        return self.max_update_kl is not None and (epoch.get("update_kl") or 0) > self.max_update_kl
+
+
+def outputs(
+    supplies: Supplies, model: Scorer, chosen: Callable[[Sequence[Branch]], list[Branch]] = list, /, **stored: str
+) -> Outputs:
+    return Outputs(model, stored, supplies.generator.temperature, chosen, supplies.passes, supplies.progress)

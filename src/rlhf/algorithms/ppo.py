@@ -1,0 +1,74 @@
+"""Proximal policy optimisation: a policy gradient whose baseline is a learnt value of each token."""
+
+from dataclasses import replace
+from typing import Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+
+from rlhf.algorithms.base import Method, Supplies, Trainee
+from rlhf.algorithms.online import companion
+from rlhf.algorithms.policy_gradient import PolicyGradientSettings, Share, outputs
+from rlhf.errors import UserError
+from rlhf.models.blueprint import LanguageBlueprint
+from rlhf.models.pretrained import Pretrained
+from rlhf.objectives.policy_gradient import PolicyGradient
+from rlhf.objectives.values import ValueRegression
+from rlhf.protocols import Learner, Source
+from rlhf.settings import Settings
+
+
+class CriticSettings(Settings):
+    shared: bool
+    path: str | None
+    revision: str | None
+    lr: NonNegativeFloat
+    warmup_steps: NonNegativeInt
+    clip: PositiveFloat | None
+    coef: PositiveFloat
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if self.shared and (given := [key for key in ("path", "revision", "warmup_steps") if getattr(self, key)]):
+            raise UserError(
+                f"algorithm.critic.{given[0]} needs a critic that is a model of its own. Drop it, or set "
+                "algorithm.critic.shared=false."
+            )
+        return self
+
+    def find(self, policy: Pretrained) -> Pretrained:
+        return companion("algorithm.critic", self.path, self.revision, policy)
+
+
+class PPOSettings(PolicyGradientSettings):
+    gae_lambda: Share
+    critic: CriticSettings
+
+    @property
+    def policy_has_value_head(self) -> bool:
+        return self.critic.shared
+
+    @property
+    def _gae_lambda(self) -> float:
+        return self.gae_lambda
+
+    def source(self, supplies: Supplies) -> Source:
+        if not self.critic.shared:
+            self.critic.find(supplies.pretrained)
+        return super().source(supplies)
+
+    def method(self, supplies: Supplies, policy: Learner) -> Method:
+        method = super().method(supplies, policy)
+        assert isinstance(method.objective, PolicyGradient)
+        regression = ValueRegression(self.critic.clip, method.objective.reduction)
+        if self.critic.shared:
+            objective = replace(method.objective, value_head=regression, value_coef=self.critic.coef)
+            return replace(method, objective=objective)
+        files = supplies.ranks.each(lambda: self.critic.find(supplies.pretrained))
+        blueprint = LanguageBlueprint(files, supplies.seed, supplies.passes.context_parallel, heads="values")
+        critic = supplies.strategy.train(blueprint)
+        return replace(
+            method,
+            annotators=[outputs(supplies, critic, old_values="values"), *method.annotators],
+            others={"critic": Trainee(critic, regression, self.critic.lr)},
+            idle_steps=self.critic.warmup_steps,
+        )

@@ -1,0 +1,130 @@
+"""A model that scores whole texts: a sequence classifier, or a reward model as OpenRLHF or Compose-RL saves it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
+
+from rlhf.errors import UserError
+from rlhf.models.sources import explained, find_file, locate
+from rlhf.models.weight_files import WeightFiles
+
+_COMPOSE_RL_BODY = "lm_backbone."
+_COMPOSE_RL_HEAD = ["value_head.dense.weight", "value_head.score.weight"]
+
+
+class ClassifierFiles:
+    """Its configuration and tokenizer, which are quick to get. Its weights load only when asked for."""
+
+    def __init__(self, key: str, path: str, revision: str | None) -> None:
+        self._name = f"{key}.path: {path}"
+        self._source = locate(key, path, revision)
+        self._explained = partial(explained, key, path)
+        with self._explained("configuration"):
+            if (file := find_file(self._source, "config.json")) is None:
+                raise ValueError("it has no config.json")
+            self._stated: dict[str, Any] = json.loads(Path(file).read_text(encoding="utf-8"))
+            self._is_compose_rl = "base_config" in self._stated
+            if self._is_compose_rl:
+                self.config = AutoConfig.for_model(**self._stated["base_config"])
+            else:
+                self.config = AutoConfig.from_pretrained(**self._source, trust_remote_code=False)
+        with self._explained("tokenizer"):
+            self.tokenizer = AutoTokenizer.from_pretrained(**self._source, config=self.config, trust_remote_code=False)
+            if not self.tokenizer.encode("a", add_special_tokens=False):
+                raise ValueError("its files are missing")
+        with self._explained("weights"):
+            self._weights = WeightFiles(partial(find_file, self._source))
+        self._head = self._peers_head()
+        if self._head:
+            self.config.num_labels = len(self._weights[self._head[-1]])
+
+    @property
+    def is_from_a_peer(self) -> bool:
+        return bool(self._head)
+
+    @property
+    def context_length(self) -> int:
+        return min(getattr(self.config, "max_position_embeddings", None) or 1 << 30, self.tokenizer.model_max_length)
+
+    def _peers_head(self) -> list[str]:
+        """The names of its matrices. Early OpenRLHF says nothing in the configuration, so the files are asked too."""
+        if self._is_compose_rl:
+            names = _COMPOSE_RL_HEAD
+        elif prefix := self._stated.get("value_head_prefix"):
+            names = [f"{prefix}.weight"]
+        else:
+            return ["value_head.weight"] if "value_head.weight" in self._weights else []
+        self._expect_none_missing([name for name in names if name not in self._weights])
+        return names
+
+    def _expect_none_missing(self, names: Sequence[str]) -> None:
+        if names:
+            raise UserError(
+                f"{self._name} has no weights for {', '.join(sorted(names)[:3])}, which would be random. "
+                "Give a trained reward model or classifier."
+            )
+
+    def load(self, dtype: torch.dtype) -> "Classifier":
+        renamed = {"key_mapping": {f"^{_COMPOSE_RL_BODY}": ""}} if self._is_compose_rl else {}
+        with self._explained("weights"):
+            loaded: Any = AutoModelForSequenceClassification.from_pretrained(
+                **self._source,
+                **renamed,
+                config=self.config,
+                dtype=dtype,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        network, report = loaded
+        self._expect_none_missing([name for name in report["missing_keys"] if not self._head or name != "score.weight"])
+        if self._head:
+            first, *rest = (_linear(self._weights[name].to(dtype)) for name in self._head)
+            network.score = nn.Sequential(first, nn.Tanh(), *rest) if rest else first
+        shift = self._stated.get("bias" if self._is_compose_rl else "mean", 0.0) if self._head else 0.0
+        return Classifier(network.eval(), shift, self._stated.get("std", 1.0) if self._head else 1.0)
+
+
+def _linear(weight: Tensor) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight = nn.Parameter(weight)
+    return linear
+
+
+class Classifier:
+    def __init__(self, network: PreTrainedModel, mean: float, std: float) -> None:
+        self.network = network
+        self._mean = mean
+        self._std = std
+
+    @torch.no_grad()
+    def logits(self, rows: Sequence[list[int]], max_tokens: int) -> Tensor:
+        """[rows, labels], in host memory."""
+        logits = torch.empty(len(rows), self.network.config.num_labels, dtype=torch.float64)
+        for places in _batches(rows, max_tokens):
+            logits[places] = self._forward([rows[place] for place in places]).to(logits)
+        return (logits - self._mean) / self._std
+
+    def _forward(self, rows: list[list[int]]) -> Tensor:
+        # transformers reads a decoder's score at the last token that isn't padding, and the usual padding is the EOS.
+        padding = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        self.network.config.pad_token_id = self.network.config.get_text_config().pad_token_id = padding
+        longest, device = max(map(len, rows)), self.network.device
+        ids = torch.tensor([row + [padding] * (longest - len(row)) for row in rows], device=device)
+        mask = torch.tensor([[1] * len(row) + [0] * (longest - len(row)) for row in rows], device=device)
+        logits: Tensor = self.network(input_ids=ids, attention_mask=mask).logits
+        return logits
+
+
+def _batches(rows: Sequence[list[int]], max_tokens: int) -> Iterator[list[int]]:
+    """Rows of like length go together. At most 64, so that the padding's id lies within any vocabulary."""
+    places = sorted(range(len(rows)), key=lambda place: -len(rows[place]))
+    while places:
+        count = max(1, min(64, max_tokens // len(rows[places[0]])))
+        yield places[:count]
+        places = places[count:]

@@ -1,0 +1,48 @@
+"""Single tensors from a model's files, for heads that transformers doesn't load."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+
+
+class WeightFiles:
+    """`find` gives the path of a file of the model, or None. Formats are tried in transformers' order."""
+
+    def __init__(self, find: Callable[[str], str | None]) -> None:
+        self._find = find
+        self._files: dict[str, str] = {}
+        for whole, index in [(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)]:
+            if path := find(whole):
+                self._files = dict.fromkeys(_names(path), whole)
+            elif path := find(index):
+                self._files = json.loads(Path(path).read_text(encoding="utf-8"))["weight_map"]
+            if self._files:
+                break
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def __getitem__(self, name: str) -> Tensor:
+        path = str(self._find(self._files[name]))
+        if not path.endswith(".safetensors"):
+            return _pickled(path)[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+def _names(path: str) -> list[str]:
+    if not path.endswith(".safetensors"):
+        return list(_pickled(path))
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
+
+
+def _pickled(path: str) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return tensors

@@ -1,0 +1,42 @@
+"""The critic's loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlhf.objectives.reductions import Reduction, counts_of
+from rlhf.protocols import Scorer
+from rlhf.types import Branch, PackedBatch, Sum
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> tuple[Tensor, Tensor]:
+    """The loss of each token, and whether the clip decided it."""
+    held = values if clip is None else values.clamp(old_values - clip, old_values + clip)
+    free, clipped = (values - returns).square(), (held - returns).square()
+    is_clipped = clipped > free
+    return torch.where(is_clipped, clipped, free) / 2, is_clipped
+
+
+@dataclass(frozen=True)
+class ValueRegression:
+    clip: float | None
+    reduction: Reduction
+
+    def computed(self, branches: Sequence[Branch]) -> list[Branch]:
+        return list(branches)
+
+    def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
+        return counts_of(branches, computed)
+
+    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+        return self.sums(policy(batch, 1.0).values, batch)
+
+    def sums(self, values: Tensor, batch: PackedBatch) -> dict[str, Sum]:
+        losses, is_clipped = value_loss(values, batch.per_token("old_values"), batch.per_token("returns"), self.clip)
+        is_scored = batch.per_token("is_scored")
+        return {
+            "loss": self.reduction(losses * is_scored, batch),
+            "clip_fraction": Sum((is_clipped * is_scored).sum(), "tokens"),
+        }

@@ -1,0 +1,130 @@
+"""Asks a reward model or a classifier. Each rank holds it whole, and scores its own share."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+
+from rlhf.errors import UserError, first_line
+from rlhf.models.classifier import ClassifierFiles
+from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.types import Chat, Clock, Metrics, Prompt, Response, Scores
+
+
+class ModelRewardSettings(RewardSettings):
+    operational = frozenset({"precision", "micro_batch_tokens", "offload"})
+
+    path: str
+    revision: str | None
+    label: str | None
+    probability: bool
+    text: Literal["auto", "chat", "transcript", "plain", "response"]
+    max_tokens: PositiveInt | None
+    precision: Literal["auto", "fp32", "bf16"]
+    micro_batch_tokens: PositiveInt
+    offload: bool
+
+    def build(self, name: str, supplies: RewardSupplies) -> "ModelReward":
+        return ModelReward(name, self, supplies)
+
+
+class ModelReward:
+    def __init__(self, name: str, settings: ModelRewardSettings, supplies: RewardSupplies) -> None:
+        self._name, self._key, self._settings, self._device = name, f"reward.{name}", settings, supplies.device
+        self._files = ClassifierFiles(self._key, settings.path, settings.revision)
+        self._tokenizer = self._files.tokenizer
+        self._tokenizer.truncation_side = "left"
+        self._shares_tokens = supplies.vocabulary == self._tokenizer.get_vocab()
+        has_bf16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        is_bf16 = has_bf16 if settings.precision == "auto" else settings.precision == "bf16"
+        self._classifier = self._files.load(torch.bfloat16 if is_bf16 else torch.float32)
+        self._label = self._chosen_label()
+        if settings.text == "chat" and not self._tokenizer.chat_template:
+            raise UserError(f"{self._key}.text=chat: {settings.path} has no chat template. Choose plain.")
+        if (settings.max_tokens or 0) > self._files.context_length:
+            raise UserError(f"{self._key}.max_tokens: the model reads at most {self._files.context_length}. Lower it.")
+
+    def _chosen_label(self) -> int:
+        labels = {label: int(index) for index, label in (self._files.config.id2label or {}).items()}
+        if len(labels) == 1 and self._settings.label is None:
+            return 0
+        if self._settings.label not in labels:
+            raise UserError(f"{self._key}.label: choose the one to reward, of {', '.join(labels)}.")
+        return labels[self._settings.label]
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Any data will do."""
+
+    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+        rows, cut = zip(*map(self._fitted, responses), strict=True)
+        torch.nn.Module.to(self._classifier.network, self._device)
+        logits = self._classifier.logits(rows, self._settings.micro_batch_tokens)
+        if self._settings.offload:
+            self._classifier.network.cpu()
+        scores = logits[:, self._label]
+        metrics: Metrics = {}
+        if logits.shape[1] > 1:
+            scores = scores - logits.index_fill(1, torch.tensor(self._label), -torch.inf).logsumexp(1)
+            metrics[f"reward/{self._name}/label_share"] = statistics.fmean((logits.argmax(1) == self._label).tolist())
+        if not scores.isfinite().all():
+            raise UserError(f"{self._key} gave a score that isn't finite. Check its weights, or set precision=fp32.")
+        counts = {f"reward/{self._name}/truncated": sum(cut)} if self._settings.max_tokens else {}
+        return Scores((scores.sigmoid() if self._settings.probability else scores).tolist(), {}, metrics, counts)
+
+    def _fitted(self, response: Response) -> tuple[list[int], bool]:
+        """The ids to score, and whether their start was cut."""
+        ids, limit = self._ids(response), self._settings.max_tokens
+        if limit is not None and len(ids) > limit:
+            return self._ids(response, limit), True
+        if not 0 < len(ids) <= self._files.context_length:
+            raise UserError(
+                f"{self._key} reads 1 to {self._files.context_length} tokens, but got {len(ids)} for "
+                f"{response.prompt.origin}.\nSet {self._key}.{'max_tokens to keep the end' if ids else 'text=plain'}."
+            )
+        return ids, False
+
+    def _ids(self, response: Response, limit: int | None = None) -> list[int]:
+        prompt, form = response.prompt, self._settings.text
+        if form == "auto":
+            is_chat = self._tokenizer.chat_template and prompt.text != prompt.content
+            form = "transcript" if self._files.is_from_a_peer else "chat" if is_chat else "plain"
+        if form == "transcript" and self._shares_tokens:
+            return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
+        if form == "chat":
+            text = self._in_template(response)
+        elif form == "transcript":
+            text = response.transcript
+        else:
+            text = response.text if form == "response" else _plain(response)
+        cutting: dict[str, Any] = {"truncation": limit is not None, "max_length": limit, "verbose": False}
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=form in ("plain", "response"), **cutting)
+        return ids
+
+    def _in_template(self, response: Response) -> str:
+        try:
+            return str(self._tokenizer.apply_chat_template(_chat(response), tokenize=False))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UserError(
+                f"{self._key}: its chat template failed on {response.prompt.origin}: {first_line(error)}\n"
+                f"Choose another {self._key}.text."
+            ) from error
+
+    def close(self) -> None:
+        del self._classifier
+
+
+def _chat(response: Response) -> Chat:
+    content = response.prompt.content
+    *earlier, last = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    if last["role"] == "assistant":  # the response goes on with a turn that the prompt began
+        return [*earlier, last | {"content": last["content"] + response.text}]
+    return [*earlier, last, {"role": "assistant", "content": response.text}]
+
+
+def _plain(response: Response) -> str:
+    """A response goes straight on from a bare prompt. The turns of a chat get a line each."""
+    if response.prompt.text == response.prompt.content:
+        return response.prompt.text + response.text
+    return "\n".join(str(turn["content"]) for turn in _chat(response))

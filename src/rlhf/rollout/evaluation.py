@@ -1,0 +1,45 @@
+"""The `eval` keys, and pass@k."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from rlhf.errors import UserError
+from rlhf.settings import Settings
+from rlhf.types import Metrics, Prompt
+
+
+class EvalSettings(Settings):
+    samples: PositiveInt
+    pass_reward: float
+    max_new_tokens: PositiveInt | None
+    temperature: PositiveFloat | None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None
+    top_k: NonNegativeInt | None
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """What differs from the training's."""
+        return self.model_dump(exclude={"samples", "pass_reward"}, exclude_none=True)
+
+    def check(self, sets: Iterable[Sequence[Prompt]], context_length: int | None) -> None:
+        longest = max((len(prompt.token_ids) for prompts in sets for prompt in prompts), default=0)
+        if self.max_new_tokens and context_length and longest + self.max_new_tokens > context_length:
+            raise UserError(
+                f"eval.max_new_tokens: the longest held-out prompt leaves {context_length - longest} tokens of the "
+                "model's context. Lower it, or data.max_prompt_tokens."
+            )
+
+    def pass_rates(self, rewards: Sequence[float | None]) -> Metrics:
+        """For k = 1, 2, 4 and so on: the chance that k of a prompt's responses, drawn at random, hold a pass."""
+        n = self.samples
+        passes = [reward is not None and reward >= self.pass_reward for reward in rewards]
+        failures = [n - sum(passes[start : start + n]) for start in range(0, len(passes), n)]
+        return {
+            f"pass@{k}": statistics.fmean(1 - math.comb(failed, k) / math.comb(n, k) for failed in failures)
+            for k in sorted({n, *(1 << power for power in range(n.bit_length()))})
+            if n > 1
+        }

@@ -1,0 +1,158 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, normalizers, processors
+from transformers import AutoModelForSequenceClassification, BertConfig, PreTrainedTokenizerFast
+
+from support import tiny
+from support.layouts import layouts
+
+ENDS_OFTEN = f"generator.eos_token_ids=[2,{','.join(map(str, range(10, 24)))}]"
+TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+
+
+def scored(runner, folder, *settings, train=None):
+    given = ["reward=model", f"reward.model.path={folder}", "train.steps=1", ENDS_OFTEN, *settings]
+    return (train or runner.train)(*given)
+
+
+def decoder(folder):
+    """Its padding is the EOS, which also ends every turn."""
+    torch.manual_seed(5)
+    network = AutoModelForSequenceClassification.from_config(tiny.network("llama", num_labels=1, pad_token_id=2).config)
+    network.save_pretrained(folder)
+    tiny.tokenizer(TEMPLATE).save_pretrained(folder)
+    return network.eval()
+
+
+def encoder(folder):
+    """With a tokenizer of its own, which lowers the case and wraps a text in two marks."""
+    tokens = ["?", "[CLS]", "[SEP]", *"abcdefghijklmnopqrstuvwxyz0123456789 "]
+    core = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, [], unk_token="?"))
+    core.normalizer = normalizers.Lowercase()
+    core.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", special_tokens=[("[CLS]", 1), ("[SEP]", 2)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="?")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    labels = dict(enumerate(["bad", "good", "odd"]))
+    torch.manual_seed(1)
+    config = BertConfig(vocab_size=40, max_position_embeddings=40, initializer_range=1.0, id2label=labels, **sizes)
+    network = AutoModelForSequenceClassification.from_config(config).eval()
+    network.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return network, tokenizer
+
+
+def last_state(body, ids):
+    return body(input_ids=torch.tensor([ids])).last_hidden_state[0, -1]
+
+
+def assert_rewards(run, expected):
+    found = [sample["reward"] for sample in run.samples()]
+    assert len(set(found)) > 4
+    assert found == pytest.approx([expected(sample).item() for sample in run.samples()], abs=1e-4)
+
+
+@layouts("single", "fsdp")
+def test_a_decoder_reads_its_own_template_and_scores_its_very_last_token(runner, layout):
+    network = decoder(folder := runner.path / "rm")
+
+    def expected(sample):
+        text = f"[user]{sample['prompt']}</s>[assistant]{sample['completion']}</s>"
+        return network.score(last_state(network.model, tiny.tokenizer().encode(text, add_special_tokens=False)))
+
+    train = runner.train if layout == ["strategy=single"] else runner.launch
+    assert_rewards(scored(runner, folder, "reward.model.micro_batch_tokens=200", *layout, train=train), expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ([], "{prompt}\n{completion}"),
+        (["data.chat_template=none"], "{prompt}{completion}"),
+        (["reward.model.text=response", "reward.model.probability=true"], "{completion}"),
+    ],
+)
+def test_an_encoder_with_another_tokenizer_gives_the_odds_of_a_label(runner, settings, text):
+    network, tokenizer = encoder(folder := runner.path / "rm")
+
+    def shares(sample):
+        return network(torch.tensor([tokenizer.encode(text.format(**sample))])).logits[0].double().softmax(0)
+
+    run = scored(runner, folder, "reward.model.label=good", *settings)
+    assert_rewards(run, lambda sample: shares(sample)[1] if len(settings) == 2 else shares(sample)[1].logit())
+    tops = [int(shares(sample).argmax()) for sample in run.samples()]
+    assert run.steps()[0]["reward/model/label_share"] == tops.count(1) / len(tops)
+
+
+def test_a_long_text_is_an_error_unless_its_end_may_be_kept(runner):
+    network, tokenizer = encoder(folder := runner.path / "rm")
+    given = ["reward=model", f"reward.model.path={folder}", "reward.model.label=odd"]
+    assert "max_tokens to keep the end" in runner.error(*given, "generator.max_new_tokens=60", name="long")
+
+    def expected(sample):
+        ids = tokenizer.encode(f"{sample['prompt']}\n{sample['completion']}")
+        return network(torch.tensor([[1, *ids[-7:]]])).logits[0].double().softmax(0)[2].logit()
+
+    run = scored(runner, folder, "reward.model.label=odd", "reward.model.max_tokens=8")
+    assert_rewards(run, expected)
+    assert run.steps()[0]["reward/model/truncated"] == 16
+
+
+def save_peer(folder, tensors, config):
+    folder.mkdir()
+    save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("prefix", "stated"), [("value_head", {}), ("score", {"value_head_prefix": "score", "mean": 0.5, "std": 2.0})]
+)
+def test_openrlhfs_checkpoints_score_the_policys_own_ids(runner, prefix, stated):
+    body, head = tiny.network("qwen2", seed=4).model, torch.randn(1, 32)
+    tensors = {f"model.{name}": tensor for name, tensor in body.state_dict().items()} | {f"{prefix}.weight": head}
+    folder = save_peer(runner.path / "rm", tensors, body.config.to_dict() | {"architectures": ["RewardModel"]} | stated)
+
+    def expected(sample):
+        score = head @ last_state(body, sample["prompt_ids"] + sample["completion_ids"])
+        return (score - stated.get("mean", 0)) / stated.get("std", 1)
+
+    assert_rewards(scored(runner, folder), expected)
+
+
+@pytest.mark.parametrize("model_type", ["pairwise_rm", "qwen2"])
+def test_compose_rls_two_layer_head(runner, model_type):
+    backbone, dense, score = tiny.network("qwen2", seed=4), torch.randn(32, 32) / 4, torch.randn(1, 32)
+    tensors = {f"lm_backbone.{name}": tensor for name, tensor in backbone.state_dict().items()}
+    tensors |= {"value_head.dense.weight": dense, "value_head.score.weight": score}
+    config = {"model_type": model_type, "base_config": backbone.config.to_dict(), "bias": 0.25, "n_labels": 1}
+
+    def expected(sample):
+        return score @ torch.tanh(dense @ last_state(backbone.model, sample["prompt_ids"] + sample["completion_ids"])) - 0.25
+
+    assert_rewards(scored(runner, save_peer(runner.path / "rm", tensors, config)), expected)
+
+
+def test_a_head_that_is_not_in_the_files_is_an_error_before_the_policy_loads(runner, model_folder):
+    body = tiny.network("qwen2").model
+    tensors = {f"model.{name}": tensor for name, tensor in body.state_dict().items()}
+    stated = save_peer(runner.path / "rm", tensors, body.config.to_dict() | {"value_head_prefix": "value_head"})
+    for folder, head in [(model_folder, "score.weight"), (stated, "value_head.weight")]:
+        assert f"has no weights for {head}" in runner.error("reward=model", f"reward.model.path={folder}")
+        assert "Loaded" not in runner.err
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ([], "choose the one to reward, of bad, good, odd"),
+        (["reward.model.label=good", "reward.model.text=chat"], "has no chat template"),
+        (["reward.model.label=good", "reward.model.max_tokens=41"], "at most 40"),
+    ],
+)
+def test_mistakes_are_named(runner, settings, expected):
+    encoder(folder := runner.path / "rm")
+    assert expected in runner.error("reward=model", f"reward.model.path={folder}", *settings)
