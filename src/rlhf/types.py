@@ -1,6 +1,6 @@
 """What travels between components."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -62,6 +62,14 @@ class Response:
     prompt: Prompt
     completion: Completion
     text: str
+    decode: Callable[[list[int]], str] | None = None  # keeps special tokens. Few rewards need it, so it waits for them
+
+    @property
+    def transcript(self) -> str:
+        """Prompt and response as one text, with their special tokens."""
+        if self.decode is None:
+            return self.prompt.text + self.text
+        return self.decode(self.prompt.token_ids + self.completion.token_ids)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,11 @@ from rlhf.config.validation import recorded, validate
 from rlhf.errors import UserError
 from support.settings import job
 
-FUNCTION = ["reward.function.path=a.py:f", "data=gsm8k"]
+NEEDED = {
+    "reward=function": ["reward.function.path=a.py:f", "data=gsm8k"],
+    "reward=remote": ["reward.remote.url=http://127.0.0.1:1", "data=gsm8k"],
+    "reward=judge": ["reward.judge.url=http://127.0.0.1:1", "reward.judge.prompt_file=a.txt", "data=gsm8k"],
+}
 
 
 def test_qwen7b_composes_into_a_whole_run():
@@ -34,7 +38,7 @@ def test_qwen7b_composes_into_a_whole_run():
     + [f"recipe={name}" for name in named_recipes(Groups())],
 )
 def test_every_option_composes_and_its_record_gives_the_same_job(choice, tmp_path):
-    (composition,) = plan([choice, *(FUNCTION if choice == "reward=function" else [])])
+    (composition,) = plan([choice, *NEEDED.get(choice, [])])
     (tmp_path / "config.yaml").write_text(recorded(composition, validate(composition)))
     assert job(f"recipe={tmp_path}/config.yaml") == validate(composition)
 
@@ -191,7 +195,7 @@ def test_own_options_and_recipes_from_a_config_dir(tmp_path):
 
 
 def test_help_describes_every_setting(capsys):
-    assert plan(["reward=[math,format,function]", "--help"]) == []
+    assert plan([f"reward=[{','.join(Groups().options('reward'))}]", "--help"]) == []
     settings = capsys.readouterr().out.partition("\nsettings:\n")[2].splitlines()
     assert len(settings) > 50
     assert [line for line in settings if "  " not in line.strip()] == []

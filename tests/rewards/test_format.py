@@ -1,11 +1,11 @@
 import pytest
 
 from rlhf.rewards.format import FormatSettings
-from support.settings import CLOCK, response
+from support.settings import CLOCK, SUPPLIES, response
 
 
 def fits(text, style="boxed", pattern=None, prompt="Question?"):
-    reward = FormatSettings(kind="format", weight=1, style=style, pattern=pattern).build("format")
+    reward = FormatSettings(kind="format", weight=1, style=style, pattern=pattern).build("format", SUPPLIES)
     (value,) = reward.score([response(text, content=prompt)], CLOCK).values
     return value
 

@@ -6,7 +6,7 @@ from rlhf.errors import UserError
 from rlhf.rewards.function import FunctionSettings
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.types import Clock
-from support.settings import job, response
+from support.settings import SUPPLIES, job, response
 
 RESPONSES = [response("one", topic="a"), response("three", topic="b")]
 
@@ -19,7 +19,7 @@ def score(tmp_path):
             name: FunctionSettings(kind="function", weight=weight, path=f"{tmp_path}/mine.py:{name}")
             for name, weight in (weights or {"f": 1}).items()
         }
-        with closing(WeightedRewards(entries, job().cluster.ranks())) as reward:
+        with closing(WeightedRewards(entries, job().cluster.ranks(), SUPPLIES)) as reward:
             reward.check([each.prompt for each in responses])
             return reward.score(responses, Clock(done=3, total=10))
 
@@ -103,7 +103,7 @@ def test_an_exception_shows_the_users_frames_and_no_others(score, kind):
 def test_a_function_in_a_module(tmp_path, monkeypatch):
     (tmp_path / "my_rewards_package.py").write_text("def f(**_): return [1, 2]")
     monkeypatch.syspath_prepend(tmp_path)
-    reward = FunctionSettings(kind="function", weight=1, path="my_rewards_package:f").build("f")
+    reward = FunctionSettings(kind="function", weight=1, path="my_rewards_package:f").build("f", SUPPLIES)
     assert reward.score(RESPONSES, Clock(0, 1)).values == [1, 2]
     with pytest.raises(UserError, match=r"there is no module not\.there"):
-        FunctionSettings(kind="function", weight=1, path="not.there:f").build("f")
+        FunctionSettings(kind="function", weight=1, path="not.there:f").build("f", SUPPLIES)

@@ -5,12 +5,12 @@ import pytest
 
 from rlhf.errors import UserError
 from rlhf.rewards.math import MathSettings
-from support.settings import CLOCK, response
+from support.settings import CLOCK, SUPPLIES, response
 
 
 def math_reward(**changes):
     defaults = {"kind": "math", "weight": 1, "require_finished": False, "timeout_seconds": 20}
-    return closing(MathSettings(**defaults | changes).build("math"))
+    return closing(MathSettings(**defaults | changes).build("math", SUPPLIES))
 
 
 @pytest.fixture(scope="module")

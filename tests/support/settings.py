@@ -4,9 +4,11 @@ import torch
 
 from rlhf.config.command_line import plan
 from rlhf.config.validation import validate
+from rlhf.rewards.base import RewardSupplies
 from rlhf.types import Clock, Completion, Prompt, Response
 
 CLOCK = Clock(done=0, total=1)
+SUPPLIES = RewardSupplies(max_new_tokens=20)
 
 
 def job(*overrides):

@@ -8,6 +8,7 @@ from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Learner, Scorer
+from rlhf.rewards.base import RewardSupplies
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import Settings
@@ -17,7 +18,7 @@ def rollout_source(supplies: Supplies, group_size: int, resample_rounds: int) ->
     pretrained, data, max_new_tokens = supplies.pretrained, supplies.data, supplies.generator.max_new_tokens
     if not supplies.rewards:
         raise UserError("reward: this algorithm needs at least one. Choose one, such as reward=math.")
-    reward = WeightedRewards(supplies.rewards, supplies.ranks)
+    reward = WeightedRewards(supplies.rewards, supplies.ranks, RewardSupplies(max_new_tokens))
     room = None if pretrained.context_length is None else pretrained.context_length - max_new_tokens
     if room is not None and room < 1:
         raise UserError(

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from rlhf.config.groups import Tree
 from rlhf.config.layers import Composition
 from rlhf.errors import UserError, first_line
+from rlhf.rewards.base import RewardSettings
 from rlhf.settings import Settings
 from rlhf.train.job import Job
 
@@ -18,6 +19,11 @@ def validate(composition: Composition) -> Job:
     job = _built(Job, composition.values, "")
     assert isinstance(job, Job)
     return job
+
+
+def validate_rewards(composition: Composition) -> dict[str, RewardSettings]:
+    entries: dict[str, RewardSettings] = _with_components(composition.values["reward"], "reward.")
+    return entries
 
 
 def _built(kind: type[Settings], node: Tree, prefix: str) -> Settings:

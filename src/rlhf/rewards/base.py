@@ -1,15 +1,45 @@
 """What every entry under `reward` provides."""
 
 from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pydantic import field_validator
 
 from rlhf.protocols import Reward
 from rlhf.settings import Settings
 
 
+@dataclass(frozen=True)
+class RewardSupplies:
+    max_new_tokens: int | None  # None where responses arrive as text, without their tokens
+
+
 class RewardSettings(Settings):
+    # Keys that say how a score is obtained and not what it is, so that they may change when a run resumes.
+    operational: ClassVar[frozenset[str]] = frozenset()
+    # Where such a reward isn't 0, the others don't count.
+    replaces_others: ClassVar[bool] = False
+
     kind: str
     weight: float
+    clip: tuple[float, float] | None = None
+    normalize: bool = False
+
+    @field_validator("clip", mode="before")
+    @classmethod
+    def _is_a_pair(cls, clip: object) -> object:
+        if clip is not None and not (isinstance(clip, list | tuple) and len(clip) == 2):
+            raise ValueError("it should be [lowest,highest]")
+        return clip
+
+    @field_validator("clip")
+    @classmethod
+    def _rises(cls, clip: tuple[float, float] | None) -> tuple[float, float] | None:
+        if clip is not None and clip[0] >= clip[1]:
+            raise ValueError("the lower bound should come first")
+        return clip
 
     @abstractmethod
-    def build(self, name: str) -> Reward:
+    def build(self, name: str, supplies: RewardSupplies) -> Reward:
         """`name` is the entry's key under `reward`."""

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import field_validator
 
 from rlhf.rewards.answers import after_thinking, last_boxed
-from rlhf.rewards.base import RewardSettings
+from rlhf.rewards.base import RewardSettings, RewardSupplies
 from rlhf.types import Clock, Prompt, Response, Scores
 
 _ENDS_LIKE_GSM8K = re.compile(r"#### *-?\$?\d[\d,]*(\.\d+)?\s*\Z")
@@ -26,7 +26,7 @@ class FormatSettings(RewardSettings):
             raise ValueError(f"this is no regular expression: {error}") from error
         return pattern
 
-    def build(self, name: str) -> "FormatReward":
+    def build(self, name: str, supplies: RewardSupplies) -> "FormatReward":
         return FormatReward(self)
 
 

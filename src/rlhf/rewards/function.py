@@ -1,112 +1,131 @@
-"""Calls the user's own reward function, the way TRL does."""
+"""Calls the user's own reward function, the way that the framework it was written for does."""
 
-import asyncio
-import copy
 import inspect
-import math
-import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from transformers import TrainerState
+from pydantic import Field, PositiveInt
 
-from rlhf.errors import UserError, user_code_error
-from rlhf.rewards.base import RewardSettings
+from rlhf.errors import UserError, did_you_mean, user_code_error
+from rlhf.rewards.base import RewardSupplies
+from rlhf.rewards.conventions import Call, OpenRlhf, Verl, VerlBatch, convention_of, ground_truth, is_required
+from rlhf.rewards.guard import Guard, GuardedSettings
 from rlhf.rewards.user_code import load_callable
-from rlhf.types import Clock, Prompt, Response, Scores
+from rlhf.rewards.verdicts import Batch, Failure, Outcome, Verdict, plain
+from rlhf.types import Clock, Completion, Prompt, Response, Scores
 
-_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+log = logging.getLogger(__name__)
 
 
-class FunctionSettings(RewardSettings):
+class FunctionSettings(GuardedSettings):
+    operational = GuardedSettings.operational | {"concurrency"}
+
     path: str
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    concurrency: PositiveInt = 1
 
-    def build(self, name: str) -> "FunctionReward":
-        return FunctionReward(name, self.path)
+    def build(self, name: str, supplies: RewardSupplies) -> "FunctionReward":
+        return FunctionReward(name, self)
 
 
 class FunctionReward:
-    def __init__(self, name: str, path: str) -> None:
+    def __init__(self, name: str, settings: FunctionSettings) -> None:
         self._name = name
-        self._title = f"reward.{name} ({path})"
-        self._function = load_callable(f"reward.{name}.path", path)
+        self._kwargs = settings.kwargs
+        self._function = load_callable(f"reward.{name}.path", settings.path)
         self._parameters = inspect.signature(self._function).parameters
-        # One loop for the whole run: a client that the function keeps is tied to the loop it first ran on.
-        self._runner = asyncio.Runner()
+        kinds = [parameter.kind for parameter in self._parameters.values()]
+        self._takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+        self._by_position = [
+            name
+            for name, parameter in self._parameters.items()
+            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and name not in self._kwargs
+        ]
+        self._most_positional = None if inspect.Parameter.VAR_POSITIONAL in kinds else len(self._by_position)
+        self._is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        self._guard = Guard(name, settings.path, settings, settings.concurrency)
+        self._answers_in_a_dict: bool | None = None
+        if not self._takes_any_keyword and (unknown := [key for key in self._kwargs if key not in self._parameters]):
+            raise UserError(
+                f"reward.{name}.kwargs.{unknown[0]}: {settings.path} has no such argument."
+                f"{did_you_mean(unknown[0], self._parameters) or ' Remove the key.'}"
+            )
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        offered = [*_ALWAYS_PASSED, *prompts[0].columns]
+        convention = convention_of(self._function, prompts[0].columns)
+        example = convention([Response(prompts[0], Completion([], [], "eos"), "")], Clock(0, 1))
+        placed, offered = self._by_position[: len(example.positional())], [*example.keywords(), *self._kwargs]
         for name, parameter in self._parameters.items():
-            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            passed = name in offered and parameter.kind is not parameter.POSITIONAL_ONLY
-            if not (variadic or passed or parameter.default is not parameter.empty):
+            passed = name in placed or (name in offered and parameter.kind is not parameter.POSITIONAL_ONLY)
+            if is_required(parameter) and not passed:
+                given = "queries, prompts and labels" if placed else f"the keywords {', '.join(offered)}"
                 raise UserError(
-                    f"{self._title} needs the argument {name!r}, but for {prompts[0].origin} it would be called with "
-                    f"the keywords {', '.join(offered)}.\nRename the argument, or add that column to the data."
+                    f"{self._guard.title} needs the argument {name!r}, but for {prompts[0].origin} it would be called "
+                    f"with {given}.\nRename the argument, or give it in reward.{self._name}.kwargs.{name} or, under "
+                    "TRL's signature, as a column of the data."
                 )
+        reads_truth = convention in (Verl, VerlBatch) and self._parameters.keys() & {"ground_truth", "ground_truths"}
+        if reads_truth and all(ground_truth(prompt) is None for prompt in prompts):
+            log.warning("%s gets None as the ground truth. Name its column in data.columns.label.", self._guard.title)
 
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
-        columns: dict[str, list[Any]] = defaultdict(list)
-        metrics: dict[str, list[float]] = defaultdict(list)
-        prefix = f"reward/{self._name}/"
-        arguments = _arguments(responses) | {
-            "trainer_state": TrainerState(global_step=clock.done, max_steps=clock.total),
-            "log_extra": lambda column, values: columns[f"{prefix}{column}"].extend(values),
-            "log_metric": lambda name, value: metrics[f"{prefix}{name}"].append(float(value)),
-        }
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
-            arguments = {name: value for name, value in arguments.items() if name in self._parameters}
-        try:
-            returned = self._function(**arguments)
-            if inspect.iscoroutine(returned):
-                returned = self._runner.run(returned)
-            if isinstance(returned, Iterable) and not isinstance(returned, str | bytes | Mapping | set):
-                returned = returned.tolist() if hasattr(returned, "tolist") else list(returned)
-        except (Exception, SystemExit) as error:
-            raise user_code_error(f"{self._title} failed", error) from error
-        self._expect_one_each(returned, "returned", responses)
-        for column, extras in columns.items():
-            self._expect_one_each(extras, f"gave log_extra({column.removeprefix(prefix)!r})", responses)
-        values = [self._number(value, response) for value, response in zip(returned, responses, strict=True)]
-        return Scores(values, dict(columns), {name: statistics.mean(logged) for name, logged in metrics.items()})
+        convention = convention_of(self._function, responses[0].prompt.columns)
+        singly = convention is Verl or (convention is OpenRlhf and self._expects_one(responses[0], clock))
+        batches: list[Batch] = [[response] for response in responses] if singly else [responses]
+        return self._score(batches, lambda batch: convention(batch, clock), lambda call, returned: call.read(returned))
 
-    def _expect_one_each(self, values: object, verb: str, responses: Sequence[Response]) -> None:
-        if not isinstance(values, list) or len(values) != len(responses):
-            found = f"{len(values)} values" if isinstance(values, list) else f"{values!r:.60}"
-            raise UserError(
-                f"{self._title} {verb} {found} for {len(responses)} completions. Give a list, one for each."
-            )
+    def _expects_one(self, response: Response, clock: Clock) -> bool:
+        """OpenRLHF's later versions pass one response and want a dict. The signature is the same, so a trial tells."""
 
-    def _number(self, value: Any, response: Response) -> float | None:
-        if value is None:
-            return None
-        try:
-            number = math.nan if isinstance(value, str | bytes) else float(value)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            number = math.nan
-        if not math.isfinite(number):
-            raise UserError(
-                f"{self._title} returned {'NaN' if repr(value) == 'nan' else repr(value)[:60]} for the completion "
-                f"{response.text!r:.80} to {response.prompt.origin}.\n"
-                "Return a finite number, or None where the reward doesn't apply."
-            )
-        return number
+        def note(call: Call, returned: Any) -> list[Outcome]:
+            self._answers_in_a_dict = isinstance(returned, Mapping)
+            return [Verdict(None)]
+
+        if self._answers_in_a_dict is None:
+            self._score([[response]], lambda batch: OpenRlhf(batch, clock), note)
+        return self._answers_in_a_dict is not False
+
+    def _score(
+        self, batches: Sequence[Batch], prepare: Callable[[Batch], Call], read: Callable[[Call, Any], list[Outcome]]
+    ) -> Scores:
+        def attempt(batch: Batch) -> list[Outcome]:
+            call = prepare(batch)
+            with _users_frames():
+                returned = self._start(call)
+                # A plain decorator hides that a function is async.
+                returned = _settled(self._guard.run(returned) if inspect.iscoroutine(returned) else returned)
+            return read(call, returned)
+
+        async def attempt_async(batch: Batch) -> list[Outcome]:
+            call = prepare(batch)
+            with _users_frames():
+                returned = _settled(await self._start(call))
+            return read(call, returned)
+
+        return self._guard.gather(attempt_async, batches) if self._is_async else self._guard.call(attempt, batches)
+
+    def _start(self, call: Call) -> Any:
+        keywords = call.keywords() | self._kwargs
+        if not self._takes_any_keyword:
+            keywords = {name: value for name, value in keywords.items() if name in self._parameters}
+        return self._function(*call.positional()[: self._most_positional], **keywords)
 
     def close(self) -> None:
-        self._runner.close()
+        self._guard.close()
 
 
-def _arguments(responses: Sequence[Response]) -> dict[str, Any]:
-    """Copies, so that a function that edits its arguments changes neither the data nor what is trained on."""
-    prompts = [response.prompt for response in responses]
-    return {name: [copy.deepcopy(prompt.columns[name]) for prompt in prompts] for name in prompts[0].columns} | {
-        "prompts": [copy.deepcopy(prompt.content) for prompt in prompts],
-        "completions": [
-            response.text
-            if isinstance(response.prompt.content, str)
-            else [{"role": "assistant", "content": response.text}]
-            for response in responses
-        ],
-        "completion_ids": [list(response.completion.token_ids) for response in responses],
-    }
+def _settled(returned: Any) -> Any:
+    """Reading a generator runs the user's code too."""
+    returned = plain(returned)
+    is_sequence = isinstance(returned, Iterable) and not isinstance(returned, str | bytes | Mapping | set)
+    return list(returned) if is_sequence else returned
+
+
+@contextmanager
+def _users_frames() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise Failure(str(user_code_error("failed", error))) from error

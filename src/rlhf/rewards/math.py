@@ -12,7 +12,7 @@ from pydantic import PositiveFloat
 from rlhf.errors import UserError
 from rlhf.rewards import exact
 from rlhf.rewards.answers import label_answer, response_answer
-from rlhf.rewards.base import RewardSettings
+from rlhf.rewards.base import RewardSettings, RewardSupplies
 from rlhf.rewards.symbolic import SymbolicVerifier
 from rlhf.types import Clock, Prompt, Response, Scores
 
@@ -26,7 +26,7 @@ class MathSettings(RewardSettings):
     require_finished: bool
     timeout_seconds: PositiveFloat
 
-    def build(self, name: str) -> "MathReward":
+    def build(self, name: str, supplies: RewardSupplies) -> "MathReward":
         return MathReward(name, self)
 
 

@@ -1,43 +1,45 @@
 """Sums the run's rewards, and keeps each one's part for the logs."""
 
 import itertools
-import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from rlhf.protocols import Ranks
-from rlhf.rewards.base import RewardSettings
+from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.scaling import clipped, mean_of_present, normalized
 from rlhf.types import Clock, Metrics, Prompt, Response, Scores
-
-
-def mean_of_present(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return statistics.fmean(present) if present else None
 
 
 class WeightedRewards:
     """A response to which no part applies has no reward, which is not a reward of 0."""
 
-    def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks) -> None:
+    def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks, supplies: RewardSupplies) -> None:
         self._ranks = ranks
-        self._parts = {name: entry.build(name) for name, entry in entries.items()}
-        self._weights = [entry.weight for entry in entries.values()]
+        self._parts = {name: entry.build(name, supplies) for name, entry in entries.items()}
+        self._entries = entries
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         for part in self._parts.values():
             part.check(prompts)
 
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
-        """Each rank scores a share of whole groups, and all get every score."""
+        """Each rank scores a share of whole groups, and all get every score.
+
+        The metrics are from before normalising, which would make every step's mean 0, and every evaluation's.
+        """
         shares = self._ranks.gather(partial(self._score_share, responses, clock))
-        parts = {name: _joined([share[name] for share in shares if share]) for name in self._parts}
-        totals = [self._total(row) for row in zip(*(part.values for part in parts.values()), strict=True)]
+        given = {name: _joined([share[name] for share in shares if share]) for name in self._parts}
+        parts = {name: clipped(name, part, self._entries[name].clip) for name, part in given.items()}
+        trained = {
+            name: normalized(name, part) if self._entries[name].normalize else part for name, part in parts.items()
+        }
+        totals = self._totals(trained, given)
         columns: dict[str, list[Any]] = {"reward": totals}
-        metrics: Metrics = {"reward": mean_of_present(totals)}
-        for name, part in parts.items():
+        metrics: Metrics = {"reward": mean_of_present(self._totals(parts, given))}
+        for name, part in trained.items():
             columns |= {f"reward/{name}": part.values} | _beside(columns, part.columns, name)
-            metrics |= {f"reward/{name}": mean_of_present(part.values)} | _beside(metrics, part.metrics, name)
+            metrics |= {f"reward/{name}": mean_of_present(parts[name].values)} | _beside(metrics, part.metrics, name)
             metrics |= part.counts
         if unscored := totals.count(None):
             metrics["unscored"] = unscored
@@ -49,9 +51,16 @@ class WeightedRewards:
         share = [response for group in groups[start:stop] for response in group]
         return {name: part.score(share, clock) for name, part in self._parts.items() if share}
 
-    def _total(self, values: Sequence[float | None]) -> float | None:
-        terms = [weight * value for weight, value in zip(self._weights, values, strict=True) if value is not None]
-        return sum(terms) if terms else None
+    def _totals(self, parts: Mapping[str, Scores], given: Mapping[str, Scores]) -> list[float | None]:
+        def total(row: int) -> float | None:
+            ruling = [
+                name for name, entry in self._entries.items() if entry.replaces_others and given[name].values[row]
+            ]
+            values = {name: parts[name].values[row] for name in ruling or parts}
+            terms = [self._entries[name].weight * value for name, value in values.items() if value is not None]
+            return sum(terms) if terms else None
+
+        return [total(row) for row in range(len(next(iter(parts.values())).values))]
 
     def close(self) -> None:
         for part in self._parts.values():

@@ -93,7 +93,7 @@ class RolloutSource:
             for row, prompt in enumerate(prompts)
         ]
         responses = [
-            Response(prompt, completion, self._text(completion))
+            Response(prompt, completion, self._text(completion), self._verbatim)
             for prompt, group in zip(prompts, self._generate(requests, sampling), strict=True)
             for completion in group
         ]
@@ -122,6 +122,9 @@ class RolloutSource:
         text = self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         assert isinstance(text, str)
         return text
+
+    def _verbatim(self, token_ids: list[int]) -> str:
+        return str(self.tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def state(self) -> dict[str, Any]:
         return self.order.state()

@@ -77,7 +77,10 @@ class Job(Settings):
             "data": {name for name in DataSettings.model_fields if not name.startswith("eval")},
             "generator": set(SamplingSettings.model_fields),
             "train": {"batch_size"},
-            **dict.fromkeys(("reward", "algorithm", "optimizer", "seed"), True),
+            "reward": {
+                name: type(entry).model_fields.keys() - entry.operational for name, entry in self.reward.items()
+            },
+            **dict.fromkeys(("algorithm", "optimizer", "seed"), True),
         }
         values = self.model_dump(mode="json", include=shaping, exclude_defaults=True, serialize_as_any=True)
         return {key: value for key, value in leaves(values) if value != {}}
