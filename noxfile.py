@@ -18,7 +18,7 @@ def install(session: nox.Session, *groups: str, extras: str = "", constraints: P
 @nox.session
 def check(session: nox.Session) -> None:
     """ruff, mypy, import-linter and the tests on one process."""
-    install(session, "test", "lint", extras="qlora")
+    install(session, "test", "lint", extras="qlora,serve")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -60,7 +60,7 @@ def oldest(session: nox.Session) -> None:
     pins = Path("constraints.txt").read_text().splitlines()
     constraints = Path(session.create_tmp(), "constraints.txt")
     constraints.write_text("\n".join(OLDEST_TRANSFORMERS if pin.startswith("transformers==") else pin for pin in pins))
-    install(session, "test", extras="qlora", constraints=constraints)
+    install(session, "test", extras="qlora,serve", constraints=constraints)
     session.run("pytest", "-m", "not (deepspeed or kernels or gpu)", *session.posargs)
 
 

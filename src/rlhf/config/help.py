@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups
+from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups, Tree
 from rlhf.config.layers import Composition
 from rlhf.config.recipes import named_recipes
 from rlhf.settings import leaves
@@ -29,12 +29,20 @@ def describe(composition: Composition, groups: Groups) -> str:
         options = " ".join(f"{option}*" if option in chosen else option for option in groups.options(group))
         lines.append(f"  {group:<10} {options}{'  (several at once: [a,b])' if group in LIST_GROUPS else ''}")
     lines += [f"  {'recipe':<10} {' '.join(named_recipes(groups))}, or the path of a YAML file", "", "settings:"]
+    values = {group: composition.values[group] for group in GROUPS} | composition.values
+    return "\n".join([*lines, *_settings(values, composition, groups)])
+
+
+def describe_rewards(composition: Composition, groups: Groups) -> str:
+    return "\n".join(["settings:", *_settings({"reward": composition.values["reward"]}, composition, groups)])
+
+
+def _settings(values: Tree, composition: Composition, groups: Groups) -> Iterator[str]:
     comments = {key: text for folder in groups.folders for key, text in _comments_in(folder)}
-    for key, value in leaves({group: composition.values[group] for group in GROUPS} | composition.values):
+    for key, value in leaves(values):
         if not key.endswith("_target_"):
             setting = f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-            lines.append(f"  {setting:<40}  {comments.get(_general(key, composition), '')}".rstrip())
-    return "\n".join(lines)
+            yield f"  {setting:<40}  {comments.get(_general(key, composition), '')}".rstrip()
 
 
 def _general(key: str, composition: Composition) -> str:

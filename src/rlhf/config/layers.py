@@ -60,6 +60,14 @@ def compose(overrides: Sequence[Override], groups: Groups) -> Composition:
     return Composition(choices | kept, values, "data" not in recipe.choices | picked and not layers.names_data)
 
 
+def compose_rewards(overrides: Sequence[Override], groups: Groups) -> Composition:
+    """For a command that has no other settings."""
+    if others := [override.key for override in overrides if override.key.partition(".")[0] != "reward"]:
+        raise UserError(f"{others[0]}: this command takes only reward=... and reward.* keys. --help lists its flags.")
+    whole = compose(overrides, groups)
+    return Composition(whole.choices, {"reward": whole.values["reward"]}, data_is_default=False)
+
+
 def _choice(override: Override) -> Choice:
     return [] if override.text is None else as_choice(override.value())
 

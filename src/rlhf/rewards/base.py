@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from pydantic import field_validator
 
+from rlhf.errors import UserError
 from rlhf.protocols import Reward
 from rlhf.settings import Settings
 
@@ -13,6 +14,12 @@ from rlhf.settings import Settings
 @dataclass(frozen=True)
 class RewardSupplies:
     max_new_tokens: int | None  # None where responses arrive as text, without their tokens
+
+    def token_limit(self, name: str) -> int:
+        """For an entry that can't do without the tokens."""
+        if self.max_new_tokens is None:
+            raise UserError(f"reward.{name} needs a response's tokens, but gets only text here. Use it in the run.")
+        return self.max_new_tokens
 
 
 class RewardSettings(Settings):

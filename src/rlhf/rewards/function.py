@@ -27,15 +27,17 @@ class FunctionSettings(GuardedSettings):
     concurrency: PositiveInt = 1
 
     def build(self, name: str, supplies: RewardSupplies) -> "FunctionReward":
-        return FunctionReward(name, self)
+        return FunctionReward(name, self, supplies)
 
 
 class FunctionReward:
-    def __init__(self, name: str, settings: FunctionSettings) -> None:
+    def __init__(self, name: str, settings: FunctionSettings, supplies: RewardSupplies) -> None:
         self._name = name
         self._kwargs = settings.kwargs
         self._function = load_callable(f"reward.{name}.path", settings.path)
         self._parameters = inspect.signature(self._function).parameters
+        if "completion_ids" in self._parameters:
+            supplies.token_limit(name)
         kinds = [parameter.kind for parameter in self._parameters.values()]
         self._takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
         self._by_position = [
