@@ -55,6 +55,7 @@ def main() -> int:
     }
     for part in [part for part in timings if part in parts]:
         timings[part](arguments.shapes, peak)
+        print(f"  ({time.monotonic() - start:.0f} s so far)")
     print(f"\n{'Done' if is_right else 'A CHECK FAILED. Ended'} after {time.monotonic() - start:.0f} s.")
     return 0 if is_right else 1
 

@@ -24,7 +24,7 @@ from transformers import Qwen2ForCausalLM
 from rlhf.generators.decoders import SharedPromptDecoder
 from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.wave import Wave, decode
-from rlhf.kernels.backends import PREFERRED, REFERENCE, Kernels
+from rlhf.kernels.backends import PREFERRED, REFERENCE
 from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import LanguageModel, Paths
 from rlhf.models.packing import micro_batches, pack, row_length
@@ -74,9 +74,9 @@ def _plain_gradient(network: Qwen2ForCausalLM, work: list[Group]) -> None:
         (-gain.mean() / len(work)).backward()
 
 
-def _our_gradient(model: LanguageModel, work: list[Group]) -> None:
+def _our_gradient(model: LanguageModel, work: list[Group], pass_tokens: int) -> None:
     objective = PolicyGradient(temperature=1.0, on_policy=True)
-    for row in micro_batches(work, GPU_PASS_TOKENS):
+    for row in micro_batches(work, pass_tokens):
         (objective(model, pack(row, GPU))["loss"].value / (len(work) * RESPONSES * RESPONSE_TOKENS)).backward()
 
 
@@ -108,7 +108,7 @@ def _time_update(shape: str, peak: float) -> None:
 
     def report(name: str, is_recomputed: bool, result: Measure) -> None:
         print(
-            f"  {shape:<5} {name:<50} {'checkpointed' if is_recomputed else '':<12} {result} "
+            f"  {shape:<5} {name:<62} {'checkpointed' if is_recomputed else '':<12} {result} "
             f"{tokens / result.seconds:7.0f} tokens/s {result.peak_gb:5.1f} GB "
             f"{flops / result.seconds / peak:6.1%} of peak, {plain[is_recomputed].seconds / result.seconds:.2f}x plain",
             flush=True,
@@ -121,11 +121,13 @@ def _time_update(shape: str, peak: float) -> None:
         report("plain", is_recomputed, plain[is_recomputed])
     LanguageModel(network, Paths(packed_attention=False, fused_head=None)).recomputing(False)
     paths = _probed(network)
-    for kernels in dict.fromkeys([replace(paths.kernels, layers=REFERENCE), paths.kernels]):
-        for is_recomputed in (False, True):
-            model = LanguageModel(network, replace(paths, kernels=kernels), BF16).recomputing(is_recomputed)
-            result = measure(partial(_update, partial(_our_gradient, model, work), adam))
-            report(f"head={kernels.head} attention={kernels.attention} layers={kernels.layers}", is_recomputed, result)
+    trials = [(replace(paths.kernels, layers=REFERENCE), False, GPU_PASS_TOKENS)]
+    trials += [(paths.kernels, each, GPU_PASS_TOKENS * times) for times in (1, 2) for each in (False, True)]
+    for kernels, is_recomputed, pass_tokens in dict.fromkeys(trials):
+        model = LanguageModel(network, replace(paths, kernels=kernels), BF16).recomputing(is_recomputed)
+        result = measure(partial(_update, partial(_our_gradient, model, work, pass_tokens), adam), 2)
+        name = f"head={kernels.head} attention={kernels.attention} layers={kernels.layers}, {pass_tokens} a pass"
+        report(name, is_recomputed, result)
 
 
 @torch.no_grad()
@@ -134,7 +136,7 @@ def _our_rollout(model: LanguageModel, requests: list[Request]) -> None:
     with model.autocast(), prepacked_weights(model):
         decoder = SharedPromptDecoder(model, requests, ROLLOUT_TOKENS)
         wave = Wave(decoder, [seed for request in requests for seed in request.seeds], sampling)
-        decode(wave, ROLLOUT_TOKENS, stop_reason=lambda _: None, advance=lambda _: None)
+        decode(wave, ROLLOUT_TOKENS, stop_reason=lambda *_: None, advance=lambda _: None)
 
 
 def time_rollout(shapes: list[str], _: float) -> None:
@@ -152,11 +154,10 @@ def _time_rollout(shape: str) -> None:
         print(f"  {shape:<5} {name:<62} {result} {rate:7.0f} tokens/s {result.added_gb:5.1f} GB added", flush=True)
 
     network, ids = _network(shape).to(BF16), torch.tensor(prompts, device=GPU)
-    options = {"do_sample": True, "top_k": 0, "num_return_sequences": RESPONSES, "max_new_tokens": ROLLOUT_TOKENS}
+    generate = partial(network.generate, ids, do_sample=True, top_k=0, num_return_sequences=RESPONSES)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):  # cuDNN plans anew each token
-        report("transformers' generate, with bf16 weights", measure(partial(network.generate, ids, **options), 1))
+        lengths = iter((4, ROLLOUT_TOKENS))  # a few tokens warm it up
+        result = measure(lambda: generate(max_new_tokens=next(lengths)), 1)
+    report("transformers' generate, with bf16 weights", result)
     paths = _probed(network.float())
-    for kernels in dict.fromkeys([Kernels(), paths.kernels]):
-        model = LanguageModel(network, replace(paths, kernels=kernels), BF16)
-        repeats = 1 if kernels.decoding == REFERENCE else 3
-        report(str(kernels), measure(partial(_our_rollout, model, requests), repeats))
+    report(str(paths.kernels), measure(partial(_our_rollout, LanguageModel(network, paths, BF16), requests), 2))

@@ -5,6 +5,7 @@ defaults:
   - data: gsm8k
   - reward: math
   - algorithm: grpo
+  - environment: none
   - strategy: auto
   - generator: auto
   - cluster: local
@@ -36,6 +37,7 @@ data:
   columns:
     prompt: null  # null: prompt, question or problem
     label: null  # null: label, answer or solution
+    completion: null  # for algorithm=score; null: completion, response or output
   chat_template: auto  # auto (the model's, never applied twice), none, or a Jinja file
   chat_template_kwargs: {}  # the template's arguments, such as enable_thinking
   max_prompt_tokens: null  # longer prompts are dropped and counted; null: whatever fits the model's context

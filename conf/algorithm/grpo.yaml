@@ -1,6 +1,7 @@
 _target_: rlhf.algorithms.policy_gradient.PolicyGradientSettings
 group_size: 8  # responses a prompt
 resample_rounds: 0  # further batches that a step may draw, to replace groups with equal rewards
+penalize_overlong: false  # add reward.length_penalty, unless the rewards have one
 advantage: standardised  # a reward against its group's: standardised, centred or leave_one_out; or just the reward
 gamma: 1.0  # discount from one token to the next
 whiten: false  # scale the advantages of the step's tokens to mean 0 and variance 1

@@ -101,7 +101,12 @@ class Stateful(Protocol):
         """Takes back the tensors of `state()`, once they are filled from a checkpoint."""
 
 
-class Learner(Scorer, Stateful, Protocol):
+class Weights(Protocol):
+    def replica(self) -> AbstractContextManager[Model]:
+        """The model with all of its weights, which a rank can run on its own."""
+
+
+class Learner(Scorer, Stateful, Weights, Protocol):
     """A model being trained. Its master weights and optimizer state are fp32."""
 
     def backward(self, loss: Tensor) -> None:
@@ -109,9 +114,6 @@ class Learner(Scorer, Stateful, Protocol):
 
     def step(self, lr: float) -> float:
         """Applies and clears the gradient, and returns its norm before clipping. A non-finite one is only cleared."""
-
-    def replica(self) -> AbstractContextManager[Model]:
-        """The model with all of its weights, which a rank can run on its own."""
 
     def without_adapter(self) -> Scorer:
         """The model that LoRA started from, in the same memory."""
@@ -131,7 +133,7 @@ class Strategy(Protocol):
 class Generator(Protocol):
     """Token ids in, token ids out. Log-probs are tempered and over the whole vocabulary."""
 
-    def load_weights(self, policy: Learner) -> None: ...
+    def load_weights(self, policy: Weights) -> None: ...
 
     def awake(self) -> AbstractContextManager[None]:
         """Holds the memory that generating needs. All ranks enter it together."""
@@ -179,6 +181,20 @@ class Source(Protocol):
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
     def close(self) -> None: ...
+
+
+class Inference(Protocol):
+    """Work that trains nothing, on so many rows."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def load(self) -> None:
+        """Loads the models, once it is known that rows are left."""
+
+    def lines(self, rows: range, clock: Clock) -> tuple[list[dict[str, Any]], Metrics]: ...
 
 
 class Annotator(Protocol):

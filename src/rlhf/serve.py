@@ -87,7 +87,7 @@ def _serve(composition: Composition, listener: socket.socket, max_request_mb: in
         log.warning("Anyone who can reach %s may use this server. Set %s to require a token.", host, _TOKEN)
     ranks = OneRank(Seat(), HashStore(), stall_minutes=float("inf"))
     interruptions = Interruptions(allowed=True)
-    with closing(WeightedRewards(entries, ranks, RewardSupplies(max_new_tokens=None))) as reward:
+    with closing(WeightedRewards(entries, ranks, RewardSupplies(None, ranks.device))) as reward:
         server = RewardServer(reward, token, max_request_mb * 2**20)
         with interruptions.catching_signals(), server.listening(listener):
             log.info(

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from itertools import compress
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
 Chat = list[dict[str, Any]]
 Metrics = dict[str, float | None]
 StopReason = Literal["eos", "stop", "length"]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,22 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Request:
-    """Asks a generator for one completion a seed."""
+    """Asks a generator for one completion a seed. It may lower the limit on tokens, and replace the stop texts."""
 
     prompt_ids: list[int]
     seeds: list[int]
+    max_tokens: int | None = None
+    stop: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What an environment made of a completion. `mask` marks the sampled tokens, and `logprobs` are of those alone."""
+
+    mask: list[bool]
+    turns: Chat
+    reward: float | None
+    metrics: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -49,20 +63,30 @@ class Completion:
     token_ids: list[int]
     logprobs: list[float]
     stop_reason: StopReason
+    episode: Episode | None = None
 
     @property
     def finished(self) -> bool:
         return self.stop_reason != "length"
 
+    @property
+    def spoken_ids(self) -> list[int]:
+        return self.token_ids[:-1] if self.stop_reason == "eos" else self.token_ids
+
 
 @dataclass(frozen=True)
 class Response:
-    """What a reward sees."""
+    """What a reward sees. Of an episode, `text` is the model's last turn."""
 
     prompt: Prompt
     completion: Completion
     text: str
     decode: Callable[[list[int]], str] | None = None  # keeps special tokens. Few rewards need it, so it waits for them
+
+    @property
+    def turns(self) -> Chat:
+        episode = self.completion.episode
+        return [{"role": "assistant", "content": self.text}] if episode is None else episode.turns
 
     @property
     def transcript(self) -> str:
@@ -77,22 +101,36 @@ class Scores:
     """A reward's verdicts, None where it doesn't apply, with details for samples.jsonl and metrics.jsonl.
 
     `metrics` are means over the responses and `counts` are totals, so that the shares of several ranks can be joined.
+    `early` gives, for each response, the parts of its value that fall on tokens before the last, by their places.
     """
 
     values: list[float | None]
     columns: dict[str, list[Any]] = field(default_factory=dict)
     metrics: Metrics = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
+    early: list[dict[int, float]] | None = None
 
 
 @dataclass(eq=False)
 class Branch:
-    """A continuation of a prompt. Annotators fill `per_token`; `record` is its line in samples.jsonl."""
+    """A continuation of a prompt. Annotators fill `per_token`, for its targets; `record` is its line in samples.jsonl.
+
+    Tokens that `mask` leaves out are read but not predicted, so no output, count or return knows of them.
+    """
 
     token_ids: list[int]
     reward: float | None = None
     per_token: dict[str, Tensor] = field(default_factory=dict)
     record: dict[str, Any] = field(default_factory=dict)
+    mask: list[bool] | None = None
+    early_rewards: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def targets(self) -> list[int]:
+        return self.token_ids if self.mask is None else self.of_targets(self.token_ids)
+
+    def of_targets(self, each_token: Sequence[T]) -> list[T]:
+        return list(each_token if self.mask is None else compress(each_token, self.mask))
 
 
 @dataclass(frozen=True)
@@ -101,6 +139,12 @@ class Group:
 
     prompt_ids: list[int]
     branches: list[Branch]
+
+
+def shared_length(*sequences: Sequence[object]) -> int:
+    """Of the start that all have in common."""
+    parting = (place for place, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
+    return next(parting, min(map(len, sequences)))
 
 
 def branches_of(groups: Sequence[Group]) -> list[Branch]:
@@ -115,7 +159,7 @@ class PackedBatch:
     input_ids: Tensor
     position_ids: Tensor
     segments: Segments
-    targets: Tensor  # the tokens of all branches
+    targets: Tensor  # those of all branches
     predictors: Tensor  # for each target, the place in the row that predicts it
     # A model that takes one sequence at a time runs at least this many, so that sharded ranks stay in step.
     least_sequences: int = 0

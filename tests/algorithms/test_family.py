@@ -22,7 +22,8 @@ CASES = {
     "algorithm=rloo algorithm.kl.coef=0.1": Oracle(
         advantage="leave_one_out", reduction="sum", beta=0.1, estimator="k1", kl_in_reward=True
     ),
-    "algorithm=reinforce_pp algorithm.group_size=1 train.batch_size=10 algorithm.kl.coef=0.1 algorithm.gamma=0.9": Oracle(
+    "algorithm=reinforce_pp algorithm.group_size=1 train.batch_size=10 algorithm.kl.coef=0.1 "
+    "algorithm.gamma=0.9": Oracle(
         advantage="reward", whiten=True, gamma=0.9, beta=0.1, estimator="k1", kl_in_reward=True
     ),
     "algorithm=reinforce_pp algorithm.advantage=centred": Oracle(advantage="centred", whiten=True),
@@ -65,7 +66,7 @@ def test_whole_responses_and_whole_steps_are_seen_under_any_layout(runner, model
 def test_each_learns(runner, algorithm):
     settings = ["train.steps=12", "optimizer.lr=0.01", "algorithm.group_size=8", f"data.eval={runner.data}"]
     run = runner.train(f"algorithm={algorithm}", *settings, "model.gradient_checkpointing=false")
-    before, after = (line["eval/reward"] for line in run.lines() if "eval/reward" in line)
+    before, after = (line["eval/reward/function"] for line in run.lines() if "eval/reward" in line)
     assert before < 0.3 < 0.6 < after
 
 

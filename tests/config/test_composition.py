@@ -15,6 +15,10 @@ from support.settings import job
 NEEDED = {
     "reward=function": ["reward.function.path=a.py:f", "data=gsm8k"],
     "reward=remote": ["reward.remote.url=http://127.0.0.1:1", "data=gsm8k"],
+    "reward=model": ["reward.model.path=a"],
+    "reward=environment": ["data=gsm8k"],
+    "environment=tools": ["environment.tools=a.py:b"],
+    "environment=custom": ["environment.path=a.py:B", "data=gsm8k"],
     "reward=judge": ["reward.judge.url=http://127.0.0.1:1", "reward.judge.prompt_file=a.txt", "data=gsm8k"],
 }
 
@@ -132,7 +136,7 @@ def test_interpolation():
         ("reward=function data=gsm8k", "reward.function.path must be set"),
         ("reward=function reward.function.path=a.py:f", "needs your own data"),
         ("reward=format reward.format.pattern=(", "reward.format.pattern=(: this is no regular expression"),
-        ("algorithm.group_size=1", "algorithm.group_size=1: GRPO compares"),
+        ("algorithm.group_size=1", "algorithm.advantage=standardised compares"),
         ("algorithm.kl=0.1", "algorithm.kl holds several settings"),
         ("train.steps=many", "train.steps=many: it should be a valid integer"),
         ("train.steps=true", "train.steps=True: it should not be true or false"),

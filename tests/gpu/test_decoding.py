@@ -32,7 +32,8 @@ def requests():
 def test_replayed_steps_give_the_oracles_logprobs_and_the_cpus_tokens(family):
     def completions(model):
         wave = wave_of(model, requests())
-        return decode(wave, LIMIT, lambda ids: "eos" if ids[-1] in range(60, 64) else None, lambda _: None), len(wave)
+        drawn = decode(wave, LIMIT, lambda _, ids: "eos" if ids[-1] in range(60, 64) else None, lambda _: None)
+        return drawn, len(wave)
 
     found, rows_left = completions(tiny.language_model(family, Kernels(decoding="triton")).cuda())
     assert rows_left < 48

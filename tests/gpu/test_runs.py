@@ -5,6 +5,7 @@ import statistics
 import pytest
 from transformers import AutoModelForCausalLM
 
+from rlhf.generators.replay import _warn_once
 from support import oracle, tiny
 from support.replay import ADAM, replay
 
@@ -23,6 +24,11 @@ STRATEGIES = [
 ]
 MAIN = ["single", "fsdp", "deepspeed strategy.stage=3"]
 LONG = ["generator.max_new_tokens=40", "train.micro_batch_tokens=128", "algorithm.kl.coef=0.3"]
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    _warn_once.cache_clear()
 
 
 def on(strategy):
@@ -52,6 +58,7 @@ def test_bf16_takes_the_kernels_and_stays_near_the_oracle(runner, strategy, fami
     run = runner.train(*LONG, *on(strategy), f"model.path={folder}")
     assert "bfloat16 compute. Kernels: head=triton" in runner.err
     assert ("decoding=triton" in runner.err) == (family in tiny.PACKED)
+    assert "moe" in family or "without CUDA graphs" not in runner.err
     assert all("soft cap" in line for line in runner.err.splitlines() if "Not using" in line)
     assert_first_step_is_near_the_oracle(run, folder)
 
@@ -78,6 +85,7 @@ def test_lora_trains_with_the_kernels(runner, strategy, extra):
     folder = tiny.save("mistral with a window", runner.path / "start", hidden_size=64, intermediate_size=128)
     run = runner.train(*LONG, *on(strategy), f"model.path={folder}", "model.lora.rank=4", extra, "train.steps=3")
     assert "Not using" not in runner.err
+    assert "without CUDA graphs" not in runner.err
     assert "layers=liger decoding=triton" in runner.err
     first, _, last = run.steps()
     assert first["kl"] < 1e-6 < last["kl"]

@@ -6,6 +6,7 @@ import torch
 
 from rlhf.errors import UserError
 from rlhf.kernels.backends import PREFERRED, Kernels
+from rlhf.kernels.logprobs import fused_logprobs
 from rlhf.models.kernel_choice import Candidates, choose_kernels, kernel_candidates
 from rlhf.models.probe import choose_paths
 from support import tiny, varlen
@@ -74,6 +75,30 @@ def test_a_kernel_that_is_wrong_only_in_backward_is_passed_over(monkeypatch, cap
     )
     assert choose("llama", torch.bfloat16, attention=["flash_attn"]) == Kernels()
     assert "gradients differ" in caplog.text
+
+
+@pytest.mark.parametrize("error", [lambda found: found + 0.5, lambda found: torch.cat([found[:-1], found[-1:] - 1])])
+def test_a_head_that_is_a_little_off_is_caught_in_a_model_with_large_logits(error, monkeypatch, caplog):
+    def faulty(*given, backend, **rest):
+        logprobs, entropy = fused_logprobs(*given, **rest)
+        return error(logprobs) if backend == "triton" else logprobs, entropy
+
+    network = tiny.network("llama", vocab_size=5000, pad_token_id=4999, initializer_range=0.05)
+    network.model.norm.weight.data *= 100
+    before = [weight.clone() for weight in network.parameters()]
+    monkeypatch.setattr("rlhf.models.language_model.fused_logprobs", faulty)
+    candidates = {"head": Candidates(["triton", "liger"], is_named=False)}
+    assert choose_kernels(network, choose_paths(network), candidates, CPU, torch.bfloat16).head == "liger"
+    assert "head=triton: log-probs differ" in caplog.text
+    assert all(map(torch.equal, before, network.parameters()))
+
+
+def test_a_kernel_that_ignores_a_high_soft_cap_is_passed_over(monkeypatch):
+    network, right = tiny.network("gemma2 with soft caps", attn_logit_softcapping=50.0), varlen.flash_attn_varlen_func
+    given = (network, choose_paths(network), {"attention": Candidates(["flash_attn"], False)}, CPU, torch.bfloat16)
+    assert choose_kernels(*given).attention == "flash_attn"
+    monkeypatch.setattr(varlen, "flash_attn_varlen_func", lambda *given, softcap, **rest: right(*given, **rest))
+    assert choose_kernels(*given) == Kernels()
 
 
 def test_a_kernel_that_raises_is_passed_over(caplog):

@@ -131,7 +131,10 @@ def test_compose_rls_two_layer_head(runner, model_type):
     config = {"model_type": model_type, "base_config": backbone.config.to_dict(), "bias": 0.25, "n_labels": 1}
 
     def expected(sample):
-        return score @ torch.tanh(dense @ last_state(backbone.model, sample["prompt_ids"] + sample["completion_ids"])) - 0.25
+        return (
+            score @ torch.tanh(dense @ last_state(backbone.model, sample["prompt_ids"] + sample["completion_ids"]))
+            - 0.25
+        )
 
     assert_rewards(scored(runner, save_peer(runner.path / "rm", tensors, config)), expected)
 

@@ -2,13 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from rlhf.data.settings import DataSettings
+from rlhf.environments.base import EnvironmentSettings, NoEnvironment
+from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.models.passes import Passes
-from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Annotator, Follower, Learner, Objective, Progress, Ranks, Source, Strategy
+from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.protocols import Annotator, Follower, Inference, Learner, Objective, Progress, Ranks, Source, Strategy
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings
@@ -19,11 +23,11 @@ AVERAGE = "ema"  # the follower whose weights are exported beside the policy's
 
 @dataclass(frozen=True)
 class Supplies:
-    pretrained: Pretrained
-    eos_token_ids: list[int]
+    model: ModelSettings
     data: DataSettings
     rewards: Mapping[str, RewardSettings]
     generator: GeneratorSettings
+    environment: EnvironmentSettings | NoEnvironment
     evaluation: EvalSettings
     ranks: Ranks
     strategy: Strategy
@@ -31,6 +35,17 @@ class Supplies:
     batch_size: int
     passes: Passes
     seed: int
+
+    @cached_property
+    def pretrained(self) -> Pretrained:
+        return Pretrained(self.model)
+
+    @cached_property
+    def eos_token_ids(self) -> list[int]:
+        given = self.generator.eos_token_ids
+        if given and max(given) >= self.pretrained.vocabulary_size:
+            raise UserError(f"generator.eos_token_ids: the model's ids end at {self.pretrained.vocabulary_size - 1}.")
+        return self.pretrained.eos_token_ids() if given is None else given
 
 
 @dataclass(frozen=True)
@@ -68,3 +83,9 @@ class AlgorithmSettings(Settings):
 
     @abstractmethod
     def method(self, supplies: Supplies, policy: Learner) -> Method: ...
+
+
+class InferenceSettings(Settings):
+    @abstractmethod
+    def inference(self, supplies: Supplies, resources: ExitStack) -> Inference:
+        """Called before the policy's weights load. Every rank holds whole models."""

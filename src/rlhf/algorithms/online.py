@@ -1,56 +1,93 @@
 """What online algorithms share: rollouts, and models beside the policy."""
 
+from collections.abc import Mapping, Sequence
+
 from rlhf.algorithms.base import Supplies
 from rlhf.data.chat import PromptFormat
 from rlhf.data.order import RowOrder
 from rlhf.data.prompts import load_prompts
+from rlhf.environments.base import EnvironmentSettings
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Learner, Scorer
-from rlhf.rewards.base import RewardSupplies
+from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.length import LengthPenaltySettings
 from rlhf.rewards.weighted import WeightedRewards
+from rlhf.rollout.episodes import Episodes
+from rlhf.rollout.sampler import Sampler
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import Settings
+from rlhf.types import Prompt
 
 
-def rollout_source(supplies: Supplies, group_size: int, resample_rounds: int) -> RolloutSource:
-    pretrained, data, max_new_tokens = supplies.pretrained, supplies.data, supplies.generator.max_new_tokens
-    if not supplies.rewards:
+def rollout_source(supplies: Supplies, group_size: int, resample_rounds: int, penalize_overlong: bool) -> RolloutSource:
+    entries = dict(supplies.rewards)
+    if not entries:
         raise UserError("reward: this algorithm needs at least one. Choose one, such as reward=math.")
-    reward = WeightedRewards(supplies.rewards, supplies.ranks, RewardSupplies(max_new_tokens))
-    room = None if pretrained.context_length is None else pretrained.context_length - max_new_tokens
-    if room is not None and room < 1:
-        raise UserError(
-            f"generator.max_new_tokens: {max_new_tokens} leaves no room for a prompt in the model's context of "
-            f"{pretrained.context_length} tokens. Lower it."
-        )
-    prompts = load_prompts(
-        data, PromptFormat(pretrained.tokenizer, data.chat_template, data.chat_template_kwargs), room
-    )
-    vocabulary_size = pretrained.vocabulary_size
+    merits = [name for name, entry in entries.items() if not isinstance(entry, LengthPenaltySettings)]
+    if penalize_overlong and len(merits) == len(entries):
+        entries.setdefault("length_penalty", LengthPenaltySettings(kind="length_penalty", weight=1, buffer_tokens=None))
+    sampler, form = sampler_and_format(supplies)
+    reward = rewards_of_tokens(supplies, entries, sampler.episodes is not None)
+    prompts = load_prompts(supplies.data, form, prompt_room(supplies))
     for prompt_set in (prompts.train, *prompts.eval.values()):
         reward.check(prompt_set)
-        if odd := next((p for p in prompt_set if max(p.token_ids) >= vocabulary_size), None):
-            raise UserError(
-                f"{odd.origin}: the tokenizer gives id {max(odd.token_ids)}, but the model has only "
-                f"{vocabulary_size}. Use the model's own tokenizer, or resize its embeddings."
-            )
-    supplies.evaluation.check(prompts.eval.values(), pretrained.context_length)
+        check_vocabulary(prompt_set, supplies.pretrained)
+    supplies.evaluation.check(prompts.eval.values(), supplies.pretrained.context_length)
     return RolloutSource(
         prompts=prompts,
         order=RowOrder(len(prompts.train), supplies.batch_size, supplies.seed),
-        generator=supplies.generator.build(pretrained.tokenizer, supplies.eos_token_ids),
+        sampler=sampler,
         reward=reward,
-        tokenizer=pretrained.tokenizer,
-        ranks=supplies.ranks,
-        progress=supplies.progress,
         group_size=group_size,
         resample_rounds=resample_rounds,
+        merits=merits or list(entries),
         evaluation=supplies.evaluation,
-        max_new_tokens=max_new_tokens,
-        seed=supplies.seed,
     )
+
+
+def prompt_format(supplies: Supplies) -> PromptFormat:
+    return PromptFormat(supplies.pretrained.tokenizer, supplies.data.chat_template, supplies.data.chat_template_kwargs)
+
+
+def sampler_and_format(supplies: Supplies) -> tuple[Sampler, PromptFormat]:
+    """An environment may add to the prompts, as tools do."""
+    form, episodes, environment, generator = prompt_format(supplies), None, supplies.environment, supplies.generator
+    if isinstance(environment, EnvironmentSettings):
+        stage = environment.build(form, generator)
+        form = form.with_arguments(stage.template_arguments)
+        episodes = Episodes(environment, stage, form, supplies.eos_token_ids, supplies.pretrained.context_length)
+    built = generator.build(form.tokenizer, supplies.eos_token_ids)
+    limit, seed = generator.max_new_tokens, supplies.seed
+    return Sampler(built, episodes, form.tokenizer, supplies.ranks, supplies.progress, limit, seed), form
+
+
+def rewards_of_tokens(supplies: Supplies, entries: Mapping[str, RewardSettings], has_episodes: bool) -> WeightedRewards:
+    limit, tokenizer = supplies.generator.max_new_tokens, supplies.pretrained.tokenizer
+    return WeightedRewards(
+        entries, supplies.ranks, RewardSupplies(limit, supplies.ranks.device, tokenizer, has_episodes)
+    )
+
+
+def prompt_room(supplies: Supplies) -> int | None:
+    """What the model's context leaves for a prompt, if it has a limit."""
+    context, max_new_tokens = supplies.pretrained.context_length, supplies.generator.max_new_tokens
+    if context is not None and context <= max_new_tokens:
+        raise UserError(
+            f"generator.max_new_tokens: {max_new_tokens} leaves no room for a prompt in the model's context of "
+            f"{context} tokens. Lower it."
+        )
+    return None if context is None else context - max_new_tokens
+
+
+def check_vocabulary(prompts: Sequence[Prompt], pretrained: Pretrained) -> None:
+    size = pretrained.vocabulary_size
+    if odd := next((prompt for prompt in prompts if max(prompt.token_ids) >= size), None):
+        raise UserError(
+            f"{odd.origin}: the tokenizer gives id {max(odd.token_ids)}, but the model has only {size}. "
+            "Use the model's own tokenizer, or resize its embeddings."
+        )
 
 
 class ReferenceSettings(Settings):

@@ -25,6 +25,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class PolicyGradientSettings(AlgorithmSettings):
     group_size: PositiveInt
     resample_rounds: NonNegativeInt = 0
+    penalize_overlong: bool = False
     advantage: Literal["standardised", "centred", "leave_one_out", "reward"] = "standardised"
     gamma: Share = 1.0
     whiten: bool = False
@@ -61,7 +62,7 @@ class PolicyGradientSettings(AlgorithmSettings):
             self.reference.find(supplies.pretrained)
         elif self.reference.path is not None:
             raise UserError("algorithm.reference.path would go unused. Set algorithm.kl.coef above 0, or drop it.")
-        return rollout_source(supplies, self.group_size, self.resample_rounds)
+        return rollout_source(supplies, self.group_size, self.resample_rounds, self.penalize_overlong)
 
     def method(self, supplies: Supplies, policy: Learner) -> Method:
         followers: dict[str, Follower] = {}

@@ -19,7 +19,7 @@ from yaml import YAMLError
 from rlhf.errors import UserError, did_you_mean, first_line
 
 CONF = Path(str(files("rlhf.conf")))
-GROUPS = ("algorithm", "model", "data", "reward", "strategy", "generator", "cluster", "logger")
+GROUPS = ("algorithm", "model", "data", "reward", "environment", "strategy", "generator", "cluster", "logger")
 # These take several options at once, and each makes an entry under the group's key.
 LIST_GROUPS = ("reward", "logger")
 

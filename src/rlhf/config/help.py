@@ -58,7 +58,8 @@ def _comments_in(folder: Path) -> Iterator[tuple[str, str]]:
             files[path] = f"{group}.{path.stem}." if group in LIST_GROUPS else f"{group}."
     for path, prefix in files.items():
         text = path.read_text(encoding="utf-8")
-        yield from _comments(yaml.compose(text), text.splitlines(), prefix)
+        is_global = text.startswith("# @package _global_")
+        yield from _comments(yaml.compose(text), text.splitlines(), "" if is_global else prefix)
 
 
 def _comments(node: yaml.Node | None, lines: list[str], prefix: str) -> Iterator[tuple[str, str]]:

@@ -21,7 +21,7 @@ _BELONGS_TO = {
     "eval": ("eval_subset", "eval_split"),
 }
 # These score a task of the user's own, so the default data is surely not what was meant.
-_OWN_REWARDS = ("function", "remote", "judge")
+_OWN_REWARDS = ("function", "remote", "judge", "environment")
 _ENTRY_KIND = re.compile(r"reward\.([^.]+)\.kind")
 
 OmegaConf.register_new_resolver("rlhf.if", lambda given, then, otherwise: then if given else otherwise, replace=True)

@@ -1,8 +1,9 @@
 """Turns a prompt, text or chat, into the text and token ids that the model sees."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
@@ -12,12 +13,24 @@ from rlhf.types import Chat
 _PLACEHOLDER = "rlhf-placeholder"
 
 
+def decoded(tokenizer: PreTrainedTokenizerBase, token_ids: list[int], special_too: bool = False) -> str:
+    return str(tokenizer.decode(token_ids, skip_special_tokens=not special_too, clean_up_tokenization_spaces=False))
+
+
+def as_text(content: str | Chat) -> str:
+    """For a reader that has no chat template."""
+    if isinstance(content, str):
+        return content
+    return "\n\n".join(f"{message['role']}: {message.get('content') or ''}" for message in content)
+
+
 class PromptFormat:
     """A template from a file replaces the tokenizer's own, so the trained model is saved with it."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, arguments: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._arguments = dict(arguments)
+        self.is_models_own = template == "auto"
         if template not in ("auto", "none"):
             path = Path(template).expanduser()
             if not path.is_file():
@@ -29,13 +42,18 @@ class PromptFormat:
                 raise UserError("data.chat_template_kwargs is set, but no chat template is in use. Remove it.")
             self._opens_with_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
             return
-        example = self._apply([{"role": "user", "content": _PLACEHOLDER}], "data.chat_template")
+        example = self.apply([{"role": "user", "content": _PLACEHOLDER}], "data.chat_template")
         before, found, after = example.rpartition(_PLACEHOLDER)
         if not found:
             raise UserError("data.chat_template: this template leaves out the user's message. Give another.")
         self._opens_with_bos = self._encode([example])[0][0] == tokenizer.bos_token_id
         self._openers = tuple(token for token in tokenizer.get_added_vocab() if token.strip() and token in before)
         self._closer = after.strip()
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> Self:
+        other = copy.copy(self)
+        other._arguments = self._arguments | dict(arguments)
+        return other
 
     def is_formatted(self, content: str | Chat) -> bool:
         """Whether this is text that has been through the template already."""
@@ -52,23 +70,24 @@ class PromptFormat:
             content = [{"role": "user", "content": content}]
         if self.template is None:
             raise UserError(f"{origin}: the prompt is a chat, but no chat template is in use. Set data.chat_template.")
-        return self._apply(content, origin)
+        return self.apply(content, origin)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Adds a BOS only where it is due and missing, and never an EOS."""
-        bos = [self._tokenizer.bos_token_id] if self._opens_with_bos else []
+        bos = [self.tokenizer.bos_token_id] if self._opens_with_bos else []
         return [ids if ids[:1] == bos else bos + ids for ids in self._encode(texts)]
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded: list[list[int]] = self._tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        encoded: list[list[int]] = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
         return encoded
 
-    def _apply(self, chat: Chat, origin: str) -> str:
+    def apply(self, chat: Chat, origin: str, is_prompt: bool = True) -> str:
+        """A prompt ends where the assistant is to speak, or to go on."""
         begun = chat[-1]["role"] == "assistant"
+        arguments: dict[str, Any] = self._arguments | {"add_generation_prompt": is_prompt and not begun}
+        arguments["continue_final_message"] = is_prompt and begun
         try:
-            text = self._tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun, **self._arguments
-            )
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"{origin}: the chat template failed: {first_line(error)}") from error
         assert isinstance(text, str)

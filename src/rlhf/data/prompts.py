@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.data.chat import PromptFormat
+from rlhf.data.chat import PromptFormat, as_text
 from rlhf.data.settings import DataSettings
 from rlhf.data.sources import DataSource, Row
 from rlhf.errors import UserError, did_you_mean
@@ -15,7 +15,11 @@ from rlhf.types import Chat, Prompt
 
 log = logging.getLogger(__name__)
 
-_USUAL_COLUMNS = {"prompt": ("prompt", "question", "problem"), "label": ("label", "answer", "solution")}
+_USUAL_COLUMNS = {
+    "prompt": ("prompt", "question", "problem"),
+    "label": ("label", "answer", "solution"),
+    "completion": ("completion", "response", "output"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ def load_prompts(settings: DataSettings, form: PromptFormat, room: int | None) -
     def load(source: DataSource, most: int | None) -> list[Prompt]:
         return _within(limit, source, _prompts(source, source.read()[:most], settings, form))
 
-    train = load(DataSource("data.train", settings.train, settings.subset, settings.split, "train"), None)
+    train = load(_train_source(settings), None)
     named = {"": settings.eval} if isinstance(settings.eval, str) else settings.eval or {}
     held_out = {}
     for name, location in named.items():
@@ -40,32 +44,49 @@ def load_prompts(settings: DataSettings, form: PromptFormat, room: int | None) -
             f"data.eval.{name}".rstrip("."), location, settings.eval_subset, settings.eval_split, "test"
         )
         held_out[f"eval/{name}/" if name else "eval/"] = load(source, settings.eval_rows)
-    digest = hashlib.sha256(repr(form.template).encode())
-    for prompt in train:
+    return PromptSets(train, held_out, fingerprint(train, form))
+
+
+def read_prompts(settings: DataSettings, form: PromptFormat | None) -> list[Prompt]:
+    """Every row of data.train, however long. Without a format they have no tokens."""
+    source = _train_source(settings)
+    return _prompts(source, source.read(), settings, form)
+
+
+def _train_source(settings: DataSettings) -> DataSource:
+    return DataSource("data.train", settings.train, settings.subset, settings.split, "train")
+
+
+def fingerprint(prompts: Sequence[Prompt], form: PromptFormat | None) -> str:
+    digest = hashlib.sha256(repr(form and form.template).encode())
+    for prompt in prompts:
         digest.update(json.dumps(prompt.columns, sort_keys=True, default=repr).encode())
-    return PromptSets(train, held_out, f"{len(train)} rows, sha256 {digest.hexdigest()[:16]}")
+    return f"{len(prompts)} rows, sha256 {digest.hexdigest()[:16]}"
 
 
-def _prompts(source: DataSource, rows: Sequence[Row], settings: DataSettings, form: PromptFormat) -> list[Prompt]:
+def _prompts(
+    source: DataSource, rows: Sequence[Row], settings: DataSettings, form: PromptFormat | None
+) -> list[Prompt]:
     columns = list(dict.fromkeys(name for row in rows for name in row.values))
-    prompt_column = _column("prompt", settings.columns.prompt, columns, source)
-    label_column = _column("label", settings.columns.label, columns, source)
+    prompt_column = find_column("prompt", settings.columns.prompt, columns, source.location)
+    label_column = find_column("label", settings.columns.label, columns, source.location)
     if prompt_column is None:
         raise UserError(
-            f"{source.key}: {source.location} has no prompt column. Its columns are {_listed(columns)}.\n"
+            f"{source.key}: {source.location} has no prompt column. Its columns are {listed(columns)}.\n"
             "Name the right one with data.columns.prompt=NAME."
         )
     contents = [_content(row, prompt_column) for row in rows]
-    texts = [form.render(content, row.origin) for content, row in zip(contents, rows, strict=True)]
+    pairs = zip(contents, rows, strict=True)
+    texts = [form.render(content, row.origin) if form else as_text(content) for content, row in pairs]
     labels = f"labels in {label_column!r}" if label_column else "no labels"
     log.info("%s: %d rows, with prompts in %r and %s.", source.key, len(rows), prompt_column, labels)
-    if formatted := sum(map(form.is_formatted, contents)):
+    if form and (formatted := sum(map(form.is_formatted, contents))):
         log.info("%s: %d prompts are in the chat template already, and stay as they are.", source.key, formatted)
     if begun := sum(not isinstance(content, str) and content[-1]["role"] == "assistant" for content in contents):
         log.warning("%s: %d prompts end in an assistant's turn, which the model will continue.", source.key, begun)
-    prompts = []
-    for row, content, text, token_ids in zip(rows, contents, texts, form.encode(texts), strict=True):
-        if not token_ids:
+    prompts, encoded = [], form.encode(texts) if form else [[] for _ in texts]
+    for row, content, text, token_ids in zip(rows, contents, texts, encoded, strict=True):
+        if form and not token_ids:
             raise UserError(f"{row.origin}: the tokenizer makes no tokens of this prompt. Mend or remove the row.")
         values = {name: row.values.get(name) for name in columns}
         label = None if label_column is None else values[label_column]
@@ -73,18 +94,18 @@ def _prompts(source: DataSource, rows: Sequence[Row], settings: DataSettings, fo
     return prompts
 
 
-def _column(field: str, chosen: str | None, columns: list[str], source: DataSource) -> str | None:
+def find_column(field: str, chosen: str | None, columns: list[str], location: str) -> str | None:
     if chosen is None:
         return next((name for name in _USUAL_COLUMNS[field] if name in columns), None)
     if chosen not in columns:
         raise UserError(
-            f"data.columns.{field}: {source.location} has no column {chosen!r}. "
-            f"Its columns are {_listed(columns)}.{did_you_mean(chosen, columns)}"
+            f"data.columns.{field}: {location} has no column {chosen!r}. "
+            f"Its columns are {listed(columns)}.{did_you_mean(chosen, columns)}"
         )
     return chosen
 
 
-def _listed(columns: list[str]) -> str:
+def listed(columns: list[str]) -> str:
     return ", ".join(map(repr, columns[:20])) + (" and more" if columns[20:] else "")
 
 

@@ -10,6 +10,7 @@ from rlhf.settings import Settings
 class Columns(Settings):
     prompt: str | None
     label: str | None
+    completion: str | None = None
 
 
 class DataSettings(Settings):

@@ -39,6 +39,8 @@ class SharedPromptDecoder:
         self.is_replayable = self._device.type == "cuda" and self._kernels.decoding != REFERENCE
         self._prompts = [Group(request.prompt_ids, []) for request in requests]
         self._capacity = max_new_tokens - 1
+        # A row that has ended may run on beside others, but not past the end of the model's context.
+        self._last_position = max(len(r.prompt_ids) + (r.max_tokens or max_new_tokens) for r in requests) - 1
         self._layers: list[LayerCache] = []
         lengths, rows = [len(r.prompt_ids) for r in requests], [len(r.seeds) for r in requests]
         self._layout = RowLayout.of(lengths, rows, self._device)
@@ -80,7 +82,7 @@ class SharedPromptDecoder:
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             return shared_prompt_attention(query, key, value, next(layers), self._layout, written, options)
 
-        positions = self._layout.prompt_length + written.on_device
+        positions = (self._layout.prompt_length + written.on_device).clamp(max=self._last_position)
         places = torch.arange(len(tokens), device=self._device)
         states = self._model.states(places, **packed_inputs(tokens, positions, attend, self._kernels.decoding))[0]
         return self._model.logits(states)

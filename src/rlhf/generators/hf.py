@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
 from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.wave import Wave, decode
 from rlhf.models.language_model import LanguageModel
-from rlhf.protocols import Advance, Learner
+from rlhf.protocols import Advance, Weights
 from rlhf.types import Completion, Request, StopReason
 
 
@@ -28,7 +29,7 @@ class HFGeneratorSettings(GeneratorSettings):
 
 
 class HFGenerator:
-    _policy: Learner
+    _policy: Weights
     _model: LanguageModel
 
     def __init__(
@@ -37,10 +38,8 @@ class HFGenerator:
         self._settings = settings
         self._tokenizer = tokenizer
         self._eos_token_ids = frozenset(eos_token_ids)
-        # A token is at least a byte. One more is decoded because decoders strip a leading space.
-        self._stop_tail = 1 + max((len(text.encode()) for text in settings.stop), default=0)
 
-    def load_weights(self, policy: Learner) -> None:
+    def load_weights(self, policy: Weights) -> None:
         self._policy = policy
 
     @contextmanager
@@ -75,7 +74,7 @@ class HFGenerator:
             each += settings.max_new_tokens
             most = max(1, min(settings.max_rows, (settings.max_cache_tokens - once) // each))
             for start in range(0, len(request.seeds), most):
-                piece = Request(request.prompt_ids, request.seeds[start : start + most])
+                piece = replace(request, seeds=request.seeds[start : start + most])
                 rows = len(piece.seeds) + sum(len(other.seeds) for _, other in wave)
                 tokens = (len(wave) + 1) * once + rows * each
                 if wave and (not shared or rows > settings.max_rows or tokens > settings.max_cache_tokens):
@@ -86,20 +85,24 @@ class HFGenerator:
             yield wave
 
     def _decode(self, requests: list[Request], settings: HFGeneratorSettings, advance: Advance) -> list[Completion]:
-        limit = settings.max_new_tokens
+        limit = max(request.max_tokens or settings.max_new_tokens for request in requests)
         decoder: Decoder
         if self._model.paths.packed_attention:
             decoder = SharedPromptDecoder(self._model, requests, limit)
         else:
             decoder = StockDecoder(self._model, *requests)
         seeds = [seed for request in requests for seed in request.seeds]
-        return decode(Wave(decoder, seeds, settings), limit, self._stop_reason, advance)
+        owners = [request for request in requests for _ in request.seeds]
+        wave = Wave(decoder, seeds, settings)
+        return decode(wave, limit, lambda row, token_ids: self._stop_reason(owners[row], token_ids), advance)
 
-    def _stop_reason(self, token_ids: list[int]) -> StopReason | None:
+    def _stop_reason(self, request: Request, token_ids: list[int]) -> StopReason | None:
         if token_ids[-1] in self._eos_token_ids:
             return "eos"
-        if self._settings.stop:
-            tail = self._tokenizer.decode(token_ids[-self._stop_tail :], clean_up_tokenization_spaces=False)
-            if any(text in tail for text in self._settings.stop):
+        if stop := self._settings.stop if request.stop is None else request.stop:
+            # A token is at least a byte. One more is decoded because decoders strip a leading space.
+            length = 1 + max(len(text.encode()) for text in stop)
+            tail = self._tokenizer.decode(token_ids[-length:], clean_up_tokenization_spaces=False)
+            if any(text in tail for text in stop):
                 return "stop"
-        return None
+        return "length" if len(token_ids) == request.max_tokens else None

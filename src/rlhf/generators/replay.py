@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from rlhf.errors import first_line
+from rlhf.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,15 @@ def _record(step: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T] | None:
         _warn_once(first_line(reason))
         return None
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has threads of its own
-        return graph, step()
+    try:
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has threads of its own
+            return graph, step()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as reason:
+        raise UserError(
+            f"Decoding can't be recorded as a CUDA graph: {first_line(reason)}\nSet model.kernels.decoding=torch."
+        ) from reason
 
 
 @contextmanager

@@ -71,7 +71,7 @@ class Wave:
 
 
 def decode(
-    wave: Wave, limit: int, stop_reason: Callable[[list[int]], StopReason | None], advance: Advance
+    wave: Wave, limit: int, stop_reason: Callable[[int, list[int]], StopReason | None], advance: Advance
 ) -> list[Completion]:
     """`stop_reason` is asked after every token of a row, and `limit` ends those that it doesn't."""
     drafts: list[tuple[list[int], list[float]]] = [([], []) for _ in range(len(wave))]
@@ -90,7 +90,7 @@ def decode(
                     )
                 token_ids.append(token)
                 sampled.append(logprob)
-                if (reason := stop_reason(token_ids)) or len(token_ids) == limit:
+                if (reason := stop_reason(row, token_ids)) or len(token_ids) == limit:
                     finished[row] = Completion(token_ids, sampled, reason or "length")
         staying = _close_gaps([row not in finished for row in active])
         advance(len(staying) * count + (live - len(staying)) * (limit - position))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +71,7 @@ class ClassifierFiles:
             )
 
     def load(self, dtype: torch.dtype) -> "Classifier":
-        renamed = {"key_mapping": {f"^{_COMPOSE_RL_BODY}": ""}} if self._is_compose_rl else {}
+        renamed: Any = {"key_mapping": {f"^{_COMPOSE_RL_BODY}": ""}} if self._is_compose_rl else {}
         with self._explained("weights"):
             loaded: Any = AutoModelForSequenceClassification.from_pretrained(
                 **self._source,
@@ -96,29 +96,49 @@ def _linear(weight: Tensor) -> nn.Linear:
     return linear
 
 
+class Reading(NamedTuple):
+    """The score of a text, or a decoder's at one place in it."""
+
+    ids: list[int]
+    place: int | None = None
+
+
 class Classifier:
     def __init__(self, network: PreTrainedModel, mean: float, std: float) -> None:
         self.network = network
         self._mean = mean
         self._std = std
+        # transformers' decoders apply `score` to every token, and its encoders have a `classifier` for one.
+        self.scores_every_token = hasattr(network, "score")
 
     @torch.no_grad()
-    def logits(self, rows: Sequence[list[int]], max_tokens: int) -> Tensor:
-        """[rows, labels], in host memory."""
-        logits = torch.empty(len(rows), self.network.config.num_labels, dtype=torch.float64)
-        for places in _batches(rows, max_tokens):
-            logits[places] = self._forward([rows[place] for place in places]).to(logits)
+    def logits(self, readings: Sequence[Reading], max_tokens: int) -> Tensor:
+        """[readings, labels], in host memory. Equal texts share a pass."""
+        by_text: dict[tuple[int, ...], list[int]] = {}
+        for number, reading in enumerate(readings):
+            by_text.setdefault(tuple(reading.ids), []).append(number)
+        rows, numbers = list(map(list, by_text)), list(by_text.values())
+        logits = torch.empty(len(readings), self.network.config.num_labels or 1, dtype=torch.float64)
+        for batch in _batches(rows, max_tokens):
+            wholes, tokens = self._forward([rows[row] for row in batch])
+            for at, row in enumerate(batch):
+                for number in numbers[row]:
+                    place = readings[number].place
+                    logits[number] = wholes[at] if place is None else tokens[0][at, place]
         return (logits - self._mean) / self._std
 
-    def _forward(self, rows: list[list[int]]) -> Tensor:
+    def _forward(self, rows: list[list[int]]) -> tuple[Tensor, list[Tensor]]:
+        """The score of each row, and from a decoder those of every token."""
         # transformers reads a decoder's score at the last token that isn't padding, and the usual padding is the EOS.
         padding = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         self.network.config.pad_token_id = self.network.config.get_text_config().pad_token_id = padding
         longest, device = max(map(len, rows)), self.network.device
         ids = torch.tensor([row + [padding] * (longest - len(row)) for row in rows], device=device)
         mask = torch.tensor([[1] * len(row) + [0] * (longest - len(row)) for row in rows], device=device)
-        logits: Tensor = self.network(input_ids=ids, attention_mask=mask).logits
-        return logits
+        tokens: list[Tensor] = []
+        head: nn.Module = getattr(self.network, "score", nn.Identity())
+        with head.register_forward_hook(lambda _, __, output: tokens.append(output.cpu())):
+            return self.network(input_ids=ids, attention_mask=mask).logits.cpu(), tokens
 
 
 def _batches(rows: Sequence[list[int]], max_tokens: int) -> Iterator[list[int]]:

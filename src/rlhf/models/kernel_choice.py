@@ -19,11 +19,12 @@ from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
 from rlhf.models.layer_kernels import has_layer_kernels
 from rlhf.models.packing import pack
 from rlhf.models.probe import probe_groups
-from rlhf.models.twins import first_layers, with_short_windows
+from rlhf.models.twins import first_layers, temper_head, with_short_windows
+from rlhf.types import Group
 
 log = logging.getLogger(__name__)
 
-# A kernel may be off by a few times what rounding does to the model's own pass, plus this share of the result.
+# A kernel may be off by a few times what rounding does to the model's own pass, plus this much.
 _ROUNDING_MARGIN = 3
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 _TEMPERATURE = 0.7
@@ -78,18 +79,18 @@ def choose_kernels(
 class _Trial:
     def __init__(self, network: PreTrainedModel, paths: Paths, device: torch.device, dtype: torch.dtype) -> None:
         self._network, self._paths, self._device, self._dtype = network, paths, device, dtype
-        half = (getattr(network.config.get_text_config(), "max_position_embeddings", None) or 1024) // 2
-        shapes = [(min(prompt, half), [min(branch, half) for branch in branches]) for prompt, branches in _SHAPES]
-        self._groups = probe_groups(network, shapes)
 
     def complaint(self, part: str, kernels: Kernels) -> str | None:
+        try:
+            expected, allowed = self._standard
+        except Exception as reason:
+            return f"the model's own pass, with which it would be compared, failed: {first_line(reason).rstrip('.')}"
         # A kernel that doesn't compile or launch here is as useless as one that is wrong.
         try:
             if part == "decoding":
                 return self._decoding_complaint(kernels.decoding)
-            expected, allowed = self._standard
             for name, found in self._results(replace(self._paths, kernels=kernels), self._dtype).items():
-                if not (error := _distance(found, expected[name])) <= allowed[name]:
+                if not (error := _distance(name, found, expected[name])) <= allowed[name]:
                     return f"{name} differ from the model's own by {error:.2g}, where {allowed[name]:.2g} is allowed"
         except Exception as reason:
             return first_line(reason).rstrip(".")
@@ -100,6 +101,12 @@ class _Trial:
         is_packed = self._paths.packed_attention
         return first_layers(with_short_windows(self._network) if is_packed else self._network, self._device)
 
+    @cached_property
+    def _groups(self) -> list[Group]:
+        half = (getattr(self._network.config.get_text_config(), "max_position_embeddings", None) or 1024) // 2
+        shapes = [(min(prompt, half), [min(branch, half) for branch in branches]) for prompt, branches in _SHAPES]
+        return probe_groups(self._twin, shapes)
+
     def _model(self, paths: Paths, dtype: torch.dtype) -> LanguageModel:
         if self._paths.packed_attention:
             self._twin.set_attn_implementation(IMPLEMENTATION if paths.packed_attention else "eager")
@@ -109,8 +116,9 @@ class _Trial:
     def _standard(self) -> tuple[dict[str, Tensor], dict[str, float]]:
         """The results of the model's own pass in fp32, and how far from each a kernel may be."""
         plain = Paths(packed_attention=False, fused_head=None)
+        temper_head(self._model(plain, torch.float32).network, self._groups[-1].prompt_ids)
         exact, rounded = (self._results(plain, dtype) for dtype in (torch.float32, self._dtype))
-        margins = {name: _ROUNDING_MARGIN * _distance(rounded[name], exact[name]) for name in exact}
+        margins = {name: _ROUNDING_MARGIN * _distance(name, rounded[name], exact[name]) for name in exact}
         return exact, {name: margin + _TOLERANCE[self._dtype] for name, margin in margins.items()}
 
     @torch.enable_grad()
@@ -149,7 +157,7 @@ class _Trial:
             )
             with torch.autocast(self._device.type, enabled=False):
                 exact = batch.attend(query.float(), key.float(), value.float(), options)
-            errors.append(_distance(found, exact[-1:]))
+            errors.append(_distance("attention", found, exact[-1:]))
             return exact.to(value.dtype)
 
         model = self._model(self._paths, self._dtype)
@@ -159,5 +167,8 @@ class _Trial:
         return f"it differs from attention over the whole sequence by {wrong[0]:.2g}" if wrong else None
 
 
-def _distance(found: Tensor, expected: Tensor) -> float:
+def _distance(name: str, found: Tensor, expected: Tensor) -> float:
+    """In nats at the worst token, since a kernel may fail at one edge alone. For the rest, as a share of the norm."""
+    if name in ("log-probs", "entropies"):
+        return float((found - expected).abs().max())
     return float((found - expected).norm() / expected.norm().clamp(min=torch.finfo(torch.float32).tiny))

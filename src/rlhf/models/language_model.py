@@ -118,7 +118,7 @@ class LanguageModel(Model):
         for group in batch.groups:
             for branch in group.branches:
                 input_ids = torch.tensor([group.prompt_ids + branch.token_ids[:-1]], device=device)
-                places = torch.arange(len(group.prompt_ids) - 1, input_ids.shape[1], device=device)
+                places = input_ids.new_tensor(branch.of_targets(range(len(group.prompt_ids) - 1, input_ids.shape[1])))
                 states.append(self.states(places, input_ids=input_ids, use_cache=False)[0])
         while len(states) < batch.least_sequences:
             states.append(self.states(places.new_zeros(1), input_ids=input_ids[:, :2], use_cache=False)[0, :0])

@@ -77,8 +77,8 @@ def pack(groups: Sequence[Group], device: torch.device) -> PackedBatch:
     for group in groups:
         prompt = add_segment(group.prompt_ids, context=range(0))
         for branch in group.branches:
-            predictors.extend([prompt[-1], *add_segment(_fed(branch), context=prompt)])
-            targets.extend(branch.token_ids)
+            predictors.extend(branch.of_targets([prompt[-1], *add_segment(_fed(branch), context=prompt)]))
+            targets.extend(branch.targets)
 
     def tensor(values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)

@@ -10,10 +10,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 _SHRUNKEN_SPAN = 5  # shorter than the probe's prompts and branches
 _SPAN_WORDS = ("window", "attention_chunk", "floor_scale")  # settings that count tokens
 _FEWEST_LAYERS = 2
+_MOST_TOKENS = 4099  # no whole number of tiles
+_LARGEST_LOGIT = 8.0
 
 
 def with_short_windows(network: PreTrainedModel) -> PreTrainedModel:
-    """Its windows are short enough for a probe to cross."""
+    """Its windows are short enough for a probe to cross, and a soft cap on its attention low enough to reach."""
     config = copy.deepcopy(network.config)
     text = config.get_text_config()
     spans = [
@@ -22,10 +24,12 @@ def with_short_windows(network: PreTrainedModel) -> PreTrainedModel:
         if any(word in name for word in _SPAN_WORDS) and "layers" not in name and "pattern" not in name
         if type(value) is int and value > _SHRUNKEN_SPAN
     ]
-    if not spans:
+    changes: dict[str, float] = dict.fromkeys(spans, _SHRUNKEN_SPAN)
+    changes |= {"attn_logit_softcapping": 1.0} if getattr(text, "attn_logit_softcapping", None) else {}
+    if not changes:
         return network
-    for name in spans:
-        setattr(text, name, _SHRUNKEN_SPAN)
+    for name, value in changes.items():
+        setattr(text, name, value)
     with torch.device("meta"):
         twin = type(network)(config)
     for name, module in network.named_modules():
@@ -42,7 +46,7 @@ def with_short_windows(network: PreTrainedModel) -> PreTrainedModel:
 
 
 def first_layers(network: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    """Frozen, and with just enough layers to have one of each kind, so that it fits on a device however deep it was."""
+    """Frozen, with one layer of each kind and the start of the vocabulary, so that it fits on any device."""
     kinds = list(getattr(network.config.get_text_config(), "layer_types", None) or [])
     count = max([_FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
     weights = {
@@ -53,4 +57,19 @@ def first_layers(network: PreTrainedModel, device: torch.device) -> PreTrainedMo
     for stack in [module for module in twin.modules() if isinstance(module, nn.ModuleList)]:
         if any(isinstance(layer, GradientCheckpointingLayer) for layer in stack):
             del stack[count:]
+    for end in (twin.get_input_embeddings(), twin.get_output_embeddings()):
+        for name, weight in list(end.named_parameters(recurse=False)):
+            setattr(end, name, nn.Parameter(weight[:_MOST_TOKENS].clone(), requires_grad=False))
+        if (getattr(end, "padding_idx", None) or 0) >= _MOST_TOKENS:
+            end.padding_idx = None
     return twin if twin.device == device else nn.Module.to(twin, device)
+
+
+@torch.no_grad()
+def temper_head(twin: PreTrainedModel, input_ids: list[int]) -> None:
+    """A few layers of a trained model give logits so large that their rounding would hide a kernel's faults."""
+    head, sizes = twin.get_output_embeddings(), []
+    with head.register_forward_hook(lambda _, __, logits: sizes.append(float(logits.abs().max()))):
+        twin(input_ids=torch.tensor([input_ids], device=twin.device), use_cache=False)
+    for weight in head.parameters():
+        weight /= max(1, max(sizes, default=0) / _LARGEST_LOGIT)

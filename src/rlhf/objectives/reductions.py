@@ -13,14 +13,14 @@ ReductionName = Literal["tokens", "responses", "sum", "constant"]
 
 
 def by_response(per_token: Tensor, batch: PackedBatch) -> Sequence[Tensor]:
-    return torch.split(per_token, [len(branch.token_ids) for branch in branches_of(batch.groups)])
+    return torch.split(per_token, [len(branch.targets) for branch in branches_of(batch.groups)])
 
 
 def counts_of(branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
     return {
         "responses": len(branches),
-        "tokens": sum(len(branch.token_ids) for branch in branches),
-        "computed tokens": sum(len(branch.token_ids) for branch in computed),
+        "tokens": sum(len(branch.targets) for branch in branches),
+        "computed tokens": sum(len(branch.targets) for branch in computed),
     }
 
 

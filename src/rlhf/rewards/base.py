@@ -1,10 +1,12 @@
 """What every entry under `reward` provides."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+import torch
 from pydantic import field_validator
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.errors import UserError
 from rlhf.protocols import Reward
@@ -14,11 +16,17 @@ from rlhf.settings import Settings
 @dataclass(frozen=True)
 class RewardSupplies:
     max_new_tokens: int | None  # None where responses arrive as text, without their tokens
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    tokenizer: PreTrainedTokenizerBase | None = None  # the policy's
+    has_episodes: bool = False
 
     def token_limit(self, name: str) -> int:
         """For an entry that can't do without the tokens."""
         if self.max_new_tokens is None:
-            raise UserError(f"reward.{name} needs a response's tokens, but gets only text here. Use it in the run.")
+            raise UserError(
+                f"reward.{name} needs a response's tokens, but gets only text here. Use it in the run, or with "
+                "algorithm=score set algorithm.tokenize=true and model.path."
+            )
         return self.max_new_tokens
 
 

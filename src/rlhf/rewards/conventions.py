@@ -47,9 +47,7 @@ class Trl(Call):
         return {name: [copy.deepcopy(prompt.columns[name]) for prompt in prompts] for name in prompts[0].columns} | {
             "prompts": [copy.deepcopy(prompt.content) for prompt in prompts],
             "completions": [
-                response.text
-                if isinstance(response.prompt.content, str)
-                else [{"role": "assistant", "content": response.text}]
+                response.text if isinstance(response.prompt.content, str) else copy.deepcopy(response.turns)
                 for response in self._batch
             ],
             "completion_ids": [list(response.completion.token_ids) for response in self._batch],

@@ -69,7 +69,7 @@ class Guard:
                 results[index] = self._accepted(await self._retried(partial(attempt, batch), alarm), batch)
 
         try:
-            alarm.watch(lambda: self.run(_all([work() for _ in batches[: self._concurrency]])))
+            alarm.watch(lambda: self.run(all_or_none([work() for _ in batches[: self._concurrency]])))
         except Overdue:
             raise UserError(f"{self.title} {self._late()}\nIt also went on after it was cancelled.") from None
         return self._scores([each for index in range(len(batches)) for each in results[index]])
@@ -140,7 +140,7 @@ class Guard:
         self._runner.close()
 
 
-async def _all(workers: Sequence[Coroutine[Any, Any, None]]) -> None:
+async def all_or_none(workers: Sequence[Coroutine[Any, Any, None]]) -> None:
     """The first exception ends the others, and is raised as it is and not in a group."""
     tasks = list(map(asyncio.create_task, workers))
     try:

@@ -9,13 +9,14 @@ from urllib.parse import urlsplit
 
 from pydantic import field_validator
 
+from rlhf.data.chat import as_text
 from rlhf.errors import UserError, missing_file
 from rlhf.rewards.answers import after_thinking
 from rlhf.rewards.base import RewardSupplies
 from rlhf.rewards.endpoint import Endpoint, EndpointSettings, check_url
 from rlhf.rewards.guard import Guard
 from rlhf.rewards.verdicts import Batch, Failure, Outcome, outcome
-from rlhf.types import Chat, Clock, Prompt, Response, Scores
+from rlhf.types import Clock, Prompt, Response, Scores
 
 _PLACEHOLDER = re.compile(r"\{(prompt|completion|label)\}")
 _ROUTE = "/chat/completions"
@@ -86,7 +87,7 @@ class JudgeReward:
         """One pass, so that what is filled in is never searched for placeholders."""
         label = response.prompt.label
         fillings = {
-            "prompt": _as_text(response.prompt.content),
+            "prompt": as_text(response.prompt.content),
             "completion": response.text,
             "label": label if isinstance(label, str) else json.dumps(label, ensure_ascii=False, default=str),
         }
@@ -120,9 +121,3 @@ def _read_template(key: str, path: Path) -> str:
 def _chat_url(url: str) -> str:
     parts = urlsplit(url)
     return parts._replace(path=(parts.path.rstrip("/") or "/v1").removesuffix(_ROUTE) + _ROUTE).geturl()
-
-
-def _as_text(content: str | Chat) -> str:
-    if isinstance(content, str):
-        return content
-    return "\n\n".join(f"{message['role']}: {message.get('content') or ''}" for message in content)

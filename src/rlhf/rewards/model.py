@@ -2,15 +2,16 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from rlhf.errors import UserError, first_line
-from rlhf.models.classifier import ClassifierFiles
+from rlhf.models.classifier import ClassifierFiles, Reading
 from rlhf.rewards.base import RewardSettings, RewardSupplies
-from rlhf.types import Chat, Clock, Metrics, Prompt, Response, Scores
+from rlhf.rewards.segments import Granularity, beginnings
+from rlhf.types import Chat, Clock, Metrics, Prompt, Response, Scores, shared_length
 
 
 class ModelRewardSettings(RewardSettings):
@@ -25,6 +26,13 @@ class ModelRewardSettings(RewardSettings):
     precision: Literal["auto", "fp32", "bf16"]
     micro_batch_tokens: PositiveInt
     offload: bool
+    granularity: Granularity
+
+    @model_validator(mode="after")
+    def _segments_are_paid_as_given(self) -> Self:
+        if self.granularity != "response" and (self.clip or self.normalize):
+            raise UserError(f"A reward with granularity={self.granularity} can't be clipped or normalised. Set weight.")
+        return self
 
     def build(self, name: str, supplies: RewardSupplies) -> "ModelReward":
         return ModelReward(name, self, supplies)
@@ -36,7 +44,12 @@ class ModelReward:
         self._files = ClassifierFiles(self._key, settings.path, settings.revision)
         self._tokenizer = self._files.tokenizer
         self._tokenizer.truncation_side = "left"
-        self._shares_tokens = supplies.vocabulary == self._tokenizer.get_vocab()
+        self._policys_tokenizer = supplies.tokenizer
+        self._shares_tokens = bool(supplies.tokenizer and supplies.tokenizer.get_vocab() == self._tokenizer.get_vocab())
+        if settings.granularity != "response":
+            supplies.token_limit(name)
+            if supplies.has_episodes:
+                raise UserError(f"{self._key}.granularity: an episode is scored as a whole. Choose response.")
         has_bf16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         is_bf16 = has_bf16 if settings.precision == "auto" else settings.precision == "bf16"
         self._classifier = self._files.load(torch.bfloat16 if is_bf16 else torch.float32)
@@ -59,19 +72,38 @@ class ModelReward:
 
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
         rows, cut = zip(*map(self._fitted, responses), strict=True)
+        earlier = list(map(self._earlier_readings, responses, rows, cut))
+        readings = [*(Reading(row) for row in rows), *(reading for own in earlier for reading in own.values())]
         torch.nn.Module.to(self._classifier.network, self._device)
-        logits = self._classifier.logits(rows, self._settings.micro_batch_tokens)
+        logits = self._classifier.logits(readings, self._settings.micro_batch_tokens)
         if self._settings.offload:
             self._classifier.network.cpu()
         scores = logits[:, self._label]
         metrics: Metrics = {}
         if logits.shape[1] > 1:
             scores = scores - logits.index_fill(1, torch.tensor(self._label), -torch.inf).logsumexp(1)
-            metrics[f"reward/{self._name}/label_share"] = statistics.fmean((logits.argmax(1) == self._label).tolist())
+            is_top = logits.argmax(1) == self._label
+            metrics[f"reward/{self._name}/label_share"] = statistics.fmean(is_top[: len(rows)].tolist())
         if not scores.isfinite().all():
             raise UserError(f"{self._key} gave a score that isn't finite. Check its weights, or set precision=fp32.")
         counts = {f"reward/{self._name}/truncated": sum(cut)} if self._settings.max_tokens else {}
-        return Scores((scores.sigmoid() if self._settings.probability else scores).tolist(), {}, metrics, counts)
+        values = iter((scores.sigmoid() if self._settings.probability else scores).tolist())
+        last = [next(values) for _ in rows]
+        early = [{place: next(values) for place in own} for own in earlier]
+        totals = [value + sum(own.values()) for value, own in zip(last, early, strict=True)]
+        return Scores(totals, {}, metrics, counts, early)
+
+    def _earlier_readings(self, response: Response, whole: list[int], is_cut: bool) -> dict[int, Reading]:
+        """By the policy's token that ends each segment but the last. A decoder gives them all in the whole's pass."""
+        if self._settings.granularity == "response":
+            return {}
+        assert self._policys_tokenizer is not None
+        readings = {}
+        for beginning in beginnings(response, self._settings.granularity, self._policys_tokenizer):
+            ids, _ = self._fitted(beginning)
+            shared = shared_length(ids, whole) if self._classifier.scores_every_token and not is_cut else 0
+            readings[len(beginning.completion.token_ids) - 1] = Reading(whole, shared - 1) if shared else Reading(ids)
+        return readings
 
     def _fitted(self, response: Response) -> tuple[list[int], bool]:
         """The ids to score, and whether their start was cut."""
@@ -88,8 +120,8 @@ class ModelReward:
     def _ids(self, response: Response, limit: int | None = None) -> list[int]:
         prompt, form = response.prompt, self._settings.text
         if form == "auto":
-            is_chat = self._tokenizer.chat_template and prompt.text != prompt.content
-            form = "transcript" if self._files.is_from_a_peer else "chat" if is_chat else "plain"
+            form = "chat" if self._tokenizer.chat_template and not _is_bare(response) else "plain"
+            form = "transcript" if self._files.is_from_a_peer and response.decode else form
         if form == "transcript" and self._shares_tokens:
             return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
         if form == "chat":
@@ -119,12 +151,18 @@ def _chat(response: Response) -> Chat:
     content = response.prompt.content
     *earlier, last = [{"role": "user", "content": content}] if isinstance(content, str) else content
     if last["role"] == "assistant":  # the response goes on with a turn that the prompt began
-        return [*earlier, last | {"content": last["content"] + response.text}]
-    return [*earlier, last, {"role": "assistant", "content": response.text}]
+        first, *later = response.turns
+        return [*earlier, last | {"content": (last["content"] or "") + first["content"]}, *later]
+    return [*earlier, last, *response.turns]
+
+
+def _is_bare(response: Response) -> bool:
+    """Whether the policy is known to have seen the prompt with no template round it."""
+    return response.decode is not None and response.prompt.text == response.prompt.content
 
 
 def _plain(response: Response) -> str:
     """A response goes straight on from a bare prompt. The turns of a chat get a line each."""
-    if response.prompt.text == response.prompt.content:
-        return response.prompt.text + response.text
+    if _is_bare(response):
+        return response.prompt.text + "".join(turn["content"] for turn in response.turns)
     return "\n".join(str(turn["content"]) for turn in _chat(response))

@@ -12,10 +12,10 @@ from typing import Any
 from rlhf.errors import UserError, did_you_mean, missing_file, user_code_error
 
 
-def load_callable(key: str, path: str) -> Callable[..., Any]:
+def load_callable(key: str, path: str, noun: str = "function") -> Callable[..., Any]:
     place, _, name = path.rpartition(":")
     if not place or not name.isidentifier():
-        raise UserError(f"{key}: {path} names no function. Write it as file.py:name or package.module:name.")
+        raise UserError(f"{key}: {path} names no {noun}. Write it as file.py:name or package.module:name.")
     is_file = place.endswith(".py") or "/" in place
     if is_file and not Path(place).expanduser().is_file():
         raise missing_file(key, Path(place).expanduser())
@@ -29,7 +29,7 @@ def load_callable(key: str, path: str) -> Callable[..., Any]:
         raise user_code_error(f"{key}: importing {place} failed", error) from error
     function: Callable[..., Any] | None = getattr(module, name, None)
     if function is None or not callable(function):
-        raise UserError(f"{key}: {place} has no function {name}.{did_you_mean(name, vars(module).keys() - {name})}")
+        raise UserError(f"{key}: {place} has no {noun} {name}.{did_you_mean(name, vars(module).keys() - {name})}")
     return function
 
 

@@ -1,14 +1,18 @@
 """Sums the run's rewards, and keeps each one's part for the logs."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.environment import EnvironmentReward, earned
 from rlhf.rewards.scaling import clipped, mean_of_present, normalized
 from rlhf.types import Clock, Metrics, Prompt, Response, Scores
+
+log = logging.getLogger(__name__)
 
 
 class WeightedRewards:
@@ -28,6 +32,9 @@ class WeightedRewards:
 
         The metrics are from before normalising, which would make every step's mean 0, and every evaluation's.
         """
+        is_paid = any(isinstance(part, EnvironmentReward) for part in self._parts.values())
+        if not is_paid and any(earned(response) for response in responses):
+            log.warning("The environment's rewards are left out. To count them, add environment to reward=[...].")
         shares = self._ranks.gather(partial(self._score_share, responses, clock))
         given = {name: _joined([share[name] for share in shares if share]) for name in self._parts}
         parts = {name: clipped(name, part, self._entries[name].clip) for name, part in given.items()}
@@ -40,10 +47,10 @@ class WeightedRewards:
         for name, part in trained.items():
             columns |= {f"reward/{name}": part.values} | _beside(columns, part.columns, name)
             metrics |= {f"reward/{name}": mean_of_present(parts[name].values)} | _beside(metrics, part.metrics, name)
-            metrics |= part.counts
+        counts = {key: count for part in trained.values() for key, count in part.counts.items()}
         if unscored := totals.count(None):
-            metrics["unscored"] = unscored
-        return Scores(totals, columns, metrics)
+            counts["unscored"] = unscored
+        return Scores(totals, columns, metrics | counts, counts, self._early(given, len(totals)))
 
     def _score_share(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
         groups = [list(group) for _, group in itertools.groupby(responses, lambda response: id(response.prompt))]
@@ -51,12 +58,21 @@ class WeightedRewards:
         share = [response for group in groups[start:stop] for response in group]
         return {name: part.score(share, clock) for name, part in self._parts.items() if share}
 
+    def _counted(self, given: Mapping[str, Scores], row: int) -> list[str]:
+        ruling = [name for name, entry in self._entries.items() if entry.replaces_others and given[name].values[row]]
+        return ruling or list(given)
+
+    def _early(self, given: Mapping[str, Scores], rows: int) -> list[dict[int, float]]:
+        sums: list[dict[int, float]] = [{} for _ in range(rows)]
+        for row, own in enumerate(sums):
+            for name in self._counted(given, row):
+                for place, part in early[row].items() if (early := given[name].early) else ():
+                    own[place] = own.get(place, 0.0) + self._entries[name].weight * part
+        return sums
+
     def _totals(self, parts: Mapping[str, Scores], given: Mapping[str, Scores]) -> list[float | None]:
         def total(row: int) -> float | None:
-            ruling = [
-                name for name, entry in self._entries.items() if entry.replaces_others and given[name].values[row]
-            ]
-            values = {name: parts[name].values[row] for name in ruling or parts}
+            values = {name: parts[name].values[row] for name in self._counted(given, row)}
             terms = [self._entries[name].weight * value for name, value in values.items() if value is not None]
             return sum(terms) if terms else None
 
@@ -82,6 +98,7 @@ def _joined(shares: Sequence[Scores]) -> Scores:
         {name: column(name) for share in shares for name in share.columns},
         {name: mean(name) for share in shares for name in share.metrics},
         {name: sum(other.counts.get(name, 0) for other in shares) for share in shares for name in share.counts},
+        [early for share in shares for early in share.early or []] or None,
     )
 
 

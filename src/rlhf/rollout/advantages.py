@@ -19,6 +19,7 @@ _CONSTANT_STEPS_BEFORE_WARNING = 10
 class Advantages:
     """A response's reward is set against its group's and paid on its last token. Each token pays for its own KL.
 
+    Parts of it are paid earlier only if it is set against nothing, since a group compares totals.
     `gae_lambda` is None without a critic. A response without a reward gets 0 throughout, and teaches no critic.
     """
 
@@ -31,7 +32,7 @@ class Advantages:
     def __call__(self, groups: Sequence[Group]) -> Metrics:
         branches = branches_of(groups)
         metrics: Metrics = {}
-        costs = {branch: torch.zeros(len(branch.token_ids), dtype=torch.float64) for branch in branches}
+        costs = {branch: torch.zeros(len(branch.targets), dtype=torch.float64) for branch in branches}
         if self.kl:
             for branch in branches:
                 costs[branch] += self.kl.estimate(*(branch.per_token[f"{n}_logprobs"] for n in ("old", "reference")))
@@ -44,11 +45,11 @@ class Advantages:
         if self.gae_lambda is not None:
             for branch in branches:
                 branch.per_token["returns"] = advantages[branch].float() + branch.per_token["old_values"]
-                branch.per_token["is_scored"] = torch.full((len(branch.token_ids),), branch.reward is not None)
+                branch.per_token["is_scored"] = torch.full((len(branch.targets),), branch.reward is not None)
             metrics["critic/explained_variance"] = _explained_variance(scored)
         if self.whiten and scored:
             whole = whitened(torch.cat([advantages[branch] for branch in scored]))
-            advantages |= zip(scored, whole.split([len(branch.token_ids) for branch in scored]), strict=True)
+            advantages |= zip(scored, whole.split([len(branch.targets) for branch in scored]), strict=True)
         for branch, advantage in advantages.items():
             branch.per_token["advantages"] = advantage.float()
             branch.record["advantage"] = float(advantage[0])
@@ -62,6 +63,9 @@ class Advantages:
         advantages = {}
         for branch, score in zip(branches, BASELINES[self.baseline](rewards), strict=True):
             paid = [0.0 - cost for cost in costs[branch].tolist()]
+            for place, part in branch.early_rewards.items() if self.baseline == "reward" else ():
+                paid[place] += part
+                score -= part
             paid[-1] += score
             if branch.reward is None:
                 found = [0.0] * len(paid)

@@ -34,6 +34,10 @@ class Placed:
                 return self.forward(batch, temperature)
             return run_split(lambda part: self.forward(part, temperature), batch, self.sequence_group)
 
+    def replica(self) -> AbstractContextManager[Model]:
+        """For a model that isn't sharded."""
+        return nullcontext(self.model)
+
 
 def lower_frozen(model: Model, dtype: torch.dtype) -> Model:
     """Stores frozen linear layers in the type that autocast would cast them to in every pass."""
@@ -57,7 +61,7 @@ class BaseLearner:
         return replace(self._placed, uses_adapter=False)
 
     def replica(self) -> AbstractContextManager[Model]:
-        return nullcontext(self._placed.model)
+        return self._placed.replica()
 
     def close(self) -> None:
         """Nothing outside the learner refers to its memory."""

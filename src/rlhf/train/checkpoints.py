@@ -80,6 +80,17 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     )
 
 
+def expect_same_run(saved: Mapping[str, Any], identity: Mapping[str, Any], path: Path, allow_changes: bool) -> None:
+    changes = differences(saved, identity)
+    if changes and not allow_changes:
+        raise UserError(
+            f"{path} belongs to a run that differs from this one:{changes}\n"
+            "Give a new output_dir to start afresh, or checkpoint.allow_changes=true to resume all the same."
+        )
+    if changes:
+        log.warning("Resuming with changes:%s", changes)
+
+
 class Checkpoints:
     """`identity` holds whatever must stay the same for a resumed run to be the same run.
 
@@ -114,18 +125,8 @@ class Checkpoints:
             return None
         path = self.path(steps[-1])
         position, identity = read_manifest(path)
-        self._compare(identity, path)
+        expect_same_run(identity, self._identity, path, self._settings.allow_changes)
         return position
-
-    def _compare(self, saved: Mapping[str, Any], path: Path) -> None:
-        changes = differences(saved, self._identity)
-        if changes and not self._settings.allow_changes:
-            raise UserError(
-                f"{path} belongs to a run that differs from this one:{changes}\n"
-                "Give a new output_dir to start afresh, or checkpoint.allow_changes=true to resume all the same."
-            )
-        if changes:
-            log.warning("Resuming with changes:%s", changes)
 
     def load(self, learnt: Stateful, position: Position) -> None:
         state = learnt.state()

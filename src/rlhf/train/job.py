@@ -11,24 +11,27 @@ from typing import Any, Literal, Self
 import transformers
 from pydantic import model_validator
 
-from rlhf.algorithms.base import AlgorithmSettings, Supplies
+from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, Supplies
 from rlhf.cluster.local import LocalSettings
 from rlhf.cluster.ranks import OneRank
 from rlhf.data.settings import DataSettings
+from rlhf.environments.base import EnvironmentSettings, NoEnvironment
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings, SamplingSettings
 from rlhf.models.blueprint import LanguageBlueprint
-from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.models.pretrained import ModelSettings
 from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings, leaves
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
+from rlhf.strategies.single import SingleSettings
 from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position, differences
 from rlhf.train.console import LoggerSettings
 from rlhf.train.determinism import reproducible
 from rlhf.train.exporting import write_model
+from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.learnt import Learnt
 from rlhf.train.loop import Loop
 from rlhf.train.progress import ProgressDisplay
@@ -43,7 +46,8 @@ class Job(Settings):
     model: ModelSettings
     data: DataSettings
     reward: dict[str, RewardSettings]
-    algorithm: AlgorithmSettings
+    environment: EnvironmentSettings | NoEnvironment
+    algorithm: AlgorithmSettings | InferenceSettings
     generator: GeneratorSettings
     eval: EvalSettings
     train: TrainSettings
@@ -66,6 +70,9 @@ class Job(Settings):
             raise UserError(
                 "model.lora.quantize: 4-bit weights can't be sharded. Choose strategy=ddp, or ZeRO stage 1 or 2."
             )
+        normalized = [name for name, entry in self.reward.items() if entry.normalize]
+        if normalized and isinstance(self.algorithm, InferenceSettings):
+            raise UserError(f"reward.{normalized[0]}.normalize would make a row's reward depend on its batch. Drop it.")
         if self.checkpoint.keep_best is not None and not self.data.eval:
             raise UserError("checkpoint.keep_best needs evaluations. Set data.eval.")
         return self
@@ -80,8 +87,11 @@ class Job(Settings):
             "reward": {
                 name: type(entry).model_fields.keys() - entry.operational for name, entry in self.reward.items()
             },
+            "environment": type(self.environment).model_fields.keys() - {"concurrency", "timeout_seconds"},
             **dict.fromkeys(("algorithm", "optimizer", "seed"), True),
         }
+        if isinstance(self.algorithm, InferenceSettings):
+            del shaping["train"], shaping["optimizer"]
         values = self.model_dump(mode="json", include=shaping, exclude_defaults=True, serialize_as_any=True)
         return {key: value for key, value in leaves(values) if value != {}}
 
@@ -97,7 +107,10 @@ def run(job: Job, config: str) -> None:
             path = ranks.first(lambda: Path(job.output_dir).expanduser())
             folder = ranks.each(lambda: RunFolder(path, has_adapter=job.model.lora.rank > 0))
             with ExitStack() as resources:
-                checkpoint, step = _train(job, config, ranks, folder, lock, resources)
+                if isinstance(job.algorithm, InferenceSettings):
+                    _infer(job, job.algorithm, config, ranks, folder, resources)
+                    return
+                checkpoint, step = _train(job, job.algorithm, config, ranks, folder, lock, resources)
             gc.collect()  # the model that is exported takes the place of the one that was trained
             ranks.note("the export")
             ranks.first(lambda: folder.save_model(step, partial(write_model, checkpoint)))
@@ -105,13 +118,19 @@ def run(job: Job, config: str) -> None:
 
 
 def _train(
-    job: Job, config: str, ranks: OneRank, folder: RunFolder, lock: ExitStack, resources: ExitStack
+    job: Job,
+    algorithm: AlgorithmSettings,
+    config: str,
+    ranks: OneRank,
+    folder: RunFolder,
+    lock: ExitStack,
+    resources: ExitStack,
 ) -> tuple[Path, int]:
     """Returns the last checkpoint and its step."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
     strategy = job.strategy.chosen(ranks.size)
     supplies = _supplies(job, strategy, ranks, progress)
-    source = ranks.each(lambda: resources.enter_context(closing(job.algorithm.source(supplies))))
+    source = ranks.each(lambda: resources.enter_context(closing(algorithm.source(supplies))))
     steps = job.train.steps or job.train.epochs * source.steps_per_epoch
     identity = job.identity() | {"content of data.train and chat template": source.fingerprint}
     _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
@@ -129,12 +148,12 @@ def _train(
         f", {ranks.size} processes" if ranks.size > 1 else "",
     )
     ranks.note("loading the models")
-    heads: Literal["tokens", "both"] = "both" if job.algorithm.policy_has_value_head else "tokens"
+    heads: Literal["tokens", "both"] = "both" if algorithm.policy_has_value_head else "tokens"
     policy = supplies.strategy.train(
         LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence, heads)
     )
     resources.callback(policy.close)
-    method = job.algorithm.method(supplies, policy)
+    method = algorithm.method(supplies, policy)
     for trainee in method.others.values():
         resources.callback(trainee.learner.close)
     learnt = Learnt(policy, method)
@@ -161,14 +180,31 @@ def _train(
     return checkpoints.path(steps), steps
 
 
+def _infer(
+    job: Job, algorithm: InferenceSettings, config: str, ranks: OneRank, folder: RunFolder, resources: ExitStack
+) -> None:
+    progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
+    supplies = _supplies(job, SingleSettings(precision=job.strategy.precision), ranks, progress)
+    work = ranks.each(lambda: algorithm.inference(supplies, resources))
+    identity = job.identity() | {"content of data.train and chat template": work.fingerprint}
+    _expect_agreement(ranks, identity | job.train.model_dump(include={"batch_size", "steps"}))
+    ranks.first(lambda: resources.enter_context(folder.locked()))
+    outputs = Outputs(folder, identity)
+    mark = ranks.first(lambda: outputs.open(config, job.checkpoint.allow_changes))
+    steps = steps_in_all(mark, len(work), job.train.batch_size, job.train.steps)
+    loggers = [folder, *(logger.build(steps) for logger in job.logger.values() if ranks.index == 0)]
+    loop = InferenceLoop(work, outputs, mark, steps, job.train.batch_size, loggers, progress, ranks)
+    loop.run()
+    log.info("Done. %s holds the results of %d of %d rows.", folder.outputs, loop.mark.rows, len(work))
+
+
 def _supplies(job: Job, strategy: StrategySettings, ranks: Ranks, progress: ProgressDisplay) -> Supplies:
-    pretrained = ranks.each(lambda: Pretrained(job.model))
     return Supplies(
-        pretrained=pretrained,
-        eos_token_ids=ranks.each(lambda: _eos_token_ids(job.generator.eos_token_ids, pretrained)),
+        model=job.model,
         data=job.data,
         rewards=job.reward,
         generator=job.generator,
+        environment=job.environment,
         evaluation=job.eval,
         ranks=ranks,
         strategy=strategy.build(ranks, job.optimizer),
@@ -177,12 +213,6 @@ def _supplies(job: Job, strategy: StrategySettings, ranks: Ranks, progress: Prog
         passes=job.train.passes(ranks, strategy.ranks_per_sequence),
         seed=job.seed,
     )
-
-
-def _eos_token_ids(given: list[int] | None, pretrained: Pretrained) -> list[int]:
-    if given and max(given) >= pretrained.vocabulary_size:
-        raise UserError(f"generator.eos_token_ids: the model's ids end at {pretrained.vocabulary_size - 1}.")
-    return pretrained.eos_token_ids() if given is None else given
 
 
 def _expect_agreement(ranks: Ranks, own: dict[str, Any]) -> None:
@@ -196,6 +226,8 @@ def _expect_agreement(ranks: Ranks, own: dict[str, Any]) -> None:
 
 
 def _resume_point(job: Job, steps: int, folder: RunFolder, checkpoints: Checkpoints) -> Position | None:
+    if folder.progress.exists() and folder.outputs.exists():
+        raise UserError(f"output_dir: {folder.path} holds the outputs of generate or score. Give a new folder.")
     position = checkpoints.latest()
     if position is None:
         if folder.model.exists():

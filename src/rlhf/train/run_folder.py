@@ -34,6 +34,8 @@ class RunFolder:
         self._adapter = path / ADAPTER
         self._lock = path / ".lock"
         self.checkpoints = path / "checkpoints"
+        self.outputs = path / "outputs.jsonl"
+        self.progress = path / "progress.json"
         self._config = path / "config.yaml"
         self._metrics = path / "metrics.jsonl"
         self._samples = path / "samples.jsonl"
@@ -107,14 +109,15 @@ class RunFolder:
             _carry_over(self.model, draft)
 
     def log(self, step: int, metrics: Metrics) -> None:
-        _append(self._metrics, [{"step": step, **metrics}])
+        append_lines(self._metrics, [{"step": step, **metrics}])
 
     def log_samples(self, step: int, groups: Sequence[Group]) -> None:
-        _append(
+        append_lines(
             self._samples,
             (
                 {"step": step, "group": index, **branch.record}
                 | {"prompt_ids": group.prompt_ids, "completion_ids": branch.token_ids}
+                | ({} if branch.mask is None else {"completion_mask": list(map(int, branch.mask))})
                 for index, group in enumerate(groups)
                 for branch in group.branches
             ),
@@ -132,7 +135,7 @@ def _carry_over(folder: Path, draft: Path) -> None:
             (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft / old.name)
 
 
-def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     lines = "".join(json.dumps(_strict(record), allow_nan=False) + "\n" for record in records)
     with path.open("a", encoding="utf-8") as file:
         file.write(lines)

@@ -1,0 +1,71 @@
+"""What an environment of your own is written against. docs/episodes.md describes it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+__all__ = ["AgentInstanceBase", "Environment", "MultiTurnAgentExecutor", "Step", "Task", "Verbatim"]
+
+Observation = str | list[dict[str, Any]]
+
+
+class Verbatim(str):
+    """An observation that the model reads just so: no template goes round it, and special tokens in it count."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A row of the data. `text` is its prompt in the chat template, and all episodes of a group get the same `seed`."""
+
+    prompt: Observation
+    text: str
+    label: Any
+    columns: Mapping[str, Any]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """The answer to one turn. An episode's rewards are summed, and the latest value of each metric counts."""
+
+    observation: Observation = ""
+    reward: float | None = None
+    done: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    stop: Sequence[str] | None = None  # replaces generator.stop in the next turn
+
+
+class Environment(ABC):
+    """One instance plays one episode. Each method may be async."""
+
+    def reset(self, task: Task) -> Observation | Awaitable[Observation | None] | None:
+        """Returns what the model reads first, or None for the row's prompt."""
+        return None
+
+    @abstractmethod
+    def step(self, action: str) -> Step | Awaitable[Step]: ...
+
+    def close(self) -> Awaitable[None] | None:
+        """Called when the episode has ended, in whatever way."""
+        return None
+
+
+class AgentInstanceBase(ABC):
+    """For an agent file that was written for OpenRLHF."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # noqa: B027
+        pass
+
+    async def reset(self, states: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        return states
+
+    @abstractmethod
+    async def step(self, states: dict[str, Any], **kwargs: Any) -> dict[str, Any]: ...
+
+
+class MultiTurnAgentExecutor:
+    """For an agent file that was written for OpenRLHF."""
+
+    def __init__(self, agent_instance_cls: type[AgentInstanceBase]) -> None:
+        self.agent_instance_cls = agent_instance_cls

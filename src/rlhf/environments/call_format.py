@@ -1,0 +1,119 @@
+"""Reads tool calls in the form that a chat template writes them. The form is learnt by having it write some."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rlhf.data.chat import PromptFormat
+from rlhf.errors import UserError
+from rlhf.types import Chat, shared_length
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Any  # a dict, unless the model wrote something else
+
+
+Parser = Callable[[str, str], list[ToolCall]]  # of a turn, and the prompt before it
+
+QUESTION = {"role": "user", "content": "rlhf-question"}
+_PROBES = [ToolCall(f"rlhf_tool_{n}", {"rlhf_key_a": "rlhf_value_a", "rlhf_key_b": "rlhf_value_b"}) for n in "ab"]
+
+
+def calling(calls: Sequence[ToolCall]) -> Chat:
+    """A chat that ends in these calls. Mistral's templates want ids of nine characters."""
+    written = [{"type": "function", "id": f"call{n:05}", "function": each._asdict()} for n, each in enumerate(calls)]
+    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": written}]
+
+
+def parser_for(form: PromptFormat, tools: list[dict[str, Any]]) -> Parser:
+    fix = "Give one that has them in data.chat_template, or read the calls yourself with environment=custom."
+    form = form.with_arguments({"tools": tools})
+    if form.template is None or tools[0]["function"]["name"] not in form.apply([QUESTION], "environment=tools"):
+        raise UserError(f"environment=tools needs a chat template that shows tools, and this one doesn't.\n{fix}")
+    if form.is_models_own and getattr(form.tokenizer, "response_template", None):
+        return lambda turn, prompt: _as_the_tokenizer_reads(form, tools, turn, prompt)
+    for probes in (_PROBES, _PROBES[:1]):  # some templates take one call a turn
+        with suppress(UserError, ValueError):
+            whole = form.apply(calling(probes), "environment=tools", is_prompt=False)
+            opening = form.apply([QUESTION], "environment=tools")
+            turn = _after(whole[: shared_length(whole, opening)], whole)
+            learnt = _Learnt.of(turn, len(probes) > 1, tools)
+            if learnt(turn, "") == probes:
+                return learnt
+    raise UserError(f"environment=tools can't tell how this chat template writes tool calls.\n{fix}")
+
+
+def _after(start: str, whole: str) -> str:
+    """A start that ends within a tag, as `<t` does of `<think>` and `<tool_call>`, gives that part back."""
+    return whole[len(re.sub(r"<[^<>\s]*\Z", "", start)) :]
+
+
+def _as_the_tokenizer_reads(form: PromptFormat, tools: list[Any], turn: str, prompt: str) -> list[ToolCall]:
+    try:
+        message = form.tokenizer.parse_response(turn, prefix=prompt, tools=tools)
+        functions = [each["function"] for each in message.get("tool_calls") or []]
+        return [ToolCall(str(function["name"]), function.get("arguments")) for function in functions]
+    except (ValueError, KeyError, TypeError):  # the model's turn is in no form at all
+        return []
+
+
+def _loosely(text: str) -> str:
+    """A pattern for the text with any spacing."""
+    return r"\s*".join(["", *map(re.escape, re.findall(r"\w+|\S", text))])
+
+
+@dataclass(frozen=True)
+class _Learnt:
+    """A call is an opening with the tool's name, and then a JSON object or a run of marked keys and values."""
+
+    opening: re.Pattern[str]
+    pair: re.Pattern[str] | None
+    takes_several: bool
+    types: dict[str, dict[str, Any]]
+
+    @staticmethod
+    def of(turn: str, takes_several: bool, tools: list[dict[str, Any]]) -> "_Learnt":
+        before, *between = re.split(r"rlhf_(?:tool|key|value)_[ab]", turn)
+        to_first_key, to_value, to_next_key, _, after, *_ = between
+        before = before.rpartition("</think>")[2]
+        opener = before[len(before) - shared_length(before[::-1], after[::-1]) :] if takes_several else before
+        if not opener.strip():
+            raise ValueError("nothing marks a call")
+        name = rf"{_loosely(opener)}\s*([\w.-]+)"
+        types = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
+        if found := re.fullmatch(r'(.*)\{\s*"', to_first_key, re.DOTALL):
+            return _Learnt(re.compile(rf"{name}{_loosely(found[1])}\s*"), None, takes_several, types)
+        if "<" not in to_next_key:
+            raise ValueError("nothing marks where a value ends")
+        split = to_next_key.rindex("<")
+        closer, key_opener = to_next_key[:split], to_next_key[split:]
+        padding = re.escape(to_value[len(to_value.rstrip()) :]), re.escape(closer[: len(closer) - len(closer.lstrip())])
+        value = "(?:{})?(.*?)(?:{})?".format(*padding) + re.escape(closer.strip())
+        pair = re.compile(rf"{_loosely(key_opener)}([\w.-]+){_loosely(to_value)}{value}", re.DOTALL)
+        return _Learnt(re.compile(name + _loosely(to_first_key.removesuffix(key_opener))), pair, takes_several, types)
+
+    def __call__(self, turn: str, prompt: str) -> list[ToolCall]:
+        turn, place, calls = turn.rpartition("</think>")[2], 0, list[ToolCall]()
+        while (self.takes_several or not calls) and (found := self.opening.search(turn, place)):
+            arguments, place = self._arguments(found[1], turn, found.end())
+            calls.append(ToolCall(found[1], arguments))
+        return calls
+
+    def _arguments(self, tool: str, turn: str, place: int) -> tuple[Any, int]:
+        if self.pair is None:
+            try:
+                return json.JSONDecoder().raw_decode(turn, place)
+            except (ValueError, RecursionError):
+                return None, place
+        arguments = {}
+        while found := self.pair.match(turn, place):
+            key, text, place = found[1], found[2], found.end()
+            arguments[key] = text
+            if self.types.get(tool, {}).get(key, {}).get("type", "string") != "string":
+                with suppress(ValueError, RecursionError):
+                    arguments[key] = json.loads(text)
+        return arguments, place

@@ -1,0 +1,82 @@
+"""Calls the user's code for many episodes at once, and stops the run if it raises or hangs."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import Any
+
+from rlhf.errors import UserError, user_code_error
+from rlhf.protocols import T
+from rlhf.rewards.alarm import Alarm, Overdue
+from rlhf.rewards.guard import all_or_none
+
+_USES_THREADS: ContextVar[bool] = ContextVar("uses_threads")
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A plain function gets a thread, unless episodes go one at a time."""
+    if _USES_THREADS.get() and not inspect.iscoroutinefunction(function):
+        result = await _in_a_thread(lambda: function(*args, **kwargs))
+    else:
+        result = function(*args, **kwargs)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def _in_a_thread(work: Callable[[], T]) -> T:
+    """Not an executor's: Python waits for those at exit, and this one may hang."""
+    outcome: Future[tuple[Any, BaseException | None]] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result((work(), None))
+            except BaseException as error:  # as a result, because a future can't carry StopIteration
+                outcome.set_result((None, error))
+
+    threading.Thread(target=run, daemon=True).start()
+    result, error = await asyncio.wrap_future(outcome)
+    if error is not None:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+class Caller:
+    def __init__(self, concurrency: int, timeout_seconds: float | None) -> None:
+        self._concurrency = concurrency
+        self._seconds = timeout_seconds
+        # One loop for the whole run: a client is tied to the loop that it first ran on.
+        self._runner = asyncio.Runner()
+
+    def all(self, what: str, jobs: Sequence[tuple[str, Callable[[], Awaitable[None]]]]) -> None:
+        """Each job comes with the row that it is for."""
+        alarm, waiting, running = Alarm(self._seconds), enumerate(jobs), {}
+
+        async def work() -> None:
+            _USES_THREADS.set(self._concurrency > 1)
+            for number, (origin, job) in waiting:
+                running[number] = origin
+                alarm.postpone()
+                try:
+                    await job()
+                except UserError:
+                    raise
+                except (Exception, SystemExit) as error:
+                    raise user_code_error(f"The environment's {what} failed for {origin}", error) from error
+                finally:
+                    if alarm.rings:  # what code returns after swallowing the alarm is no answer
+                        raise Overdue
+                del running[number]
+
+        try:
+            alarm.watch(lambda: self._runner.run(all_or_none([work() for _ in jobs[: self._concurrency]])))
+        except Overdue:
+            raise UserError(
+                f"The environment's {what} gave no answer within {self._seconds:g} s for "
+                f"{next(iter(running.values()), 'a row')}.\nIf it is only slow, raise environment.timeout_seconds."
+            ) from None
+
+    def close(self) -> None:
+        self._runner.close()

@@ -1,0 +1,82 @@
+"""The user's own environment: a class of ours, or an agent that was written for OpenRLHF."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from rlhf.agent import AgentInstanceBase, Environment, MultiTurnAgentExecutor, Step, Task, Verbatim
+from rlhf.data.chat import PromptFormat
+from rlhf.environments.base import EnvironmentSettings, Stage
+from rlhf.environments.calls import call
+from rlhf.errors import UserError, user_code_error
+from rlhf.generators.base import SamplingSettings
+from rlhf.rewards.user_code import load_callable
+from rlhf.rewards.verdicts import finite
+
+
+class CustomSettings(EnvironmentSettings):
+    path: str
+    kwargs: dict[str, Any]
+
+    def build(self, form: PromptFormat, sampling: SamplingSettings) -> Stage:
+        kind: Any = load_callable("environment.path", self.path, "class")
+        if inspect.isclass(kind) and issubclass(kind, MultiTurnAgentExecutor):
+            try:
+                kind = kind().agent_instance_cls  # type: ignore[call-arg]
+            except Exception as error:
+                raise user_code_error(f"environment.path: making {self.path} failed", error) from error
+        if not (inspect.isclass(kind) and issubclass(kind, Environment | AgentInstanceBase)):
+            raise UserError(
+                f"environment.path: {self.path} must derive from rlhf.agent.Environment. "
+                "In a file for OpenRLHF, import from rlhf.agent in place of openrlhf.utils.agent."
+            )
+        if inspect.isabstract(kind):
+            raise UserError(f"environment.path: {self.path} has no method step. Give it one.")
+        try:
+            inspect.signature(kind).bind(**self.kwargs)
+        except TypeError as error:
+            raise UserError(f"environment.kwargs don't fit {self.path}: {error}.") from error
+
+        def new() -> Any:
+            return kind(**copy.deepcopy(self.kwargs))
+
+        return Stage(new if issubclass(kind, Environment) else lambda: _OpenRlhfAgent(new(), sampling))
+
+
+class _OpenRlhfAgent(Environment):
+    def __init__(self, agent: AgentInstanceBase, sampling: SamplingSettings) -> None:
+        self._agent = agent
+        self._fixed = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+        self._sampling = SimpleNamespace(max_tokens=sampling.max_new_tokens, stop=list(sampling.stop), **self._fixed)
+
+    async def reset(self, task: Task) -> Verbatim | None:
+        self._label = "" if task.label is None else task.label
+        returned = await call(self._agent.reset, {"observation": task.text, "label": self._label})
+        self._text = _text(returned, "observation", "reset")
+        return None if self._text == task.text else Verbatim(self._text)
+
+    async def step(self, action: str) -> Step:
+        states = {"observation_text": self._text, "action_text": action, "label": self._label}
+        returned = await call(self._agent.step, states | {"sampling_params": self._sampling})
+        feedback = _text(returned, "environment_feedback", "step")
+        if returned.get("rewards") is None or "done" not in returned:
+            raise UserError(f"environment.path: step returned {returned!r:.120}. It needs 'rewards' and 'done'.")
+        self._text += action + feedback
+        self._sampling = returned.get("sampling_params") or self._sampling
+        given = partial(getattr, self._sampling)
+        if changed := [name for name, value in self._fixed.items() if given(name, value) != value]:
+            raise UserError(
+                f"environment.path: step changes {changed[0]}, which is the run's. Set generator.{changed[0]}."
+            )
+        logs = {**(returned.get("extra_logs") or {}), "scores": returned.get("scores")}
+        metrics = {name: number for name, value in logs.items() if (number := finite(value)) is not None}
+        return Step(Verbatim(feedback), returned["rewards"], bool(returned["done"]), metrics, given("stop", None) or [])
+
+
+def _text(returned: object, key: str, method: str) -> str:
+    if not isinstance(returned, Mapping) or not isinstance(text := returned.get(key), str):
+        raise UserError(f"environment.path: {method} returned {returned!r:.120}. It needs text under {key!r}.")
+    return text

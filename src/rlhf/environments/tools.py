@@ -1,0 +1,88 @@
+"""Lets the model call plain Python functions. Its first turn without a call ends the episode."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError, field_validator, validate_call
+from transformers.utils import chat_template_utils as schemas
+
+from rlhf.agent import Environment, Step, Task
+from rlhf.data.chat import PromptFormat
+from rlhf.environments.base import EnvironmentSettings, Stage
+from rlhf.environments.call_format import Parser, ToolCall, parser_for
+from rlhf.environments.calls import call
+from rlhf.errors import UserError, first_line
+from rlhf.generators.base import SamplingSettings
+from rlhf.rewards.user_code import load_callable
+
+
+class ToolsSettings(EnvironmentSettings):
+    tools: list[str] = Field(min_length=1)
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _one_or_many(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
+
+    def build(self, form: PromptFormat, sampling: SamplingSettings) -> Stage:
+        functions = {path.rpartition(":")[2]: load_callable("environment.tools", path) for path in self.tools}
+        if len(functions) < len(self.tools):
+            raise UserError("environment.tools: two tools have the same name. Rename one.")
+        described = [_schema(name, function) for name, function in functions.items()]
+        checked = {name: validate_call(function) for name, function in functions.items()}
+        return Stage(partial(_Tools, checked, parser_for(form, described)), {"tools": described})
+
+
+def _schema(name: str, function: Any) -> dict[str, Any]:
+    """transformers' has a description of each argument, and so needs a docstring in Google's style."""
+    try:
+        described = schemas.get_json_schema(function)["function"]
+    except (schemas.DocstringParsingException, schemas.TypeHintParsingException):
+        try:
+            described = {
+                "description": inspect.getdoc(function) or "",
+                "parameters": TypeAdapter(function).json_schema(),
+            }
+        except PydanticUserError as error:
+            raise UserError(f"environment.tools: {name} must take types that JSON has: {first_line(error)}") from error
+    return {"type": "function", "function": {"name": name} | described | {"name": name}}
+
+
+class _Tools(Environment):
+    def __init__(self, functions: Mapping[str, Callable[..., Any]], parse: Parser) -> None:
+        self._functions = functions
+        self._parse = parse
+        self._counts = {"tool_calls": 0, "tool_errors": 0}
+
+    async def reset(self, task: Task) -> None:
+        self._prompt = task.text
+
+    async def step(self, action: str) -> Step:
+        results = [
+            {"role": "tool", "name": each.name, "content": await self._result(each)}
+            for each in self._parse(action, self._prompt)
+        ]
+        return Step(results, done=not results, metrics=self._counts)
+
+    async def _result(self, wanted: ToolCall) -> str:
+        """A bad call is the model's mistake as a rule, so the model is told and the run goes on."""
+        self._counts["tool_calls"] += 1
+        try:
+            if wanted.name not in self._functions:
+                raise LookupError(f"there is no tool {wanted.name}, only {', '.join(self._functions)}")
+            if not isinstance(wanted.arguments, dict):
+                raise ValueError("the arguments are no JSON object")
+            result = await call(self._functions[wanted.name], **wanted.arguments)
+        except Exception as error:
+            self._counts["tool_errors"] += 1
+            return f"Error: {_gist(error)}"
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+
+def _gist(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    return str(error) or type(error).__name__

@@ -1,0 +1,51 @@
+"""Cuts a response after each sentence, or each part of one."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.data.chat import decoded
+from rlhf.types import Completion, Response
+
+Granularity = Literal["response", "sentence", "subsentence"]
+
+_FEWEST_WORDS = 5  # on either side of a cut within a sentence
+# A full stop ends nothing after an initial, a title or a list's number, nor before a small letter.
+_NO_ABBREVIATION = r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!^\d)(?<!^\d\d)"
+_SENTENCE_END = re.compile(
+    rf"""(?:{_NO_ABBREVIATION}\.|[!?])["')\]]*(?=\s++[^a-z])|[\u3002\uff01\uff1f]|\S(?=[ \t]*\n)""", re.MULTILINE
+)
+_PAUSE = re.compile(r"[,;!?](?=\s)")
+
+
+def segment_ends(text: str, granularity: Granularity) -> Iterator[int]:
+    """Where each segment but the last ends, in characters."""
+    start, length = 0, len(text.rstrip())
+    for end in [*(found.end() for found in _SENTENCE_END.finditer(text) if found.end() < length), length]:
+        for pause in _PAUSE.finditer(text, start, end) if granularity == "subsentence" else ():
+            if min(len(text[start : pause.end()].split()), len(text[pause.end() : end].split())) >= _FEWEST_WORDS:
+                yield (start := pause.end())
+        if end < length:
+            yield (start := end)
+
+
+def beginnings(response: Response, granularity: Granularity, tokenizer: PreTrainedTokenizerBase) -> list[Response]:
+    """The response as far as each sampled token that completes a segment, other than its last."""
+    token_ids = response.completion.token_ids
+
+    def text(count: int) -> str:
+        return decoded(tokenizer, token_ids[:count])
+
+    def tokens_for(end: int) -> int:
+        """Half of a character decodes to a stand-in, so lengths alone would cut too early."""
+        return bisect_left(range(len(token_ids)), True, key=lambda count: text(count).startswith(response.text[:end]))
+
+    counts = {tokens_for(end) for end in segment_ends(response.text, granularity)} - {len(token_ids)}
+    return [
+        replace(response, completion=Completion(token_ids[:count], [], "length"), text=text(count))
+        for count in sorted(counts)
+    ]

@@ -1,0 +1,186 @@
+"""Plays episodes in rounds: the model takes a turn in all that are going on, and then their environments answer."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from rlhf.agent import Environment, Observation, Step, Task, Verbatim
+from rlhf.data.chat import PromptFormat, decoded
+from rlhf.environments.base import EnvironmentSettings, Stage
+from rlhf.environments.bridge import Bridge, messages_of
+from rlhf.environments.calls import Caller, call
+from rlhf.errors import UserError
+from rlhf.protocols import Advance, Generator
+from rlhf.rewards.verdicts import finite
+from rlhf.seeds import derive_seed
+from rlhf.types import Chat, Completion, Episode, Prompt, Request, StopReason, shared_length
+
+
+@dataclass(eq=False)
+class _Play:
+    prompt: Prompt
+    seed: int
+    opening: list[int]
+    room: int  # for tokens after the opening
+    environment: Environment | None = None
+    token_ids: list[int] = field(default_factory=list)
+    mask: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    turns: Chat = field(default_factory=list)
+    reward: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    stop: Sequence[str] | None = None
+    ending: StopReason | None = None
+
+    def extend(self, token_ids: list[int], turns: Chat, is_sampled: bool) -> None:
+        self.token_ids += token_ids
+        self.mask += [is_sampled] * len(token_ids)
+        self.turns += turns
+        self.room -= len(token_ids)
+
+    def completion(self, shared: int) -> Completion:
+        """What its opening doesn't share with the rest of its group goes first, untrained."""
+        own = self.opening[shared:]
+        episode = Episode([False] * len(own) + self.mask, self.turns, self.reward, self.metrics)
+        return Completion(own + self.token_ids, self.logprobs, self.ending or "length", episode)
+
+
+class Episodes:
+    def __init__(
+        self,
+        settings: EnvironmentSettings,
+        stage: Stage,
+        form: PromptFormat,
+        eos_token_ids: Sequence[int],
+        context_length: int | None,
+    ) -> None:
+        self._settings = settings
+        self._stage = stage
+        self._form = form
+        self._bridge = Bridge(form, eos_token_ids)
+        self._context_length = context_length
+        self._caller = Caller(settings.concurrency, settings.timeout_seconds)
+
+    def play(
+        self,
+        work: Sequence[tuple[Prompt, list[int]]],
+        generator: Generator,
+        sampling: Mapping[str, Any],
+        max_tokens: int,
+        advance: Advance,
+    ) -> list[tuple[list[int], list[Completion]]]:
+        """For each prompt and its seeds: the ids that all its episodes begin with, and what follows in each."""
+        groups = [[_Play(prompt, seed, prompt.token_ids, max_tokens) for seed in seeds] for prompt, seeds in work]
+        plays = [play for group in groups for play in group]
+        starts = [(p.prompt.origin, partial(self._reset, p, group[0].seed)) for group in groups for p in group]
+        try:
+            self._caller.all("reset", starts)
+            for turn in range(self._settings.max_turns):
+                if live := [play for play in plays if play.ending is None]:
+                    self._round(live, turn, generator, sampling, advance)
+        except UserError:
+            with suppress(UserError):  # the first failure is the one to tell
+                self._close(plays)
+            raise
+        self._close(plays)
+        return list(map(_joined, groups))
+
+    def _round(
+        self, live: list[_Play], turn: int, generator: Generator, sampling: Mapping[str, Any], advance: Advance
+    ) -> None:
+        alike: dict[Any, list[_Play]] = {}
+        for play in live:
+            limit = min(play.room, self._settings.max_turn_tokens or play.room)
+            alike.setdefault(((*play.opening, *play.token_ids), limit, play.stop), []).append(play)
+        requests = [
+            Request(list(ids), [derive_seed(play.seed, turn) if turn else play.seed for play in plays], limit, stop)
+            for (ids, limit, stop), plays in alike.items()
+        ]
+        drawn = generator.generate(requests, lambda _: advance(0), sampling)
+        room, is_last = sum(play.room for play in live), turn + 1 == self._settings.max_turns
+        steps = [
+            (play.prompt.origin, partial(self._step, play, completion, is_last))
+            for plays, completions in zip(alike.values(), drawn, strict=True)
+            for play, completion in zip(plays, completions, strict=True)
+        ]
+        self._caller.all("step", steps)
+        advance(room - sum(play.room for play in live if play.ending is None))
+
+    async def _reset(self, play: _Play, seed: int) -> None:
+        prompt = play.prompt
+        content, label, columns = copy.deepcopy((prompt.content, prompt.label, prompt.columns))
+        play.environment = await call(self._stage.new)
+        assert play.environment is not None
+        opening = await call(play.environment.reset, Task(content, prompt.text, label, columns, seed % 2**32))
+        if opening is None:
+            return
+        _check(opening, "reset", prompt)
+        text = str(opening) if isinstance(opening, Verbatim) else self._form.render(opening, prompt.origin)
+        (play.opening,) = self._form.encode([text])
+        if self._context_length is not None:
+            play.room = min(play.room, self._context_length - len(play.opening))
+        if not play.opening or play.room < 1:
+            raise UserError(
+                f"{prompt.origin}: the environment's reset gave {len(play.opening)} tokens. Give at least one, and "
+                "fewer than the model's context."
+            )
+
+    async def _step(self, play: _Play, turn: Completion, is_last: bool) -> None:
+        decode = partial(decoded, self._form.tokenizer, turn.spoken_ids)
+        play.extend(turn.token_ids, [{"role": "assistant", "content": decode()}], True)
+        play.logprobs += turn.logprobs
+        assert play.environment is not None
+        step = await call(play.environment.step, decode(special_too=True))
+        if not isinstance(step, Step):
+            raise UserError(f"{play.prompt.origin}: the environment's step returned {step!r:.80}. Return a Step.")
+        if step.reward is not None:
+            play.reward = (play.reward or 0.0) + _number(step.reward, "reward", play.prompt)
+        play.metrics |= {str(name): _number(value, name, play.prompt) for name, value in step.metrics.items()}
+        play.stop = None if step.stop is None else (step.stop,) if isinstance(step.stop, str) else tuple(step.stop)
+        if step.done:
+            play.ending = turn.stop_reason
+            return
+        _check(step.observation, "step", play.prompt)
+        between = self._bridge(step.observation, is_closed=turn.stop_reason == "eos")
+        if is_last or len(between) >= play.room:
+            play.ending = "length"
+        else:
+            play.extend(between, copy.deepcopy(messages_of(step.observation)), False)
+
+    def _close(self, plays: Sequence[_Play]) -> None:
+        self._caller.all(
+            "close", [(p.prompt.origin, partial(call, p.environment.close)) for p in plays if p.environment]
+        )
+
+    def close(self) -> None:
+        self._caller.close()
+
+
+def _joined(group: Sequence[_Play]) -> tuple[list[int], list[Completion]]:
+    if not (shared := shared_length(*(play.opening for play in group))):
+        raise UserError(
+            f"{group[0].prompt.origin}: reset gave this row's episodes openings with no first token in common. "
+            "Draw what is random from the task's seed."
+        )
+    return group[0].opening[:shared], [play.completion(shared) for play in group]
+
+
+def _check(observation: Observation, method: str, prompt: Prompt) -> None:
+    def is_message(item: object) -> bool:
+        return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+
+    is_chat = isinstance(observation, list) and observation and all(map(is_message, observation))
+    if not (is_chat or isinstance(observation, str)):
+        raise UserError(
+            f"{prompt.origin}: the environment's {method} gave the observation {observation!r:.80}. "
+            'Give text, or a list of {"role": text, "content": text} messages.'
+        )
+
+
+def _number(value: object, name: str, prompt: Prompt) -> float:
+    if (number := finite(value)) is None:
+        raise UserError(f"{prompt.origin}: the environment's step gave {value!r:.60} as {name}. Give a finite number.")
+    return number

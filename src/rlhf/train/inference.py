@@ -1,0 +1,114 @@
+"""Works through the data of a job that trains nothing, and writes outputs.jsonl as it goes."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rlhf.errors import UserError, first_line
+from rlhf.protocols import Inference, Logger, Ranks
+from rlhf.train import durable
+from rlhf.train.checkpoints import FORMAT_VERSION, expect_same_run
+from rlhf.train.progress import ProgressDisplay
+from rlhf.train.run_folder import RunFolder, append_lines
+from rlhf.types import Clock, Metrics
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How much is written for good."""
+
+    step: int = 0
+    rows: int = 0
+    bytes: int = 0
+
+
+class Outputs:
+    def __init__(self, folder: RunFolder, identity: Mapping[str, Any]) -> None:
+        self._folder = folder
+        self._identity = identity
+
+    def open(self, config: str, allow_changes: bool) -> Mark:
+        """Drops whatever a crash left after the last whole batch."""
+        folder, mark = self._folder, Mark()
+        if folder.model.exists() or folder.checkpoints.exists():
+            raise UserError(f"output_dir: {folder.path} holds a training run. Give a new folder.")
+        if folder.progress.exists():
+            mark, identity = self._read()
+            expect_same_run(identity if mark.rows else self._identity, self._identity, folder.outputs, allow_changes)
+        elif folder.outputs.exists():
+            raise UserError(f"output_dir: {folder.outputs} is no run's, and would be overwritten. Give another folder.")
+        if (folder.outputs.stat().st_size if folder.outputs.exists() else 0) < mark.bytes:
+            raise UserError(
+                f"{folder.outputs} has lost lines that were written. Put it back, or give a new output_dir."
+            )
+        folder.open(config, mark.step or None)
+        self._write(mark)
+        folder.outputs.touch()
+        os.truncate(folder.outputs, mark.bytes)
+        return mark
+
+    def add(self, lines: Sequence[Mapping[str, Any]], step: int, rows: int) -> Mark:
+        append_lines(self._folder.outputs, lines)
+        durable.sync(self._folder.outputs)
+        self._folder.sync()
+        self._write(mark := Mark(step, rows, self._folder.outputs.stat().st_size))
+        return mark
+
+    def _write(self, mark: Mark) -> None:
+        progress = {"format_version": FORMAT_VERSION, "position": asdict(mark), "identity": self._identity}
+        durable.write_text(self._folder.progress, json.dumps(progress, indent=1))
+
+    def _read(self) -> tuple[Mark, dict[str, Any]]:
+        path = self._folder.progress
+        try:
+            progress = json.loads(path.read_text(encoding="utf-8"))
+            if progress["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{path} has format version {progress['format_version']}. Upgrade rlhf to read it.")
+            return Mark(**progress["position"]), dict(progress["identity"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged: {first_line(error)}\nGive a new output_dir.") from error
+
+
+def steps_in_all(mark: Mark, rows: int, batch_size: int, most: int | None) -> int:
+    steps = mark.step + math.ceil(max(0, rows - mark.rows) / batch_size)
+    return min(steps, most or steps)
+
+
+@dataclass
+class InferenceLoop:
+    work: Inference
+    outputs: Outputs
+    mark: Mark
+    steps: int
+    batch_size: int
+    loggers: Sequence[Logger]
+    progress: ProgressDisplay
+    ranks: Ranks
+
+    def run(self) -> None:
+        if self.mark.step < self.steps:
+            if self.mark.rows:
+                log.info("Resuming after row %d.", self.mark.rows)
+            self.work.load()
+        while self.mark.step < self.steps:
+            self._step()
+
+    def _step(self) -> None:
+        step, rows = self.mark.step + 1, range(len(self.work))[self.mark.rows :][: self.batch_size]
+        self.progress.begin(f"step {step}/{self.steps}")
+        lines, metrics = self.work.lines(rows, Clock(step - 1, self.steps))
+        times: Metrics = self.progress.phase_times() | {"time/step": self.progress.elapsed()}
+
+        def write() -> Mark:
+            for logger in self.loggers:
+                logger.log(step, {"rows": len(rows), **metrics, **times})
+            return self.outputs.add(lines, step, rows.stop)
+
+        self.mark = self.ranks.first(write)
+        self.ranks.meet()
