@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -6,8 +7,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, normalizers, processors
 from transformers import AutoModelForSequenceClassification, BertConfig, PreTrainedTokenizerFast
 
+from rlhf.rewards import segments
 from support import tiny
 from support.layouts import layouts
+from support.online_oracle import Oracle
+from support.replay import ADAM
 
 ENDS_OFTEN = f"generator.eos_token_ids=[2,{','.join(map(str, range(10, 24)))}]"
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -100,6 +104,37 @@ def test_a_long_text_is_an_error_unless_its_end_may_be_kept(runner):
     assert run.steps()[0]["reward/model/truncated"] == 16
 
 
+@pytest.mark.parametrize("kind", ["decoder", "encoder"])
+def test_each_segment_is_paid_at_its_last_token(runner, model_folder, kind, monkeypatch):
+    monkeypatch.setattr(segments, "_SENTENCE_END", re.compile("[A-Z]"))  # a random model writes no sentences
+    folder, tokenizer = runner.path / "rm", tiny.tokenizer()
+    network, own = (decoder(folder), None) if kind == "decoder" else encoder(folder)
+
+    @torch.no_grad()
+    def score(sample, text, closing=""):
+        if kind == "encoder":
+            return network(torch.tensor([own.encode(f"{sample['prompt']}\n{text}")])).logits[0].softmax(0)[1].logit()
+        whole = f"[user]{sample['prompt']}</s>[assistant]{text}{closing}"
+        return network.score(last_state(network.model, tokenizer.encode(whole, add_special_tokens=False)))
+
+    def early(sample):
+        ids = sample["completion_ids"]
+        texts = {n: tokenizer.decode(ids[: n + 1], skip_special_tokens=True) for n in range(len(ids))}
+        ends = [
+            n
+            for n in texts
+            if re.fullmatch("[A-Z]", tiny.TOKENS[ids[n]]) and sample["completion"][len(texts[n]) :].strip()
+        ]
+        return {n: 0.5 * score(sample, texts[n]).item() for n in ends}
+
+    settings = ["reward.model.granularity=sentence", "reward.model.weight=0.5", "algorithm=reinforce_pp", *ADAM]
+    settings += ["reward.model.label=good"] if kind == "encoder" else []
+    run = scored(runner, folder, *settings, "algorithm.gamma=0.8")
+    assert max(len(early(sample)) for sample in run.samples()) > 1
+    assert_rewards(run, lambda s: 0.5 * score(s, s["completion"], "</s>") + sum(early(s).values()))
+    Oracle(advantage="reward", whiten=True, gamma=0.8, early=early).check(run, model_folder)
+
+
 def save_peer(folder, tensors, config):
     folder.mkdir()
     save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
@@ -154,6 +189,7 @@ def test_a_head_that_is_not_in_the_files_is_an_error_before_the_policy_loads(run
         ([], "choose the one to reward, of bad, good, odd"),
         (["reward.model.label=good", "reward.model.text=chat"], "has no chat template"),
         (["reward.model.label=good", "reward.model.max_tokens=41"], "at most 40"),
+        (["reward.model.granularity=sentence", "reward.model.normalize=true"], "can't be clipped or normalised"),
     ],
 )
 def test_mistakes_are_named(runner, settings, expected):

@@ -28,6 +28,16 @@ def test_groups_with_equal_rewards_are_replaced_by_the_next_prompts(runner):
         assert line["response_tokens"] > 4 * 5 * len(drawn)
 
 
+def test_dapo_penalises_length_but_keeps_no_group_for_that_alone(runner):
+    runner.set_reward(PICKY)
+    ends = f"generator.eos_token_ids={list(range(10, 24))}".replace(" ", "")
+    run = runner.train("algorithm=dapo", "algorithm.resample_rounds=9", ends)
+    assert {sample["label"] % 3 for sample in run.samples()} == {0}
+    assert {sample["reward/length_penalty"] for sample in run.samples()} == {0, -1}
+    for sample in run.samples():
+        assert sample["reward"] == sample["reward/function"] - (len(sample["completion_ids"]) == 6)
+
+
 def test_resampling_is_bounded_and_resumes_exactly(runner):
     runner.set_reward(PICKY)
     settings = ["algorithm=dapo", "algorithm.resample_rounds=1", "train.batch_size=1"]

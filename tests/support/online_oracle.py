@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import pytest
@@ -28,6 +29,10 @@ def flat(network):
     return torch.nn.utils.parameters_to_vector(network.parameters()).detach()
 
 
+def trained(sample, per_token):
+    return per_token[torch.tensor(sample.get("completion_mask", [1] * len(per_token))).bool()]
+
+
 @dataclass
 class Oracle:
     advantage: str = "standardised"
@@ -50,6 +55,7 @@ class Oracle:
     gae_lambda: float = 1
     warmup_steps: int = 0
     ema_decay: float | None = None
+    early: Callable = lambda sample: {}  # the parts of its reward that earlier tokens get
 
     def check(self, run, start, critic=None):
         """Trains on the run's own samples. `critic` is a body and a head to start from."""
@@ -59,13 +65,13 @@ class Oracle:
             self.head = torch.nn.Linear(self.policy.config.hidden_size, 1)
             for weight in self.head.parameters():
                 torch.nn.init.zeros_(weight)
-        trained = {"": [*self.policy.parameters()]}
+        weights = {"": [*self.policy.parameters()]}
         if self.critic == "shared":
             self.body = self.policy.base_model
-            trained[""] += self.head.parameters()
+            weights[""] += self.head.parameters()
         elif self.critic:
-            trained["critic/"] = [*self.body.parameters(), *self.head.parameters()]
-        self.adams = {name: torch.optim.AdamW(each, lr=LR, eps=EPS, weight_decay=0) for name, each in trained.items()}
+            weights["critic/"] = [*self.body.parameters(), *self.head.parameters()]
+        self.adams = {name: torch.optim.AdamW(each, lr=LR, eps=EPS, weight_decay=0) for name, each in weights.items()}
         average = first = flat(self.policy)
         for line in run.steps():
             samples = [sample for sample in run.samples() if sample["step"] == line["step"]]
@@ -82,14 +88,16 @@ class Oracle:
 
     def values(self, sample):
         ids = torch.tensor([sample["prompt_ids"] + sample["completion_ids"]])
-        return self.head(self.body(input_ids=ids).last_hidden_state[0, len(sample["prompt_ids"]) - 1 : -1])[:, 0]
+        states = self.body(input_ids=ids).last_hidden_state[0, len(sample["prompt_ids"]) - 1 : -1]
+        return trained(sample, self.head(states)[:, 0])
 
     @torch.no_grad()
     def annotate(self, groups):
         samples, metrics = list(itertools.chain(*groups)), {}
         for s in samples:
             s["old"], s["ref"] = (
-                oracle.logprobs(m, s["prompt_ids"], s["completion_ids"]) for m in (self.policy, self.reference)
+                trained(s, oracle.logprobs(m, s["prompt_ids"], s["completion_ids"]))
+                for m in (self.policy, self.reference)
             )
             s["kl"] = KL[self.estimator](s["old"] - s["ref"])
             s["V"] = self.values(s) if self.critic else torch.zeros_like(s["old"])
@@ -99,7 +107,9 @@ class Oracle:
         for group in groups:
             for s, score in zip(group, self.scores(group), strict=True):
                 rewards = torch.zeros_like(s["cost"]) if self.advantage == "leave_one_out" else -s["cost"]
-                rewards[-1] += score
+                rewards[-1] += score - sum(self.early(s).values())
+                for place, part in self.early(s).items():
+                    rewards[place] += part
                 errors = rewards + self.gamma * torch.cat([s["V"][1:], torch.zeros(1)]) - s["V"]
                 decays = (self.gamma * self.gae_lambda) ** torch.arange(len(errors))
                 s["A"] = torch.stack([(errors[t:] * decays[: len(errors) - t]).sum() for t in range(len(errors))])
@@ -151,8 +161,8 @@ class Oracle:
         losses, kls, drifts = [], [], []
         for s in samples:
             distributions = oracle.distributions(self.policy, s["prompt_ids"], s["completion_ids"])
-            current = distributions[range(len(s["old"])), s["completion_ids"]]
-            entropy = -(distributions.exp() * distributions).sum(-1)
+            current = trained(s, distributions[range(len(distributions)), s["completion_ids"]])
+            entropy = trained(s, -(distributions.exp() * distributions).sum(-1))
             kls.append(KL[self.estimator](current - s["ref"]))
             drifts.append(KL["k3"](s["old"] - current))
             penalty = 0 if self.kl_in_reward else self.beta * kls[-1]

@@ -115,6 +115,8 @@ class Runner:
     def arguments(self, *overrides, name="run"):
         chooses_reward = any(o.startswith("reward=") and "function" not in o for o in overrides)
         defaults = {k: v for k, v in self._defaults.items() if not (chooses_reward and k.startswith("reward"))}
+        if {"algorithm=generate", "algorithm=score"} & set(overrides):
+            del defaults["algorithm.group_size"], defaults["train.steps"]
         typed = {override.partition("=")[0] for override in overrides}
         return [
             f"output_dir={self.path / name}",

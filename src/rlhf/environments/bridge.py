@@ -37,6 +37,8 @@ class Bridge:
         token_ids = self._encode_quoting(self._following([self._quoted(message) for message in messages]))
         # The template's way to finish the assistant's turn comes first, and ends in an EOS.
         end = next((place for place, token in enumerate(frame) if token in self._eos_token_ids), None)
+        if end is None and any(message["role"] == "tool" for message in messages):
+            raise UserError("The chat template puts no EOS after a tool call. Add its mark to generator.eos_token_ids.")
         return token_ids if end is None else token_ids[end + is_closed :]
 
     def _following(self, messages: Chat) -> str:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rlhf.data.chat import PromptFormat
@@ -31,24 +31,26 @@ def calling(calls: Sequence[ToolCall]) -> Chat:
 
 def parser_for(form: PromptFormat, tools: list[dict[str, Any]]) -> Parser:
     fix = "Give one that has them in data.chat_template, or read the calls yourself with environment=custom."
-    form = form.with_arguments({"tools": tools})
-    if form.template is None or tools[0]["function"]["name"] not in form.apply([QUESTION], "environment=tools"):
+    bare, form = form, form.with_arguments({"tools": tools})
+    if form.template is None or len({each.apply([QUESTION], "environment=tools") for each in (bare, form)}) == 1:
         raise UserError(f"environment=tools needs a chat template that shows tools, and this one doesn't.\n{fix}")
     if form.is_models_own and getattr(form.tokenizer, "response_template", None):
         return lambda turn, prompt: _as_the_tokenizer_reads(form, tools, turn, prompt)
     for probes in (_PROBES, _PROBES[:1]):  # some templates take one call a turn
         with suppress(UserError, ValueError):
-            whole = form.apply(calling(probes), "environment=tools", is_prompt=False)
-            opening = form.apply([QUESTION], "environment=tools")
-            turn = _after(whole[: shared_length(whole, opening)], whole)
-            learnt = _Learnt.of(turn, len(probes) > 1, tools)
-            if learnt(turn, "") == probes:
+            learnt = _Learnt.of(_written(form, probes), len(probes) > 1, tools)
+            # A form may mark a number otherwise than a text.
+            trial = [probe._replace(arguments={"text": "a b", "number": 7}) for probe in probes]
+            read = replace(learnt, types={probe.name: {"number": {"type": "integer"}} for probe in probes})
+            if read(_written(form, trial), "") == trial:
                 return learnt
     raise UserError(f"environment=tools can't tell how this chat template writes tool calls.\n{fix}")
 
 
-def _after(start: str, whole: str) -> str:
-    """A start that ends within a tag, as `<t` does of `<think>` and `<tool_call>`, gives that part back."""
+def _written(form: PromptFormat, calls: Sequence[ToolCall]) -> str:
+    """The turn with these calls. It may part from the prompt within a tag, as `<tool_call>` does from `<think>`."""
+    whole = form.apply(calling(calls), "environment=tools", is_prompt=False)
+    start = whole[: shared_length(whole, form.apply([QUESTION], "environment=tools"))]
     return whole[len(re.sub(r"<[^<>\s]*\Z", "", start)) :]
 
 

@@ -1,0 +1,198 @@
+import itertools
+
+import pytest
+
+from support import tiny
+from support.layouts import layouts
+from support.online_oracle import Oracle
+from support.replay import ADAM
+
+ENDS_OFTEN = f"generator.eos_token_ids=[2,{','.join(map(str, range(10, 24)))}]"
+EOS_IDS = [2, *range(10, 24)]
+IMPORTS = "from rlhf.agent import *\n"
+GUESSING = """
+class Game(Environment):
+    def reset(self, task):
+        self.left = 1 + task.label % 3
+
+    async def step(self, action):
+        self.left -= 1
+        digits = sum(map(str.isdigit, action))
+        return Step(f"{digits}</s>!", digits + len(action) / 10, self.left == 0, {"left": self.left})
+"""
+
+
+def playing(runner, source, *settings, name="Game"):
+    (runner.path / "game.py").write_text(IMPORTS + source)
+    given = ["environment=custom", f"environment.path={runner.path}/game.py:{name}", "reward=environment"]
+    typed = {setting.partition("=")[0] for setting in settings}
+    usual = [ENDS_OFTEN, "generator.max_new_tokens=40", "environment.max_turn_tokens=5"]
+    return [*(each for each in given + usual if each.partition("=")[0] not in typed), *settings]
+
+
+def runs_of(sample):
+    pairs = zip(sample["completion_mask"], sample["completion_ids"], strict=True)
+    return [[token for _, token in run] for _, run in itertools.groupby(pairs, lambda pair: pair[0])]
+
+
+def spoken(turn):
+    return "".join(tiny.TOKENS[token] for token in (turn[:-1] if turn[-1] in EOS_IDS else turn))
+
+
+def test_an_episode_is_the_sampled_ids_with_observations_in_the_template_between(runner):
+    run = runner.train(*playing(runner, GUESSING), "train.steps=1", "train.batch_size=8")
+    assert {len(sample["turns"]) for sample in run.samples()} == {1, 3, 5}
+    for sample in run.samples():
+        parts = runs_of(sample)
+        for turn, between in zip(parts[::2], parts[1::2], strict=False):
+            digits = sum(map(str.isdigit, spoken(turn)))
+            closing = [] if turn[-1] in EOS_IDS else ["</s>"]
+            expected = [*closing, "<|user|>", *f"{digits}</s>!", "</s>", "<|assistant|>"]
+            assert [tiny.TOKENS[token] for token in between] == expected
+        assert [turn["trained"] for turn in sample["turns"]] == [place % 2 == 0 for place in range(len(parts))]
+        assert sample["completion"] == sample["turns"][-1]["content"]
+        texts = list(map(spoken, parts[::2]))
+        assert sample["reward"] == pytest.approx(sum(sum(map(str.isdigit, t)) + len(t) / 10 for t in texts))
+    (line,) = run.steps()
+    assert line["response_tokens"] == sum(sum(sample["completion_mask"]) for sample in run.samples())
+    assert line["environment/turns"] == sum(1 + sample["label"] % 3 for sample in run.samples()) / 32
+    assert line["environment/left"] == 0
+    assert line["sampler_gap"] < 1e-4
+
+
+PPO = Oracle(
+    advantage="reward", whiten=True, epochs=2, mini_batches=2, beta=0.01, estimator="k1", kl_in_reward=True,
+    critic="shared", gae_lambda=0.9,
+)  # fmt: skip
+
+
+@layouts("single", "fsdp context", "zero3")
+def test_observations_are_in_no_loss_and_no_return(runner, model_folder, layout):
+    settings = ["algorithm=ppo", "algorithm.critic.shared=true", "algorithm.gae_lambda=0.9", *ADAM, *layout]
+    train = runner.train if layout == ["strategy=single"] else runner.launch
+    PPO.check(train(*playing(runner, GUESSING, *settings, "train.micro_batch_tokens=80")), model_folder)
+
+
+def test_a_plain_path_model_masks_them_too(runner):
+    folder = tiny.save("lfm2, a convolutional hybrid", runner.path / "start")
+    run = runner.train(*playing(runner, GUESSING, *ADAM, f"model.path={folder}", "algorithm.reduction=responses"))
+    Oracle(reduction="responses").check(run, folder)
+
+
+def test_episodes_resume_exactly_whatever_the_concurrency(runner):
+    whole = runner.train(*playing(runner, GUESSING, "train.steps=2"), name="whole")
+    runner.train(*playing(runner, GUESSING, "train.steps=1"))
+    runner.train(*playing(runner, GUESSING, "environment.concurrency=1")).assert_same_run(whole)
+    assert "environment.max_turns: 8 -> 3" in runner.error(*playing(runner, GUESSING, "environment.max_turns=3"))
+
+
+ENDLESS = "class Game(Environment):\n    def step(self, action): return Step('more', len(action))"
+
+
+def test_turns_and_tokens_are_limited(runner):
+    few_turns = runner.train(*playing(runner, ENDLESS, "environment.max_turns=2", "train.steps=1"))
+    assert {(len(sample["turns"]), sample["finished"]) for sample in few_turns.samples()} == {(3, False)}
+    few_tokens = runner.train(*playing(runner, ENDLESS, "generator.max_new_tokens=15", "train.steps=1"), name="b")
+    assert max(len(sample["completion_ids"]) for sample in few_tokens.samples()) == 15
+    assert all(sample["completion_mask"][-1] and not sample["finished"] for sample in few_tokens.samples())
+
+
+def test_plain_code_runs_concurrently(runner):
+    source = """
+import threading
+everyone = threading.Barrier(16, timeout=60)
+class Game(Environment):
+    def step(self, action):
+        return Step(reward=everyone.wait(), done=True)
+"""
+    run = runner.train(*playing(runner, source, "train.steps=1"))
+    assert sorted(sample["reward"] for sample in run.samples()) == list(range(16))
+
+
+def test_reset_may_give_each_episode_an_opening_of_its_own(runner, model_folder):
+    source = """
+import itertools
+numbers = itertools.count()
+class Game(Environment):
+    def __init__(self, word): self.word = word
+    def reset(self, task): return f"{self.word}{task.seed % 1000:03} {next(numbers) % 4}"
+    def step(self, action): return Step(reward=len(action), done=True)
+"""
+    run = runner.train(*playing(runner, source, *ADAM, "environment.kwargs.word=go", "environment.concurrency=1"))
+    for number, sample in enumerate(run.samples()):
+        assert tiny.tokenizer().decode(sample["prompt_ids"])[:-4] == "<s><|user|>go"
+        assert tiny.tokenizer().decode(runs_of(sample)[0]) == f"{number % 4}</s><|assistant|>"
+    assert max(line["sampler_gap"] for line in run.steps()) < 1e-4
+    Oracle().check(run, model_folder)
+
+
+OPENRLHF = """
+import torch
+class AgentInstance(AgentInstanceBase):
+    def __init__(self, *args, **kwargs):
+        self.turn = 0
+
+    async def reset(self, states: dict, **kwargs):
+        self.seen = states["observation"]
+        return {"observation": self.seen}
+
+    async def step(self, states: dict, **kwargs):
+        assert states["observation_text"] == self.seen
+        self.turn += 1
+        feedback = f"<|user|>not {states['label']}<|assistant|>"
+        self.seen += states["action_text"] + feedback
+        states["sampling_params"].stop = list("0123456789")
+        reward = torch.tensor([self.turn + len(states["action_text"]) / 8])
+        return {
+            "rewards": reward, "scores": torch.tensor(self.turn), "environment_feedback": feedback,
+            "done": self.turn == 2, "sampling_params": states.get("sampling_params", None),
+            "extra_logs": {"dummy": torch.tensor(0.5)},
+        }
+
+class AgentExecutor(MultiTurnAgentExecutor):
+    def __init__(self):
+        super().__init__(AgentInstance)
+"""
+
+
+def test_an_agent_for_openrlhf_runs_with_its_import_changed(runner):
+    run = runner.train(*playing(runner, OPENRLHF, "train.steps=1", "train.batch_size=8", name="AgentExecutor"))
+    for sample in run.samples():
+        first, between, second = runs_of(sample)
+        assert [tiny.TOKENS[token] for token in between] == ["<|user|>", *f"not {sample['label']}", "<|assistant|>"]
+        assert sample["reward"] == 3 + len(spoken(first) + spoken(second)) / 8
+        assert not any(tiny.TOKENS[token].isdigit() for token in second[:-1])
+    assert any(sample["completion"][-1:].isdigit() for sample in run.samples())
+    assert (run.steps()[0]["environment/scores"], run.steps()[0]["environment/dummy"]) == (2, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        ("def step(self, action): return 1 / 0", 'game.py", line 5, in step'),
+        ("def step(self, action): raise SystemExit", "step failed for"),
+        ("def step(self, action): return Step(reward=float('nan'))", "gave nan as reward"),
+        ("def step(self, action): return 'text', 1, True", "Return a Step"),
+        ("def step(self, action): return Step(None)", "gave the observation None"),
+        ("def step(self, action): __import__('time').sleep(30)", "no answer within 0.5 s"),
+        ("async def step(self, action): __import__('time').sleep(30)", "no answer within 0.5 s"),
+        ("async def step(self, action): await __import__('asyncio').sleep(30)", "no answer within 0.5 s"),
+    ],
+)
+def test_a_failing_environment_stops_the_run_and_is_closed(runner, step, expected):
+    source = f"class Game(Environment):\n    def close(self):\n        open('closed', 'a').write('.')\n    {step}"
+    patience = "0.5" if "sleep" in step else "60"
+    assert expected in runner.error(*playing(runner, source, f"environment.timeout_seconds={patience}"))
+    assert (runner.path / "closed").read_text() == "." * 16
+
+
+def test_mistakes_are_named(runner):
+    assert "must derive from rlhf.agent.Environment" in runner.error(*playing(runner, "class Game: pass"))
+    assert "has no method step" in runner.error(*playing(runner, "class Game(Environment): pass"))
+    assert "kwargs don't fit" in runner.error(*playing(runner, ENDLESS, "environment.kwargs.level=1"))
+    assert "needs episodes" in runner.error("reward=environment")
+    assert "needs environment=custom" in runner.error("environment.path=game.py:Game")
+    hot = OPENRLHF.replace('.stop = list("0123456789")', ".temperature = 2")
+    assert "Set generator.temperature" in runner.error(*playing(runner, hot, name="AgentExecutor"))
+    runner.train(*playing(runner, GUESSING, "reward=math", "train.steps=1"), name="math")
+    assert "The environment's rewards are left out" in runner.err

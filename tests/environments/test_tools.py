@@ -1,0 +1,124 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlhf.data.chat import PromptFormat
+from rlhf.environments.call_format import parser_for
+from rlhf.errors import UserError
+from support import tiny
+from support.online_oracle import Oracle
+from support.replay import ADAM
+from support.runs import write_jsonl
+
+CALCULATOR = Path(__file__).parents[2] / "examples" / "calculator.py"
+NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
+PAIRS = "{% for k, v in c.function.arguments.items() %}"
+TAGGED_JSON = f'<c>{{"name": "{NAME}", "arguments": {ARGUMENTS}}}</c>'
+
+
+def template(call, most=9):
+    return (
+        "{{ bos_token }}{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}"
+        "{{ '<|assistant|>' if m.role == 'assistant' else '<|user|>' }}{{ '=' if m.role == 'tool' }}{{ m.content }}"
+        f"{{% for c in m.tool_calls or [] %}}{{{{ raise_exception('too many') if loop.index > {most} }}}}{call}"
+        "{% endfor %}{{ eos_token }}{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+
+
+def parser(text):
+    schema = {"name": "f", "parameters": {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}}
+    return parser_for(PromptFormat(tiny.tokenizer(text), "auto", {}), [{"type": "function", "function": schema}])
+
+
+@pytest.mark.parametrize(
+    ("call", "written"),
+    [
+        (TAGGED_JSON, '<c>\n{"name":"f", "arguments":{"s": "12", "n": 3}}</c>'),
+        (f"[CALL]{NAME}[ARGS]{ARGUMENTS}", '[CALL]f[ARGS]{"s": "12", "n": 3}'),
+        (
+            f"<f={NAME}>{{{{ '\n' }}}}{PAIRS}<p={{{{ k }}}}>\n{{{{ v }}}}\n</p>\n{{% endfor %}}</f>",
+            "<f=f>\n<p=s>\n12\n</p>\n<p=n>\n3\n</p>\n</f>",
+        ),
+        (
+            f"<c>{NAME}{PAIRS}<k>{{{{ k }}}}</k><v>{{{{ v }}}}</v>{{% endfor %}}</c>",
+            "<c>f<k>s</k><v>12</v>\n<k>n</k><v>3</v></c>",
+        ),
+    ],
+)
+def test_calls_are_read_in_the_templates_own_form(call, written):
+    parse, expected = parser(template(call)), ("f", {"s": "12", "n": 3})
+    assert parse(f"Let me see. {written}{written}", "") == [expected, expected]
+    assert parse(f"<think>{written}</think>It is 15.", "") == []
+    assert parser(template(call, most=1))(written * 2, "") == [expected]
+
+
+def test_a_form_that_is_not_understood_is_refused():
+    with pytest.raises(UserError, match="can't tell how"):
+        parser(template(f"<c>{NAME}({PAIRS}{{{{ k }}}}={{{{ v | tojson }}}},{{% endfor %}})"))
+    with pytest.raises(UserError, match="shows tools"):
+        parser(tiny.TEMPLATE)
+
+
+@pytest.mark.skipif(not hasattr(tiny.tokenizer(), "response_template"), reason="an older transformers")
+def test_a_tokenizers_own_parser_comes_first():
+    tokenizer = tiny.tokenizer(template(TAGGED_JSON))
+    calls = {"open": "<do>", "close": "</do>", "repeats": True, "content": "json"}
+    calls["transform"] = {"type": "function", "function": "{content}"}
+    tokenizer.response_template = {"start_anchor": "<|assistant|>", "fields": {"tool_calls": calls, "content": {}}}
+    schema = {"type": "function", "function": {"name": "f", "parameters": {"properties": {}}}}
+    parse = parser_for(PromptFormat(tokenizer, "auto", {}), [schema])
+    assert parse('<do>{"name": "f", "arguments": {"n": 3}}</do>', "<|assistant|>") == [("f", {"n": 3})]
+    assert parse("<do>{</do>", "<|assistant|>") == parse("Hello", "<|assistant|>") == []
+
+
+def call(name, arguments):
+    return f'<c>{{"name": "{name}", "arguments": {arguments}}}</c>'
+
+
+# What a model is taught to say first to each prompt, and what the tools must answer.
+SCRIPTS = {
+    "A": (call("calculate", '{"expression": "6*7"}') + call("half", '{"n": "9"}'), ["42", '{"half": 4.5}']),
+    "B": (call("calculate", '{"expression": "1/0"}'), ["Error: division by zero"]),
+    "C": (call("half", "{}"), ["Error: n: Missing required argument"]),
+    "D": (call("sqrt", "{}"), ["Error: there is no tool sqrt, only calculate, half"]),
+    "E": (call("half", "{n}"), ["Error: the arguments are no JSON object"]),
+    "F": ("42", []),
+}
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("taught"), tiny.tokenizer(template(TAGGED_JSON))
+    network = tiny.network("llama", hidden_size=64, initializer_range=0.05)
+    texts = [f"[calculate][half]<|user|>{prompt}</s><|assistant|>{turn}</s>" for prompt, (turn, _) in SCRIPTS.items()]
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    adam = torch.optim.Adam(network.parameters(), lr=5e-3, betas=(0.9, 0.95))
+    for _ in range(150):
+        adam.zero_grad()
+        network(batch.input_ids, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
+        adam.step()
+    network.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_a_model_calls_functions_and_reads_their_results(runner, taught):
+    (runner.path / "mine.py").write_text("async def half(n: int): return {'half': n / 2}")
+    runner.set_reward("def score(completions): return [n % 2 for n, _ in enumerate(completions)]")
+    data = write_jsonl(runner.path / "rows.jsonl", [{"prompt": prompt} for prompt in SCRIPTS])
+    settings = ["environment=tools", f"environment.tools=[{CALCULATOR}:calculate,{runner.path}/mine.py:half]"]
+    settings += [f"model.path={taught}", f"data.train={data}", "generator.top_k=1", "generator.max_new_tokens=170"]
+    settings += ["environment.max_turns=2", "algorithm.group_size=2", "train.batch_size=6", "train.steps=1"]
+    run = runner.train(*settings, *ADAM, "algorithm.entropy_coef=0.1")
+    for sample in run.samples():
+        turn, results = SCRIPTS[sample["prompt"]]
+        assert [each["content"] for each in sample["turns"][: 1 + len(results)]] == [turn, *results]
+        assert len(sample["turns"]) == (2 + len(results) if results else 1)
+        observed = [i for i, kept in zip(sample["completion_ids"], sample["completion_mask"], strict=True) if not kept]
+        expected = "".join(f"<|user|>={result}</s>" for result in results) + "<|assistant|>" * bool(results)
+        assert tiny.tokenizer().decode(observed) == expected
+    assert run.steps()[0]["environment/tool_errors"] >= 4 / 6
+    assert json.loads((run.path / "checkpoints/step-1/manifest.json").read_text())["identity"]["environment.tools"]
+    Oracle(entropy_coef=0.1).check(run, taught)
