@@ -6,10 +6,13 @@ Every side runs in a new process, since Math-Verify caches what it has parsed. S
 
 import argparse
 import json
+import logging
 import multiprocessing
 import statistics
 import time
 from contextlib import closing
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 from math_verify import parse, verify
@@ -19,13 +22,15 @@ from rlhf.rewards.symbolic import SymbolicVerifier
 from rlhf.rewards.symbolic_worker import equivalent
 
 TIMEOUT_SECONDS = 5
+STEP = 128
 WARM_UP = (r"\frac{x}{2}", "x/2")
 
 
 def timed(decide, pairs):
-    decide(*WARM_UP)
+    """`decide` takes a step's worth of answers."""
+    decide([WARM_UP])
     start = time.perf_counter()
-    verdicts = [bool(decide(*pair)) for pair in pairs]
+    verdicts = [bool(each) for at in range(0, len(pairs), STEP) for each in decide(pairs[at : at + STEP])]
     return time.perf_counter() - start, verdicts
 
 
@@ -37,7 +42,8 @@ def bare(pairs):
     def decide(text, label):
         return verify(parse(label, parsing_timeout=None), parse(text, parsing_timeout=None), timeout_seconds=None)
 
-    return timed(decide, [(text, label_answer(label)) for text, label in pairs])
+    logging.disable()
+    return timed(partial(starmap, decide), [(text, label_answer(label)) for text, label in pairs])
 
 
 def whole_reward(pairs):
@@ -46,9 +52,10 @@ def whole_reward(pairs):
     from rlhf.rewards.math import MathSettings
     from rlhf.types import Clock, Completion, Prompt, Response
 
-    def decide(text, label):
-        response = Response(Prompt("", "", "", [], label, {}), Completion([], [], "eos"), text)
-        return reward.score([response], Clock(0, 1)).values[0]
+    def decide(pairs):
+        ended = Completion([], [], "eos")
+        responses = [Response(Prompt("", "", "", [], label, {}), ended, text) for text, label in pairs]
+        return reward.score(responses, Clock(0, 1)).values
 
     settings = MathSettings(kind="math", weight=1, require_finished=False, timeout_seconds=TIMEOUT_SECONDS)
     with closing(settings.build("math", RewardSupplies(max_new_tokens=None))) as reward:
@@ -56,7 +63,8 @@ def whole_reward(pairs):
 
 
 def unguarded_comparison(pairs):
-    return timed(equivalent, answers(pairs))
+    logging.disable()
+    return timed(partial(starmap, equivalent), answers(pairs))
 
 
 def guarded_comparison(pairs):

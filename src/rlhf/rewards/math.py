@@ -53,7 +53,7 @@ class MathReward:
             )
 
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
-        answers, verdicts = zip(*map(self._judge, responses), strict=True)
+        answers, verdicts = self._judge(responses)
         values: list[float | None] = [
             float(bool(verdict) and (response.completion.finished or not self._require_finished))
             for verdict, response in zip(verdicts, responses, strict=True)
@@ -61,15 +61,19 @@ class MathReward:
         if undecided := verdicts.count(None):
             log.warning("reward.%s: %d answers couldn't be checked in time, and earn 0.", self._name, undecided)
         counts = {f"reward/{self._name}/undecided": undecided}
-        return Scores(values, {"answer": list(answers)}, {"accuracy": statistics.fmean(map(bool, verdicts))}, counts)
+        return Scores(values, {"answer": answers}, {"accuracy": statistics.fmean(map(bool, verdicts))}, counts)
 
-    def _judge(self, response: Response) -> tuple[str | None, bool | None]:
-        label = _wanted(response.prompt.label)
-        answer = response_answer(response.text, numeric=bool(exact.readings(label)))
-        if not answer:
-            return None, False
-        verdict = exact.decide(answer, label)
-        return answer, self._verifier.decide(answer, label) if verdict is None else verdict
+    def _judge(self, responses: Sequence[Response]) -> tuple[list[str | None], list[bool | None]]:
+        labels = [_wanted(response.prompt.label) for response in responses]
+        answers = [
+            response_answer(response.text, numeric=bool(exact.readings(label))) or None
+            for response, label in zip(responses, labels, strict=True)
+        ]
+        pairs = [(answer or "", label) for answer, label in zip(answers, labels, strict=True)]
+        verdicts = {pair: exact.decide(*pair) if pair[0] else False for pair in pairs}
+        hard = [pair for pair, verdict in verdicts.items() if verdict is None]
+        verdicts |= zip(hard, self._verifier.decide(hard), strict=True)
+        return answers, [verdicts[pair] for pair in pairs]
 
     def close(self) -> None:
         self._verifier.close()

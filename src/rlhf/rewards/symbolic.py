@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator, Sequence
 
 from rlhf.errors import UserError
 
@@ -15,20 +16,32 @@ class SymbolicVerifier:
         self._worker: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
 
-    def decide(self, answer: str, label: str) -> bool | None:
-        """None if this answer ran out of time or brought the worker down."""
+    def decide(self, pairs: Sequence[tuple[str, str]]) -> list[bool | None]:
+        """For each answer and label. None if that answer ran out of time or brought the worker down."""
+        verdicts: list[bool | None] = []
         with self._lock:
-            if self._worker is None or self._worker.poll() is not None:
-                self._start()
-            assert self._worker is not None
-            assert self._worker.stdin is not None
-            assert self._worker.stdout is not None
-            print(json.dumps([answer, label]), file=self._worker.stdin, flush=True)
-            reply = self._worker.stdout.readline()
-            if not reply:
+            try:
+                while len(verdicts) < len(pairs):
+                    verdicts += self._ask(pairs[len(verdicts) :])
+            except BaseException:
+                self.close()  # its replies would be taken for those to the next question
+                raise
+        return verdicts
+
+    def _ask(self, pairs: Sequence[tuple[str, str]]) -> Iterator[bool | None]:
+        """All go at once, since waking the worker for each would take as long as comparing."""
+        if self._worker is None or self._worker.poll() is not None:
+            self._start()
+        assert self._worker is not None
+        assert self._worker.stdin is not None
+        assert self._worker.stdout is not None
+        print(json.dumps(pairs), file=self._worker.stdin, flush=True)
+        for _ in pairs:
+            if not (reply := self._worker.stdout.readline()):
                 self.close()
-                return None
-            return bool(json.loads(reply))
+                yield None
+                return
+            yield bool(json.loads(reply))
 
     def _start(self) -> None:
         self.close()

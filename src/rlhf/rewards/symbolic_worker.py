@@ -1,17 +1,16 @@
-"""Compares answers with Math-Verify, one JSON line in and one out. It is a process so that it can be ended."""
+"""Compares answers with Math-Verify, from a JSON line of pairs to a line for each. As a process, it can be ended."""
 
-import faulthandler
 import json
 import logging
-import os
+import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
 _RELATIVE_TOLERANCE = 1e-5
+_LONGEST_TIMER_SECONDS = 1e8
 
 
 def _read(answer: str) -> list[Any]:
@@ -39,12 +38,14 @@ def serve(timeout_seconds: float) -> None:
     logging.disable()
     equivalent(r"\frac{x}{2}", "x/2")  # the first call builds the parser, which isn't any answer's fault
     print("ready", flush=True)
-    with Path(os.devnull).open("w") as nowhere:
-        for line in sys.stdin:
-            # This watchdog is a C thread: unlike a signal handler, it also ends a huge power that holds the GIL.
-            faulthandler.dump_traceback_later(timeout_seconds, exit=True, file=nowhere)
-            verdict = equivalent(*json.loads(line))
-            faulthandler.cancel_dump_traceback_later()
+    # With no handler the alarm ends the process, even within a huge power that holds the GIL.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    for line in sys.stdin:
+        for answer, label in json.loads(line):
+            signal.setitimer(signal.ITIMER_REAL, min(timeout_seconds, _LONGEST_TIMER_SECONDS))
+            verdict = equivalent(answer, label)
+            signal.setitimer(signal.ITIMER_REAL, 0)
             print(json.dumps(verdict), flush=True)
 
 
