@@ -8,6 +8,18 @@ import math
 import operator
 from collections.abc import Callable
 
+_MOST_BITS = 4096
+
+
+def _power(base: float, exponent: float) -> float:
+    """Exact for whole numbers, but bounded, since ** would work on a power tower for ever."""
+    if not (isinstance(base, int) and isinstance(exponent, int) and exponent >= 0):
+        return math.pow(base, exponent)
+    if (base.bit_length() - 1) * exponent > _MOST_BITS:
+        raise OverflowError("the result is too large")
+    return base**exponent
+
+
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -15,7 +27,7 @@ _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: math.pow,  # it overflows at once, where ** would work on a power tower for ever
+    ast.Pow: _power,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }

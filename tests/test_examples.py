@@ -13,6 +13,7 @@ CodeTests = runpy.run_path(str(EXAMPLES / "code_tests.py"))["CodeTests"]
 
 def test_the_calculator_does_arithmetic_and_nothing_else():
     assert list(map(calculate, [" (17 + 8) * 1.5", "-2 ** 10", "0.1 + 0.2", "7 // 2"])) == ["37.5", "-1024", "0.3", "3"]
+    assert calculate("7**30 % 10") == "9"
     with pytest.raises(ValueError, match="no arithmetic"):
         calculate("print(1)")
     with pytest.raises(OverflowError):

@@ -30,7 +30,7 @@ class Step:
     """The answer to one turn. An episode's rewards are summed, and the latest value of each metric counts."""
 
     observation: Observation = ""
-    reward: float | None = None
+    reward: float = 0.0
     done: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
     stop: Sequence[str] | None = None  # replaces generator.stop in the next turn

@@ -52,8 +52,9 @@ class Episode:
 
     mask: list[bool]
     turns: Chat
-    reward: float | None
+    reward: float
     metrics: Mapping[str, float]
+    opening: tuple[str | Chat, str] | None = None  # the content and text that took the prompt's place
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def scoring(data, *settings):
 
 def test_greedy_completions_are_the_models_own_in_input_order(runner):
     rows = [
-        {"prompt": "Hello", "completion": "mine"},
+        {"prompt": "Hello", "completion": "mine", "reward": 1},
         {"prompt": "x" * 300},
         {"prompt": [{"role": "user", "content": "A"}]},
     ]
@@ -96,6 +96,8 @@ def test_a_reward_that_counts_tokens_needs_the_tokenizer(runner, model_folder):
     rows = [{"prompt": "?", "response": "xy"}, {"prompt": "?", "response": "xy", "finished": False}]
     settings = scoring(write_jsonl(runner.path / "rows.jsonl", rows), "reward=output_length")
     assert "algorithm.tokenize=true" in runner.error(*settings)
+    runner.set_reward("def score(completions, **rest): return list(map(len, rest['completion_ids']))")
+    assert "KeyError: 'completion_ids'" in runner.error(*settings[:-1], name="function")
     run = runner.train(*settings, "algorithm.tokenize=true", f"model.path={model_folder}")
     assert [line["reward"] for line in outputs(run)] == [3 / 6, 2 / 6]
 
@@ -103,6 +105,8 @@ def test_a_reward_that_counts_tokens_needs_the_tokenizer(runner, model_folder):
 def test_mistakes_are_named_and_nothing_is_overwritten(runner):
     assert "data.columns.completion=NAME" in runner.error(*scoring(runner.data))
     assert "must be text" in runner.error(*scoring(runner.data, "data.columns.completion=answer"))
+    odd = write_jsonl(runner.path / "odd.jsonl", [{"prompt": "?", "completion": "!", "finished": "false"}])
+    assert "must be true, false or null" in runner.error(*scoring(odd))
     assert "needs a reward" in runner.error(*generating("algorithm.keep=best", "reward=[]"))
     assert "depend on its batch" in runner.error(*generating("reward.function.normalize=true"))
     runner.train("train.steps=1")

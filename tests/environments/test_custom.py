@@ -6,6 +6,7 @@ from support import tiny
 from support.layouts import layouts
 from support.online_oracle import Oracle
 from support.replay import ADAM
+from support.runs import read_jsonl, write_jsonl
 
 ENDS_OFTEN = f"generator.eos_token_ids=[2,{','.join(map(str, range(10, 24)))}]"
 EOS_IDS = [2, *range(10, 24)]
@@ -97,6 +98,33 @@ def test_turns_and_tokens_are_limited(runner):
     assert all(sample["completion_mask"][-1] and not sample["finished"] for sample in few_tokens.samples())
 
 
+def test_an_episode_that_is_never_paid_earns_0(runner):
+    source = (
+        "class Game(Environment):\n    def step(self, a): return Step(reward=1, done=True) if 'x' < a else Step('no')"
+    )
+    run = runner.train(*playing(runner, source, "environment.max_turns=3", "train.steps=1"))
+    assert {sample["reward"] for sample in run.samples()} == {0, 1}
+
+
+def test_an_environment_and_a_reward_in_one_file_share_it_and_episodes_are_scored_again(runner):
+    source = """
+seen = []
+class Game(Environment):
+    def step(self, action):
+        seen.append(action)
+        return Step("more")
+def steps(completions): return [len(seen) + 100 * len(turns) for turns in completions]
+"""
+    data = write_jsonl(runner.path / "chat.jsonl", [{"prompt": [{"role": "user", "content": "Hi"}]}])
+    reward = ["reward=function", f"reward.function.path={runner.path}/game.py:steps"]
+    run = runner.train(
+        *playing(runner, source, *reward, "algorithm=generate", f"data.train={data}", "environment.max_turns=2")
+    )
+    again = runner.train(*reward, "algorithm=score", f"data.train={run.path}/outputs.jsonl", name="again")
+    (line,) = read_jsonl(again.path / "outputs.jsonl")
+    assert (line["input/reward"], line["reward"]) == (302, 300)
+
+
 def test_plain_code_runs_concurrently(runner):
     source = """
 import threading
@@ -122,6 +150,7 @@ class Game(Environment):
     for number, sample in enumerate(run.samples()):
         assert tiny.tokenizer().decode(sample["prompt_ids"])[:-4] == "<s><|user|>go"
         assert tiny.tokenizer().decode(runs_of(sample)[0]) == f"{number % 4}</s><|assistant|>"
+        assert sample["prompt"] == tiny.tokenizer().decode(sample["prompt_ids"])[11:] + str(number % 4)
     assert max(line["sampler_gap"] for line in run.steps()) < 1e-4
     Oracle().check(run, model_folder)
 
@@ -173,17 +202,20 @@ def test_an_agent_for_openrlhf_runs_with_its_import_changed(runner):
         ("def step(self, action): raise SystemExit", "step failed for"),
         ("def step(self, action): return Step(reward=float('nan'))", "gave nan as reward"),
         ("def step(self, action): return 'text', 1, True", "Return a Step"),
+        ("async def step(self, action): raise __import__('asyncio').CancelledError", "step failed for"),
+        ("def step(self, action): return Step([{'role': 'assistant', 'content': ''}])", "another role"),
         ("def step(self, action): return Step(None)", "gave the observation None"),
         ("def step(self, action): __import__('time').sleep(30)", "no answer within 0.5 s"),
         ("async def step(self, action): __import__('time').sleep(30)", "no answer within 0.5 s"),
         ("async def step(self, action): await __import__('asyncio').sleep(30)", "no answer within 0.5 s"),
     ],
 )
-def test_a_failing_environment_stops_the_run_and_is_closed(runner, step, expected):
+def test_a_failing_environment_stops_the_run_and_is_closed(runner, step, expected, caplog):
     source = f"class Game(Environment):\n    def close(self):\n        open('closed', 'a').write('.')\n    {step}"
     patience = "0.5" if "sleep" in step else "60"
     assert expected in runner.error(*playing(runner, source, f"environment.timeout_seconds={patience}"))
     assert (runner.path / "closed").read_text() == "." * 16
+    assert not [record for record in caplog.records if record.name == "asyncio"]
 
 
 def test_mistakes_are_named(runner):

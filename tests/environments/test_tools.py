@@ -51,7 +51,13 @@ def test_calls_are_read_in_the_templates_own_form(call, written):
     parse, expected = parser(template(call)), ("f", {"s": "12", "n": 3})
     assert parse(f"Let me see. {written}{written}", "") == [expected, expected]
     assert parse(f"<think>{written}</think>It is 15.", "") == []
+    assert parse(f"<think>{written}", "") == parse(written, "<think>\n") == []
     assert parser(template(call, most=1))(written * 2, "") == [expected]
+
+
+def test_a_tagged_object_may_have_its_keys_in_any_order_and_a_broken_one_is_still_a_call():
+    turn = '<c>{"arguments": {"s": "</think>"}, "name": "f"}</c><c>{"name": "g"}</c><c>{"name"'
+    assert parser(template(TAGGED_JSON))(turn, "") == [("f", {"s": "</think>"}), ("g", {}), ("unknown", None)]
 
 
 def test_a_form_that_is_not_understood_is_refused():

@@ -75,6 +75,7 @@ def test_a_decoder_reads_its_own_template_and_scores_its_very_last_token(runner,
     [
         ([], "{prompt}\n{completion}"),
         (["data.chat_template=none"], "{prompt}{completion}"),
+        (["reward.model.max_tokens=40", "reward.model.text=transcript", "data.chat_template=none"], "{transcript}"),
         (["reward.model.text=response", "reward.model.probability=true"], "{completion}"),
     ],
 )
@@ -82,6 +83,7 @@ def test_an_encoder_with_another_tokenizer_gives_the_odds_of_a_label(runner, set
     network, tokenizer = encoder(folder := runner.path / "rm")
 
     def shares(sample):
+        sample = sample | {"transcript": tiny.tokenizer().decode(sample["prompt_ids"] + sample["completion_ids"])}
         return network(torch.tensor([tokenizer.encode(text.format(**sample))])).logits[0].double().softmax(0)
 
     run = scored(runner, folder, "reward.model.label=good", *settings)

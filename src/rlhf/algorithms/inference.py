@@ -151,9 +151,10 @@ def _verdict(scores: Scores | None, place: int) -> Line:
 
 
 def _line(prompt: Prompt, results: Line) -> Line:
-    """An input column that bears a result's name moves to `input/`."""
+    """An input column moves to `input/` if it bears a result's name, or told of a completion that is replaced."""
     line = dict(prompt.columns)
-    for name in results:
+    outdated = ("reward", "turns", "finished") if "completion" in results else ("reward",)
+    for name in dict.fromkeys([*results, *(name for name in line if name.split("/")[0] in outdated)]):
         free = name
         while free in line:
             free = f"input/{free}"

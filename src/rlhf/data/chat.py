@@ -55,6 +55,10 @@ class PromptFormat:
         other._arguments = self._arguments | dict(arguments)
         return other
 
+    @property
+    def shows_tools(self) -> bool:
+        return "tools" in self._arguments
+
     def is_formatted(self, content: str | Chat) -> bool:
         """Whether this is text that has been through the template already."""
         if self.template is None or not isinstance(content, str):

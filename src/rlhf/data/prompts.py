@@ -82,6 +82,8 @@ def _prompts(
     log.info("%s: %d rows, with prompts in %r and %s.", source.key, len(rows), prompt_column, labels)
     if form and (formatted := sum(map(form.is_formatted, contents))):
         log.info("%s: %d prompts are in the chat template already, and stay as they are.", source.key, formatted)
+        if form.shows_tools:
+            log.warning("%s: those prompts get no description of the tools. Give them as chats.", source.key)
     if begun := sum(not isinstance(content, str) and content[-1]["role"] == "assistant" for content in contents):
         log.warning("%s: %d prompts end in an assistant's turn, which the model will continue.", source.key, begun)
     prompts, encoded = [], form.encode(texts) if form else [[] for _ in texts]

@@ -76,6 +76,7 @@ class _Learnt:
     pair: re.Pattern[str] | None
     takes_several: bool
     types: dict[str, dict[str, Any]]
+    keys: tuple[str, str] | None = None  # of name and arguments, where a tag opens one JSON object with both
 
     @staticmethod
     def of(turn: str, takes_several: bool, tools: list[dict[str, Any]]) -> "_Learnt":
@@ -85,6 +86,8 @@ class _Learnt:
         opener = before[len(before) - shared_length(before[::-1], after[::-1]) :] if takes_several else before
         if not opener.strip():
             raise ValueError("nothing marks a call")
+        if found := re.fullmatch(r'(.*>)\s*\{\s*"(\w+)":\s*"",\s*"(\w+)":\s*\{\s*"', opener + to_first_key, re.DOTALL):
+            return _Learnt(re.compile(rf"{_loosely(found[1])}\s*"), None, takes_several, {}, (found[2], found[3]))
         name = rf"{_loosely(opener)}\s*([\w.-]+)"
         types = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
         if found := re.fullmatch(r'(.*)\{\s*"', to_first_key, re.DOTALL):
@@ -99,10 +102,15 @@ class _Learnt:
         return _Learnt(re.compile(name + _loosely(to_first_key.removesuffix(key_opener))), pair, takes_several, types)
 
     def __call__(self, turn: str, prompt: str) -> list[ToolCall]:
-        turn, place, calls = turn.rpartition("</think>")[2], 0, list[ToolCall]()
+        if turn.lstrip().startswith("<think>") or prompt.rstrip().endswith("<think>"):
+            turn = turn.partition("</think>")[2]
+        place, calls = 0, list[ToolCall]()
         while (self.takes_several or not calls) and (found := self.opening.search(turn, place)):
-            arguments, place = self._arguments(found[1], turn, found.end())
-            calls.append(ToolCall(found[1], arguments))
+            name = "unknown" if self.keys else found[1]
+            arguments, place = self._arguments(name, turn, found.end())
+            if self.keys and isinstance(arguments, dict):
+                name, arguments = str(arguments.get(self.keys[0], name)), arguments.get(self.keys[1], {})
+            calls.append(ToolCall(name, arguments))
         return calls
 
     def _arguments(self, tool: str, turn: str, place: int) -> tuple[Any, int]:

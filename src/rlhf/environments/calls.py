@@ -54,25 +54,36 @@ class Caller:
         """Each job comes with the row that it is for."""
         alarm, waiting, running = Alarm(self._seconds), enumerate(jobs), {}
 
+        def expect_no_alarm() -> None:
+            """What code returns or raises after swallowing the alarm is no answer."""
+            if alarm.rings:
+                raise Overdue
+
         async def work() -> None:
             _USES_THREADS.set(self._concurrency > 1)
             for number, (origin, job) in waiting:
+                expect_no_alarm()
                 running[number] = origin
                 alarm.postpone()
                 try:
                     await job()
                 except UserError:
                     raise
-                except (Exception, SystemExit) as error:
+                except (Exception, SystemExit, asyncio.CancelledError) as error:
+                    if (task := asyncio.current_task()) is not None and task.cancelling():
+                        raise
+                    expect_no_alarm()
                     raise user_code_error(f"The environment's {what} failed for {origin}", error) from error
-                finally:
-                    if alarm.rings:  # what code returns after swallowing the alarm is no answer
-                        raise Overdue
+                expect_no_alarm()
                 del running[number]
 
         try:
             alarm.watch(lambda: self._runner.run(all_or_none([work() for _ in jobs[: self._concurrency]])))
         except Overdue:
+            for task in (tasks := asyncio.all_tasks(self._runner.get_loop())):
+                task.cancel()
+            if tasks:
+                self._runner.run(asyncio.wait(tasks, timeout=1))
             raise UserError(
                 f"The environment's {what} gave no answer within {self._seconds:g} s for "
                 f"{next(iter(running.values()), 'a row')}.\nIf it is only slow, raise environment.timeout_seconds."

@@ -31,8 +31,16 @@ class ToolsSettings(EnvironmentSettings):
         functions = {path.rpartition(":")[2]: load_callable("environment.tools", path) for path in self.tools}
         if len(functions) < len(self.tools):
             raise UserError("environment.tools: two tools have the same name. Rename one.")
-        described = [_schema(name, function) for name, function in functions.items()]
-        checked = {name: validate_call(function) for name, function in functions.items()}
+        described, checked = [], {}
+        for name, function in functions.items():
+            try:
+                described.append(_schema(name, function))
+                checked[name] = validate_call(function)
+            except (TypeError, NameError, PydanticUserError) as error:
+                raise UserError(
+                    f"environment.tools: {name} can't be described to a model: {first_line(error)}\n"
+                    "Give a plain function whose type hints are types that JSON has."
+                ) from error
         return Stage(partial(_Tools, checked, parser_for(form, described)), {"tools": described})
 
 
@@ -41,13 +49,7 @@ def _schema(name: str, function: Any) -> dict[str, Any]:
     try:
         described = schemas.get_json_schema(function)["function"]
     except (schemas.DocstringParsingException, schemas.TypeHintParsingException):
-        try:
-            described = {
-                "description": inspect.getdoc(function) or "",
-                "parameters": TypeAdapter(function).json_schema(),
-            }
-        except PydanticUserError as error:
-            raise UserError(f"environment.tools: {name} must take types that JSON has: {first_line(error)}") from error
+        described = {"description": inspect.getdoc(function) or "", "parameters": TypeAdapter(function).json_schema()}
     return {"type": "function", "function": {"name": name} | described | {"name": name}}
 
 
@@ -71,10 +73,10 @@ class _Tools(Environment):
         """A bad call is the model's mistake as a rule, so the model is told and the run goes on."""
         self._counts["tool_calls"] += 1
         try:
-            if wanted.name not in self._functions:
-                raise LookupError(f"there is no tool {wanted.name}, only {', '.join(self._functions)}")
             if not isinstance(wanted.arguments, dict):
                 raise ValueError("the arguments are no JSON object")
+            if wanted.name not in self._functions:
+                raise LookupError(f"there is no tool {wanted.name}, only {', '.join(self._functions)}")
             result = await call(self._functions[wanted.name], **wanted.arguments)
         except Exception as error:
             self._counts["tool_errors"] += 1

@@ -44,13 +44,15 @@ class Trl(Call):
 
     def keywords(self) -> dict[str, Any]:
         prompts = [response.prompt for response in self._batch]
-        return {name: [copy.deepcopy(prompt.columns[name]) for prompt in prompts] for name in prompts[0].columns} | {
+        keywords = {name: [copy.deepcopy(prompt.columns[name]) for prompt in prompts] for name in prompts[0].columns}
+        if prompts[0].token_ids:  # not where responses arrive as text
+            keywords["completion_ids"] = [list(response.completion.token_ids) for response in self._batch]
+        return keywords | {
             "prompts": [copy.deepcopy(prompt.content) for prompt in prompts],
             "completions": [
                 response.text if isinstance(response.prompt.content, str) else copy.deepcopy(response.turns)
                 for response in self._batch
             ],
-            "completion_ids": [list(response.completion.token_ids) for response in self._batch],
             "trainer_state": TrainerState(global_step=self._clock.done, max_steps=self._clock.total),
             "log_extra": lambda column, values: self._columns[column].extend(values),
             "log_metric": lambda name, value: self._metrics[name].append(float(value)),

@@ -56,6 +56,8 @@ class ModelReward:
         self._label = self._chosen_label()
         if settings.text == "chat" and not self._tokenizer.chat_template:
             raise UserError(f"{self._key}.text=chat: {settings.path} has no chat template. Choose plain.")
+        if settings.max_tokens and settings.max_tokens <= self._tokenizer.num_special_tokens_to_add():
+            raise UserError(f"{self._key}.max_tokens leaves no room beside the model's special tokens. Raise it.")
         if (settings.max_tokens or 0) > self._files.context_length:
             raise UserError(f"{self._key}.max_tokens: the model reads at most {self._files.context_length}. Lower it.")
 
@@ -122,7 +124,8 @@ class ModelReward:
         if form == "auto":
             form = "chat" if self._tokenizer.chat_template and not _is_bare(response) else "plain"
             form = "transcript" if self._files.is_from_a_peer and response.decode else form
-        if form == "transcript" and self._shares_tokens:
+        is_decoder = self._classifier.scores_every_token
+        if form == "transcript" and self._shares_tokens and is_decoder:
             return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
         if form == "chat":
             text = self._in_template(response)
@@ -131,7 +134,8 @@ class ModelReward:
         else:
             text = response.text if form == "response" else _plain(response)
         cutting: dict[str, Any] = {"truncation": limit is not None, "max_length": limit, "verbose": False}
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=form in ("plain", "response"), **cutting)
+        has_its_marks = form == "chat" or (form == "transcript" and is_decoder)
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=not has_its_marks, **cutting)
         return ids
 
     def _in_template(self, response: Response) -> str:

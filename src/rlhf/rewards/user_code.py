@@ -1,5 +1,6 @@
 """Imports what a setting such as `file.py:name` or `package.module:name` points at."""
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -20,7 +21,8 @@ def load_callable(key: str, path: str, noun: str = "function") -> Callable[..., 
     if is_file and not Path(place).expanduser().is_file():
         raise missing_file(key, Path(place).expanduser())
     try:
-        module = _from_file(Path(place).expanduser().resolve()) if is_file else importlib.import_module(place)
+        file = Path(place).expanduser().resolve()
+        module = _from_file(file, file.read_bytes()) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
             raise UserError(
@@ -33,7 +35,14 @@ def load_callable(key: str, path: str, noun: str = "function") -> Callable[..., 
     return function
 
 
-def _from_file(path: Path) -> ModuleType:
+def forget_user_code() -> None:
+    """Each job starts with its files' globals as new."""
+    _from_file.cache_clear()
+
+
+@functools.cache
+def _from_file(path: Path, source: bytes) -> ModuleType:
+    """Once for each content, so that the functions of a file share its globals."""
     # Last on the path, so that the file can import its neighbours but none of them hides a library.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))

@@ -53,7 +53,7 @@ class WeightedRewards:
         return Scores(totals, columns, metrics | counts, counts, self._early(given, len(totals)))
 
     def _score_share(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
-        groups = [list(group) for _, group in itertools.groupby(responses, lambda response: id(response.prompt))]
+        groups = [list(group) for _, group in itertools.groupby(responses, lambda each: id(each.prompt.token_ids))]
         start, stop = (-(-len(groups) * (self._ranks.index + n) // self._ranks.size) for n in (0, 1))
         share = [response for group in groups[start:stop] for response in group]
         return {name: part.score(share, clock) for name, part in self._parts.items() if share}

@@ -30,7 +30,8 @@ class _Play:
     mask: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     turns: Chat = field(default_factory=list)
-    reward: float | None = None
+    reward: float = 0.0
+    replaced: tuple[str | Chat, str] | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     stop: Sequence[str] | None = None
     ending: StopReason | None = None
@@ -44,7 +45,7 @@ class _Play:
     def completion(self, shared: int) -> Completion:
         """What its opening doesn't share with the rest of its group goes first, untrained."""
         own = self.opening[shared:]
-        episode = Episode([False] * len(own) + self.mask, self.turns, self.reward, self.metrics)
+        episode = Episode([False] * len(own) + self.mask, self.turns, self.reward, self.metrics, self.replaced)
         return Completion(own + self.token_ids, self.logprobs, self.ending or "length", episode)
 
 
@@ -120,6 +121,7 @@ class Episodes:
         _check(opening, "reset", prompt)
         text = str(opening) if isinstance(opening, Verbatim) else self._form.render(opening, prompt.origin)
         (play.opening,) = self._form.encode([text])
+        play.replaced = str(opening) if isinstance(opening, str) else copy.deepcopy(opening), text
         if self._context_length is not None:
             play.room = min(play.room, self._context_length - len(play.opening))
         if not play.opening or play.room < 1:
@@ -136,14 +138,15 @@ class Episodes:
         step = await call(play.environment.step, decode(special_too=True))
         if not isinstance(step, Step):
             raise UserError(f"{play.prompt.origin}: the environment's step returned {step!r:.80}. Return a Step.")
-        if step.reward is not None:
-            play.reward = (play.reward or 0.0) + _number(step.reward, "reward", play.prompt)
+        play.reward += _number(step.reward, "reward", play.prompt)
         play.metrics |= {str(name): _number(value, name, play.prompt) for name, value in step.metrics.items()}
         play.stop = None if step.stop is None else (step.stop,) if isinstance(step.stop, str) else tuple(step.stop)
         if step.done:
             play.ending = turn.stop_reason
             return
         _check(step.observation, "step", play.prompt)
+        if any(message["role"] == "assistant" for message in messages_of(step.observation)):
+            raise UserError(f"{play.prompt.origin}: an observation can't be the assistant's. Give it another role.")
         between = self._bridge(step.observation, is_closed=turn.stop_reason == "eos")
         if is_last or len(between) >= play.room:
             play.ending = "length"

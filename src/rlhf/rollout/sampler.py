@@ -44,7 +44,7 @@ class Sampler:
         responses, verbatim = [], partial(decoded, self.tokenizer, special_too=True)
         for row, (given, _) in enumerate(work):
             prompt = replace(given, token_ids=by_row[row][0])
-            responses += [Response(prompt, each, self._text(each), verbatim) for each in by_row[row][1]]
+            responses += [Response(_opened(prompt, each), each, self._text(each), verbatim) for each in by_row[row][1]]
         return responses
 
     def _complete(
@@ -64,6 +64,11 @@ class Sampler:
     def close(self) -> None:
         if self.episodes is not None:
             self.episodes.close()
+
+
+def _opened(prompt: Prompt, completion: Completion) -> Prompt:
+    opening = completion.episode and completion.episode.opening
+    return replace(prompt, content=opening[0], text=opening[1]) if opening else prompt
 
 
 def measures(responses: Sequence[Response]) -> Metrics:
@@ -86,7 +91,8 @@ def measures(responses: Sequence[Response]) -> Metrics:
 
 
 def turns_of(response: Response) -> dict[str, Any]:
-    """An episode's column in a line of samples or outputs."""
-    if response.completion.episode is None:
+    """An episode's columns in a line of samples or outputs."""
+    if (episode := response.completion.episode) is None:
         return {}
-    return {"turns": [turn | {"trained": turn["role"] == "assistant"} for turn in response.turns]}
+    turns = {"turns": [turn | {"trained": turn["role"] == "assistant"} for turn in episode.turns]}
+    return turns if episode.opening is None else {"prompt": response.prompt.content, **turns}

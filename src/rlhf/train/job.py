@@ -22,6 +22,7 @@ from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import ModelSettings
 from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardSettings
+from rlhf.rewards.user_code import forget_user_code
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings, leaves
 from rlhf.strategies.base import StrategySettings
@@ -98,6 +99,7 @@ class Job(Settings):
 
 def run(job: Job, config: str) -> None:
     """One rank's part of a job. `config` is the text of the run folder's config.yaml."""
+    forget_user_code()
     with reproducible(job.deterministic):
         ranks = job.cluster.ranks()
         if ranks.index or not sys.stderr.isatty():
