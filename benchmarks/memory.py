@@ -126,11 +126,11 @@ def main() -> None:
     parser.add_argument("--inside", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
-        from rlhf.cluster.launch import launch
+        from rlhf.cluster.launch import start_ranks
 
         processes, folder, arguments = options.inside
         work = partial(_measure, arguments, Path(folder))
-        launch(processes, work) if processes > 1 else work()
+        start_ranks(processes, work) if processes > 1 else work()
     else:
         for workload in options.workload or _TWO_RANKS:
             compare(workload, options.overrides)

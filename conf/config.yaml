@@ -49,6 +49,10 @@ generator:
   top_k: null  # null or 0: off
   stop: []  # texts that end a response; on the command line, \n is a newline
   eos_token_ids: null  # ids that end a response; null: all that the model's files name
+  placement: auto  # shared (on the trainer's devices) or own; auto: own if algorithm.max_staleness is above 0
+  engines: null  # how many, of vLLM or placed on their own; null: as many as their GPUs hold, or without GPUs one a process
+  max_restarts: 3  # of a rank's engines, after they die
+  max_gap: auto  # an engine's sampler_gap above this stops the run; auto: 0.01 in fp32, 0.2 in bf16, 0.5 when running ahead
 
 eval:
   samples: 1  # responses to each held-out prompt; above 1, pass@k is logged too

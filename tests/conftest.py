@@ -24,6 +24,8 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if bool(item.get_closest_marker("gpu")) != ON_GPU:
         pytest.skip("RLHF_TEST_GPU=1 runs the tests marked gpu, and no others")
+    if any(map(item.get_closest_marker, ("vllm", "ray", "slurm"))) and "RLHF_TEST_ISOLATED" not in os.environ:
+        pytest.skip("these look past loopback unless they run under tests/support/isolated")
     if item.get_closest_marker("kernels"):
         prepare_for_liger()
 

@@ -14,6 +14,9 @@ reduction: tokens  # the mean over tokens; or over responses, of their mean (res
 update_epochs: 1  # passes over each rollout
 mini_batches: 1  # updates a pass
 max_update_kl: null  # skip a rollout's later passes once one's update_kl is above this
+max_staleness: 0  # steps that rollouts may lag behind the weights; 0 is synchronous
+correction: ${rlhf.if:${algorithm.max_staleness},truncate,none}  # importance weights for the sampler's gap: none, truncate, mask or mask_response
+correction_range: [0.5, 5.0]  # that weights are held to, or outside which they are 0
 ema_decay: null  # also keep a moving average of the weights, with this decay a step
 kl:
   coef: 0.0  # weight of the KL term; 0 loads no reference model

@@ -12,6 +12,10 @@ class UserError(Exception):
     """Its message names the cause and the fix."""
 
 
+class Lost(UserError):
+    """A process that worked for a rank has died or is past use."""
+
+
 class Stopped(BaseException):
     """A signal asked the run to end. Like KeyboardInterrupt, it passes through `except Exception`."""
 
@@ -26,6 +30,10 @@ class Reported(BaseException):
     def __init__(self, exit_status: int = 1) -> None:
         super().__init__()
         self.exit_status = exit_status
+
+
+class Killed(Reported):
+    """A rank was killed, so the same command may get further."""
 
 
 def user_code_error(what: str, error: BaseException) -> UserError:

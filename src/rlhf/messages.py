@@ -10,12 +10,17 @@ log = logging.getLogger("rlhf")
 _INTERRUPTED = 130
 
 
-def exit_status(work: Callable[[], int | None]) -> int:
-    """Does the work with the log shown, and turns the ways that it can end into a message and a status."""
+def show_log(level: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    earlier, log.handlers = log.handlers, [handler]
-    log.setLevel(logging.INFO)
+    log.handlers = [handler]
+    log.setLevel(level)
+
+
+def exit_status(work: Callable[[], int | None]) -> int:
+    """Does the work with the log shown, and turns the ways that it can end into a message and a status."""
+    earlier = log.handlers
+    show_log(logging.INFO)
     try:
         return work() or 0
     except (UserError, OSError) as error:

@@ -102,8 +102,14 @@ class Stateful(Protocol):
 
 
 class Weights(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
     def replica(self) -> AbstractContextManager[Model]:
         """The model with all of its weights, which a rank can run on its own."""
+
+    def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
+        """The model's structure, and what gives a whole weight by its name, which all ranks must call alike."""
 
 
 class Learner(Scorer, Stateful, Weights, Protocol):
@@ -130,21 +136,56 @@ class Strategy(Protocol):
     def freeze(self, blueprint: Blueprint) -> Scorer: ...
 
 
-class Generator(Protocol):
-    """Token ids in, token ids out. Log-probs are tempered and over the whole vocabulary."""
+class Completer(Protocol):
+    def generate(
+        self, requests: Sequence[Request], advance: Advance, changes: Mapping[str, Any] | None = None
+    ) -> list[list[Completion]]:
+        """Token ids in, token ids out. Log-probs are tempered and over the whole vocabulary.
+
+        It uses no collective, and reports progress in tokens of the greatest possible total. `changes` replace sampling
+        settings for this call.
+        """
+
+
+class Generator(Completer, Protocol):
+    """It runs in a rank."""
 
     def load_weights(self, policy: Weights) -> None: ...
 
     def awake(self) -> AbstractContextManager[None]:
         """Holds the memory that generating needs. All ranks enter it together."""
 
-    def generate(
-        self, requests: Sequence[Request], advance: Advance, changes: Mapping[str, Any] | None = None
-    ) -> list[list[Completion]]:
-        """Uses no collective. Reports progress in tokens of the greatest possible total.
 
-        `changes` replace sampling settings for this call.
-        """
+class Engine(Completer, Protocol):
+    """It runs in a process of its own, and is sent the weights."""
+
+    def begin_weights(self) -> None: ...
+
+    def take_weights(self, bucket: bytes) -> None:
+        """In the format of safetensors."""
+
+    def end_weights(self) -> None:
+        """Forgets whatever it has cached from the old ones."""
+
+    def sleep(self) -> None:
+        """Frees its devices until the next weights come."""
+
+
+class Host(Protocol):
+    """A process that keeps one object. The first call, `__init__`, is given a function that makes it."""
+
+    def submit(self, method: str, *args: Any) -> Callable[[], Any]:
+        """Calls are made in order. The result waits for this one, and raises `Lost` if the host is past use."""
+
+    def close(self) -> None: ...
+
+
+class Hosts(Protocol):
+    def gpus(self, is_shared: bool) -> tuple[int, int]:
+        """How many there are for engines: in all, and on a node."""
+
+    def place(self, count: int, gpus: int, is_shared: bool) -> list[tuple[int, Callable[[], Host]]]:
+        """For each engine, the rank that is to start it, and how. All ranks call this together."""
 
 
 class Reward(Protocol):

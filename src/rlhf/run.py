@@ -1,5 +1,6 @@
 """The entry point: python -m rlhf.run --help"""
 
+import itertools
 import logging
 import os
 import sys
@@ -7,7 +8,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from rlhf.config.command_line import plan
-from rlhf.errors import Reported, UserError
 from rlhf.messages import exit_status
 
 log = logging.getLogger("rlhf")
@@ -23,21 +23,20 @@ def _run_jobs(arguments: Sequence[str]) -> int:
     if not (compositions := plan(arguments)):
         return 0
     # These import torch, which help and mistyped keys shouldn't wait for.
+    from rlhf.cluster.base import Launch
     from rlhf.config.validation import recorded, validate
     from rlhf.train.job import run
 
     jobs = [validate(composition) for composition in compositions]
-    failed = []
-    for job, composition in zip(jobs, compositions, strict=True):
-        try:
-            job.cluster.start(job.processes, partial(run, job, recorded(composition, job)))
-        except (UserError, OSError) as error:
-            log.error("%s", error)
-            failed.append(job.output_dir)
-        except Reported as end:
-            if end.exit_status != 1:
-                raise
-            failed.append(job.output_dir)
+    launches = [
+        (job.cluster, Launch(partial(run, job, recorded(composition, job)), job.processes, job.output_dir))
+        for job, composition in zip(jobs, compositions, strict=True)
+    ]
+    failed = [
+        launch.output_dir
+        for cluster, alike in itertools.groupby(launches, lambda pair: pair[0])
+        for launch in cluster.run([launch for _, launch in alike])
+    ]
     if failed and len(jobs) > 1:
         log.error("%d of %d jobs failed: %s", len(failed), len(jobs), " ".join(failed))
     return 1 if failed else 0

@@ -15,6 +15,7 @@ from support.settings import job
 NEEDED = {
     "reward=function": ["reward.function.path=a.py:f", "data=gsm8k"],
     "reward=remote": ["reward.remote.url=http://127.0.0.1:1", "data=gsm8k"],
+    "cluster=slurm": ["cluster.gpus_per_node=8"],
     "reward=model": ["reward.model.path=a"],
     "reward=environment": ["data=gsm8k"],
     "environment=tools": ["environment.tools=a.py:b"],

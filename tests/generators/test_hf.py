@@ -20,6 +20,10 @@ DEFAULTS = {
     "top_k": None,
     "stop": [],
     "eos_token_ids": None,
+    "placement": "auto",
+    "engines": None,
+    "max_restarts": 0,
+    "max_gap": None,
     "max_rows": 256,
     "max_cache_tokens": 65536,
 }
@@ -33,7 +37,7 @@ def requests(lengths=(30, 1, 9, 17), rows=4):
 
 
 def generate(model, asked, eos_ids=EOS_IDS, advance=lambda _: None, **changes):
-    generator = HFGeneratorSettings(**DEFAULTS | changes).build(tiny.tokenizer(), eos_ids)
+    generator = HFGeneratorSettings(**DEFAULTS | changes).in_the_ranks(tiny.tokenizer(), eos_ids)
     generator.load_weights(SimpleNamespace(replica=lambda: nullcontext(model)))
     with generator.awake():
         return generator.generate(asked, advance)

@@ -1,5 +1,6 @@
 """Every online algorithm as one plain loop, a response at a time, with none of rlhf's losses, advantages or updates."""
 
+import copy
 import itertools
 import random
 from collections.abc import Callable
@@ -55,6 +56,7 @@ class Oracle:
     gae_lambda: float = 1
     warmup_steps: int = 0
     ema_decay: float | None = None
+    correction: tuple | None = None  # its name and range
     early: Callable = lambda sample: {}  # the parts of its reward that earlier tokens get
 
     def check(self, run, start, critic=None):
@@ -73,7 +75,9 @@ class Oracle:
             weights["critic/"] = [*self.body.parameters(), *self.head.parameters()]
         self.adams = {name: torch.optim.AdamW(each, lr=LR, eps=EPS, weight_decay=0) for name, each in weights.items()}
         average = first = flat(self.policy)
+        self.versions = []
         for line in run.steps():
+            self.versions.append(copy.deepcopy(self.policy))
             samples = [sample for sample in run.samples() if sample["step"] == line["step"]]
             groups = [list(group) for _, group in itertools.groupby(samples, lambda sample: sample["group"])]
             expected = self.annotate(groups) | self.update(groups, line["step"])
@@ -99,6 +103,7 @@ class Oracle:
                 trained(s, oracle.logprobs(m, s["prompt_ids"], s["completion_ids"]))
                 for m in (self.policy, self.reference)
             )
+            s["w"] = self.importance(s) if self.correction else 1
             s["kl"] = KL[self.estimator](s["old"] - s["ref"])
             s["V"] = self.values(s) if self.critic else torch.zeros_like(s["old"])
             s["cost"] = self.beta * s["kl"] * self.kl_in_reward
@@ -122,6 +127,14 @@ class Oracle:
                 s["A"] = (s["A"] - everything.mean()) / (everything.var() + 1e-8).sqrt()
             assert s["advantage"] == pytest.approx(s["A"][0].item(), rel=1e-3, abs=1e-4)
         return metrics
+
+    def importance(self, s):
+        name, low, high = self.correction
+        ratio = (s["old"] - oracle.logprobs(self.versions[s["version"]], s["prompt_ids"], s["completion_ids"])).exp()
+        if name == "truncate":
+            return ratio.clamp(low, high)
+        judged = ratio.prod() ** (1 / len(ratio)) if name == "mask_response" else ratio
+        return ratio * ((low <= judged) & (judged <= high))
 
     def scores(self, group):
         rewards = torch.tensor([s["reward"] for s in group], dtype=torch.float64)
@@ -166,7 +179,7 @@ class Oracle:
             kls.append(KL[self.estimator](current - s["ref"]))
             drifts.append(KL["k3"](s["old"] - current))
             penalty = 0 if self.kl_in_reward else self.beta * kls[-1]
-            losses.append(penalty - self.gains(current, s) - self.entropy_coef * entropy)
+            losses.append(penalty - s["w"] * self.gains(current, s) - self.entropy_coef * entropy)
         results = {"loss": self.reduce(losses), "drift": torch.cat(drifts).mean()}
         if self.beta and not self.kl_in_reward:
             results["kl"] = torch.cat(kls).mean()

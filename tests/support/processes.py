@@ -17,7 +17,7 @@ from rlhf.run import main
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["support.preload"])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
-_PATIENCE = 120  # seconds after which a run counts as hung
+_PATIENCE = 400 if "RLHF_TEST_ISOLATED" in os.environ else 120  # seconds after which a run counts as hung
 
 
 def _run(arguments, folder, log, before):

@@ -6,13 +6,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+
 from rlhf.data.settings import DataSettings
 from rlhf.environments.base import EnvironmentSettings, NoEnvironment
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.models.passes import Passes
 from rlhf.models.pretrained import ModelSettings, Pretrained
-from rlhf.protocols import Annotator, Follower, Inference, Learner, Objective, Progress, Ranks, Source, Strategy
+from rlhf.protocols import Annotator, Follower, Hosts, Inference, Learner, Objective, Progress, Ranks, Source, Strategy
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings
@@ -22,19 +24,18 @@ AVERAGE = "ema"  # the follower whose weights are exported beside the policy's
 
 
 @dataclass(frozen=True)
-class Supplies:
+class RolloutSettings:
+    """All that a process needs in order to make rollouts."""
+
     model: ModelSettings
     data: DataSettings
     rewards: Mapping[str, RewardSettings]
     generator: GeneratorSettings
     environment: EnvironmentSettings | NoEnvironment
-    evaluation: EvalSettings
-    ranks: Ranks
-    strategy: Strategy
-    progress: Progress
-    batch_size: int
-    passes: Passes
-    seed: int
+
+    @property
+    def has_episodes(self) -> bool:
+        return isinstance(self.environment, EnvironmentSettings)
 
     @cached_property
     def pretrained(self) -> Pretrained:
@@ -49,6 +50,20 @@ class Supplies:
 
 
 @dataclass(frozen=True)
+class Supplies(RolloutSettings):
+    evaluation: EvalSettings
+    ranks: Ranks
+    hosts: Hosts
+    engines_are_apart: bool
+    strategy: Strategy
+    compute_dtype: torch.dtype
+    progress: Progress
+    batch_size: int
+    passes: Passes
+    seed: int
+
+
+@dataclass(frozen=True)
 class Trainee:
     learner: Learner
     objective: Objective
@@ -59,7 +74,8 @@ class Trainee:
 class Method:
     """`others` are trained beside the policy, on the same mini-batches, and alone in the first `idle_steps`.
 
-    After each epoch over a rollout, `is_far_enough` is given the policy's metrics, and may end the step.
+    After each epoch over a rollout, `is_far_enough` is given the policy's metrics, and may end the step. `check` is
+    given each update's before it is applied, and may raise.
     """
 
     annotators: Sequence[Annotator]
@@ -67,12 +83,17 @@ class Method:
     update_epochs: int
     mini_batches: int
     is_far_enough: Callable[[Metrics], bool] = lambda _: False
+    check: Callable[[Metrics], None] = lambda _: None
     others: Mapping[str, Trainee] = field(default_factory=dict)
     idle_steps: int = 0
     followers: Mapping[str, Follower] = field(default_factory=dict)
 
 
 class AlgorithmSettings(Settings):
+    @property
+    def runs_ahead(self) -> bool:
+        return False
+
     @property
     def policy_has_value_head(self) -> bool:
         return False

@@ -9,16 +9,16 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from rlhf.algorithms.base import InferenceSettings, Supplies
-from rlhf.algorithms.online import check_vocabulary, prompt_format, prompt_room, rewards_of_tokens, sampler_and_format
+from rlhf.algorithms.online import check_vocabulary, prompt_room
+from rlhf.algorithms.rollouts import prompt_format, rewards_of_tokens, sampler_and_format
 from rlhf.data.completions import read_responses
 from rlhf.data.prompts import fingerprint, read_prompts
-from rlhf.environments.base import EnvironmentSettings
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.protocols import Inference, Reward
 from rlhf.rewards.base import RewardSupplies
 from rlhf.rewards.weighted import WeightedRewards
-from rlhf.rollout.sampler import Sampler, measures, turns_of
+from rlhf.rollout.sampler import PooledSampler, Sampler, measures, turns_of
 from rlhf.rollout.source import scored
 from rlhf.strategies.single import SingleStrategy
 from rlhf.types import Clock, Metrics, Prompt, Response, Scores
@@ -48,7 +48,7 @@ class GenerateSettings(InferenceSettings):
         _report_gaps(prompts, fitting, f"are longer than {limit} tokens", "completion")
         reward = None
         if supplies.rewards:
-            reward = rewards_of_tokens(supplies, supplies.rewards, sampler.episodes is not None)
+            reward = rewards_of_tokens(supplies, supplies.rewards, supplies.ranks.device, supplies.ranks)
             resources.enter_context(closing(reward)).check(list(fitting.values()))
         return _Generation(self, supplies, prompts, fitting, sampler, reward, fingerprint(prompts, form))
 
@@ -67,9 +67,11 @@ class _Generation:
         return len(self.prompts)
 
     def load(self) -> None:
+        if isinstance(self.sampler, PooledSampler) and not self.supplies.pretrained.is_an_adapter:
+            return  # the engines read the model's files
         strategy, blueprint = self.supplies.strategy, LanguageBlueprint(self.supplies.pretrained)
         assert isinstance(strategy, SingleStrategy)
-        self.sampler.generator.load_weights(self.supplies.ranks.each(lambda: strategy.freeze(blueprint)))
+        self.sampler.load_weights(self.supplies.ranks.each(lambda: strategy.freeze(blueprint)))
 
     def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
         size, keeps_all = self.settings.group_size, self.settings.keep == "all"
@@ -97,14 +99,14 @@ class ScoreSettings(InferenceSettings):
     def inference(self, supplies: Supplies, resources: ExitStack) -> Inference:
         if not supplies.rewards:
             raise UserError("reward: algorithm=score needs at least one. Choose one, such as reward=math.")
-        if isinstance(supplies.environment, EnvironmentSettings):
+        if supplies.has_episodes:
             raise UserError("algorithm=score plays no episodes. Set environment=none, or choose algorithm=generate.")
         form = prompt_format(supplies) if self.tokenize else None
         prompts = read_prompts(supplies.data, form)
         responses = read_responses(prompts, supplies.data, form)
         _report_gaps(prompts, responses, "have no completion", "reward")
         if self.tokenize:
-            reward = rewards_of_tokens(supplies, supplies.rewards, has_episodes=False)
+            reward = rewards_of_tokens(supplies, supplies.rewards, supplies.ranks.device, supplies.ranks)
         else:
             reward = WeightedRewards(supplies.rewards, supplies.ranks, RewardSupplies(None, supplies.ranks.device))
         resources.enter_context(closing(reward)).check([response.prompt for response in responses.values()])

@@ -1,41 +1,42 @@
 """What online algorithms share: rollouts, and models beside the policy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from rlhf.algorithms.base import Supplies
-from rlhf.data.chat import PromptFormat
+from rlhf.algorithms.rollouts import rewards_of_tokens, sampler_and_format
 from rlhf.data.order import RowOrder
 from rlhf.data.prompts import load_prompts
-from rlhf.environments.base import EnvironmentSettings
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Learner, Scorer
-from rlhf.rewards.base import RewardSettings, RewardSupplies
 from rlhf.rewards.length import LengthPenaltySettings
-from rlhf.rewards.weighted import WeightedRewards
-from rlhf.rollout.episodes import Episodes
-from rlhf.rollout.sampler import Sampler
+from rlhf.rollout.ahead import AheadSource
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import Settings
 from rlhf.types import Prompt
 
 
-def rollout_source(supplies: Supplies, group_size: int, resample_rounds: int, penalize_overlong: bool) -> RolloutSource:
+def rollout_source(
+    supplies: Supplies, group_size: int, resample_rounds: int, penalize_overlong: bool, max_staleness: int
+) -> RolloutSource:
     entries = dict(supplies.rewards)
     if not entries:
         raise UserError("reward: this algorithm needs at least one. Choose one, such as reward=math.")
     merits = [name for name, entry in entries.items() if not isinstance(entry, LengthPenaltySettings)]
     if penalize_overlong and len(merits) == len(entries):
         entries.setdefault("length_penalty", LengthPenaltySettings(kind="length_penalty", weight=1, buffer_tokens=None))
-    sampler, form = sampler_and_format(supplies)
-    reward = rewards_of_tokens(supplies, entries, sampler.episodes is not None)
+    sampler, form = sampler_and_format(supplies, entries if max_staleness else None)
+    reward = rewards_of_tokens(supplies, entries, supplies.ranks.device, supplies.ranks)
     prompts = load_prompts(supplies.data, form, prompt_room(supplies))
     for prompt_set in (prompts.train, *prompts.eval.values()):
         reward.check(prompt_set)
         check_vocabulary(prompt_set, supplies.pretrained)
     supplies.evaluation.check(prompts.eval.values(), supplies.pretrained.context_length)
-    return RolloutSource(
+    kind: Any = partial(AheadSource, max_staleness=max_staleness) if max_staleness else RolloutSource
+    source: RolloutSource = kind(
         prompts=prompts,
         order=RowOrder(len(prompts.train), supplies.batch_size, supplies.seed),
         sampler=sampler,
@@ -45,29 +46,7 @@ def rollout_source(supplies: Supplies, group_size: int, resample_rounds: int, pe
         merits=merits or list(entries),
         evaluation=supplies.evaluation,
     )
-
-
-def prompt_format(supplies: Supplies) -> PromptFormat:
-    return PromptFormat(supplies.pretrained.tokenizer, supplies.data.chat_template, supplies.data.chat_template_kwargs)
-
-
-def sampler_and_format(supplies: Supplies) -> tuple[Sampler, PromptFormat]:
-    """An environment may add to the prompts, as tools do."""
-    form, episodes, environment, generator = prompt_format(supplies), None, supplies.environment, supplies.generator
-    if isinstance(environment, EnvironmentSettings):
-        stage = environment.build(form, generator)
-        form = form.with_arguments(stage.template_arguments)
-        episodes = Episodes(environment, stage, form, supplies.eos_token_ids, supplies.pretrained.context_length)
-    built = generator.build(form.tokenizer, supplies.eos_token_ids)
-    limit, seed = generator.max_new_tokens, supplies.seed
-    return Sampler(built, episodes, form.tokenizer, supplies.ranks, supplies.progress, limit, seed), form
-
-
-def rewards_of_tokens(supplies: Supplies, entries: Mapping[str, RewardSettings], has_episodes: bool) -> WeightedRewards:
-    limit, tokenizer = supplies.generator.max_new_tokens, supplies.pretrained.tokenizer
-    return WeightedRewards(
-        entries, supplies.ranks, RewardSupplies(limit, supplies.ranks.device, tokenizer, has_episodes)
-    )
+    return source
 
 
 def prompt_room(supplies: Supplies) -> int | None:

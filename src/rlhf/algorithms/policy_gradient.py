@@ -12,7 +12,7 @@ from rlhf.algorithms.kl import KLController, KLSettings
 from rlhf.algorithms.online import ReferenceSettings, rollout_source
 from rlhf.errors import UserError
 from rlhf.objectives.kl import ESTIMATORS, KLTerm
-from rlhf.objectives.policy_gradient import PolicyGradient, Surrogate, SurrogateName
+from rlhf.objectives.policy_gradient import Correction, CorrectionName, PolicyGradient, Surrogate, SurrogateName
 from rlhf.objectives.reductions import Reduction, ReductionName
 from rlhf.protocols import Annotator, Follower, Learner, Scorer, Source
 from rlhf.rollout.advantages import Advantages, ConstantGroups
@@ -20,6 +20,7 @@ from rlhf.rollout.annotators import Outputs
 from rlhf.types import Branch, Metrics
 
 Share = Annotated[float, Field(ge=0, le=1)]
+_GAP_AHEAD = 0.5
 
 
 class PolicyGradientSettings(AlgorithmSettings):
@@ -38,6 +39,9 @@ class PolicyGradientSettings(AlgorithmSettings):
     update_epochs: PositiveInt
     mini_batches: PositiveInt
     max_update_kl: PositiveFloat | None = None
+    max_staleness: NonNegativeInt = 0
+    correction: CorrectionName = "none"
+    correction_range: tuple[Share, Annotated[float, Field(ge=1)]] = (0.5, 5.0)
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     kl: KLSettings
     reference: ReferenceSettings
@@ -55,6 +59,10 @@ class PolicyGradientSettings(AlgorithmSettings):
             raise UserError("algorithm.max_update_kl skips later epochs. Set algorithm.update_epochs above 1.")
         return self
 
+    @property
+    def runs_ahead(self) -> bool:
+        return self.max_staleness > 0
+
     def source(self, supplies: Supplies) -> Source:
         if self.mini_batches > (responses := supplies.batch_size * self.group_size):
             raise UserError(f"algorithm.mini_batches: a step has only {responses} responses to share out. Lower it.")
@@ -62,7 +70,9 @@ class PolicyGradientSettings(AlgorithmSettings):
             self.reference.find(supplies.pretrained)
         elif self.reference.path is not None:
             raise UserError("algorithm.reference.path would go unused. Set algorithm.kl.coef above 0, or drop it.")
-        return rollout_source(supplies, self.group_size, self.resample_rounds, self.penalize_overlong)
+        return rollout_source(
+            supplies, self.group_size, self.resample_rounds, self.penalize_overlong, self.max_staleness
+        )
 
     def method(self, supplies: Supplies, policy: Learner) -> Method:
         followers: dict[str, Follower] = {}
@@ -78,6 +88,7 @@ class PolicyGradientSettings(AlgorithmSettings):
             on_policy=self.update_epochs == self.mini_batches == 1,
             surrogate=Surrogate(self.loss, self.clip_low, self.clip_high, self.dual_clip),
             reduction=Reduction(self.reduction, supplies.generator.max_new_tokens),
+            correction=Correction(self.correction, *self.correction_range),
             kl=in_loss,
             entropy_coef=self.entropy_coef,
         )
@@ -87,6 +98,7 @@ class PolicyGradientSettings(AlgorithmSettings):
             update_epochs=self.update_epochs,
             mini_batches=self.mini_batches,
             is_far_enough=self._is_far_enough,
+            check=partial(self._check_gap, supplies.generator.gap_limit(supplies.compute_dtype), supplies),
             followers=followers,
         )
 
@@ -107,6 +119,18 @@ class PolicyGradientSettings(AlgorithmSettings):
     @property
     def _gae_lambda(self) -> float | None:
         return None
+
+    def _check_gap(self, limit: float | None, supplies: Supplies, update: Metrics) -> None:
+        """Only an engine has weights of its own. One that runs ahead differs by the steps between, too."""
+        has_engines = supplies.engines_are_apart or supplies.generator.name != "hf"
+        if limit is not None and self.runs_ahead and supplies.generator.max_gap == "auto":
+            limit = _GAP_AHEAD
+        if has_engines and limit is not None and (gap := update.get("sampler_gap") or 0) > limit:
+            raise UserError(
+                f"The sampler's log-probs differ from the trainer's by {gap:.3g} a token, more than {limit:g}, "
+                "so its weights are stale or wrong.\nTry generator.transfer=host or generator=hf. If rounding or "
+                "algorithm.max_staleness explains it, raise generator.max_gap."
+            )
 
     def _is_far_enough(self, epoch: Metrics) -> bool:
         return self.max_update_kl is not None and (epoch.get("update_kl") or 0) > self.max_update_kl

@@ -23,6 +23,17 @@ def handling(numbers: Sequence[signal.Signals], handler: Any) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
+@contextmanager
+def keeping(numbers: Sequence[signal.Signals]) -> Iterator[None]:
+    """Undoes the handlers that a library puts in."""
+    before = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
 class Interruptions:
     """A request to stop raises where interruptions are allowed and not held, and otherwise waits for that.
 

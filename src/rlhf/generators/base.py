@@ -1,14 +1,19 @@
 """What every option of the `generator` group provides."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.protocols import Generator
+from rlhf.data.chat import decoded
+from rlhf.models.pretrained import Pretrained
+from rlhf.protocols import Engine, Generator, Host, Ranks, Weights
 from rlhf.settings import Settings
+from rlhf.types import StopReason
 
 
 class SamplingSettings(Settings):
@@ -30,5 +35,54 @@ class SamplingSettings(Settings):
 class GeneratorSettings(SamplingSettings):
     name: ClassVar[str]
 
+    placement: Literal["auto", "shared", "own"]
+    engines: PositiveInt | None
+    max_restarts: NonNegativeInt
+    max_gap: PositiveFloat | Literal["auto"] | None
+
+    def chosen(self, device: torch.device) -> "GeneratorSettings":
+        return self
+
+    def gap_limit(self, dtype: torch.dtype) -> float | None:
+        if self.max_gap != "auto":
+            return self.max_gap
+        return 0.01 if dtype == torch.float32 else 0.2
+
+    def in_the_ranks(self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]) -> Generator | None:
+        """None for a backend that always has processes of its own."""
+        return None
+
+    def gpus_for_an_engine(self, pretrained: Pretrained, room: int, most: int) -> int:
+        """`room` is the bytes of each that are free, and `most` how many a node has for engines."""
+        return 1
+
     @abstractmethod
-    def build(self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]) -> Generator: ...
+    def engine(self, plan: "EnginePlan", pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
+        """Called in the engine's process."""
+
+    @abstractmethod
+    def sender(self, plan: "EnginePlan", policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Callable[[], None]:
+        """All ranks call the result together, and each sends the policy's weights to its own hosts."""
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    gpus: int
+    dtype: torch.dtype
+    is_shared: bool  # with a trainer, which needs the memory back
+    memory_share: float
+    is_tied: bool | None  # None if it reads its weights from the model's files, and is sent none
+
+
+def stop_reason(
+    token_ids: list[int], eos_token_ids: Set[int], stop: Sequence[str], tokenizer: PreTrainedTokenizerBase
+) -> StopReason | None:
+    """Whether the last token ends the response."""
+    if token_ids[-1] in eos_token_ids:
+        return "eos"
+    if stop:
+        # A token is at least a byte. One more is decoded because decoders strip a leading space.
+        tail = decoded(tokenizer, token_ids[-1 - max(len(text.encode()) for text in stop) :], special_too=True)
+        if any(text in tail for text in stop):
+            return "stop"
+    return None

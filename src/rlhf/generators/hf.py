@@ -1,20 +1,26 @@
-"""Generates with the policy's own transformers model, in the trainer's process."""
+"""Generates with the policy's own transformers model in a rank, or with a copy in an engine."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import safetensors.torch
 import torch
 from pydantic import PositiveInt
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.generators.base import GeneratorSettings
+from rlhf.generators.base import EnginePlan, GeneratorSettings, stop_reason
 from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
 from rlhf.generators.prepacked import prepacked_weights
+from rlhf.generators.transfer import send_through_the_host
 from rlhf.generators.wave import Wave, decode
+from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.language_model import LanguageModel
-from rlhf.protocols import Advance, Weights
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.streaming import whole_weights
+from rlhf.protocols import Advance, Engine, Generator, Host, Ranks, Weights
 from rlhf.types import Completion, Request, StopReason
 
 
@@ -24,8 +30,14 @@ class HFGeneratorSettings(GeneratorSettings):
     max_rows: PositiveInt
     max_cache_tokens: PositiveInt
 
-    def build(self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]) -> "HFGenerator":
+    def in_the_ranks(self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]) -> Generator | None:
         return HFGenerator(self, tokenizer, eos_token_ids)
+
+    def engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
+        return HFEngine(self, plan, pretrained, eos_token_ids)
+
+    def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Callable[[], None]:
+        return partial(send_through_the_host, partial(whole_weights, policy, plan.dtype, False), hosts, ranks)
 
 
 class HFGenerator:
@@ -97,12 +109,31 @@ class HFGenerator:
         return decode(wave, limit, lambda row, token_ids: self._stop_reason(owners[row], token_ids), advance)
 
     def _stop_reason(self, request: Request, token_ids: list[int]) -> StopReason | None:
-        if token_ids[-1] in self._eos_token_ids:
-            return "eos"
-        if stop := self._settings.stop if request.stop is None else request.stop:
-            # A token is at least a byte. One more is decoded because decoders strip a leading space.
-            length = 1 + max(len(text.encode()) for text in stop)
-            tail = self._tokenizer.decode(token_ids[-length:], clean_up_tokenization_spaces=False)
-            if any(text in tail for text in stop):
-                return "stop"
-        return "length" if len(token_ids) == request.max_tokens else None
+        stop = self._settings.stop if request.stop is None else request.stop
+        reason = stop_reason(token_ids, self._eos_token_ids, stop, self._tokenizer)
+        return reason or ("length" if len(token_ids) == request.max_tokens else None)
+
+
+class HFEngine(HFGenerator):
+    """With a model of its own, into which any adapter is merged."""
+
+    def __init__(
+        self, settings: HFGeneratorSettings, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]
+    ) -> None:
+        super().__init__(settings, pretrained.tokenizer, eos_token_ids)
+        whole = pretrained.settings.lora.model_copy(update={"rank": 0, "quantize": False})
+        files = Pretrained(pretrained.settings.model_copy(update={"lora": whole, "gradient_checkpointing": False}))
+        self._model = LanguageBlueprint(files).load(torch.device("cuda" if plan.gpus else "cpu"), plan.dtype)
+
+    def begin_weights(self) -> None:
+        self._tensors = self._model.network.state_dict()
+
+    def take_weights(self, bucket: bytes) -> None:
+        for name, tensor in safetensors.torch.load(bucket).items():
+            self._tensors[name].copy_(tensor)
+
+    def end_weights(self) -> None:
+        del self._tensors
+
+    def sleep(self) -> None:
+        """It never shares a trainer's device."""

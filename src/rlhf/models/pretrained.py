@@ -82,6 +82,15 @@ class Pretrained:
             self._base = source_of(adapter["base_model_name_or_path"], adapter.get("revision"))
 
     @property
+    def base(self) -> tuple[str, str | None]:
+        """The name or folder of its configuration, and its revision."""
+        return self._base["pretrained_model_name_or_path"], self._base["revision"]
+
+    @property
+    def is_an_adapter(self) -> bool:
+        return bool(self._adapters)
+
+    @property
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
@@ -94,7 +103,7 @@ class Pretrained:
         holders = [self.tokenizer, self.config.get_text_config()]
         with self._explained("generation settings"):
             if find_file(self._base, transformers.utils.GENERATION_CONFIG_NAME):
-                path, revision = self._base["pretrained_model_name_or_path"], self._base["revision"]
+                path, revision = self.base
                 holders.append(GenerationConfig.from_pretrained(path, revision=revision or "main"))
         stated = [getattr(holder, "eos_token_id", None) for holder in holders]
         return sorted({i for ids in stated if ids is not None for i in ([ids] if isinstance(ids, int) else ids)})

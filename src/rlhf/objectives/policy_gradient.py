@@ -14,6 +14,7 @@ from rlhf.protocols import Scorer
 from rlhf.types import Branch, PackedBatch, Sum
 
 SurrogateName = Literal["ppo", "gspo", "cispo"]
+CorrectionName = Literal["none", "truncate", "mask", "mask_response"]
 
 
 def clipped_loss(
@@ -39,13 +40,32 @@ class Surrogate:
         log_ratio, advantages = logprobs - old_logprobs, batch.per_token("advantages")
         if self.name == "gspo":
             # Every token has its response's ratio as its value, and its own share of that ratio's gradient.
-            means = torch.cat([each.mean().expand_as(each) for each in by_response(log_ratio.detach(), batch)])
-            log_ratio = means + (logprobs - logprobs.detach())
+            log_ratio = _response_means(log_ratio.detach(), batch) + (logprobs - logprobs.detach())
         ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
         if self.name == "cispo":
             weight = ratio.detach().clamp(1 - self.clip_low, 1 + self.clip_high)
             return -weight * advantages * logprobs, weight != ratio
         return clipped_loss(ratio, advantages, self.clip_low, self.clip_high, self.dual_clip)
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Importance weights, for tokens that were drawn from a slightly different distribution than the trainer's."""
+
+    name: CorrectionName = "none"
+    low: float = 0.5
+    high: float = 5.0
+
+    def __call__(self, log_ratio: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        """Each token's weight, and whether the range decided it."""
+        judged = _response_means(log_ratio, batch) if self.name == "mask_response" else log_ratio
+        is_outside = (judged.exp() < self.low) | (judged.exp() > self.high)
+        weight = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+        return weight.clamp(self.low, self.high) if self.name == "truncate" else weight * ~is_outside, is_outside
+
+
+def _response_means(per_token: Tensor, batch: PackedBatch) -> Tensor:
+    return torch.cat([each.mean().expand_as(each) for each in by_response(per_token, batch)])
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,7 @@ class PolicyGradient:
     on_policy: bool
     surrogate: Surrogate = field(default_factory=Surrogate)
     reduction: Reduction = field(default_factory=Reduction)
+    correction: Correction = field(default_factory=Correction)
     kl: KLTerm | None = None
     entropy_coef: float = 0.0
     value_head: ValueRegression | None = None
@@ -76,11 +97,15 @@ class PolicyGradient:
         scores = policy(batch, self.temperature)
         old_logprobs = scores.logprobs.detach() if self.on_policy else batch.per_token("old_logprobs")
         losses, is_clipped = self.surrogate(scores.logprobs, old_logprobs, batch)
+        gaps = old_logprobs - batch.per_token("sampler_logprobs")
         sums = {
             "entropy": Sum(scores.entropy.sum(), "computed tokens"),
             "clip_fraction": Sum(is_clipped.sum(), "tokens"),
-            "sampler_gap": Sum((old_logprobs - batch.per_token("sampler_logprobs")).abs().sum(), "computed tokens"),
+            "sampler_gap": Sum(gaps.abs().sum(), "computed tokens"),
         }
+        if self.correction.name != "none":
+            weights, is_outside = self.correction(gaps, batch)
+            losses, sums["correction_fraction"] = losses * weights, Sum(is_outside.sum(), "computed tokens")
         if not self.on_policy:
             sums["update_kl"] = Sum(k3(old_logprobs, scores.logprobs.detach()).sum(), "computed tokens")
         if self.kl:

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 class WeightedRewards:
     """A response to which no part applies has no reward, which is not a reward of 0."""
 
-    def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks, supplies: RewardSupplies) -> None:
+    def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks | None, supplies: RewardSupplies) -> None:
+        """Without ranks it gives only `parts`."""
         self._ranks = ranks
         self._parts = {name: entry.build(name, supplies) for name, entry in entries.items()}
         self._entries = entries
@@ -28,14 +29,21 @@ class WeightedRewards:
             part.check(prompts)
 
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
-        """Each rank scores a share of whole groups, and all get every score.
+        """Each rank scores a share of whole groups, and all get every score."""
+        assert self._ranks is not None
+        groups = [list(group) for _, group in itertools.groupby(responses, lambda each: id(each.prompt.token_ids))]
+        start, stop = (-(-len(groups) * (self._ranks.index + n) // self._ranks.size) for n in (0, 1))
+        share = [response for group in groups[start:stop] for response in group]
+        return self.combined(self._ranks.gather(partial(self.parts, share, clock)), responses)
 
-        The metrics are from before normalising, which would make every step's mean 0, and every evaluation's.
-        """
+    def parts(self, share: Sequence[Response], clock: Clock) -> dict[str, Scores]:
+        return {name: part.score(share, clock) for name, part in self._parts.items() if share}
+
+    def combined(self, shares: Sequence[Mapping[str, Scores]], responses: Sequence[Response]) -> Scores:
+        """The metrics are from before normalising, which would make every step's mean 0, and every evaluation's."""
         is_paid = any(isinstance(part, EnvironmentReward) for part in self._parts.values())
         if not is_paid and any(earned(response) for response in responses):
             log.warning("The environment's rewards are left out. To count them, add environment to reward=[...].")
-        shares = self._ranks.gather(partial(self._score_share, responses, clock))
         given = {name: _joined([share[name] for share in shares if share]) for name in self._parts}
         parts = {name: clipped(name, part, self._entries[name].clip) for name, part in given.items()}
         trained = {
@@ -51,12 +59,6 @@ class WeightedRewards:
         if unscored := totals.count(None):
             counts["unscored"] = unscored
         return Scores(totals, columns, metrics | counts, counts, self._early(given, len(totals)))
-
-    def _score_share(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
-        groups = [list(group) for _, group in itertools.groupby(responses, lambda each: id(each.prompt.token_ids))]
-        start, stop = (-(-len(groups) * (self._ranks.index + n) // self._ranks.size) for n in (0, 1))
-        share = [response for group in groups[start:stop] for response in group]
-        return {name: part.score(share, clock) for name, part in self._parts.items() if share}
 
     def _counted(self, given: Mapping[str, Scores], row: int) -> list[str]:
         ruling = [name for name, entry in self._entries.items() if entry.replaces_others and given[name].values[row]]

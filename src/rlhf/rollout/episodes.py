@@ -13,7 +13,7 @@ from rlhf.environments.base import EnvironmentSettings, Stage
 from rlhf.environments.bridge import Bridge, messages_of
 from rlhf.environments.calls import Caller, call
 from rlhf.errors import UserError
-from rlhf.protocols import Advance, Generator
+from rlhf.protocols import Advance, Completer
 from rlhf.rewards.verdicts import finite
 from rlhf.seeds import derive_seed
 from rlhf.types import Chat, Completion, Episode, Prompt, Request, StopReason, shared_length
@@ -68,7 +68,7 @@ class Episodes:
     def play(
         self,
         work: Sequence[tuple[Prompt, list[int]]],
-        generator: Generator,
+        generator: Completer,
         sampling: Mapping[str, Any],
         max_tokens: int,
         advance: Advance,
@@ -90,7 +90,7 @@ class Episodes:
         return list(map(_joined, groups))
 
     def _round(
-        self, live: list[_Play], turn: int, generator: Generator, sampling: Mapping[str, Any], advance: Advance
+        self, live: list[_Play], turn: int, generator: Completer, sampling: Mapping[str, Any], advance: Advance
     ) -> None:
         alike: dict[Any, list[_Play]] = {}
         for play in live:

@@ -1,74 +1,88 @@
-"""From prompts to responses, with the work shared out among the ranks."""
+"""From prompts to responses, with the work shared out among the ranks or among engines."""
 
 import itertools
 import statistics
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data.chat import decoded
 from rlhf.models.passes import balanced
-from rlhf.protocols import Advance, Generator, Progress, Ranks
-from rlhf.rollout.episodes import Episodes
+from rlhf.protocols import Generator, Progress, Ranks, Weights
+from rlhf.rollout.pool import Pool
+from rlhf.rollout.worker import Drawn, Work, Worker, responses_of
 from rlhf.seeds import derive_seed
-from rlhf.types import Completion, Metrics, Prompt, Request, Response
+from rlhf.types import Metrics, Prompt, Response
 
 
 @dataclass(frozen=True)
-class Sampler:
-    generator: Generator
-    episodes: Episodes | None
+class Sampler(ABC):
+    """Each share is of whole prompts, so that each is computed once."""
+
     tokenizer: PreTrainedTokenizerBase
-    ranks: Ranks
     progress: Progress
-    max_new_tokens: int
     seed: int
 
     def __call__(
         self, prompts: Mapping[int, Prompt], samples: int, place: tuple[int | str, ...], sampling: Mapping[str, Any]
     ) -> list[Response]:
-        """Seeds follow from `place` and each prompt's key. A rank takes whole prompts, so each is computed once."""
-        work = [
+        work = self.work(prompts, samples, place)
+        return responses_of(work, self._complete(work, sampling), self.tokenizer) if work else []
+
+    def work(self, prompts: Mapping[int, Prompt], samples: int, place: tuple[int | str, ...]) -> Work:
+        """Seeds follow from `place` and each prompt's key."""
+        return [
             (prompt, [derive_seed(self.seed, *place, row, sample) for sample in range(samples)])
             for row, prompt in prompts.items()
         ]
-        budget = samples * sampling.get("max_new_tokens", self.max_new_tokens)
+
+    @abstractmethod
+    def _complete(self, work: Work, sampling: Mapping[str, Any]) -> Drawn: ...
+
+    @abstractmethod
+    def load_weights(self, policy: Weights) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class RankSampler(Sampler):
+    generator: Generator
+    worker: Worker
+    ranks: Ranks
+
+    def _complete(self, work: Work, sampling: Mapping[str, Any]) -> Drawn:
+        budget = len(work[0][1]) * sampling.get("max_new_tokens", self.worker.max_new_tokens)
         shares = balanced([len(prompt.token_ids) + budget for prompt, _ in work], self.ranks.size)
         mine = [work[row] for row in shares[self.ranks.index]]
         with self.progress.phase("generate", budget * len(mine)) as advance, self.generator.awake():
-            done = self.ranks.gather(lambda: self._complete(mine, advance, sampling))
+            done = self.ranks.gather(lambda: self.worker.complete(mine, sampling, advance))
         by_row = dict(zip(itertools.chain(*shares), itertools.chain(*done), strict=True))
-        responses, verbatim = [], partial(decoded, self.tokenizer, special_too=True)
-        for row, (given, _) in enumerate(work):
-            prompt = replace(given, token_ids=by_row[row][0])
-            responses += [Response(_opened(prompt, each), each, self._text(each), verbatim) for each in by_row[row][1]]
-        return responses
+        return [by_row[row] for row in range(len(work))]
 
-    def _complete(
-        self, work: Sequence[tuple[Prompt, list[int]]], advance: Advance, sampling: Mapping[str, Any]
-    ) -> list[tuple[list[int], list[Completion]]]:
-        if self.episodes is not None:
-            limit = sampling.get("max_new_tokens", self.max_new_tokens)
-            return self.episodes.play(work, self.generator, sampling, limit, advance)
-        drawn = self.generator.generate([Request(prompt.token_ids, seeds) for prompt, seeds in work], advance, sampling)
-        return [(prompt.token_ids, group) for (prompt, _), group in zip(work, drawn, strict=True)]
-
-    def _text(self, completion: Completion) -> str:
-        if completion.episode is not None:
-            return str(completion.episode.turns[-1]["content"])
-        return decoded(self.tokenizer, completion.spoken_ids)
+    def load_weights(self, policy: Weights) -> None:
+        self.generator.load_weights(policy)
 
     def close(self) -> None:
-        if self.episodes is not None:
-            self.episodes.close()
+        self.worker.close()
 
 
-def _opened(prompt: Prompt, completion: Completion) -> Prompt:
-    opening = completion.episode and completion.episode.opening
-    return replace(prompt, content=opening[0], text=opening[1]) if opening else prompt
+@dataclass(frozen=True)
+class PooledSampler(Sampler):
+    pool: Pool
+
+    def _complete(self, work: Work, sampling: Mapping[str, Any]) -> Drawn:
+        order = self.pool.start("complete", work, sampling, version=0)
+        return list(itertools.chain(*self.pool.finish(order, version=0)))
+
+    def load_weights(self, policy: Weights) -> None:
+        self.pool.load_weights(policy)
+
+    def close(self) -> None:
+        self.pool.close()
 
 
 def measures(responses: Sequence[Response]) -> Metrics:

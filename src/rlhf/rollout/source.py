@@ -10,6 +10,7 @@ import torch
 from rlhf.data.order import RowOrder
 from rlhf.data.prompts import PromptSets
 from rlhf.protocols import Learner, Progress, Reward
+from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.advantages import is_constant
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.rollout.sampler import Sampler, measures, turns_of
@@ -22,8 +23,12 @@ def scored(responses: Sequence[Response], reward: Reward, clock: Clock, progress
     with progress.phase("reward", len(responses)) as advance:
         scores = reward.score(responses, clock)
         advance(len(responses))
+    return report_unscored(scores)
+
+
+def report_unscored(scores: Scores) -> Scores:
     if unscored := scores.values.count(None):
-        log.warning("Every reward gave None for %d of %d responses, which are left out.", unscored, len(responses))
+        log.warning("Every reward gave None for %d of %d responses, which are left out.", unscored, len(scores.values))
     return scores
 
 
@@ -34,7 +39,7 @@ class RolloutSource:
     prompts: PromptSets
     order: RowOrder
     sampler: Sampler
-    reward: Reward
+    reward: WeightedRewards
     group_size: int
     resample_rounds: int
     merits: Sequence[str]
@@ -49,7 +54,7 @@ class RolloutSource:
         return self.prompts.fingerprint
 
     def publish(self, policy: Learner) -> None:
-        self.sampler.generator.load_weights(policy)
+        self.sampler.load_weights(policy)
 
     def collect(self, clock: Clock) -> tuple[list[Group], Metrics]:
         """Under resampling the means stay those of the first batch, which no filter has skewed."""
@@ -67,11 +72,13 @@ class RolloutSource:
 
     def _draw(self, place: tuple[int | str, ...], clock: Clock) -> tuple[list[Group], Metrics, list[str]]:
         """Also names the metrics that are totals."""
-        prompts, size = [self.prompts.train[row] for row in self.order.take()], self.group_size
-        responses, scores = self._roll_out(prompts, size, place, clock, {})
+        (responses, scores), size = self._next_batch(place, clock), self.group_size
         branches = (_branch(response, scores, index) for index, response in enumerate(responses))
         groups = [Group(first.prompt.token_ids, [next(branches) for _ in range(size)]) for first in responses[::size]]
         return groups, scores.metrics | measures(responses), [*scores.counts, "response_tokens"]
+
+    def _next_batch(self, place: tuple[int | str, ...], clock: Clock) -> tuple[list[Response], Scores]:
+        return self._roll_out([self.prompts.train[row] for row in self.order.take()], self.group_size, place, clock, {})
 
     def _teaches(self, group: Group) -> bool:
         def varies(column: str) -> bool:

@@ -1,5 +1,6 @@
 """FSDP2: weights, gradients and optimizer state are sharded."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch.distributed as dist
@@ -62,10 +63,13 @@ class FSDPLearner(TorchLearner):
         dist.all_reduce(squared, group=self._shard_group)
         return squared.sqrt()
 
-    def replica(self) -> AbstractContextManager[Model]:
-        def whole(name: str) -> Tensor:
-            shard = self._shards[name].detach().to(self.device, self._weight_dtype)
-            assert isinstance(shard, DTensor)
-            return shard.full_tensor()
+    def _whole(self, name: str) -> Tensor:
+        shard = self._shards[name].detach().to(self.device, self._weight_dtype)
+        assert isinstance(shard, DTensor)
+        return shard.full_tensor()
 
-        return self._hollow.filled(whole, self.device)
+    def replica(self) -> AbstractContextManager[Model]:
+        return self._hollow.filled(self._whole, self.device)
+
+    def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
+        return self._placed.model, self._whole

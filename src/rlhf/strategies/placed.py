@@ -38,6 +38,9 @@ class Placed:
         """For a model that isn't sharded."""
         return nullcontext(self.model)
 
+    def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
+        return self.model, dict(self.model.named_parameters()).__getitem__
+
 
 def lower_frozen(model: Model, dtype: torch.dtype) -> Model:
     """Stores frozen linear layers in the type that autocast would cast them to in every pass."""
@@ -62,6 +65,9 @@ class BaseLearner:
 
     def replica(self) -> AbstractContextManager[Model]:
         return self._placed.replica()
+
+    def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
+        return self._placed.parts()
 
     def close(self) -> None:
         """Nothing outside the learner refers to its memory."""

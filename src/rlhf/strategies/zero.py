@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -189,6 +189,9 @@ class Zero3Learner(ZeroLearner):
 
     def replica(self) -> AbstractContextManager[Model]:
         return self._hollow.filled(self._whole, self.device)
+
+    def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
+        return self._placed.model, self._whole
 
     def _set(self, weight: Any, part: str, whole: Tensor) -> None:
         # DeepSpeed's own `safe_set_full` functions fail where the ranks don't divide a weight's size.

@@ -12,7 +12,7 @@ import transformers
 from pydantic import model_validator
 
 from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, Supplies
-from rlhf.cluster.local import LocalSettings
+from rlhf.cluster.base import ClusterSettings
 from rlhf.cluster.ranks import OneRank
 from rlhf.data.settings import DataSettings
 from rlhf.environments.base import EnvironmentSettings, NoEnvironment
@@ -54,7 +54,7 @@ class Job(Settings):
     train: TrainSettings
     optimizer: OptimizerSettings
     strategy: StrategySettings
-    cluster: LocalSettings
+    cluster: ClusterSettings
     checkpoint: CheckpointSettings
     logger: dict[str, LoggerSettings]
     seed: int
@@ -63,13 +63,25 @@ class Job(Settings):
 
     @property
     def processes(self) -> int:
-        return self.cluster.size(self.strategy.default_processes)
+        return self.cluster.size(self.strategy.default_processes, self.engines_are_apart)
+
+    @property
+    def engines_are_apart(self) -> bool:
+        return self.generator.placement == "own" or self._runs_ahead
+
+    @property
+    def _runs_ahead(self) -> bool:
+        return isinstance(self.algorithm, AlgorithmSettings) and self.algorithm.runs_ahead
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         if self.strategy.chosen(self.processes).shards_weights and self.model.lora.quantize:
             raise UserError(
                 "model.lora.quantize: 4-bit weights can't be sharded. Choose strategy=ddp, or ZeRO stage 1 or 2."
+            )
+        if self._runs_ahead and self.generator.placement == "shared":
+            raise UserError(
+                "algorithm.max_staleness needs engines that run beside the trainer. Set generator.placement=own."
             )
         normalized = [name for name, entry in self.reward.items() if entry.normalize]
         if normalized and isinstance(self.algorithm, InferenceSettings):
@@ -146,7 +158,7 @@ def _train(
         steps,
         folder.path,
         strategy.name,
-        job.generator.name,
+        supplies.generator.name,
         f", {ranks.size} processes" if ranks.size > 1 else "",
     )
     ranks.note("loading the models")
@@ -205,11 +217,14 @@ def _supplies(job: Job, strategy: StrategySettings, ranks: Ranks, progress: Prog
         model=job.model,
         data=job.data,
         rewards=job.reward,
-        generator=job.generator,
+        generator=ranks.each(lambda: job.generator.chosen(ranks.device)),
         environment=job.environment,
         evaluation=job.eval,
         ranks=ranks,
+        hosts=job.cluster.hosts(ranks),
+        engines_are_apart=job.engines_are_apart,
         strategy=strategy.build(ranks, job.optimizer),
+        compute_dtype=strategy.compute_dtype(ranks.device),
         progress=progress,
         batch_size=job.train.batch_size,
         passes=job.train.passes(ranks, strategy.ranks_per_sequence),

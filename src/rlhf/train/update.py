@@ -105,6 +105,7 @@ class Updater:
         for theirs in self.passes.ranks.gather(lambda: own):
             for name, share in theirs.items():
                 means[name] += share
+        self.passes.ranks.first(lambda: self.method.check(dict(means)))
         self.before_weights_change()
         return means | {"grad_norm": trainee.learner.step(update.lr), "lr": update.lr}
 

@@ -1,0 +1,64 @@
+"""Puts together what makes rollouts, in the ranks or in engines."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+
+from rlhf.algorithms.base import RolloutSettings, Supplies
+from rlhf.data.chat import PromptFormat
+from rlhf.environments.base import EnvironmentSettings
+from rlhf.generators.base import EnginePlan
+from rlhf.protocols import Ranks
+from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.weighted import WeightedRewards
+from rlhf.rollout.episodes import Episodes
+from rlhf.rollout.pool import Pool
+from rlhf.rollout.sampler import PooledSampler, RankSampler, Sampler
+from rlhf.rollout.worker import Worker
+
+
+def prompt_format(settings: RolloutSettings) -> PromptFormat:
+    return PromptFormat(settings.pretrained.tokenizer, settings.data.chat_template, settings.data.chat_template_kwargs)
+
+
+def _episodes_and_format(settings: RolloutSettings) -> tuple[Episodes | None, PromptFormat]:
+    """An environment may add to the prompts, as tools do."""
+    form, environment = prompt_format(settings), settings.environment
+    if not isinstance(environment, EnvironmentSettings):
+        return None, form
+    stage = environment.build(form, settings.generator)
+    form = form.with_arguments(stage.template_arguments)
+    return Episodes(environment, stage, form, settings.eos_token_ids, settings.pretrained.context_length), form
+
+
+def sampler_and_format(
+    supplies: Supplies, engines_rewards: Mapping[str, RewardSettings] | None = None
+) -> tuple[Sampler, PromptFormat]:
+    """Engines that run ahead also score."""
+    (episodes, form), settings = _episodes_and_format(supplies), supplies.generator
+    common = (form.tokenizer, supplies.progress, supplies.seed)
+    generator = settings.in_the_ranks(form.tokenizer, supplies.eos_token_ids)
+    if generator is not None and not supplies.engines_are_apart:
+        worker = Worker(generator, episodes, form.tokenizer, settings.max_new_tokens)
+        return RankSampler(*common, generator, worker, supplies.ranks), form
+    portable = RolloutSettings(supplies.model, supplies.data, engines_rewards or {}, settings, supplies.environment)
+    pool = Pool(
+        *(settings, supplies.pretrained, supplies.compute_dtype, not supplies.engines_are_apart),
+        *(partial(_engines_worker, portable), supplies.hosts, supplies.ranks, supplies.progress),
+    )
+    return PooledSampler(*common, pool), form
+
+
+def _engines_worker(settings: RolloutSettings, plan: EnginePlan) -> Worker:
+    episodes, form = _episodes_and_format(settings)
+    engine = settings.generator.engine(plan, settings.pretrained, settings.eos_token_ids)
+    reward = rewards_of_tokens(settings, settings.rewards, torch.device("cuda" if plan.gpus else "cpu"), None)
+    return Worker(engine, episodes, form.tokenizer, settings.generator.max_new_tokens, reward)
+
+
+def rewards_of_tokens(
+    settings: RolloutSettings, entries: Mapping[str, RewardSettings], device: torch.device, ranks: Ranks | None
+) -> WeightedRewards:
+    limit, tokenizer = settings.generator.max_new_tokens, settings.pretrained.tokenizer
+    return WeightedRewards(entries, ranks, RewardSupplies(limit, device, tokenizer, settings.has_episodes))

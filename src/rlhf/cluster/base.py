@@ -1,0 +1,77 @@
+"""What every option of the `cluster` group provides."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from pydantic import PositiveFloat, PositiveInt
+
+from rlhf.cluster.hosts import NodeHosts
+from rlhf.cluster.ranks import ManyRanks, OneRank
+from rlhf.cluster.seat import Seat
+from rlhf.errors import Reported, UserError
+from rlhf.protocols import Hosts, Ranks
+from rlhf.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A job, as a cluster sees it. Every rank does `work`."""
+
+    work: Callable[[], None]
+    processes: int
+    output_dir: str
+
+
+class ClusterSettings(Settings):
+    processes: PositiveInt | None
+    stall_minutes: PositiveFloat
+    timeout_minutes: PositiveFloat | None
+
+    @abstractmethod
+    def size(self, default: Callable[[int], int], engines_are_apart: bool) -> int:
+        """The number of processes on all nodes. `default` gives a node's for a number of GPUs."""
+
+    @abstractmethod
+    def run(self, launches: Sequence[Launch]) -> list[Launch]:
+        """Returns those that failed."""
+
+    def ranks(self) -> OneRank:
+        if seat := Seat.given():
+            return ManyRanks(seat, self.stall_minutes, self.timeout_minutes)
+        return OneRank(Seat(), dist.HashStore(), self.stall_minutes, self.timeout_minutes)
+
+    def hosts(self, ranks: Ranks) -> Hosts:
+        return NodeHosts(ranks)
+
+    def _on_a_node(self, gpus: int, default: Callable[[int], int], engines_are_apart: bool) -> int:
+        """By default, engines that are apart get half of a node."""
+        processes = self.processes or default(gpus // 2 if engines_are_apart else gpus)
+        if 0 < gpus < processes:
+            raise UserError(f"cluster.processes={processes}, but only {gpus} GPUs are visible. Lower it.")
+        if engines_are_apart and gpus == processes:
+            raise UserError(
+                f"The engines need GPUs of their own, but the trainer takes all {gpus} of a node. Lower "
+                "cluster.processes, or set generator.placement=shared and algorithm.max_staleness=0."
+            )
+        return processes
+
+
+def in_turn(launches: Sequence[Launch], start: Callable[[Launch], None]) -> list[Launch]:
+    """A job that fails doesn't stop the others, but a signal does."""
+    failed = []
+    for launch in launches:
+        try:
+            start(launch)
+        except (UserError, OSError) as error:
+            log.error("%s", error)
+            failed.append(launch)
+        except Reported as end:
+            if end.exit_status != 1:
+                raise
+            failed.append(launch)
+    return failed

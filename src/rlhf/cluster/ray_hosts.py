@@ -1,0 +1,74 @@
+"""Engines with GPUs of their own as Ray actors, anywhere in the cluster. Each ends with the rank that started it."""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+from ray.util.placement_group import PlacementGroup
+
+from rlhf.cluster.hosts import NodeHosts, Tenant, unwrapped
+from rlhf.cluster.interruptions import SIGNALS, keeping
+from rlhf.cluster.ray_nodes import CONNECTION, enter, in_bundle, reserve
+from rlhf.errors import Lost, first_line
+from rlhf.protocols import Host, Ranks
+
+
+def _join() -> None:
+    if not ray.is_initialized():
+        with keeping(SIGNALS):  # Ray would put in a handler that exits without saving
+            ray.init(**json.loads(os.environ[CONNECTION]), logging_level=logging.WARNING)
+
+
+class _Engine(Tenant):
+    def enter(self, folder: str) -> None:
+        enter(folder)
+
+
+class _ActorHost:
+    def __init__(self, group: PlacementGroup, index: int, bundle: dict[str, float]) -> None:
+        _join()
+        self._actor = in_bundle(_Engine, group, index, bundle)
+        self._actor.enter.remote(os.getcwd())  # noqa: PTH109
+
+    def submit(self, method: str, *args: Any) -> Callable[[], Any]:
+        pending = self._actor.call.remote(method, *args)
+
+        def result() -> Any:
+            while not ray.wait([pending], timeout=0.2)[0]:
+                pass  # in Python again, where a request to stop can raise
+            try:
+                return unwrapped(ray.get(pending))
+            except RayActorError as error:
+                raise Lost(f"An engine's actor died: {first_line(error)}") from error
+
+        return result
+
+    def close(self) -> None:
+        ray.kill(self._actor)
+
+
+class RayHosts(NodeHosts):
+    def __init__(self, ranks: Ranks, wait_minutes: float) -> None:
+        super().__init__(ranks)
+        self._wait_minutes = wait_minutes
+
+    def gpus(self, is_shared: bool) -> tuple[int, int]:
+        """By default, engines that are apart get as many as the trainer."""
+        return super().gpus(is_shared=True)
+
+    def place(self, count: int, gpus: int, is_shared: bool) -> list[tuple[int, Callable[[], Host]]]:
+        if is_shared:
+            return super().place(count, gpus, is_shared)
+        bundle: dict[str, float] = {"CPU": 1} | ({"GPU": gpus} if gpus else {})
+
+        def reserved() -> PlacementGroup:
+            _join()
+            return reserve("The engines ask for", count, bundle, "PACK", self._wait_minutes)
+
+        group = self._ranks.first(reserved)
+        return [(n * self._ranks.size // count, partial(_ActorHost, group, n, bundle)) for n in range(count)]

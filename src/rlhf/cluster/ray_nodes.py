@@ -1,0 +1,155 @@
+"""Runs a job's ranks on Ray. One actor a node holds the trainer's GPUs there, and starts a rank for each.
+
+So a node's ranks see each other's GPUs, as NCCL and engines on the same GPUs need, and Ray sets their visibility.
+"""
+
+import json
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from rlhf.cluster.base import Launch
+from rlhf.cluster.interruptions import SIGNALS, handling
+from rlhf.cluster.launch import Node, start_ranks
+from rlhf.cluster.ray import RaySettings
+from rlhf.errors import Killed, Reported, Stopped, UserError, first_line
+from rlhf.messages import exit_status
+
+log = logging.getLogger(__name__)
+
+CONNECTION = "RLHF_RAY"  # how the ranks join the same cluster
+_OWN_CPUS = 256  # a Ray of our own shares the machine with nobody, and its CPUs are only a count
+_KILLED = -1
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    own: dict[str, Any] = {} if address else {"num_cpus": _OWN_CPUS, "include_dashboard": False}
+    os.environ.setdefault("RAY_enable_worker_prestart", "0")
+    os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
+    try:
+        ray.init(address or "local", logging_level=logging.WARNING, **own)
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"Can't join Ray at {address}: {first_line(error)}\nCheck cluster.address.") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def reserve(what: str, count: int, bundle: dict[str, float], strategy: str, wait_minutes: float) -> PlacementGroup:
+    """What the cluster couldn't give even if it were idle is refused at once."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    scarce = "GPU" if "GPU" in bundle else "CPU"
+    room = [min(int(node.get(name, 0) // amount) for name, amount in bundle.items()) for node in nodes]
+    asked = f"{what} {count} x {bundle[scarce]:g} {scarce}s, {count * bundle[scarce]:g} in all"
+    if sum(map(bool, room) if strategy == "STRICT_SPREAD" else room) < count:
+        sizes = [f"{node.get(scarce, 0):g}" for node in nodes]
+        raise UserError(
+            f"{asked}, but the Ray cluster has {ray.cluster_resources().get(scarce, 0):g}: {', '.join(sizes)} on its "
+            "nodes.\nAsk for less, or add nodes."
+        )
+    group = ray.util.placement_group([bundle] * count, strategy)
+    if not group.wait(60 * wait_minutes):
+        ray.util.remove_placement_group(group)
+        raise UserError(
+            f"{asked}, but only {ray.available_resources().get(scarce, 0):g} of the Ray cluster's are free.\n"
+            "Ask for less, or raise cluster.wait_minutes."
+        )
+    return group
+
+
+def in_bundle(kind: type, group: PlacementGroup, index: int, bundle: dict[str, float]) -> Any:
+    options = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
+    actor: Any = ray.remote(kind)
+    return actor.options(**options, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
+
+
+def enter(folder: str) -> None:
+    """Relative paths start where the command was given, unless Ray has brought a working directory along."""
+    if not ray.get_runtime_context().runtime_env.get("working_dir") and os.path.isdir(folder):  # noqa: PTH112
+        os.chdir(folder)
+
+
+class _Trainer:
+    def place(self) -> tuple[str, int, str, int]:
+        address = ray.util.get_node_ip_address()
+        with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as free:
+            return ray.get_runtime_context().get_node_id(), os.getpid(), address, free.getsockname()[1]
+
+    def run(self, processes: int, work: Callable[[], None], node: Node, folder: str) -> int:
+        context = ray.get_runtime_context()
+        os.environ[CONNECTION] = json.dumps({"address": context.gcs_address, "runtime_env": dict(context.runtime_env)})
+        os.environ.pop("OMP_NUM_THREADS", None)  # Ray's is for the whole actor
+        enter(folder)
+
+        def start() -> int | None:
+            try:
+                start_ranks(processes, work, node)
+            except Killed:
+                return _KILLED
+            return None
+
+        return exit_status(start)
+
+
+def run_on_nodes(settings: RaySettings, launch: Launch) -> None:
+    for restart in range(settings.max_restarts + 1):
+        if restart:
+            log.warning("A trainer died. Restart %d of %d, from the last checkpoint.", restart, settings.max_restarts)
+        if _KILLED not in (statuses := _attempt(settings, launch)):
+            if max(statuses):
+                raise Reported(max(statuses))
+            return
+    raise UserError(f"A trainer died, and cluster.max_restarts={settings.max_restarts} is used up.")
+
+
+def _attempt(settings: RaySettings, launch: Launch) -> list[int]:
+    processes, stops = launch.processes // settings.nodes, list[int]()
+    bundle: dict[str, float] = {"CPU": processes} | ({"GPU": processes} if settings.trainer_gpus else {})
+    if not settings.trainer_gpus and settings.gpus_per_node is None and ray.cluster_resources().get("GPU"):
+        raise UserError("The Ray cluster has GPUs, but this machine has none to go by. Set cluster.gpus_per_node.")
+    group = reserve("The trainer asks for", settings.nodes, bundle, "STRICT_SPREAD", settings.wait_minutes)
+    try:
+        actors = [in_bundle(_Trainer, group, index, bundle) for index in range(settings.nodes)]
+        places = ray.get([actor.place.remote() for actor in actors])
+        nodes = [Node(index, settings.nodes, *places[0][2:]) for index in range(settings.nodes)]
+        with handling(SIGNALS, lambda number, _: stops.append(number)):
+            folder = os.getcwd()  # noqa: PTH109
+            runs = [a.run.remote(processes, launch.work, n, folder) for a, n in zip(actors, nodes, strict=True)]
+            statuses = _wait(runs, stops, places)
+    except RayActorError:
+        statuses = [_KILLED]
+    finally:
+        ray.util.remove_placement_group(group)
+    if stops:
+        raise Stopped(signal.Signals(stops[0]))
+    return statuses
+
+
+def _wait(runs: list[Any], stops: Sequence[int], places: Sequence[tuple[str, int, str, int]]) -> list[int]:
+    """Passes a signal on, and waits for the save unless Ctrl-C is pressed again."""
+    statuses: list[int] = []
+    is_passed_on = False
+    while runs and _KILLED not in statuses and signal.SIGINT not in stops[1:]:
+        if stops and not is_passed_on:
+            is_passed_on = True
+            for node, process, *_ in places:
+                there = NodeAffinitySchedulingStrategy(node, soft=False)
+                ray.remote(_terminate).options(num_cpus=0, scheduling_strategy=there).remote(process)
+        done, runs = ray.wait(runs, timeout=0.2)
+        statuses += ray.get(done)
+    return statuses
+
+
+def _terminate(process: int) -> None:
+    os.kill(process, signal.SIGTERM)

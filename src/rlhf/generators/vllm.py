@@ -1,0 +1,78 @@
+"""The keys of `generator=vllm` and `auto`. vLLM itself is imported only where it runs."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt, field_validator
+
+from rlhf.errors import UserError, require
+from rlhf.generators.base import EnginePlan, GeneratorSettings
+from rlhf.generators.hf import HFGeneratorSettings
+from rlhf.generators.transfer import send_through_the_host
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.streaming import whole_weights
+from rlhf.protocols import Engine, Host, Ranks, Weights
+
+_WEIGHTS_SHARE = 0.5  # of an engine's memory; the rest is for its cache
+_OURS = ("model", "tensor_parallel_size", "dtype", "load_format", "logprobs_mode", "worker_extension_cls", "hf_token")
+
+
+class VLLMSettings(GeneratorSettings):
+    name = "vllm"
+
+    tensor_parallel: PositiveInt | None
+    transfer: Literal["auto", "host"]
+    options: dict[str, Any]
+
+    @field_validator("options")
+    @classmethod
+    def _leave_ours_alone(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if taken := [name for name in _OURS if name in options]:
+            raise UserError(f"generator.options.{taken[0]} follows from the run's other settings. Remove it.")
+        return options
+
+    def chosen(self, device: torch.device) -> GeneratorSettings:
+        require("vllm", "vllm", "generator=vllm")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        return self
+
+    def gpus_for_an_engine(self, pretrained: Pretrained, room: int, most: int) -> int:
+        if self.tensor_parallel is not None:
+            return self.tensor_parallel
+        heads = pretrained.config.get_text_config().num_attention_heads
+        size = 2 * pretrained.hollow_network(pretrained.config).num_parameters()
+        possible = [count for count in range(1, most + 1) if most % count == 0 and heads % count == 0] or [1]
+        return next((count for count in possible if size / count <= _WEIGHTS_SHARE * room), possible[-1])
+
+    def backend(self, plan: EnginePlan) -> str | None:
+        """Of vLLM's own transfer engines."""
+        return None if self.transfer == "host" or not plan.gpus else "ipc" if plan.is_shared else "nccl"
+
+    def engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # this process is the engine's own already
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        usual = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1"}
+        if not plan.gpus:
+            usual |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        os.environ.update(usual | dict(os.environ))
+        from rlhf.generators.vllm_engine import VLLMEngine
+
+        return VLLMEngine(self, plan, pretrained, eos_token_ids)
+
+    def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Callable[[], None]:
+        stream = partial(whole_weights, policy, plan.dtype, as_in_files=True)
+        if (backend := self.backend(plan)) is None:
+            return partial(send_through_the_host, stream, hosts, ranks)
+        from rlhf.generators.vllm_transfer import sender
+
+        return sender(backend, stream, hosts, plan.gpus)
+
+
+class AutoSettings(VLLMSettings, HFGeneratorSettings):
+    def chosen(self, device: torch.device) -> GeneratorSettings:
+        kind = VLLMSettings if device.type == "cuda" and importlib.util.find_spec("vllm") else HFGeneratorSettings
+        return kind(**self.model_dump(include=set(kind.model_fields))).chosen(device)

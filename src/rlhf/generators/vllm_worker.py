@@ -1,0 +1,39 @@
+"""Methods that vLLM mixes into each of its workers."""
+
+from typing import Any
+
+import safetensors.torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+
+class Extension:
+    is_taking_buckets = False
+
+    def temper_logits(self: Any, temperature: float) -> None:
+        """vLLM's own log-probs come before the temperature or after top-p, and the trainer's are in between."""
+        for module in self.get_model().modules():
+            if isinstance(module, LogitsProcessor) and temperature != 1:
+                module.register_forward_hook(
+                    lambda _, __, logits: None if logits is None else logits.float() / temperature
+                )
+
+    def take_bucket(self: Any, bucket: bytes) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            if not self.is_taking_buckets:
+                self.is_taking_buckets = True
+                initialize_layerwise_reload(self.get_model())
+            self.get_model().load_weights(safetensors.torch.load(bucket).items())
+
+    def finish_buckets(self: Any) -> None:
+        if not self.is_taking_buckets:
+            return
+        self.is_taking_buckets = False
+        with set_current_vllm_config(self.vllm_config):
+            finalize_layerwise_reload(self.get_model(), self.model_config)
+            # On a CPU a head multiplies by a packed copy of its weight, which a tied one wouldn't renew.
+            for module in self.get_model().modules():
+                if isinstance(module, VocabParallelEmbedding):
+                    module.quant_method.process_weights_after_loading(module)

@@ -1,0 +1,67 @@
+"""One share of a rollout, with no word to any other process: in a rank, or in an engine's process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.data.chat import decoded
+from rlhf.protocols import Advance, Completer
+from rlhf.rewards.weighted import WeightedRewards
+from rlhf.rollout.episodes import Episodes
+from rlhf.types import Clock, Completion, Prompt, Request, Response, Scores
+
+Work = Sequence[tuple[Prompt, list[int]]]  # prompts and their seeds
+Drawn = list[tuple[list[int], list[Completion]]]  # for each: the ids that all its responses follow, and these
+
+
+@dataclass(frozen=True)
+class Worker:
+    generator: Completer
+    episodes: Episodes | None
+    tokenizer: PreTrainedTokenizerBase
+    max_new_tokens: int
+    reward: WeightedRewards | None = None
+
+    def complete(self, work: Work, sampling: Mapping[str, Any], advance: Advance = int) -> Drawn:
+        if self.episodes is not None:
+            limit = sampling.get("max_new_tokens", self.max_new_tokens)
+            return self.episodes.play(work, self.generator, sampling, limit, advance)
+        drawn = self.generator.generate([Request(prompt.token_ids, seeds) for prompt, seeds in work], advance, sampling)
+        return [(prompt.token_ids, group) for (prompt, _), group in zip(work, drawn, strict=True)]
+
+    def complete_and_score(self, work: Work, clock: Clock) -> tuple[Drawn, dict[str, Scores]]:
+        assert self.reward is not None
+        drawn = self.complete(work, {})
+        return drawn, self.reward.parts(responses_of(work, drawn, self.tokenizer), clock)
+
+    def engine(self, method: str, *args: Any) -> None:
+        getattr(self.generator, method)(*args)
+
+    def is_idle(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        for part in (self.episodes, self.reward):
+            if part is not None:
+                part.close()
+
+
+def responses_of(work: Work, drawn: Drawn, tokenizer: PreTrainedTokenizerBase) -> list[Response]:
+    def text(completion: Completion) -> str:
+        if completion.episode is not None:
+            return str(completion.episode.turns[-1]["content"])
+        return decoded(tokenizer, completion.spoken_ids)
+
+    responses, verbatim = [], partial(decoded, tokenizer, special_too=True)
+    for (given, _), (prompt_ids, completions) in zip(work, drawn, strict=True):
+        prompt = replace(given, token_ids=prompt_ids)
+        responses += [Response(_opened(prompt, each), each, text(each), verbatim) for each in completions]
+    return responses
+
+
+def _opened(prompt: Prompt, completion: Completion) -> Prompt:
+    opening = completion.episode and completion.episode.opening
+    return replace(prompt, content=opening[0], text=opening[1]) if opening else prompt

@@ -1,0 +1,86 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.engines import dying, lay_fuses
+from support.layouts import UNEVEN
+from support.processes import wait_until
+from support.replay import ADAM
+
+pytestmark = pytest.mark.ray
+
+RAY = Path(sys.executable).with_name("ray")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Of two nodes with three CPUs each."""
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    cluster.add_node(num_cpus=3, include_dashboard=True)
+    cluster.add_node(num_cpus=3)
+    cluster.wait_for_nodes()
+    yield cluster
+    cluster.shutdown()
+
+
+def joining(cluster):
+    return ["cluster=ray", f"cluster.address={cluster.address}"]
+
+
+ONCE = """
+import os, pathlib
+def score(completions, trainer_state, **_):
+    if trainer_state.global_step == 2 and os.environ.get("RANK") == "1" and not pathlib.Path("died").exists():
+        pathlib.Path("died").touch()
+        os.kill(os.getpid(), 9)
+    return [sum(map(str.isdigit, text)) / 6 for text in completions]
+"""
+
+
+def test_two_ranks_on_two_nodes_give_the_local_gradient_though_one_dies(runner, cluster):
+    runner.set_reward(ONCE)
+    run = runner.launch(*UNEVEN, *joining(cluster), "cluster.nodes=2", "checkpoint.every=1")
+    assert "Restart 1 of 3" in runner.err
+    assert "Resuming after step 2" in runner.err
+    run.assert_close_run(runner.train(*UNEVEN, name="local"))
+
+
+def test_asking_for_more_than_there_is_gives_both_numbers(runner, cluster):
+    for settings, expected in [
+        (["cluster.gpus_per_node=4"], "4 in all, but the Ray cluster has 0"),
+        (["cluster.nodes=3"], "3 x 1 CPUs, 3 in all, but the Ray cluster has 6: 3, 3 on its nodes"),
+        (["generator.placement=own", "generator.engines=6", "cluster.wait_minutes=0.02"], "6 in all, but only 5"),
+    ]:
+        launch = runner.start(*joining(cluster), *settings)
+        assert launch.wait() == 1
+        assert expected in launch.err
+
+
+def test_a_submitted_job_has_engines_of_its_own_and_loses_no_sample_with_one(runner, cluster):
+    settings = [*dying(runner), *ADAM, "train.steps=3"]
+    whole = runner.train(*settings, name="whole")
+    lay_fuses(runner, whole.samples()[16]["label"])
+    (folder := runner.path / "work").mkdir()
+    (runner.path / "game.py").rename(folder / "game.py")
+    (folder / "game.py").write_text((folder / "game.py").read_text().replace("__file__", repr(f"{runner.path}/x")))
+    settings = [each.replace(f"{runner.path}/game.py", "game.py") for each in settings]
+    submit = [RAY, "job", "submit", "--address", f"http://{cluster.webui_url}", "--working-dir", folder, "--"]
+    command = runner.command(*settings, "cluster=ray", "generator.placement=own")
+    done = subprocess.run([*submit, *command], capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout
+    assert "An engine's actor died" in done.stdout
+    runner.folder().assert_close_run(whole)
+
+
+def test_a_ray_of_the_runs_own_saves_at_a_signal(runner):
+    launch = runner.start("cluster=ray", "cluster.processes=2", "train.steps=100000")
+    wait_until(lambda: (runner.path / "run/samples.jsonl").exists() and len(runner.folder().steps()) > 1)
+    os.kill(launch.pid, signal.SIGTERM)
+    assert launch.wait() == 143, launch.err
+    assert runner.folder().checkpoints() == [f"step-{len(runner.folder().steps())}"]

@@ -1,0 +1,100 @@
+import getpass
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.processes import wait_until
+from support.replay import ADAM
+from support.runs import Folder
+
+pytestmark = pytest.mark.slurm
+
+SLURM = ["cluster=slurm", "cluster.gpus_per_node=0"]
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost=localhost
+SlurmUser={user}
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+AuthInfo=cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/node.pid
+NodeName=localhost CPUs=4
+PartitionName=main Nodes=ALL Default=YES
+"""
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def node():
+    path = Path(os.environ["SLURM_CONF"])
+    path.write_text(CONFIGURATION.format(user=getpass.getuser(), folder=path.parent))
+    daemons = [subprocess.Popen([f"/usr/sbin/{name}", "-D"]) for name in ("slurmctld", "slurmd")]
+    try:
+        wait_until(lambda: slurm("sinfo", "--noheader", "--format=%t") == "idle")
+        yield
+        slurm("scancel", f"--user={getpass.getuser()}")
+        wait_until(lambda: not slurm("squeue", "--noheader"))
+    finally:
+        for daemon in daemons:
+            daemon.terminate()
+            daemon.wait()
+
+
+SIGNALLING = """
+import os, subprocess, time
+def score(completions, trainer_state, **_):
+    if trainer_state.global_step == 2 and os.environ.get("RANK") == "1" and "SLURM_RESTART_COUNT" not in os.environ:
+        subprocess.run(["scancel", "--signal=USR2", os.environ["SLURM_JOB_ID"]])
+        time.sleep(100)
+    return [sum(map(str.isdigit, text)) / 6 for text in completions]
+"""
+
+
+def test_a_signalled_job_saves_is_requeued_and_ends_as_an_unbroken_one(runner):
+    settings = [*ADAM, "cluster.processes=2", "train.steps=4"]
+    whole = runner.launch(*settings, name="whole")
+    runner.set_reward(SIGNALLING)
+    assert runner.main(runner.arguments(*settings, *SLURM)[1:]) == 0, runner.err
+    assert "Leaving doesn't cancel" in runner.err
+    assert "Loaded" not in runner.err
+    (folder,) = (runner.path / "outputs").iterdir()
+    (first_task,) = folder.glob("slurm/*_0_log.out")
+    assert "Resuming after step 2" in first_task.read_text()
+    Folder(folder).assert_same_run(whole)
+
+
+def test_a_sweep_is_one_array_in_which_a_failed_rank_fails_its_job(runner):
+    runner.set_reward(
+        "import os\ndef score(prompts, fails): return [1 / (1 - fails * int(os.environ['RANK']))] * len(prompts)"
+    )
+    sweep = ["-m", "reward.function.kwargs.fails=0,1", "cluster.processes=2", "cluster.options.comment=a; b $(c)"]
+    assert runner.main(runner.arguments(*SLURM, *sweep)) == 1
+    assert "1 of 2 jobs failed" in runner.err
+    assert "_1 didn't finish: Rank 1: reward.function" in runner.err
+    assert (runner.path / "run/reward.function.kwargs.fails=0/model").exists()
+    assert "Comment=a; b $(c)" in slurm("scontrol", "show", "job")
+
+
+def test_nothing_is_submitted_if_anything_is_wrong(runner):
+    before = slurm("squeue", "--states=all", "--noheader", "--format=%i")
+    assert "optimizer.lr=-1" in runner.error(*SLURM, "-m", "optimizer.lr=1,-1")
+    assert "cluster.gpus_per_node must be set" in runner.error("cluster=slurm")
+    assert "HOURS:MINUTES:SECONDS" in runner.error(*SLURM, "cluster.time=10:00")
+    assert "cluster.partition" in runner.error(*SLURM, "cluster.partition=main\ntouch x")
+    assert "invalid partition" in runner.error(*SLURM, "cluster.partition=other")
+    assert set(slurm("squeue", "--states=all", "--noheader", "--format=%i").split()) <= set(before.split())

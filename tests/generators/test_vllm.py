@@ -1,0 +1,130 @@
+"""Real vLLM on CPUs. An engine takes most of a minute to start, so each run shows several things."""
+
+import dataclasses
+import inspect
+
+import pytest
+import torch
+from transformers import Qwen2Config
+
+from rlhf.generators.base import EnginePlan
+from rlhf.models.pretrained import Pretrained
+from support import tiny
+from support.engines import NO_SYNC, dying, lay_fuses
+from support.online_oracle import Oracle
+from support.replay import ADAM, replay
+from support.settings import job
+
+pytestmark = pytest.mark.vllm
+
+SIZES = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.05}  # vLLM's narrowest heads
+VLLM = [*ADAM, "generator=vllm", "generator.engines=1", "train.steps=3"]
+ENDS = list(range(10, 14))
+
+
+def start(runner, family, **changes):
+    return tiny.save(family, runner.path / "start", **SIZES | changes)
+
+
+def assert_in_step(run):
+    assert all(line["sampler_gap"] < 1e-3 and line["grad_norm"] > 0 for line in run.steps())
+
+
+def test_a_tied_model_samples_by_the_runs_settings_and_follows_every_update(runner):
+    folder = start(runner, "llama")
+    sampling = ["generator.temperature=0.7", "generator.top_p=0.8", f"generator.eos_token_ids={ENDS}".replace(" ", "")]
+    evaluation = [f"data.eval={runner.data}", "eval.top_k=1", "eval.samples=2", "eval.pass_reward=0.1"]
+    run = runner.launch(*VLLM, *sampling, *evaluation, "generator.stop=[x,y,z]", f"model.path={folder}")
+    assert_in_step(run)
+    replay(run, folder, temperature=0.7)
+    stops = {*ENDS, *map(tiny.TOKENS.index, "xyz")}
+    for sample in run.samples():
+        assert not stops & set(sample["completion_ids"][:-1])
+        assert sample["finished"] == (sample["completion_ids"][-1] in stops)
+    assert len(stops & {sample["completion_ids"][-1] for sample in run.samples()}) > 2
+    assert run.lines()[0]["eval/pass@1"] == run.lines()[0]["eval/pass@2"]
+
+
+def test_an_untied_model_with_an_adapter_on_tensor_parallel_2(runner):
+    settings = ["generator.tensor_parallel=2", "model.lora.rank=4", "cluster.processes=2"]
+    assert_in_step(runner.launch(*VLLM, *settings, f"model.path={start(runner, 'qwen2')}"))
+
+
+def test_a_mixture_of_experts(runner):
+    sizes = {"use_sliding_window": False, "layer_types": None, "moe_intermediate_size": 64}
+    folder = start(runner, "qwen2_moe with a window", shared_expert_intermediate_size=64, **sizes)
+    assert_in_step(runner.launch(*VLLM, f"model.path={folder}"))
+
+
+def test_without_the_sync_the_run_stops(runner):
+    launch = runner.start(*VLLM, f"model.path={start(runner, 'llama')}", before=NO_SYNC)
+    assert launch.wait() == 1
+    assert "its weights are stale or wrong" in launch.err
+    assert len(runner.folder().steps()) == 1
+
+
+def test_episodes_on_a_ray_actor_apart_from_the_trainer_survive_its_death(runner):
+    folder = start(runner, "qwen2")
+    lay_fuses(runner, 3)
+    run = runner.launch(*VLLM, *dying(runner), "cluster=ray", "generator.placement=own", f"model.path={folder}")
+    assert "An engine's actor died" in runner.err
+    assert sorted(sample["label"] for sample in run.samples()) == sorted(4 * list(range(10)))
+    assert_in_step(run)
+    Oracle().check(run, folder)
+
+
+def test_tensor_parallel_follows_from_the_weights_and_the_memory(model_folder):
+    settings, files = job("generator=vllm").generator, Pretrained(job(f"model.path={model_folder}").model)
+    sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_attention_heads": 40, "num_key_value_heads": 8}
+    files.config = Qwen2Config(num_hidden_layers=64, **sizes)  # 32B
+    assert [settings.gpus_for_an_engine(files, int(room * 1e9), 8) for room in (140, 68, 20, 1)] == [1, 2, 8, 8]
+
+
+@pytest.mark.parametrize(("is_shared", "backend"), [(True, "ipc"), (False, "nccl")])
+def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared, backend):
+    from vllm import EngineArgs
+    from vllm.distributed.weight_transfer import WeightTransferTrainerFactory, base, ipc_engine, nccl_common
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from rlhf.generators import vllm_engine, vllm_transfer
+
+    settings, plan = (
+        job("generator=vllm", f"model.path={model_folder}"),
+        EnginePlan(2, torch.bfloat16, is_shared, 0.5, True),
+    )
+    arguments = EngineArgs(**vllm_engine.engine_arguments(settings.generator, plan, Pretrained(settings.model)))
+    assert (arguments.weight_transfer_config.backend, arguments.enable_sleep_mode) == (backend, is_shared)
+
+    source = vllm_transfer.Source(lambda: iter([("large", torch.empty(1 << 27, 3, device="meta"))]))
+    info = vllm_transfer.init_info(backend, source, engines=2, gpus=2)
+    assert (info.backend, info.is_sender, info.packed_buffer_size_bytes) == (backend, True, 12 << 27)
+    assert not vllm_transfer.init_info(backend, source, engines=0, gpus=2).is_sender
+
+    class Host:
+        def __init__(self):
+            self.calls = {}
+
+        def submit(self, _, method, *args):
+            inspect.signature(getattr(vllm_engine.VLLMEngine, method)).bind(None, *args)
+            if method == "on_workers":
+                inspect.signature(getattr(Worker, args[0])).bind(None, *args[1:])
+                self.calls[args[0]] = args[1:]
+            return lambda: None
+
+    client = vllm_transfer.Client(hosts := [Host(), Host()], gpus=2)
+    assert isinstance(client, base.VLLMWeightSyncClient)
+    inspect.signature(WeightTransferTrainerFactory.trainer_init).bind(info, client=client, source=source)
+    kind, given = ipc_engine.IPCWeightTransferInitInfo, {}
+    if backend == "nccl":
+        kind = nccl_common.NCCLWeightTransferInitInfo
+        given = {
+            "master_address": info.master_address,
+            "master_port": 1,
+            "rank_offset": 1,
+            "world_size": info.world_size,
+        }
+    client.init_weight_transfer_engine(dataclasses.asdict(kind(**given)))
+    client.start_weight_update(), client.update_weights({}), client.finish_weight_update()
+    received = [kind(**host.calls["init_weight_transfer_engine"][0]) for host in hosts]
+    assert backend == "ipc" or [(each.rank_offset, each.world_size) for each in received] == [(1, 5), (3, 5)]
+    assert list(hosts[1].calls)[1:] == ["start_weight_update", "update_weights", "finish_weight_update"]

@@ -1,0 +1,83 @@
+import pytest
+
+from support import tiny
+from support.engines import NO_SYNC, QUICK, dying, lay_fuses
+from support.layouts import UNEVEN, case
+from support.replay import ADAM
+
+pytestmark = pytest.mark.ranks
+
+OWN = "generator.placement=own"
+
+
+@pytest.mark.parametrize(
+    ("layout", "family", "extra"),
+    [
+        case("single", "llama", "generator.engines=2"),
+        case("single", "gpt2", "model.lora.rank=2"),
+        case("single", "qwen2", "model.lora.rank=2 model.lora.quantize=true"),
+        case("ddp", "phi with a head bias", "generator.engines=1"),
+        case("fsdp", "qwen2_moe with a window", "generator.engines=3"),
+        case("fsdp", "llama", "model.lora.rank=2"),
+        case("zero2", "qwen2", ""),
+        case("zero3", "llama", "model.lora.rank=2"),
+    ],
+)
+def test_engines_get_every_update_and_sample_what_the_ranks_would(runner, layout, family, extra):
+    sizes = {"hidden_size": 64, "intermediate_size": 128} if "quantize" in extra else {}
+    settings = [*UNEVEN, f"model.path={tiny.save(family, runner.path / 'start', **sizes)}", *extra.split()]
+    run = runner.launch(*settings, *layout, OWN, f"data.eval={runner.data}", before=QUICK)
+    assert "hf engines" in runner.err
+    run.assert_close_run(runner.train(*settings, f"data.eval={runner.data}", name="ranks"))
+
+
+def test_a_resumed_run_sends_its_weights_before_it_samples(runner):
+    whole = runner.train(*ADAM, "train.steps=3", name="whole")
+    runner.train(*ADAM)
+    runner.launch(*ADAM, "train.steps=3", OWN, before=QUICK).assert_close_run(whole)
+
+
+def test_stale_weights_stop_the_run_before_they_teach_it(runner):
+    launch = runner.start(*ADAM, OWN, before=QUICK + NO_SYNC)
+    assert launch.wait() == 1
+    assert "its weights are stale or wrong" in launch.err
+    assert (len(runner.folder().steps()), runner.folder().checkpoints()) == (1, ["step-1"])
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_a_killed_engine_costs_no_sample(runner, staleness):
+    settings = [
+        *dying(runner),
+        *ADAM,
+        OWN,
+        "cluster.processes=2",
+        f"algorithm.max_staleness={staleness}",
+        "train.steps=3",
+    ]
+    whole = runner.launch(*settings, name="whole", before=QUICK)
+    lay_fuses(runner, whole.samples()[16]["label"])
+    run = runner.launch(*settings, before=QUICK)
+    assert not list(runner.path.glob("fuse-*"))
+    assert [sample["label"] for sample in run.samples()] == [sample["label"] for sample in whole.samples()]
+    assert "It is restarted" in runner.err
+    if not staleness:
+        run.assert_same_run(whole)
+
+
+def test_restarts_are_bounded_and_an_error_in_an_engine_is_the_runs(runner):
+    lay_fuses(runner, 3, count=3)
+    launch = runner.start(*dying(runner), OWN, "generator.max_restarts=1", "train.steps=3", before=QUICK)
+    assert launch.wait() == 1
+    assert "generator.max_restarts=1 is used up" in launch.err
+    assert len(list(runner.path.glob("fuse-*"))) == 1
+    runner.set_reward("def score(completions): return 1 / 0")
+    launch = runner.start("algorithm.max_staleness=1", name="other", before=QUICK)
+    assert launch.wait() == 1
+    assert 'reward.py", line 1' in launch.err
+    assert "restarted" not in launch.err
+
+
+def test_generate_runs_on_engines_that_read_the_files(runner):
+    run = runner.launch("algorithm=generate", OWN, "generator.engines=2")
+    expected = runner.train("algorithm=generate", name="ranks")
+    assert (run.path / "outputs.jsonl").read_text() == (expected.path / "outputs.jsonl").read_text()

@@ -1,0 +1,41 @@
+"""What tests of engines share."""
+
+# Engines start as forks, with the imports done, and a tiny model takes several buckets.
+QUICK = """
+from rlhf.cluster import hosts
+from rlhf.generators import transfer
+hosts.START_METHOD, transfer.BUCKET_BYTES = "fork", 10_000
+"""
+NO_SYNC = """
+from rlhf.rollout.pool import Pool
+load = Pool.load_weights
+Pool.load_weights = lambda pool, policy: None if pool._policy else load(pool, policy)
+Pool._sleep = lambda pool: None
+"""
+# An environment runs in its engine's process. This one kills that in the middle of a rollout, so many times.
+DYING = """
+import os, pathlib
+from rlhf.agent import Environment, Step
+
+class Game(Environment):
+    def reset(self, task):
+        self.label = task.label
+
+    def step(self, action):
+        for fuse in pathlib.Path(__file__).parent.glob(f"fuse-{self.label}-*"):
+            fuse.unlink()
+            os.kill(os.getpid(), 9)
+        return Step("more", sum(map(str.isdigit, action)))
+"""
+
+
+def dying(runner):
+    (runner.path / "game.py").write_text(DYING)
+    game = ["environment=custom", f"environment.path={runner.path}/game.py:Game", "reward=environment"]
+    limits = ["environment.max_turns=2", "environment.max_turn_tokens=4", "generator.max_new_tokens=20"]
+    return [*game, *limits, "environment.concurrency=1"]
+
+
+def lay_fuses(runner, label, count=1):
+    for number in range(count):
+        (runner.path / f"fuse-{label}-{number}").touch()
