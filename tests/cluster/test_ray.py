@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,17 +17,31 @@ pytestmark = pytest.mark.ray
 RAY = Path(sys.executable).with_name("ray")
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    """Of two nodes with three CPUs each."""
+@contextmanager
+def ray_cluster(nodes, **head):
     from ray.cluster_utils import Cluster
 
     cluster = Cluster()
-    cluster.add_node(num_cpus=3, include_dashboard=True)
-    cluster.add_node(num_cpus=3)
-    cluster.wait_for_nodes()
-    yield cluster
-    cluster.shutdown()
+    try:
+        for number in range(nodes):
+            cluster.add_node(num_cpus=3, **{} if number else head)
+        cluster.wait_for_nodes()
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+@pytest.fixture
+def cluster():
+    with ray_cluster(2, include_dashboard=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def head():
+    """Alone, since nodes on one machine would delete each other's copy of a job's working directory."""
+    with ray_cluster(1, include_dashboard=True) as cluster:
+        yield cluster
 
 
 def joining(cluster):
@@ -62,7 +77,7 @@ def test_asking_for_more_than_there_is_gives_both_numbers(runner, cluster):
         assert expected in launch.err
 
 
-def test_a_submitted_job_has_engines_of_its_own_and_loses_no_sample_with_one(runner, cluster):
+def test_a_submitted_job_has_engines_of_its_own_and_loses_no_sample_with_one(runner, head):
     settings = [*dying(runner), *ADAM, "train.steps=3"]
     whole = runner.train(*settings, name="whole")
     lay_fuses(runner, whole.samples()[16]["label"])
@@ -70,12 +85,14 @@ def test_a_submitted_job_has_engines_of_its_own_and_loses_no_sample_with_one(run
     (runner.path / "game.py").rename(folder / "game.py")
     (folder / "game.py").write_text((folder / "game.py").read_text().replace("__file__", repr(f"{runner.path}/x")))
     settings = [each.replace(f"{runner.path}/game.py", "game.py") for each in settings]
-    submit = [RAY, "job", "submit", "--address", f"http://{cluster.webui_url}", "--working-dir", folder, "--"]
+    submit = [RAY, "job", "submit", "--address", f"http://{head.webui_url}", "--working-dir", folder, "--"]
     command = runner.command(*settings, "cluster=ray", "generator.placement=own")
     done = subprocess.run([*submit, *command], capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout
     assert "An engine's actor died" in done.stdout
     runner.folder().assert_close_run(whole)
+    done = subprocess.run([*submit, *command, "output_dir=here"], capture_output=True, text=True, timeout=400)
+    assert "which Ray deletes" in done.stdout
 
 
 def test_a_ray_of_the_runs_own_saves_at_a_signal(runner):

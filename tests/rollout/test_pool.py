@@ -54,6 +54,7 @@ def test_a_killed_engine_costs_no_sample(runner, staleness):
         f"algorithm.max_staleness={staleness}",
         "train.steps=3",
     ]
+    settings += ["generator.max_gap=null"] if staleness else []
     whole = runner.launch(*settings, name="whole", before=QUICK)
     lay_fuses(runner, whole.samples()[16]["label"])
     run = runner.launch(*settings, before=QUICK)

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -25,7 +26,7 @@ def _join() -> None:
 
 
 class _Engine(Tenant):
-    def enter(self, folder: str) -> None:
+    def enter(self, folder: Path) -> None:
         enter(folder)
 
 
@@ -33,7 +34,7 @@ class _ActorHost:
     def __init__(self, group: PlacementGroup, index: int, bundle: dict[str, float]) -> None:
         _join()
         self._actor = in_bundle(_Engine, group, index, bundle)
-        self._actor.enter.remote(os.getcwd())  # noqa: PTH109
+        self._actor.enter.remote(Path.cwd())
 
     def submit(self, method: str, *args: Any) -> Callable[[], Any]:
         pending = self._actor.call.remote(method, *args)

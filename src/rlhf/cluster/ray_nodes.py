@@ -10,6 +10,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -74,9 +75,13 @@ def in_bundle(kind: type, group: PlacementGroup, index: int, bundle: dict[str, f
     return actor.options(**options, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
 
 
-def enter(folder: str) -> None:
+def _has_working_dir() -> bool:
+    return bool(ray.get_runtime_context().runtime_env.get("working_dir"))
+
+
+def enter(folder: Path) -> None:
     """Relative paths start where the command was given, unless Ray has brought a working directory along."""
-    if not ray.get_runtime_context().runtime_env.get("working_dir") and os.path.isdir(folder):  # noqa: PTH112
+    if not _has_working_dir() and folder.is_dir():
         os.chdir(folder)
 
 
@@ -86,7 +91,7 @@ class _Trainer:
         with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as free:
             return ray.get_runtime_context().get_node_id(), os.getpid(), address, free.getsockname()[1]
 
-    def run(self, processes: int, work: Callable[[], None], node: Node, folder: str) -> int:
+    def run(self, processes: int, work: Callable[[], None], node: Node, folder: Path) -> int:
         context = ray.get_runtime_context()
         os.environ[CONNECTION] = json.dumps({"address": context.gcs_address, "runtime_env": dict(context.runtime_env)})
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's is for the whole actor
@@ -103,6 +108,11 @@ class _Trainer:
 
 
 def run_on_nodes(settings: RaySettings, launch: Launch) -> None:
+    if _has_working_dir() and not Path(launch.output_dir).expanduser().is_absolute():
+        raise UserError(
+            f"output_dir: {launch.output_dir} would be in the job's working directory, which Ray deletes. "
+            "Give an absolute path that all nodes share."
+        )
     for restart in range(settings.max_restarts + 1):
         if restart:
             log.warning("A trainer died. Restart %d of %d, from the last checkpoint.", restart, settings.max_restarts)
@@ -124,7 +134,7 @@ def _attempt(settings: RaySettings, launch: Launch) -> list[int]:
         places = ray.get([actor.place.remote() for actor in actors])
         nodes = [Node(index, settings.nodes, *places[0][2:]) for index in range(settings.nodes)]
         with handling(SIGNALS, lambda number, _: stops.append(number)):
-            folder = os.getcwd()  # noqa: PTH109
+            folder = Path.cwd()
             runs = [a.run.remote(processes, launch.work, n, folder) for a, n in zip(actors, nodes, strict=True)]
             statuses = _wait(runs, stops, places)
     except RayActorError:

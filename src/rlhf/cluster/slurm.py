@@ -21,7 +21,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from rlhf.cluster.base import ClusterSettings, Launch
 from rlhf.cluster.seat import STORE
-from rlhf.errors import UserError, first_line, require
+from rlhf.errors import UserError, require
 from rlhf.messages import exit_status
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # submitit writes these into a shell script, where a line break would start a command.
 Word = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
 _TIME = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
+_ERROR = re.compile(r"^Error: (?!Stopped by SIGUSR2)(.*?)\n(?=srun|slurmstepd|submitit|\Z)", re.DOTALL | re.MULTILINE)
 _OUT_OF_TIME = 128 + signal.SIGUSR2
 _SECONDS_BETWEEN_LOOKS = (1.0, 30.0)
 
@@ -152,10 +153,10 @@ def _has_succeeded(job: Any) -> bool:
 
     result = job.task(0).paths.result_pickle
     with suppress(OSError):
-        os.listdir(result.parent)  # noqa: PTH208 - makes NFS forget that the file was missing
+        list(result.parent.iterdir())  # makes NFS forget that the file was missing
         if pickle_load(result)[0] == "success":
             return True
     texts = (path.read_text(errors="replace") for path in _logs(job) if path.exists())
-    cause = next((text[text.rindex("Error: ") + 7 :] for text in texts if "Error: " in text), "See its log.")
-    log.error("Slurm job %s didn't finish: %s", job.job_id, first_line(UserError(cause)))
+    errors = (found[1] for text in texts for found in _ERROR.finditer(text))
+    log.error("Slurm job %s didn't finish: %s", job.job_id, next(errors, "see its log."))
     return False
