@@ -40,9 +40,7 @@ def main():
     in_step, ahead = (mean_times(staleness, options) for staleness in (0, 1))
     rollout, update = in_step["time/generate"] + in_step["time/reward"], in_step["time/update"]
     hidden = in_step["time/step"] - ahead["time/step"]
-    print(
-        f"Synchronous: {in_step['time/step']:.1f} s a step, with a rollout of {rollout:.1f} and an update of {update:.1f}"
-    )
+    print(f"Synchronous: {in_step['time/step']:.1f} s a step; rollout {rollout:.1f}, update {update:.1f}")
     print(f"Ahead: {ahead['time/step']:.1f} s a step, with {ahead['time/sync']:.1f} to send the weights")
     print(f"Hidden: {hidden / min(rollout, update):.0%} of the shorter")
 

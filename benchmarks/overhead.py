@@ -1,7 +1,8 @@
 """rlhf's own cost a sample, as a step grows: python benchmarks/overhead.py
 
-It is a real asynchronous step, in which the engine and the model answer at once. What is left is queues, transfer between
-processes, decoding, a format reward, advantages, packing and the loss. Prompts have about 40 tokens, and responses 64.
+It is a real asynchronous step, in which the engine and the model answer at once. What is left is queues, transfer
+between processes, decoding, a format reward, advantages, packing and the loss. Prompts have about 40 tokens, and
+responses 64.
 """
 
 import json

@@ -33,7 +33,13 @@ class Extension:
         self.is_taking_buckets = False
         with set_current_vllm_config(self.vllm_config):
             finalize_layerwise_reload(self.get_model(), self.model_config)
-            # On a CPU a head multiplies by a packed copy of its weight, which a tied one wouldn't renew.
-            for module in self.get_model().modules():
-                if isinstance(module, VocabParallelEmbedding):
-                    module.quant_method.process_weights_after_loading(module)
+            for module in self.get_model().modules() if self.device.type == "cpu" else ():
+                _repack(module)
+
+
+def _repack(module: Any) -> None:
+    """On a CPU, heads and experts multiply by packed weights, and a reload packs neither a tied head nor experts."""
+    if isinstance(module, VocabParallelEmbedding):
+        module.quant_method.process_weights_after_loading(module)
+    elif "w13_weight" in module._parameters:
+        module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
