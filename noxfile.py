@@ -1,13 +1,12 @@
 """`nox` runs the checks and tests. Sessions inherit the environment, pip's and the Hub's settings included."""
 
-import os
-import shutil
 from pathlib import Path
 
 import nox
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
+nox.options.sessions = ["check"]
 
 OLDEST_TRANSFORMERS = "transformers==5.16.1"
 # vLLM's makers publish CUDA builds alone. This one is a third party's, and is for tests only.
@@ -27,19 +26,8 @@ def pins_with(session: nox.Session, transformers: str) -> Path:
     return constraints
 
 
-def need_programs(session: nox.Session, **packages: str) -> None:
-    """By program, the Debian package that has it."""
-    path = f"{os.environ['PATH']}:/usr/sbin"
-    if missing := [package for program, package in packages.items() if shutil.which(program, path=path) is None]:
-        if os.geteuid() or shutil.which("apt-get") is None:
-            session.error(f"These tests need the Debian packages {' '.join(missing)}.")
-        apt = {"external": True, "env": {"DEBIAN_FRONTEND": "noninteractive"}, "silent": True}
-        session.run_install("apt-get", "update", **apt)
-        session.run_install("apt-get", "install", "--yes", "--no-install-recommends", *missing, **apt)
-
-
 def run_isolated(session: nox.Session, marker: str) -> None:
-    need_programs(session, ip="iproute2")
+    """It needs iproute2."""
     session.run("tests/support/isolated", "pytest", "-m", marker, *session.posargs, external=True)
 
 
@@ -90,40 +78,39 @@ def vllm(session: nox.Session) -> None:
 @nox.session
 def ray(session: nox.Session) -> None:
     """A real Ray cluster."""
-    install(session, "test", "ray-jobs", extras="ray")
+    install(session, "test", "ray-jobs", extras="lora,ray")
     run_isolated(session, "ray")
 
 
 @nox.session
 def slurm(session: nox.Session) -> None:
-    """A real Slurm of one node."""
-    need_programs(session, slurmctld="slurmctld", slurmd="slurmd", sbatch="slurm-client")
-    install(session, "test", extras="slurm")
+    """A real Slurm of one node. It needs root, and slurmctld, slurmd and Slurm's commands."""
+    install(session, "test", extras="lora,ray,slurm")
     run_isolated(session, "slurm")
 
 
-@nox.session(default=False)
+@nox.session
 def gpu(session: nox.Session) -> None:
     """Whole runs on a GPU. torch's CUDA build pins its own Triton, so constraints.txt doesn't apply."""
     session.install("--editable", ".[deepspeed,liger,qlora]", "hypothesis", "pytest")
     session.run("pytest", "-m", "gpu", *session.posargs, env={"RLHF_TEST_GPU": "1"})
 
 
-@nox.session(default=False)
+@nox.session
 def oldest(session: nox.Session) -> None:
     """The tests, on the oldest supported release of transformers."""
     install(session, "test", extras="qlora,serve", constraints=pins_with(session, OLDEST_TRANSFORMERS))
     session.run("pytest", "-m", f"not (deepspeed or kernels or gpu or {CLUSTERS})", *session.posargs)
 
 
-@nox.session(default=False)
+@nox.session
 def benchmark(session: nox.Session) -> None:
     """A GRPO step here and in TRL, side by side."""
     install(session, "benchmark")
     session.run("python", "benchmarks/grpo.py", *session.posargs)
 
 
-@nox.session(default=False)
+@nox.session
 def memory(session: nox.Session) -> None:
     """A rank's memory under each strategy, beside that of one process."""
     install(session, extras="deepspeed")

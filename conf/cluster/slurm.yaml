@@ -4,11 +4,16 @@ defaults:
 
 _target_: rlhf.cluster.slurm.SlurmSettings
 nodes: 1  # that the trainer runs on
-gpus_per_node: ???  # under Slurm all that a node is asked for, which may be 0; on Ray the trainer's, or null for this machine's
+spare_nodes: 0  # more nodes, for engines of their own and what is apart
+gpus_per_node: ???  # that the run may use, which may be 0; on Ray, null goes by this machine
 cpus_per_process: null  # null: 8 for each GPU, or 1
 partition: null  # null: the cluster's default
 account: null  # to charge
-time: 1440  # the limit in minutes, or as [DAYS-]HOURS:MINUTES:SECONDS
+time: 1440  # the limit in minutes, or as [DAYS-]HOURS:MINUTES:SECONDS, which in YAML needs quotes
 save_seconds: 600  # before the limit, at which the run saves and is requeued
 max_requeues: 20  # at the time limit
 options: {}  # more options of sbatch, such as {qos:high,mem:0,exclusive:true}
+apart:
+  critic: 0  # processes of its own, with a GPU each; 0: the trainer's
+  reference: 0  # processes of its own, with a GPU each; 0: the trainer's
+  reward: 0  # processes of their own, with a GPU each; 0: the trainer's

@@ -1,3 +1,3 @@
 _target_: rlhf.generators.hf.HFGeneratorSettings
-max_rows: 256  # responses decoded at once
-max_cache_tokens: 81920  # tokens of keys and values held at once
+max_rows: 256  # responses that hf decodes at once
+max_cache_tokens: 81920  # tokens of keys and values that hf holds at once

@@ -1,6 +1,8 @@
 """How a process of a run speaks: its log on stderr, and its exit status."""
 
 import logging
+import os
+import signal
 from collections.abc import Callable
 
 from rlhf.errors import Reported, Stopped, UserError
@@ -15,6 +17,12 @@ def show_log(level: int) -> None:
     handler.setFormatter(_Formatter())
     log.handlers = [handler]
     log.setLevel(level)
+
+
+def die(cause: str) -> None:
+    """For a rank that has lost a part of itself. As after any other death, Ray restarts the run."""
+    log.error("%s", cause)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def exit_status(work: Callable[[], int | None]) -> int:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
@@ -171,6 +172,13 @@ class Engine(Completer, Protocol):
         """Frees its devices until the next weights come."""
 
 
+class Sender(Protocol):
+    def send_weights(self) -> None:
+        """All ranks call it together, and each sends to its own engines."""
+
+    def shutdown(self) -> None: ...
+
+
 class Host(Protocol):
     """A process that keeps one object. The first call, `__init__`, is given a function that makes it."""
 
@@ -180,7 +188,38 @@ class Host(Protocol):
     def close(self) -> None: ...
 
 
+class Team(Protocol):
+    """Processes that each keep an object, and are ranks to each other. All of the trainer's ranks call it together."""
+
+    def submit(self, method: str, *args: Any) -> Callable[[], Any]:
+        """The result waits for all, and gives the first one's answer."""
+
+    def close(self) -> None: ...
+
+
+class Apart(Protocol):
+    """A model on a team."""
+
+    def annotator(self, temperature: float, **stored: str) -> "Annotator":
+        """It stores each of the model's outputs that is named under its key."""
+
+    def update(self, groups: Sequence[Group], clock: Clock, epochs: int) -> Callable[[], tuple[Metrics, bool]]:
+        """The result waits for the metrics, and says whether any update was applied."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
 class Hosts(Protocol):
+    def address(self) -> str:
+        """At which this rank's engines reach it."""
+
+    def is_apart(self, role: str) -> bool:
+        """Whether the `critic`, `reference` or `reward` is to have a team."""
+
+    def team(self, role: str, make: Callable[[Ranks], object]) -> Team: ...
+
     def gpus(self, is_shared: bool) -> tuple[int, int]:
         """How many there are for engines: in all, and on a node."""
 

@@ -37,6 +37,20 @@ def test_engines_lie_on_their_owners_gpus_or_on_the_spare_ones_of_its_node(eight
     assert places(4, 2, False) == [(0, "4,5"), (2, "6,7"), (4, "4,5"), (6, "6,7")]
     with pytest.raises(UserError, match="need 12, but there are 8"):
         places(6, 2, False)
+    with pytest.raises(UserError, match="leave some of the trainer's 8"):
+        places(2, 2, True)
+
+
+def test_a_time_limit_is_never_misread(tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text(
+        "defaults: [cluster: slurm]\ncluster: {gpus_per_node: 8, time: 12:00:00}"
+    )
+    with pytest.raises(UserError, match="base 60"):
+        job(f"recipe={recipe}")
+    recipe.write_text(recipe.read_text().replace("12:00:00", "'1-12:00:00'"))
+    assert [job(f"recipe={recipe}", *more).cluster.time for more in ([], ["cluster.time=12:00:00"])] == [2160, 720]
+    with pytest.raises(UserError, match="need 10 GPUs, but the job would have 8"):
+        job(f"recipe={recipe}", "algorithm=ppo", "cluster.apart.critic=2")
 
 
 def test_engines_of_their_own_get_half_a_node_by_default(eight_gpus):

@@ -9,6 +9,7 @@ import pytest
 
 from support.engines import dying, lay_fuses
 from support.layouts import UNEVEN
+from support.online_oracle import Oracle
 from support.processes import wait_until
 from support.replay import ADAM
 
@@ -66,11 +67,26 @@ def test_two_ranks_on_two_nodes_give_the_local_gradient_though_one_dies(runner, 
     run.assert_close_run(runner.train(*UNEVEN, name="local"))
 
 
+def test_critic_reference_and_reward_apart_give_the_same_run_and_checkpoints(runner, cluster, model_folder):
+    ppo = [*ADAM, "algorithm=ppo", "algorithm.critic.warmup_steps=1", "algorithm.critic.lr=0.01"]
+    apart = [*joining(cluster), "cluster.apart.critic=2", "cluster.apart.reference=1", "cluster.apart.reward=1"]
+    runner.train(*ppo, "train.steps=1")
+    run = runner.launch(*ppo, *apart, "train.steps=3")
+    assert (run.path / "checkpoints/step-3/state-critic").is_dir()
+    usual = {"epochs": 2, "mini_batches": 2, "beta": 0.01, "estimator": "k1", "kl_in_reward": True, "gae_lambda": 0.95}
+    oracle = Oracle(advantage="reward", whiten=True, critic="separate", warmup_steps=1, **usual)
+    oracle.check(runner.train(*ppo, "train.steps=4"), model_folder)
+    assert "has no critic" in runner.error(*apart)
+
+
 def test_asking_for_more_than_there_is_gives_both_numbers(runner, cluster):
     for settings, expected in [
         (["cluster.gpus_per_node=4"], "4 in all, but the Ray cluster has 0"),
-        (["cluster.nodes=3"], "3 x 1 CPUs, 3 in all, but the Ray cluster has 6: 3, 3 on its nodes"),
-        (["generator.placement=own", "generator.engines=6", "cluster.wait_minutes=0.02"], "6 in all, but only 5"),
+        (["cluster.nodes=3"], "3 x 1 CPUs, 3 in all, but the Ray cluster has 6 (3, 3 on its nodes)"),
+        (
+            ["generator.placement=own", "generator.engines=6"],
+            "has 6 (3, 3 on its nodes), of which the run's other parts take 1",
+        ),
     ]:
         launch = runner.start(*joining(cluster), *settings)
         assert launch.wait() == 1

@@ -78,6 +78,16 @@ def test_a_signalled_job_saves_is_requeued_and_ends_as_an_unbroken_one(runner):
     Folder(folder).assert_same_run(whole)
 
 
+def test_a_critic_apart_brings_ray_into_the_allocation(runner):
+    settings = [*ADAM, "algorithm=ppo", "algorithm.max_update_kl=1e-6", "train.steps=3"]
+    whole = runner.train(*settings, name="whole")
+    runner.set_reward(SIGNALLING.replace('"RANK") == "1"', '"RANK") == "0"'))
+    run = runner.train(*settings, *SLURM, "cluster.apart.critic=1")
+    assert "Resuming after step 2" in next(run.path.glob("slurm/*_0_log.out")).read_text()
+    assert run.lines() == whole.lines()
+    assert {line["skipped_epochs"] for line in run.steps()} == {1}
+
+
 def test_a_sweep_is_one_array_in_which_a_failed_rank_fails_its_job(runner):
     runner.set_reward(
         "import os\ndef score(prompts, fails): return [1 / (1 - fails * int(os.environ['RANK']))] * len(prompts)"

@@ -90,15 +90,15 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
 
     settings, plan = (
         job("generator=vllm", f"model.path={model_folder}"),
-        EnginePlan(2, torch.bfloat16, is_shared, 0.5, True),
+        EnginePlan(2, torch.bfloat16, is_shared, 0.5, True, "127.0.0.1"),
     )
     arguments = EngineArgs(**vllm_engine.engine_arguments(settings.generator, plan, Pretrained(settings.model)))
     assert (arguments.weight_transfer_config.backend, arguments.enable_sleep_mode) == (backend, is_shared)
 
     source = vllm_transfer.Source(lambda: iter([("large", torch.empty(1 << 27, 3, device="meta"))]))
-    info = vllm_transfer.init_info(backend, source, engines=2, gpus=2)
+    info = vllm_transfer.init_info(backend, source, engines=2, plan=plan)
     assert (info.backend, info.is_sender, info.packed_buffer_size_bytes) == (backend, True, 12 << 27)
-    assert not vllm_transfer.init_info(backend, source, engines=0, gpus=2).is_sender
+    assert not vllm_transfer.init_info(backend, source, engines=0, plan=plan).is_sender
 
     class Host:
         def __init__(self):
@@ -127,4 +127,4 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
     client.start_weight_update(), client.update_weights({}), client.finish_weight_update()
     received = [kind(**host.calls["init_weight_transfer_engine"][0]) for host in hosts]
     assert backend == "ipc" or [(each.rank_offset, each.world_size) for each in received] == [(1, 5), (3, 5)]
-    assert list(hosts[1].calls)[1:] == ["start_weight_update", "update_weights", "finish_weight_update"]
+    assert list(hosts[1].calls)[2:] == ["start_weight_update", "update_weights", "finish_weight_update"]

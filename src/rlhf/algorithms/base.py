@@ -12,9 +12,22 @@ from rlhf.data.settings import DataSettings
 from rlhf.environments.base import EnvironmentSettings, NoEnvironment
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
+from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.passes import Passes
 from rlhf.models.pretrained import ModelSettings, Pretrained
-from rlhf.protocols import Annotator, Follower, Hosts, Inference, Learner, Objective, Progress, Ranks, Source, Strategy
+from rlhf.protocols import (
+    Annotator,
+    Apart,
+    Follower,
+    Hosts,
+    Inference,
+    Learner,
+    Objective,
+    Progress,
+    Ranks,
+    Source,
+    Strategy,
+)
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings
@@ -50,10 +63,21 @@ class RolloutSettings:
 
 
 @dataclass(frozen=True)
+class Training:
+    """How a model that is placed apart learns."""
+
+    objective: Objective
+    lr: float
+    epochs: int
+    mini_batches: int
+
+
+@dataclass(frozen=True)
 class Supplies(RolloutSettings):
     evaluation: EvalSettings
     ranks: Ranks
     hosts: Hosts
+    elsewhere: Callable[[str, LanguageBlueprint, Training | None], Apart]
     engines_are_apart: bool
     strategy: Strategy
     compute_dtype: torch.dtype
@@ -72,7 +96,7 @@ class Trainee:
 
 @dataclass(frozen=True)
 class Method:
-    """`others` are trained beside the policy, on the same mini-batches, and alone in the first `idle_steps`.
+    """`others` and those `apart` are trained on the policy's mini-batches, and alone in the first `idle_steps`.
 
     After each epoch over a rollout, `is_far_enough` is given the policy's metrics, and may end the step. `check` is
     given each update's before it is applied, and may raise.
@@ -82,14 +106,20 @@ class Method:
     objective: Objective
     update_epochs: int
     mini_batches: int
-    is_far_enough: Callable[[Metrics], bool] = lambda _: False
+    is_far_enough: Callable[[Metrics], bool] | None = None
     check: Callable[[Metrics], None] = lambda _: None
     others: Mapping[str, Trainee] = field(default_factory=dict)
+    apart: Mapping[str, Apart] = field(default_factory=dict)
     idle_steps: int = 0
     followers: Mapping[str, Follower] = field(default_factory=dict)
 
 
 class AlgorithmSettings(Settings):
+    @property
+    def roles(self) -> list[str]:
+        """The parts that could be placed apart."""
+        return []
+
     @property
     def runs_ahead(self) -> bool:
         return False

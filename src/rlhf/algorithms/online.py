@@ -1,22 +1,23 @@
 """What online algorithms share: rollouts, and models beside the policy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from rlhf.algorithms.base import Supplies
-from rlhf.algorithms.rollouts import rewards_of_tokens, sampler_and_format
+from rlhf.algorithms.rollouts import rewards_apart, rewards_of_tokens, sampler_and_format
 from rlhf.data.order import RowOrder
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Learner, Scorer
+from rlhf.protocols import Annotator, Learner, Reward, Scorer
 from rlhf.rewards.length import LengthPenaltySettings
 from rlhf.rollout.ahead import AheadSource
+from rlhf.rollout.annotators import Outputs
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import Settings
-from rlhf.types import Prompt
+from rlhf.types import Branch, Prompt
 
 
 def rollout_source(
@@ -29,12 +30,15 @@ def rollout_source(
     if penalize_overlong and len(merits) == len(entries):
         entries.setdefault("length_penalty", LengthPenaltySettings(kind="length_penalty", weight=1, buffer_tokens=None))
     sampler, form = sampler_and_format(supplies, entries if max_staleness else None)
-    reward = rewards_of_tokens(supplies, entries, supplies.ranks.device, supplies.ranks)
+    reward: Reward = rewards_of_tokens(supplies, entries, supplies.ranks.device, supplies.ranks)
     prompts = load_prompts(supplies.data, form, prompt_room(supplies))
     for prompt_set in (prompts.train, *prompts.eval.values()):
         reward.check(prompt_set)
         check_vocabulary(prompt_set, supplies.pretrained)
     supplies.evaluation.check(prompts.eval.values(), supplies.pretrained.context_length)
+    if supplies.hosts.is_apart("reward"):
+        reward.close()
+        reward = rewards_apart(supplies, entries)
     kind: Any = partial(AheadSource, max_staleness=max_staleness) if max_staleness else RolloutSource
     source: RolloutSource = kind(
         prompts=prompts,
@@ -73,12 +77,17 @@ class ReferenceSettings(Settings):
     path: str | None
     revision: str | None
 
-    def load(self, supplies: Supplies, policy: Learner) -> Scorer:
-        """Never a copy of the policy, which may have been resumed from a checkpoint."""
-        if self.path is None and self.revision is None and supplies.pretrained.settings.lora.rank:
-            return policy.without_adapter()
+    def annotator(self, supplies: Supplies, policy: Learner) -> Annotator:
+        """Never from a copy of the policy, which may have been resumed from a checkpoint."""
+        is_apart, is_the_start = supplies.hosts.is_apart("reference"), self.path is None and self.revision is None
+        if is_the_start and supplies.pretrained.settings.lora.rank and not is_apart:
+            return outputs(supplies, policy.without_adapter(), reference_logprobs="logprobs")
         files = supplies.ranks.each(lambda: self.find(supplies.pretrained))
-        return supplies.strategy.freeze(LanguageBlueprint(files, context_parallel=supplies.passes.context_parallel))
+        blueprint = LanguageBlueprint(files, context_parallel=supplies.passes.context_parallel)
+        if is_apart:
+            reference = supplies.elsewhere("reference", blueprint, None)
+            return reference.annotator(supplies.generator.temperature, reference_logprobs="logprobs")
+        return outputs(supplies, supplies.strategy.freeze(blueprint), reference_logprobs="logprobs")
 
     def find(self, policy: Pretrained) -> Pretrained:
         whole = policy.settings.lora.model_copy(update={"rank": 0, "quantize": False})
@@ -97,3 +106,9 @@ def companion(key: str, path: str | None, revision: str | None, policy: Pretrain
             f"{key}.path: {other.settings.path} has another vocabulary than the policy. Give a model that shares it."
         )
     return other
+
+
+def outputs(
+    supplies: Supplies, model: Scorer, chosen: Callable[[Sequence[Branch]], list[Branch]] = list, /, **stored: str
+) -> Outputs:
+    return Outputs(model, stored, supplies.generator.temperature, chosen, supplies.passes, supplies.progress)

@@ -1,6 +1,5 @@
 """GRPO and its kin. Each is a YAML file that picks an advantage, a surrogate loss and a reduction."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Literal, Self
 
@@ -9,15 +8,14 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from rlhf.algorithms.averaging import MovingAverage
 from rlhf.algorithms.base import AVERAGE, AlgorithmSettings, Method, Supplies
 from rlhf.algorithms.kl import KLController, KLSettings
-from rlhf.algorithms.online import ReferenceSettings, rollout_source
+from rlhf.algorithms.online import ReferenceSettings, outputs, rollout_source
 from rlhf.errors import UserError
 from rlhf.objectives.kl import ESTIMATORS, KLTerm
 from rlhf.objectives.policy_gradient import Correction, CorrectionName, PolicyGradient, Surrogate, SurrogateName
 from rlhf.objectives.reductions import Reduction, ReductionName
-from rlhf.protocols import Annotator, Follower, Learner, Scorer, Source
+from rlhf.protocols import Annotator, Follower, Learner, Source
 from rlhf.rollout.advantages import Advantages, ConstantGroups
-from rlhf.rollout.annotators import Outputs
-from rlhf.types import Branch, Metrics
+from rlhf.types import Metrics
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _GAP_AHEAD = 0.5
@@ -60,6 +58,10 @@ class PolicyGradientSettings(AlgorithmSettings):
         return self
 
     @property
+    def roles(self) -> list[str]:
+        return ["reference"] * bool(self.kl.coef) + ["reward"] * (not self.runs_ahead)
+
+    @property
     def runs_ahead(self) -> bool:
         return self.max_staleness > 0
 
@@ -97,7 +99,7 @@ class PolicyGradientSettings(AlgorithmSettings):
             objective=objective,
             update_epochs=self.update_epochs,
             mini_batches=self.mini_batches,
-            is_far_enough=self._is_far_enough,
+            is_far_enough=None if self.max_update_kl is None else self._is_far_enough,
             check=partial(self._check_gap, supplies.generator.gap_limit(supplies.compute_dtype), supplies),
             followers=followers,
         )
@@ -107,7 +109,7 @@ class PolicyGradientSettings(AlgorithmSettings):
     ) -> list[Annotator]:
         annotators: list[Annotator] = [ConstantGroups()] if self.group_size > 1 else []
         if self.kl.coef:
-            annotators.append(outputs(supplies, self.reference.load(supplies, policy), reference_logprobs="logprobs"))
+            annotators.append(self.reference.annotator(supplies, policy))
         advantages = Advantages(self.advantage, self.gamma, self._gae_lambda, self.whiten, kl)
         old = partial(outputs, supplies, policy, old_logprobs="logprobs")
         if self.policy_has_value_head:
@@ -134,9 +136,3 @@ class PolicyGradientSettings(AlgorithmSettings):
 
     def _is_far_enough(self, epoch: Metrics) -> bool:
         return self.max_update_kl is not None and (epoch.get("update_kl") or 0) > self.max_update_kl
-
-
-def outputs(
-    supplies: Supplies, model: Scorer, chosen: Callable[[Sequence[Branch]], list[Branch]] = list, /, **stored: str
-) -> Outputs:
-    return Outputs(model, stored, supplies.generator.temperature, chosen, supplies.passes, supplies.progress)

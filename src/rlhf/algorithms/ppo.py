@@ -5,9 +5,9 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from rlhf.algorithms.base import Method, Supplies, Trainee
-from rlhf.algorithms.online import companion
-from rlhf.algorithms.policy_gradient import PolicyGradientSettings, Share, outputs
+from rlhf.algorithms.base import Method, Supplies, Trainee, Training
+from rlhf.algorithms.online import companion, outputs
+from rlhf.algorithms.policy_gradient import PolicyGradientSettings, Share
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
@@ -48,6 +48,10 @@ class PPOSettings(PolicyGradientSettings):
         return self.critic.shared
 
     @property
+    def roles(self) -> list[str]:
+        return super().roles + ["critic"] * (not self.critic.shared)
+
+    @property
     def _gae_lambda(self) -> float:
         return self.gae_lambda
 
@@ -65,10 +69,12 @@ class PPOSettings(PolicyGradientSettings):
             return replace(method, objective=objective)
         files = supplies.ranks.each(lambda: self.critic.find(supplies.pretrained))
         blueprint = LanguageBlueprint(files, supplies.seed, supplies.passes.context_parallel, heads="values")
-        critic = supplies.strategy.train(blueprint)
-        return replace(
-            method,
-            annotators=[outputs(supplies, critic, old_values="values"), *method.annotators],
-            others={"critic": Trainee(critic, regression, self.critic.lr)},
-            idle_steps=self.critic.warmup_steps,
-        )
+        if supplies.hosts.is_apart("critic"):
+            training = Training(regression, self.critic.lr, self.update_epochs, self.mini_batches)
+            apart = supplies.elsewhere("critic", blueprint, training)
+            method, values = replace(method, apart={"critic": apart}), apart.annotator(1.0, old_values="values")
+        else:
+            critic = supplies.strategy.train(blueprint)
+            method = replace(method, others={"critic": Trainee(critic, regression, self.critic.lr)})
+            values = outputs(supplies, critic, old_values="values")
+        return replace(method, annotators=[values, *method.annotators], idle_steps=self.critic.warmup_steps)

@@ -10,6 +10,7 @@ from rlhf.data.chat import PromptFormat
 from rlhf.environments.base import EnvironmentSettings
 from rlhf.generators.base import EnginePlan
 from rlhf.protocols import Ranks
+from rlhf.rewards.apart import RewardApart
 from rlhf.rewards.base import RewardSettings, RewardSupplies
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.episodes import Episodes
@@ -42,12 +43,24 @@ def sampler_and_format(
     if generator is not None and not supplies.engines_are_apart:
         worker = Worker(generator, episodes, form.tokenizer, settings.max_new_tokens)
         return RankSampler(*common, generator, worker, supplies.ranks), form
-    portable = RolloutSettings(supplies.model, supplies.data, engines_rewards or {}, settings, supplies.environment)
+    portable = _portable(supplies, engines_rewards or {})
     pool = Pool(
         *(settings, supplies.pretrained, supplies.compute_dtype, not supplies.engines_are_apart),
         *(partial(_engines_worker, portable), supplies.hosts, supplies.ranks, supplies.progress),
     )
     return PooledSampler(*common, pool), form
+
+
+def _portable(supplies: Supplies, rewards: Mapping[str, RewardSettings]) -> RolloutSettings:
+    return RolloutSettings(supplies.model, supplies.data, rewards, supplies.generator, supplies.environment)
+
+
+def rewards_apart(supplies: Supplies, entries: Mapping[str, RewardSettings]) -> RewardApart:
+    return RewardApart(supplies.hosts, partial(_teams_rewards, _portable(supplies, entries)))
+
+
+def _teams_rewards(settings: RolloutSettings, ranks: Ranks) -> WeightedRewards:
+    return rewards_of_tokens(settings, settings.rewards, ranks.device, ranks)
 
 
 def _engines_worker(settings: RolloutSettings, plan: EnginePlan) -> Worker:

@@ -45,6 +45,10 @@ class ClusterSettings(Settings):
             return ManyRanks(seat, self.stall_minutes, self.timeout_minutes)
         return OneRank(Seat(), dist.HashStore(), self.stall_minutes, self.timeout_minutes)
 
+    @property
+    def roles_apart(self) -> list[str]:
+        return []
+
     def hosts(self, ranks: Ranks) -> Hosts:
         return NodeHosts(ranks)
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from rlhf.cluster.seat import STORE
-from rlhf.errors import Lost, UserError
+from rlhf.errors import Lost, Reported, UserError
 from rlhf.messages import show_log
-from rlhf.protocols import Host, Ranks
+from rlhf.protocols import Host, Ranks, Team
 
 START_METHOD = "spawn"
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", STORE)
@@ -33,8 +33,12 @@ class Tenant:
             return (self._move_in if method == "__init__" else getattr(self._object, method))(*args), None
         except (UserError, OSError) as error:
             return None, UserError(str(error))
+        except Reported:  # by whichever of a team's members met it
+            return None, UserError("A model that is placed apart failed, as shown above.")
         except Exception:
-            return None, (UserError if method == "__init__" else Lost)(f"An engine failed:\n{traceback.format_exc()}")
+            return None, (UserError if method == "__init__" else Lost)(
+                f"A process beside the trainer failed:\n{traceback.format_exc()}"
+            )
 
     def _move_in(self, make: Callable[[], object]) -> None:
         show_log(logging.WARNING)
@@ -114,6 +118,15 @@ class NodeHosts:
         self._ranks = ranks
         self._on_a_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))
 
+    def address(self) -> str:
+        return "127.0.0.1"
+
+    def is_apart(self, role: str) -> bool:
+        return False
+
+    def team(self, role: str, make: Callable[[Ranks], object]) -> Team:
+        raise UserError(f"The {role} can be placed apart only on Ray.")
+
     def gpus(self, is_shared: bool) -> tuple[int, int]:
         each = self._on_a_node if is_shared else max(0, torch.cuda.device_count() - self._on_a_node)
         return each * self._ranks.size // self._on_a_node, each
@@ -124,6 +137,11 @@ class NodeHosts:
         def check() -> None:
             if count % nodes:
                 raise UserError(f"generator.engines={count} must be a multiple of the {nodes} nodes.")
+            if is_shared and 0 < count * gpus < there_are:  # CUDA IPC never frees what it offers to an idle GPU
+                raise UserError(
+                    f"{count} engines of {gpus} GPUs would leave some of the trainer's {there_are} without one. "
+                    "Choose generator.engines and generator.tensor_parallel to fill them."
+                )
             if count * gpus > there_are:
                 raise UserError(
                     f"{count} engines of {gpus} GPUs need {count * gpus}, but there are {there_are} for them. "

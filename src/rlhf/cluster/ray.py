@@ -10,9 +10,28 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from rlhf.cluster.base import ClusterSettings, Launch, in_turn
 from rlhf.errors import require
 from rlhf.protocols import Hosts, Ranks
+from rlhf.settings import Settings
+
+OWN_CPUS = 256  # a Ray of our own shares its nodes with nobody, and its CPUs are only a count
+
+
+def keep_ray_quiet(is_one_machine: bool) -> None:
+    """Before Ray is imported. On one machine it then listens on loopback."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    for name in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
+        os.environ.setdefault(name, "0")  # or a Ray of our own would start a process for each CPU
+    if is_one_machine:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+
+
+class ApartSettings(Settings):
+    critic: NonNegativeInt
+    reference: NonNegativeInt
+    reward: NonNegativeInt
 
 
 class RaySettings(ClusterSettings):
+    apart: ApartSettings
     address: str | None
     nodes: PositiveInt
     gpus_per_node: NonNegativeInt | None
@@ -20,19 +39,21 @@ class RaySettings(ClusterSettings):
     wait_minutes: PositiveFloat
 
     @property
-    def trainer_gpus(self) -> int:
-        """Of a node."""
+    def node_gpus(self) -> int:
         return torch.cuda.device_count() if self.gpus_per_node is None else self.gpus_per_node
 
+    @property
+    def roles_apart(self) -> list[str]:
+        return [role for role, processes in self.apart if processes]
+
     def size(self, default: Callable[[int], int], engines_are_apart: bool) -> int:
-        halved = engines_are_apart and self.gpus_per_node is None
-        return self.nodes * self._on_a_node(self.trainer_gpus, default, halved)
+        """Engines may be on any node, so a trainer that was asked to fill its own may."""
+        return self.nodes * self._on_a_node(self.node_gpus, default, engines_are_apart and self.processes is None)
 
     def run(self, launches: Sequence[Launch]) -> list[Launch]:
         require("ray", "ray", "cluster=ray")
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        if not (address := self.address or os.environ.get("RAY_ADDRESS")):
-            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps a Ray of our own on loopback
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        keep_ray_quiet(is_one_machine=not address)
         from rlhf.cluster.ray_nodes import connected, run_on_nodes
 
         with connected(address):
@@ -41,4 +62,4 @@ class RaySettings(ClusterSettings):
     def hosts(self, ranks: Ranks) -> Hosts:
         from rlhf.cluster.ray_hosts import RayHosts
 
-        return RayHosts(ranks, self.wait_minutes)
+        return RayHosts(ranks, self.wait_minutes, dict(self.apart))

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,24 +16,24 @@ from rlhf.cluster.hosts import NodeHosts, Tenant, unwrapped
 from rlhf.cluster.interruptions import SIGNALS, keeping
 from rlhf.cluster.ray_nodes import CONNECTION, enter, in_bundle, reserve
 from rlhf.errors import Lost, first_line
-from rlhf.protocols import Host, Ranks
+from rlhf.protocols import Host, Ranks, Team
 
 
-def _join() -> None:
+def join() -> None:
     if not ray.is_initialized():
         with keeping(SIGNALS):  # Ray would put in a handler that exits without saving
             ray.init(**json.loads(os.environ[CONNECTION]), logging_level=logging.WARNING)
 
 
-class _Engine(Tenant):
+class Lodger(Tenant):
     def enter(self, folder: Path) -> None:
         enter(folder)
 
 
 class _ActorHost:
     def __init__(self, group: PlacementGroup, index: int, bundle: dict[str, float]) -> None:
-        _join()
-        self._actor = in_bundle(_Engine, group, index, bundle)
+        join()
+        self._actor = in_bundle(Lodger, group, index, bundle)
         self._actor.enter.remote(Path.cwd())
 
     def submit(self, method: str, *args: Any) -> Callable[[], Any]:
@@ -54,9 +54,22 @@ class _ActorHost:
 
 
 class RayHosts(NodeHosts):
-    def __init__(self, ranks: Ranks, wait_minutes: float) -> None:
+    def __init__(self, ranks: Ranks, wait_minutes: float, apart: Mapping[str, int]) -> None:
         super().__init__(ranks)
         self._wait_minutes = wait_minutes
+        self._apart = apart
+
+    def address(self) -> str:
+        join()
+        return str(ray.util.get_node_ip_address())
+
+    def is_apart(self, role: str) -> bool:
+        return self._apart[role] > 0
+
+    def team(self, role: str, make: Callable[[Ranks], object]) -> Team:
+        from rlhf.cluster.ray_teams import RayTeam
+
+        return RayTeam(role, self._apart[role], make, self._ranks, self._wait_minutes)
 
     def gpus(self, is_shared: bool) -> tuple[int, int]:
         """By default, engines that are apart get as many as the trainer."""
@@ -68,7 +81,7 @@ class RayHosts(NodeHosts):
         bundle: dict[str, float] = {"CPU": 1} | ({"GPU": gpus} if gpus else {})
 
         def reserved() -> PlacementGroup:
-            _join()
+            join()
             return reserve("The engines ask for", count, bundle, "PACK", self._wait_minutes)
 
         group = self._ranks.first(reserved)

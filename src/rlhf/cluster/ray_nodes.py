@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,22 +22,21 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from rlhf.cluster.base import Launch
 from rlhf.cluster.interruptions import SIGNALS, handling
 from rlhf.cluster.launch import Node, start_ranks
-from rlhf.cluster.ray import RaySettings
+from rlhf.cluster.ray import OWN_CPUS, RaySettings
+from rlhf.cluster.seat import SPANS_NODES
 from rlhf.errors import Killed, Reported, Stopped, UserError, first_line
 from rlhf.messages import exit_status
 
 log = logging.getLogger(__name__)
 
 CONNECTION = "RLHF_RAY"  # how the ranks join the same cluster
-_OWN_CPUS = 256  # a Ray of our own shares the machine with nobody, and its CPUs are only a count
+_HELD = "RLHF_RAY_HELD"  # the run's bundles so far, with their nodes
 _KILLED = -1
 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    own: dict[str, Any] = {} if address else {"num_cpus": _OWN_CPUS, "include_dashboard": False}
-    os.environ.setdefault("RAY_enable_worker_prestart", "0")
-    os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
+    own: dict[str, Any] = {} if address else {"num_cpus": OWN_CPUS, "include_dashboard": False}
     try:
         ray.init(address or "local", logging_level=logging.WARNING, **own)
     except (ConnectionError, ValueError) as error:
@@ -48,16 +48,19 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 def reserve(what: str, count: int, bundle: dict[str, float], strategy: str, wait_minutes: float) -> PlacementGroup:
-    """What the cluster couldn't give even if it were idle is refused at once."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    """What the cluster couldn't give even if this run had it to itself is refused at once."""
+    nodes = {node["NodeID"]: Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]}
     scarce = "GPU" if "GPU" in bundle else "CPU"
-    room = [min(int(node.get(name, 0) // amount) for name, amount in bundle.items()) for node in nodes]
+    sizes = ", ".join(f"{node[scarce]:g}" for node in nodes.values())
+    for node, taken in (held := json.loads(os.environ.get(_HELD, "[]"))):
+        nodes.get(node, Counter()).subtract(taken)
+    room = [min(int(node[name] // amount) for name, amount in bundle.items()) for node in nodes.values()]
     asked = f"{what} {count} x {bundle[scarce]:g} {scarce}s, {count * bundle[scarce]:g} in all"
     if sum(map(bool, room) if strategy == "STRICT_SPREAD" else room) < count:
-        sizes = [f"{node.get(scarce, 0):g}" for node in nodes]
+        ours = f", of which the run's other parts take {sum(taken.get(scarce, 0) for _, taken in held):g}" * bool(held)
         raise UserError(
-            f"{asked}, but the Ray cluster has {ray.cluster_resources().get(scarce, 0):g}: {', '.join(sizes)} on its "
-            "nodes.\nAsk for less, or add nodes."
+            f"{asked}, but the Ray cluster has {ray.cluster_resources().get(scarce, 0):g} ({sizes} on its nodes)"
+            f"{ours}.\nAsk for less, or add nodes."
         )
     group = ray.util.placement_group([bundle] * count, strategy)
     if not group.wait(60 * wait_minutes):
@@ -66,6 +69,8 @@ def reserve(what: str, count: int, bundle: dict[str, float], strategy: str, wait
             f"{asked}, but only {ray.available_resources().get(scarce, 0):g} of the Ray cluster's are free.\n"
             "Ask for less, or raise cluster.wait_minutes."
         )
+    held += [(node, bundle) for node in ray.util.placement_group_table(group)["bundles_to_node_id"].values()]
+    os.environ[_HELD] = json.dumps(held)
     return group
 
 
@@ -85,16 +90,22 @@ def enter(folder: Path) -> None:
         os.chdir(folder)
 
 
+def free_port() -> tuple[str, int]:
+    address = ray.util.get_node_ip_address()
+    with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as free:
+        return address, free.getsockname()[1]
+
+
 class _Trainer:
     def place(self) -> tuple[str, int, str, int]:
-        address = ray.util.get_node_ip_address()
-        with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as free:
-            return ray.get_runtime_context().get_node_id(), os.getpid(), address, free.getsockname()[1]
+        return ray.get_runtime_context().get_node_id(), os.getpid(), *free_port()
 
-    def run(self, processes: int, work: Callable[[], None], node: Node, folder: Path) -> int:
+    def run(self, processes: int, work: Callable[[], None], node: Node, folder: Path, held: str) -> int:
+        os.environ[_HELD] = held
         context = ray.get_runtime_context()
         os.environ[CONNECTION] = json.dumps({"address": context.gcs_address, "runtime_env": dict(context.runtime_env)})
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's is for the whole actor
+        os.environ.update({SPANS_NODES: "1"} if len(ray.nodes()) > 1 else {})
         enter(folder)
 
         def start() -> int | None:
@@ -125,17 +136,18 @@ def run_on_nodes(settings: RaySettings, launch: Launch) -> None:
 
 def _attempt(settings: RaySettings, launch: Launch) -> list[int]:
     processes, stops = launch.processes // settings.nodes, list[int]()
-    bundle: dict[str, float] = {"CPU": processes} | ({"GPU": processes} if settings.trainer_gpus else {})
-    if not settings.trainer_gpus and settings.gpus_per_node is None and ray.cluster_resources().get("GPU"):
+    bundle: dict[str, float] = {"CPU": processes} | ({"GPU": processes} if settings.node_gpus else {})
+    if not settings.node_gpus and settings.gpus_per_node is None and ray.cluster_resources().get("GPU"):
         raise UserError("The Ray cluster has GPUs, but this machine has none to go by. Set cluster.gpus_per_node.")
     group = reserve("The trainer asks for", settings.nodes, bundle, "STRICT_SPREAD", settings.wait_minutes)
+    held = os.environ.pop(_HELD)
     try:
         actors = [in_bundle(_Trainer, group, index, bundle) for index in range(settings.nodes)]
         places = ray.get([actor.place.remote() for actor in actors])
         nodes = [Node(index, settings.nodes, *places[0][2:]) for index in range(settings.nodes)]
         with handling(SIGNALS, lambda number, _: stops.append(number)):
             folder = Path.cwd()
-            runs = [a.run.remote(processes, launch.work, n, folder) for a, n in zip(actors, nodes, strict=True)]
+            runs = [a.run.remote(processes, launch.work, n, folder, held) for a, n in zip(actors, nodes, strict=True)]
             statuses = _wait(runs, stops, places)
     except RayActorError:
         statuses = [_KILLED]

@@ -14,6 +14,7 @@ from rlhf.errors import UserError, first_line
 
 # Our own launcher's ranks find each other through a file: torch's TCP store asks DNS even about loopback.
 STORE = "RLHF_STORE"
+SPANS_NODES = "RLHF_SPANS_NODES"  # set where ranks on one node may have engines on another
 _FOREVER = timedelta(days=365)
 
 
@@ -54,7 +55,7 @@ def backend_for(device: torch.device) -> str:
 
 def stay_on_loopback() -> None:
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
-    for library in ("GLOO", "NCCL"):
+    for library in ("GLOO",) if SPANS_NODES in os.environ else ("GLOO", "NCCL"):
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", loopback)
 
 

@@ -1,6 +1,5 @@
 """Submits jobs to Slurm through submitit, with a task for each rank, and waits for them."""
 
-import getpass
 import itertools
 import logging
 import os
@@ -20,9 +19,12 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from rlhf.cluster.base import ClusterSettings, Launch
+from rlhf.cluster.ray import ApartSettings, RaySettings
 from rlhf.cluster.seat import STORE
+from rlhf.cluster.slurm_ray import run_on_ray
 from rlhf.errors import UserError, require
 from rlhf.messages import exit_status
+from rlhf.protocols import Hosts, Ranks
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,9 @@ _SECONDS_BETWEEN_LOOKS = (1.0, 30.0)
 
 class SlurmSettings(ClusterSettings):
     nodes: PositiveInt
+    spare_nodes: NonNegativeInt
     gpus_per_node: NonNegativeInt
+    apart: ApartSettings
     cpus_per_process: PositiveInt | None
     partition: Word | None
     account: Word | None
@@ -55,13 +59,40 @@ class SlurmSettings(ClusterSettings):
             return (days * 24 + hours) * 60 + minutes + (seconds > 0)
         return given
 
+    @property
+    def roles_apart(self) -> list[str]:
+        return [role for role, processes in self.apart if processes]
+
+    @property
+    def ray(self) -> RaySettings | None:
+        """Of a Ray inside the allocation, if the job needs one."""
+        if not (self.spare_nodes or self.roles_apart):
+            return None
+        alike = {name: value for name, value in self if name in RaySettings.model_fields}
+        return RaySettings(**alike, address=None, max_restarts=0, wait_minutes=1)
+
+    def hosts(self, ranks: Ranks) -> Hosts:
+        return super().hosts(ranks) if self.ray is None else self.ray.hosts(ranks)
+
     def size(self, default: Callable[[int], int], engines_are_apart: bool) -> int:
         if self.save_seconds + 60 >= 60 * self.time:  # Slurm may signal a minute early
             raise UserError(f"cluster.time leaves no time before cluster.save_seconds={self.save_seconds}. Raise it.")
-        return self.nodes * self._on_a_node(self.gpus_per_node, default, engines_are_apart)
+        size = self.nodes * self._on_a_node(self.gpus_per_node, default, engines_are_apart and not self.spare_nodes)
+        wanted, asked = (
+            size + sum(count for _, count in self.apart),
+            (self.nodes + self.spare_nodes) * self.gpus_per_node,
+        )
+        if 0 < asked < wanted:
+            raise UserError(
+                f"The trainer and cluster.apart need {wanted} GPUs, but the job would have {asked}. "
+                "Raise cluster.spare_nodes, or lower cluster.processes."
+            )
+        return size
 
     def run(self, launches: Sequence[Launch]) -> list[Launch]:
         require("submitit", "slurm", "cluster=slurm")
+        if self.ray is not None:
+            require("ray", "ray", "cluster.spare_nodes or cluster.apart")
         if shutil.which("sbatch") is None:
             raise UserError("cluster=slurm: there is no sbatch here. Run this on the cluster's login node.")
         jobs = [
@@ -82,39 +113,44 @@ class SlurmSettings(ClusterSettings):
         folder = Path(os.path.commonpath([Path(each.output_dir).expanduser().absolute() for each in launches]), "slurm")
         if re.search(r"[%\\\x00-\x1f]", str(folder)):
             raise UserError(f"output_dir: Slurm can't log to {folder}. Give a folder without % or \\ in its path.")
-        tasks = launches[0].processes // self.nodes
+        processes = launches[0].processes // self.nodes
+        cpus = self.cpus_per_process or (8 * self.gpus_per_node // processes or 1)
+        tasks = processes if self.ray is None else 1
         executor = submitit.SlurmExecutor(folder, self.max_requeues)
         executor.update_parameters(
-            **self.model_dump(include={"nodes", "partition", "account", "time"}),
+            **self.model_dump(include={"partition", "account", "time"}),
             job_name="rlhf",
+            nodes=self.nodes + self.spare_nodes,
             ntasks_per_node=tasks,
             gpus_per_node=self.gpus_per_node or None,
-            cpus_per_task=self.cpus_per_process or (8 * self.gpus_per_node // tasks or 1),
+            cpus_per_task=cpus * processes // tasks,
             signal_delay_s=self.save_seconds,
             stderr_to_stdout=True,
             srun_args=["--kill-on-bad-exit=1"],
             additional_parameters={"requeue": True} | {k: v for k, v in self.options.items() if v is not False},
         )
         try:
-            return list(executor.submit_array([partial(_be_task, each.work, self.max_requeues) for each in launches]))
+            return list(executor.submit_array([partial(_be_task, self, each) for each in launches]))
         except submitit.core.utils.FailedJobError as error:
             raise UserError(
                 f"Slurm refused the job: {' '.join(str(error).split())}\nCheck the cluster keys."
             ) from error
 
 
-def _be_task(work: Callable[[], None], max_requeues: int) -> None:
+def _be_task(settings: SlurmSettings, launch: Launch) -> None:
     """submitit would requeue at its signal, without saving. The run takes the signal instead, and requeues after."""
     import submitit
 
     job, restarts = submitit.JobEnvironment(), int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
-    store = Path(
-        tempfile.gettempdir(),
-        f"rlhf-{getpass.getuser()}-{job.job_id}-{restarts}-{job.paths.submitted_pickle.stat().st_mtime_ns}",
-    )
-    if job.num_nodes == 1:
-        os.environ[STORE] = str(store)
+    max_requeues, work = settings.max_requeues, launch.work
+    ranks = submitit.helpers.TorchDistributedEnvironment()
+    if settings.ray is not None:
+        work = partial(run_on_ray, settings.ray, launch, job, ranks.master_port)
+    else:
+        ranks.export(set_cuda_visible_devices=False, overwrite=True)
+        if job.num_nodes == 1:
+            start = f"{job.job_id}-{restarts}-{job.paths.submitted_pickle.stat().st_mtime_ns}"
+            os.environ[STORE] = str(Path(tempfile.gettempdir(), f"rlhf-{start}"))
     # srun repeats signals, and a late one mustn't bring submitit's handler back in. An early one ends the task.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -26,11 +27,14 @@ def named_recipes(groups: Groups) -> dict[str, Path]:
 def read_recipe(name: str, groups: Groups) -> Recipe:
     path = _find(name, groups)
     try:
-        values = OmegaConf.to_container(OmegaConf.create(path.read_text(encoding="utf-8-sig")))
+        values = OmegaConf.to_container(OmegaConf.create(text := path.read_text(encoding="utf-8-sig")))
     except (YAMLError, OmegaConfBaseException, UnicodeError, AssertionError) as error:
         raise UserError(f"recipe: {path} isn't a YAML mapping: {' '.join(str(error).split())}") from error
     if not isinstance(values, dict):
         raise UserError(f"recipe: {path} must be a mapping of settings.")
+    for token in yaml.scan(text):
+        if isinstance(token, yaml.ScalarToken) and token.plain and re.fullmatch(r"[1-9]\d*(:[0-5]?\d)+", token.value):
+            raise UserError(f"recipe: in {path}, YAML would read {token.value} as a number in base 60. Quote it.")
     values = cast(Tree, values)
     defaults = values.pop("defaults", None) or []
     choices: dict[str, Choice] = {}

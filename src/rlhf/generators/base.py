@@ -1,7 +1,7 @@
 """What every option of the `generator` group provides."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.chat import decoded
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Engine, Generator, Host, Ranks, Weights
+from rlhf.protocols import Engine, Generator, Host, Ranks, Sender, Weights
 from rlhf.settings import Settings
 from rlhf.types import StopReason
 
@@ -61,8 +61,8 @@ class GeneratorSettings(SamplingSettings):
         """Called in the engine's process."""
 
     @abstractmethod
-    def sender(self, plan: "EnginePlan", policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Callable[[], None]:
-        """All ranks call the result together, and each sends the policy's weights to its own hosts."""
+    def sender(self, plan: "EnginePlan", policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Sender:
+        """All ranks call this together, each with its own hosts."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class EnginePlan:
     is_shared: bool  # with a trainer, which needs the memory back
     memory_share: float
     is_tied: bool | None  # None if it reads its weights from the model's files, and is sent none
+    address: str  # of its rank
 
 
 def stop_reason(

@@ -1,6 +1,6 @@
 """Generates with the policy's own transformers model in a rank, or with a copy in an engine."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,13 +14,13 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.generators.base import EnginePlan, GeneratorSettings, stop_reason
 from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
 from rlhf.generators.prepacked import prepacked_weights
-from rlhf.generators.transfer import send_through_the_host
+from rlhf.generators.transfer import HostSender
 from rlhf.generators.wave import Wave, decode
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.streaming import whole_weights
-from rlhf.protocols import Advance, Engine, Generator, Host, Ranks, Weights
+from rlhf.protocols import Advance, Engine, Generator, Host, Ranks, Sender, Weights
 from rlhf.types import Completion, Request, StopReason
 
 
@@ -36,8 +36,8 @@ class HFGeneratorSettings(GeneratorSettings):
     def engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
         return HFEngine(self, plan, pretrained, eos_token_ids)
 
-    def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Callable[[], None]:
-        return partial(send_through_the_host, partial(whole_weights, policy, plan.dtype, False), hosts, ranks)
+    def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Sender:
+        return HostSender(partial(whole_weights, policy, plan.dtype, False), hosts, ranks)
 
 
 class HFGenerator:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,16 +30,25 @@ def tell_the_living(hosts: Sequence[Host], method: str, *args: Any) -> None:
             result()
 
 
-def send_through_the_host(stream: Stream, hosts: Sequence[Host], ranks: Ranks) -> None:
-    def send(bucket: dict[str, Tensor]) -> None:
-        if hosts:
-            copies = {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
-            tell_the_living(hosts, "take_weights", safetensors.torch.save(copies))
+@dataclass(frozen=True)
+class HostSender:
+    stream: Stream
+    hosts: Sequence[Host]
+    ranks: Ranks
 
-    ranks.each(partial(tell_the_living, hosts, "begin_weights"))
-    for bucket in _buckets(stream()):
-        ranks.each(partial(send, bucket))
-    ranks.each(partial(tell_the_living, hosts, "end_weights"))
+    def send_weights(self) -> None:
+        self.ranks.each(partial(tell_the_living, self.hosts, "begin_weights"))
+        for bucket in _buckets(self.stream()):
+            self.ranks.each(partial(self._send, bucket))
+        self.ranks.each(partial(tell_the_living, self.hosts, "end_weights"))
+
+    def _send(self, bucket: dict[str, Tensor]) -> None:
+        if self.hosts:
+            copies = {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
+            tell_the_living(self.hosts, "take_weights", safetensors.torch.save(copies))
+
+    def shutdown(self) -> None:
+        """Nothing stays open."""
 
 
 def _buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

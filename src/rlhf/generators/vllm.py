@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -12,10 +12,10 @@ from pydantic import PositiveInt, field_validator
 from rlhf.errors import UserError, require
 from rlhf.generators.base import EnginePlan, GeneratorSettings
 from rlhf.generators.hf import HFGeneratorSettings
-from rlhf.generators.transfer import send_through_the_host
+from rlhf.generators.transfer import HostSender
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.streaming import whole_weights
-from rlhf.protocols import Engine, Host, Ranks, Weights
+from rlhf.protocols import Engine, Host, Ranks, Sender, Weights
 
 _WEIGHTS_SHARE = 0.5  # of an engine's memory; the rest is for its cache
 _OURS = ("model", "tensor_parallel_size", "dtype", "load_format", "logprobs_mode", "worker_extension_cls", "hf_token")
@@ -63,13 +63,13 @@ class VLLMSettings(GeneratorSettings):
 
         return VLLMEngine(self, plan, pretrained, eos_token_ids)
 
-    def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Callable[[], None]:
+    def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Sender:
         stream = partial(whole_weights, policy, plan.dtype, as_in_files=True)
         if (backend := self.backend(plan)) is None:
-            return partial(send_through_the_host, stream, hosts, ranks)
+            return HostSender(stream, hosts, ranks)
         from rlhf.generators.vllm_transfer import sender
 
-        return sender(backend, stream, hosts, plan.gpus)
+        return sender(backend, stream, hosts, plan)
 
 
 class AutoSettings(VLLMSettings, HFGeneratorSettings):

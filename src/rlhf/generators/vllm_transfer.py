@@ -1,18 +1,23 @@
 """Sends weights from GPU to GPU through vLLM's own transfer engines: CUDA IPC on the same GPUs, and else NCCL."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
-from vllm.utils.network_utils import get_ip, get_open_port
+from vllm.utils.network_utils import get_open_port
 
+from rlhf.errors import UserError
+from rlhf.generators.base import EnginePlan
 from rlhf.generators.transfer import BUCKET_BYTES, Stream, tell
-from rlhf.protocols import Host
+from rlhf.messages import die
+from rlhf.protocols import Host, Sender
 
 
 class Source(WeightSource):  # type: ignore[misc]
@@ -24,7 +29,12 @@ class Source(WeightSource):  # type: ignore[misc]
         return self._described
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return self._stream()
+        """NCCL's sender changes CUDA streams between tensors, and a layer's tensors are all made on one."""
+        torch.cuda.synchronize()
+        for name, tensor in self._stream():
+            torch.cuda.current_stream().synchronize()
+            tensor.record_stream(torch.cuda.current_stream())
+            yield name, tensor
 
 
 class Client:
@@ -36,6 +46,7 @@ class Client:
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         """In NCCL's group, each engine's workers follow those of the one before."""
+        tell(self._hosts, "on_workers", "shutdown_weight_transfer_engine")  # those that outlived another had a group
         results = []
         for number, host in enumerate(self._hosts):
             own = {"rank_offset": init_info["rank_offset"] + number * self._gpus} if "rank_offset" in init_info else {}
@@ -48,26 +59,29 @@ class Client:
         tell(self._hosts, "on_workers", "start_weight_update")
 
     def update_weights(self, update_info: Any) -> None:
-        tell(self._hosts, "on_workers", "update_weights", update_info)
+        try:
+            tell(self._hosts, "on_workers", "update_weights", update_info)
+        except UserError as error:
+            if threading.current_thread() is not threading.main_thread():  # which would wait in NCCL for ever
+                die(str(error))
+            raise
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
         tell(self._hosts, "on_workers", "finish_weight_update")
         tell(self._hosts, "end_weights")
 
 
-def init_info(backend: str, source: Source, engines: int, gpus: int) -> Any:
+def init_info(backend: str, source: Source, engines: int, plan: EnginePlan) -> Any:
     """To vLLM rank 0 is the one that sends. Here every rank with engines does, each to its own."""
     largest = max(each.dtype.itemsize * math.prod(each.shape) for each in source.metadata())
     common = {"rank": 0 if engines else 1, "packed": True, "packed_buffer_size_bytes": max(BUCKET_BYTES, largest)}
     if backend == "ipc":
         return IPCTrainerInitInfo(**common)
-    return NCCLTrainerInitInfo(get_ip(), get_open_port(), 1 + engines * gpus, **common)
+    return NCCLTrainerInitInfo(plan.address, get_open_port(), 1 + engines * plan.gpus, **common)
 
 
-def sender(backend: str, stream: Stream, hosts: Sequence[Host], gpus: int) -> Callable[[], None]:
-    source = Source(stream)
-    info = init_info(backend, source, len(hosts), gpus)
-    send: Callable[[], None] = WeightTransferTrainerFactory.trainer_init(
-        info, client=Client(hosts, gpus), source=source
-    ).send_weights
-    return send
+def sender(backend: str, stream: Stream, hosts: Sequence[Host], plan: EnginePlan) -> Sender:
+    source, client = Source(stream), Client(hosts, plan.gpus)
+    info = init_info(backend, source, len(hosts), plan)
+    engine: Sender = WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
+    return engine

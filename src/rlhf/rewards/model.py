@@ -60,6 +60,8 @@ class ModelReward:
             raise UserError(f"{self._key}.max_tokens leaves no room beside the model's special tokens. Raise it.")
         if (settings.max_tokens or 0) > self._files.context_length:
             raise UserError(f"{self._key}.max_tokens: the model reads at most {self._files.context_length}. Lower it.")
+        if not settings.offload:  # now, so that engines which share the GPU are sized round it
+            torch.nn.Module.to(self._classifier.network, self._device)
 
     def _chosen_label(self) -> int:
         labels = {label: int(index) for index, label in (self._files.config.id2label or {}).items()}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.pool import Order
 from rlhf.rollout.sampler import PooledSampler
 from rlhf.rollout.source import RolloutSource, report_unscored
@@ -29,6 +30,7 @@ class AheadSource(RolloutSource):
     """
 
     sampler: PooledSampler
+    reward: WeightedRewards
     max_staleness: int
     _queue: deque[_Batch] = field(default_factory=deque)
     _used: int = 0

@@ -14,7 +14,7 @@ from rlhf.generators.base import EnginePlan, GeneratorSettings
 from rlhf.generators.transfer import tell_the_living
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Host, Hosts, Progress, Ranks, Weights
+from rlhf.protocols import Host, Hosts, Progress, Ranks, Sender, Weights
 from rlhf.rollout.worker import Work, Worker
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ class Pool:
     ranks: Ranks
     progress: Progress
     _policy: Weights | None = None
+    _sender: Sender | None = None
     _is_current: bool = False
     _places: Sequence[tuple[int, Callable[[], Host]]] = ()
     _mine: dict[int, Host] = field(default_factory=dict)
@@ -111,8 +112,10 @@ class Pool:
             has_new = any(self.ranks.gather(self._start_missing))
             if self._policy is not None:
                 if has_new:
-                    self._send = self.settings.sender(self._plan, self._policy, list(self._mine.values()), self.ranks)
-                self._send()
+                    self._hang_up()
+                    self._sender = self.settings.sender(self._plan, self._policy, [*self._mine.values()], self.ranks)
+                assert self._sender is not None
+                self._sender.send_weights()
         self._is_current = True
 
     def _planned(self) -> EnginePlan:
@@ -129,12 +132,13 @@ class Pool:
         self._places = self.hosts.place(count, gpus, self.is_shared)
         where = f"{gpus} GPUs each, {'shared' if self.is_shared else 'their own'}" if gpus else "CPUs"
         log.info("Starting %d %s engines, on %s.", count, self.settings.name, where)
+        address = "" if self.is_shared else self.ranks.each(self.hosts.address)
         if self._policy is None:
-            return EnginePlan(gpus, self.dtype, False, share, None)
+            return EnginePlan(gpus, self.dtype, False, share, None, address)
         model, _ = self._policy.parts()
         assert isinstance(model, LanguageModel)
         is_tied = model.network.get_output_embeddings().weight is model.network.get_input_embeddings().weight
-        return EnginePlan(gpus, self.dtype, self.is_shared, share, is_tied)
+        return EnginePlan(gpus, self.dtype, self.is_shared, share, is_tied, address)
 
     def _bury(self) -> list[str]:
         """Returns once this rank's engines are all idle, with the causes of any deaths."""
@@ -161,6 +165,11 @@ class Pool:
             result()
         return bool(fresh)
 
+    def _hang_up(self) -> None:
+        if self._sender is not None:
+            self._sender.shutdown()
+
     def close(self) -> None:
+        self._hang_up()
         while self._mine:
             self._mine.popitem()[1].close()

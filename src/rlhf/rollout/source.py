@@ -10,7 +10,6 @@ import torch
 from rlhf.data.order import RowOrder
 from rlhf.data.prompts import PromptSets
 from rlhf.protocols import Learner, Progress, Reward
-from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.advantages import is_constant
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.rollout.sampler import Sampler, measures, turns_of
@@ -39,7 +38,7 @@ class RolloutSource:
     prompts: PromptSets
     order: RowOrder
     sampler: Sampler
-    reward: WeightedRewards
+    reward: Reward
     group_size: int
     resample_rounds: int
     merits: Sequence[str]

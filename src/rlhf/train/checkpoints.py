@@ -15,10 +15,11 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from rlhf.errors import UserError, did_you_mean, first_line
-from rlhf.protocols import Ranks, Stateful
+from rlhf.protocols import Ranks
 from rlhf.settings import Settings
 from rlhf.strategies.state import load_tensors, save_tensors
 from rlhf.train import durable
+from rlhf.train.learnt import Learnt
 from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -128,10 +129,24 @@ class Checkpoints:
         expect_same_run(identity, self._identity, path, self._settings.allow_changes)
         return position
 
-    def load(self, learnt: Stateful, position: Position) -> None:
-        state = learnt.state()
-        self._ranks.each(lambda: load_tensors(state, self.path(position.step) / STATE))
+    def load(self, learnt: Learnt, position: Position) -> None:
+        state, path = learnt.state(), self.path(position.step)
+
+        def holder(part: str) -> Path:
+            """A model that was placed apart has a folder of its own, with the same keys."""
+            return path / f"{STATE}-{part}" if (path / f"{STATE}-{part}").is_dir() else path / STATE
+
+        def load() -> None:
+            holders = {part: holder(part) for part in {key.partition("/")[0] for key in state}}
+            for folder in set(holders.values()):
+                load_tensors(
+                    {k: tensor for k, tensor in state.items() if holders[k.partition("/")[0]] == folder}, folder
+                )
+
+        self._ranks.each(load)
         learnt.restore(state)
+        for name, model in learnt.apart.items():
+            model.load(holder(name))
         log.info("Resuming after step %d.", position.step)
 
     def is_due(self, step: int, evaluations: Evaluations) -> bool:
@@ -160,13 +175,13 @@ class Checkpoints:
         scores = {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
         return max(scores, key=scores.__getitem__, default=None)
 
-    def save(self, learnt: Stateful, position: Position, evaluations: Evaluations) -> None:
+    def save(self, learnt: Learnt, position: Position, evaluations: Evaluations) -> None:
         """A step that is saved already stays as it is. Older checkpoints go only once the new one is whole."""
         if position.step not in self._ranks.first(self._steps):
             self._write(learnt, position)
         self._ranks.first(lambda: self._rotate(evaluations))
 
-    def _write(self, learnt: Stateful, position: Position) -> None:
+    def _write(self, learnt: Learnt, position: Position) -> None:
         path, state = self.path(position.step), learnt.state()
 
         @_explained(path)
@@ -185,6 +200,8 @@ class Checkpoints:
         draft = self._ranks.first(begin)
         try:
             self._ranks.each(_explained(path)(lambda: save_tensors(state, draft / STATE, self._ranks.size == 1)))
+            for name, model in learnt.apart.items():
+                model.save(draft / f"{STATE}-{name}")
             self._ranks.first(finish)
         except BaseException:
             shutil.rmtree(draft, ignore_errors=True)

@@ -28,6 +28,7 @@ from rlhf.settings import Settings, leaves
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.strategies.single import SingleSettings
+from rlhf.train.apart import Common, Elsewhere
 from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position, differences
 from rlhf.train.console import LoggerSettings
 from rlhf.train.determinism import reproducible
@@ -82,6 +83,11 @@ class Job(Settings):
         if self._runs_ahead and self.generator.placement == "shared":
             raise UserError(
                 "algorithm.max_staleness needs engines that run beside the trainer. Set generator.placement=own."
+            )
+        roles = self.algorithm.roles if isinstance(self.algorithm, AlgorithmSettings) else []
+        if idle := [role for role in self.cluster.roles_apart if role not in roles]:
+            raise UserError(
+                f"cluster.apart.{idle[0]}: this run has no {idle[0]} that could be placed apart. Set it to 0."
             )
         normalized = [name for name, entry in self.reward.items() if entry.normalize]
         if normalized and isinstance(self.algorithm, InferenceSettings):
@@ -143,7 +149,7 @@ def _train(
     """Returns the last checkpoint and its step."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
     strategy = job.strategy.chosen(ranks.size)
-    supplies = _supplies(job, strategy, ranks, progress)
+    supplies = _supplies(job, strategy, ranks, progress, resources)
     source = ranks.each(lambda: resources.enter_context(closing(algorithm.source(supplies))))
     steps = job.train.steps or job.train.epochs * source.steps_per_epoch
     identity = job.identity() | {"content of data.train and chat template": source.fingerprint}
@@ -198,7 +204,7 @@ def _infer(
     job: Job, algorithm: InferenceSettings, config: str, ranks: OneRank, folder: RunFolder, resources: ExitStack
 ) -> None:
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
-    supplies = _supplies(job, SingleSettings(precision=job.strategy.precision), ranks, progress)
+    supplies = _supplies(job, SingleSettings(precision=job.strategy.precision), ranks, progress, resources)
     work = ranks.each(lambda: algorithm.inference(supplies, resources))
     identity = job.identity() | {"content of data.train and chat template": work.fingerprint}
     _expect_agreement(ranks, identity | job.train.model_dump(include={"batch_size", "steps"}))
@@ -212,7 +218,11 @@ def _infer(
     log.info("Done. %s holds the results of %d of %d rows.", folder.outputs, loop.mark.rows, len(work))
 
 
-def _supplies(job: Job, strategy: StrategySettings, ranks: Ranks, progress: ProgressDisplay) -> Supplies:
+def _supplies(
+    job: Job, strategy: StrategySettings, ranks: Ranks, progress: ProgressDisplay, resources: ExitStack
+) -> Supplies:
+    hosts = job.cluster.hosts(ranks)
+    common = Common(job.strategy, job.optimizer, job.train, job.seed, job.deterministic)
     return Supplies(
         model=job.model,
         data=job.data,
@@ -221,7 +231,8 @@ def _supplies(job: Job, strategy: StrategySettings, ranks: Ranks, progress: Prog
         environment=job.environment,
         evaluation=job.eval,
         ranks=ranks,
-        hosts=job.cluster.hosts(ranks),
+        hosts=hosts,
+        elsewhere=Elsewhere(common, hosts, progress, resources),
         engines_are_apart=job.engines_are_apart,
         strategy=strategy.build(ranks, job.optimizer),
         compute_dtype=strategy.compute_dtype(ranks.device),

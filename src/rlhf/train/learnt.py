@@ -13,6 +13,7 @@ class Learnt:
 
     def __init__(self, policy: Learner, method: Method) -> None:
         self._policy = policy
+        self.apart = method.apart
         others = {name: trainee.learner for name, trainee in method.others.items()}
         self._parts: dict[str, Stateful] = {**others, **method.followers}
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from rlhf.cluster.ranks import OneRank
 from rlhf.errors import UserError
-from rlhf.protocols import Annotator, Follower, Learner, Logger, Source, Stateful
+from rlhf.protocols import Annotator, Follower, Learner, Logger, Source
 from rlhf.train.checkpoints import Checkpoints, Evaluations, Position
+from rlhf.train.learnt import Learnt
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
 from rlhf.train.settings import TrainSettings
@@ -29,7 +30,7 @@ class Loop:
     update: Updater
     followers: Sequence[Follower]
     policy: Learner
-    learnt: Stateful
+    learnt: Learnt
     folder: RunFolder
     checkpoints: Checkpoints
     loggers: Sequence[Logger]

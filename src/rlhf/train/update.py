@@ -42,6 +42,28 @@ class Updater:
 
     def __call__(self, groups: Sequence[Group], clock: Clock) -> tuple[Metrics, bool]:
         """Means over the step's updates, and whether each model that was trained took at least one of its own."""
+        epochs = self.method.update_epochs
+        early = {} if self.method.is_far_enough else self._start_apart(groups, clock, epochs)
+        metrics, is_applied = self._update_here(groups, clock)
+        pending = early or self._start_apart(groups, clock, epochs - int(metrics.get("skipped_epochs") or 0))
+        for name, result in pending.items():
+            with self.progress.phase("update", 0):
+                theirs, is_theirs_applied = result()
+            theirs.pop("skipped_epochs", None)
+            metrics["skipped_updates"] = (metrics["skipped_updates"] or 0) + (theirs.pop("skipped_updates") or 0)
+            metrics |= {f"{name}/{key}": value for key, value in theirs.items()}
+            is_applied &= is_theirs_applied
+        return metrics, is_applied
+
+    def _start_apart(
+        self, groups: Sequence[Group], clock: Clock, epochs: int
+    ) -> dict[str, Callable[[], tuple[Metrics, bool]]]:
+        """They learn at the same time as the policy, unless it may end the step early."""
+        if self.method.apart:
+            self.before_weights_change()
+        return {name: model.update(groups, clock, epochs) for name, model in self.method.apart.items()}
+
+    def _update_here(self, groups: Sequence[Group], clock: Clock) -> tuple[Metrics, bool]:
         method, trainees = self.method, self._trainees(clock)
         epochs = [
             {prefix: list(self._plan(trainee, groups, clock, epoch)) for prefix, trainee in trainees.items()}
@@ -55,7 +77,11 @@ class Updater:
                 latest = {p: [self._apply(trainees[p], update, advance) for update in epoch[p]] for p in epoch}
                 for prefix, own in latest.items():
                     results[prefix] += own
-                if number < len(epochs) and method.is_far_enough(_means(latest.get(_POLICY, []))):
+                if (
+                    number < len(epochs)
+                    and method.is_far_enough
+                    and method.is_far_enough(_means(latest.get(_POLICY, [])))
+                ):
                     metrics["skipped_epochs"] = len(epochs) - number
                     break
         skipped = {p: sum(not math.isfinite(result["grad_norm"]) for result in own) for p, own in results.items()}

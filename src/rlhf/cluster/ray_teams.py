@@ -1,0 +1,73 @@
+"""A model apart from the trainer: Ray actors with a GPU each, which are ranks to each other. Rank 0 drives them."""
+
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray.exceptions import RayActorError
+
+from rlhf.cluster.hosts import unwrapped
+from rlhf.cluster.ranks import ManyRanks, OneRank
+from rlhf.cluster.ray_hosts import Lodger, join
+from rlhf.cluster.ray_nodes import free_port, in_bundle, reserve
+from rlhf.cluster.seat import Seat
+from rlhf.errors import Lost
+from rlhf.messages import die
+from rlhf.protocols import Ranks
+
+
+class _Member(Lodger):
+    def address(self) -> tuple[str, int]:
+        return free_port()
+
+
+def _seated(make: Callable[[Ranks], object], seat: Seat, address: tuple[str, int]) -> object:
+    place = {"RANK": seat.rank, "LOCAL_RANK": 0, "WORLD_SIZE": seat.size, "MASTER_ADDR": address[0]}
+    os.environ.update({name: str(value) for name, value in (place | {"MASTER_PORT": address[1]}).items()})
+    return make(ManyRanks(seat, math.inf, None) if seat.size > 1 else OneRank(seat, dist.HashStore(), math.inf))
+
+
+class RayTeam:
+    def __init__(
+        self, role: str, size: int, make: Callable[[Ranks], object], ranks: Ranks, wait_minutes: float
+    ) -> None:
+        self._role = role
+        self._ranks = ranks
+        self._actors: list[Any] = []
+        ranks.first(partial(self._start, size, make, wait_minutes))
+
+    def _start(self, size: int, make: Callable[[Ranks], object], wait_minutes: float) -> None:
+        join()
+        bundle: dict[str, float] = {"CPU": 1} | ({"GPU": 1} if self._ranks.device.type == "cuda" else {})
+        group = reserve(f"cluster.apart.{self._role} asks for", size, bundle, "PACK", wait_minutes)
+        self._actors = [in_bundle(_Member, group, index, bundle) for index in range(size)]
+        ray.get([actor.enter.remote(Path.cwd()) for actor in self._actors])
+        address = ray.get(self._actors[0].address.remote())
+        seats = [partial(_seated, make, Seat(index, size), address) for index in range(size)]
+        self._await([actor.call.remote("__init__", each) for actor, each in zip(self._actors, seats, strict=True)])
+
+    def submit(self, method: str, *args: Any) -> Callable[[], Any]:
+        shared = [ray.put(each) for each in args] if self._actors else []
+        pending = [actor.call.remote(method, *shared) for actor in self._actors]
+        return lambda: self._ranks.first(partial(self._await, pending))
+
+    def _await(self, pending: list[Any]) -> Any:
+        """In the order that they end, since the others may wait for ever for one that has died."""
+        waiting = pending
+        try:
+            while waiting:
+                done, waiting = ray.wait(waiting, timeout=0.2)
+                for outcome in ray.get(done):
+                    unwrapped(outcome)
+        except (Lost, RayActorError) as error:
+            die(f"The {self._role} was lost: {error}")
+        return unwrapped(ray.get(pending[0]))
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)

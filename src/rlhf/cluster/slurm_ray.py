@@ -1,0 +1,62 @@
+"""A Ray cluster inside a Slurm allocation, for a job with parts that aren't alike on every node. A task is a node."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rlhf.cluster.base import Launch
+from rlhf.cluster.ray import OWN_CPUS, RaySettings, keep_ray_quiet
+from rlhf.errors import UserError
+
+_SECONDS_TO_GATHER = 600
+
+
+def run_on_ray(settings: RaySettings, launch: Launch, job: Any, port: int) -> None:
+    keep_ray_quiet(is_one_machine=job.num_nodes == 1)
+    head = "127.0.0.1" if job.num_nodes == 1 else job.hostnames[0]
+    if job.node:
+        _wait_until(lambda: _is_listening(head, port), "Ray's head")
+        with _ray_node(f"--address={head}:{port}") as node:
+            while node.poll() is None and _is_listening(head, port):
+                time.sleep(5)
+        return
+    with _ray_node("--head", f"--port={port}", "--include-dashboard=false"):
+        import ray
+
+        from rlhf.cluster.ray_nodes import connected, run_on_nodes
+
+        _wait_until(lambda: _is_listening(head, port), "Ray's head")
+        with connected(f"{head}:{port}"):
+            _wait_until(lambda: len(ray.nodes()) >= job.num_nodes, "the other nodes")
+            run_on_nodes(settings, launch)
+
+
+@contextmanager
+def _ray_node(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Never ended by `ray stop`, which would take every Ray on the machine."""
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--num-cpus={OWN_CPUS}", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as node:
+        try:
+            yield node
+        finally:
+            node.terminate()
+
+
+def _is_listening(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=60).close()
+    except OSError:
+        return False
+    return True
+
+
+def _wait_until(condition: Callable[[], bool], what: str) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_GATHER
+    while not condition():
+        if time.monotonic() > deadline:
+            raise UserError(f"Waited {_SECONDS_TO_GATHER} s for {what} to start. See each task's log.")
+        time.sleep(1)

@@ -1,0 +1,117 @@
+"""A reference or a critic on processes of its own, which run the trainer's own code for it."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlhf.algorithms.base import Method, Training
+from rlhf.models.blueprint import LanguageBlueprint
+from rlhf.protocols import Annotator, Hosts, Learner, Progress, Ranks, Scorer, Team
+from rlhf.rollout.annotators import Outputs
+from rlhf.strategies.base import StrategySettings
+from rlhf.strategies.optimizer import OptimizerSettings
+from rlhf.strategies.state import load_tensors, save_tensors
+from rlhf.train.determinism import reproducible
+from rlhf.train.progress import ProgressDisplay
+from rlhf.train.settings import TrainSettings
+from rlhf.train.update import Updater
+from rlhf.types import Clock, Group, Metrics, branches_of
+
+
+@dataclass(frozen=True)
+class Common:
+    """The run's settings that hold for a model apart too."""
+
+    strategy: StrategySettings
+    optimizer: OptimizerSettings
+    train: TrainSettings
+    seed: int
+    deterministic: bool
+
+
+class _Member:
+    _model: Scorer
+
+    def __init__(
+        self, role: str, blueprint: LanguageBlueprint, training: Training | None, common: Common, ranks: Ranks
+    ) -> None:
+        self._role, self._training, self._common, self._ranks = role, training, common, ranks
+        self._resources = ExitStack()
+        self._resources.enter_context(reproducible(common.deterministic))
+        self._passes = common.train.passes(ranks, context_parallel=1)
+        self._progress = ProgressDisplay(lambda _: None, is_shown=False)
+        strategy = common.strategy.undivided().chosen(ranks.size).build(ranks, common.optimizer)
+        blueprint = replace(blueprint, context_parallel=1)
+        if training is None:
+            self._model = strategy.freeze(blueprint)
+        else:
+            self._learner: Learner = strategy.train(blueprint)
+            self._model = self._learner
+
+    def outputs(self, groups: list[Group], temperature: float, stored: Mapping[str, str]) -> list[dict[str, Any]]:
+        Outputs(self._model, stored, temperature, list, self._passes, self._progress)(groups)
+        branches = [] if self._ranks.index else branches_of(groups)
+        return [{key: branch.per_token[key].tolist() for key in stored} for branch in branches]
+
+    def update(self, groups: list[Group], clock: Clock, epochs: int) -> tuple[Metrics, bool]:
+        training = self._training
+        assert training is not None
+        ended = itertools.count(1)
+        method = Method([], training.objective, training.epochs, training.mini_batches, lambda _: next(ended) == epochs)
+        optimizer, seed = self._common.optimizer.model_copy(update={"lr": training.lr}), self._common.seed
+        return Updater(self._learner, method, optimizer, self._passes, seed, self._progress, lambda: None)(
+            groups, clock
+        )
+
+    def save(self, folder: Path) -> None:
+        save_tensors(self._named(self._learner.state()), folder, self._ranks.size == 1)
+
+    def load(self, folder: Path) -> None:
+        load_tensors(self._named(state := self._learner.state()), folder)
+        self._learner.restore(state)
+
+    def _named(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {f"{self._role}/{key}": tensor for key, tensor in state.items()}
+
+
+@dataclass(frozen=True)
+class ModelApart:
+    team: Team
+    progress: Progress
+
+    def annotator(self, temperature: float, **stored: str) -> Annotator:
+        def annotate(groups: Sequence[Group]) -> Metrics:
+            with self.progress.phase(next(iter(stored)), 0):
+                found = self.team.submit("outputs", list(groups), temperature, stored)()
+            for branch, outputs in zip(branches_of(groups), found, strict=True):
+                branch.per_token |= {key: torch.tensor(values) for key, values in outputs.items()}
+            return {}
+
+        return annotate
+
+    def update(self, groups: Sequence[Group], clock: Clock, epochs: int) -> Callable[[], tuple[Metrics, bool]]:
+        return self.team.submit("update", list(groups), clock, epochs)
+
+    def save(self, folder: Path) -> None:
+        self.team.submit("save", folder.absolute())()
+
+    def load(self, folder: Path) -> None:
+        self.team.submit("load", folder.absolute())()
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    common: Common
+    hosts: Hosts
+    progress: Progress
+    resources: ExitStack
+
+    def __call__(self, role: str, blueprint: LanguageBlueprint, training: Training | None) -> ModelApart:
+        team = self.hosts.team(role, partial(_Member, role, blueprint, training, self.common))
+        return ModelApart(self.resources.enter_context(closing(team)), self.progress)
