@@ -43,7 +43,7 @@ def deepspeed(session: nox.Session) -> None:
 @nox.session
 def kernels(session: nox.Session) -> None:
     """The Triton and Liger kernels without a GPU: run by Triton's interpreter, and compiled for sm_80 and sm_90."""
-    install(session, "test", extras="liger")
+    install(session, "test", extras="liger,lora")
     session.run("pytest", "-m", "kernels", *session.posargs)
 
 
