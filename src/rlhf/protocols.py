@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rlhf.types import (
     Branch,
+    Bucket,
     Clock,
     Completion,
     Group,
@@ -162,8 +163,7 @@ class Engine(Completer, Protocol):
 
     def begin_weights(self) -> None: ...
 
-    def take_weights(self, bucket: bytes) -> None:
-        """In the format of safetensors."""
+    def take_weights(self, bucket: Bucket) -> None: ...
 
     def end_weights(self) -> None:
         """Forgets whatever it has cached from the old ones."""

@@ -13,6 +13,8 @@ from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
 Chat = list[dict[str, Any]]
 Metrics = dict[str, float | None]
 StopReason = Literal["eos", "stop", "length"]
+# Weights as names, types, shapes and NumPy arrays of bytes, which pickle and Ray move with the fewest copies.
+Bucket = list[tuple[str, torch.dtype, torch.Size, Any]]
 T = TypeVar("T")
 
 

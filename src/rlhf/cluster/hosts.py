@@ -3,13 +3,17 @@
 import logging
 import multiprocessing
 import os
+import pickle
+import shutil
 import signal
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,11 +59,14 @@ def unwrapped(outcome: Outcome) -> Any:
 _TENANT = Tenant()
 
 
-def _call(method: str, *args: Any) -> Outcome:
+def _call(method: str, letter: Path) -> Outcome:
+    with letter.open("rb") as file:
+        args = pickle.load(file)
+    letter.unlink()
     return _TENANT.call(method, *args)
 
 
-def _prepare(variables: Mapping[str, str], threads: int) -> None:
+def _prepare(variables: Mapping[str, str], threads: int, folder: str) -> None:
     """In a group of its own, which ends with the rank. Signals are for the rank, which must save before this goes."""
     os.setpgid(0, 0)
     for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
@@ -72,22 +79,28 @@ def _prepare(variables: Mapping[str, str], threads: int) -> None:
     def follow_the_rank() -> None:
         if (rank := multiprocessing.parent_process()) is not None:
             rank.join()
+            shutil.rmtree(folder, ignore_errors=True)
             os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=follow_the_rank, daemon=True).start()
 
 
 class ProcessHost:
+    """Arguments go through a private folder, since weights would take many times as long through a pipe."""
+
     def __init__(self, variables: Mapping[str, str]) -> None:
         context = multiprocessing.get_context(START_METHOD)
-        self._executor = ProcessPoolExecutor(1, context, _prepare, (variables, torch.get_num_threads()))
+        self._folder = tempfile.mkdtemp(prefix="rlhf-")
+        self._executor = ProcessPoolExecutor(1, context, _prepare, (variables, torch.get_num_threads(), self._folder))
         self._executor.submit(int)
         (self._process,) = self._executor._processes.values()
 
     def submit(self, method: str, *args: Any) -> Callable[[], Any]:
         future = None
+        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as letter:
+            pickle.dump(args, letter, pickle.HIGHEST_PROTOCOL)
         with suppress(BrokenExecutor):
-            future = self._executor.submit(_call, method, *args)
+            future = self._executor.submit(_call, method, Path(letter.name))
 
         def result() -> Any:
             if future is None or isinstance(future.exception(), BrokenExecutor):
@@ -102,6 +115,7 @@ class ProcessHost:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         self._executor.shutdown()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def visibility(places: Sequence[int], environment: Mapping[str, str], is_rocm: bool) -> dict[str, str]:

@@ -32,9 +32,9 @@ def explained(error: BaseException) -> BaseException:
     if not isinstance(error, torch.OutOfMemoryError):
         return error
     return UserError(
-        f"{first_line(error)}\nLower train.micro_batch_tokens for the update, or generator.max_cache_tokens for "
-        "generation. Neither changes the result. The model itself takes 16 bytes a parameter, which strategy=fsdp "
-        "divides among the processes."
+        f"{first_line(error)}\nLower train.micro_batch_tokens for the update, or generator.max_cache_tokens (with "
+        "vLLM, generator.options.gpu_memory_utilization) for generation. Neither changes the result. The model "
+        "itself takes 16 bytes a parameter, which strategy=fsdp divides among the processes."
     )
 
 

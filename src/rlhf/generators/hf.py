@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import safetensors.torch
 import torch
 from pydantic import PositiveInt
 from transformers import PreTrainedTokenizerBase
@@ -14,14 +13,14 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.generators.base import EnginePlan, GeneratorSettings, stop_reason
 from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
 from rlhf.generators.prepacked import prepacked_weights
-from rlhf.generators.transfer import HostSender
+from rlhf.generators.transfer import HostSender, unpacked
 from rlhf.generators.wave import Wave, decode
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.streaming import whole_weights
 from rlhf.protocols import Advance, Engine, Generator, Host, Ranks, Sender, Weights
-from rlhf.types import Completion, Request, StopReason
+from rlhf.types import Bucket, Completion, Request, StopReason
 
 
 class HFGeneratorSettings(GeneratorSettings):
@@ -128,8 +127,8 @@ class HFEngine(HFGenerator):
     def begin_weights(self) -> None:
         self._tensors = self._model.network.state_dict()
 
-    def take_weights(self, bucket: bytes) -> None:
-        for name, tensor in safetensors.torch.load(bucket).items():
+    def take_weights(self, bucket: Bucket) -> None:
+        for name, tensor in unpacked(bucket):
             self._tensors[name].copy_(tensor)
 
     def end_weights(self) -> None:

@@ -1,16 +1,18 @@
 """Sends weights to engines through host memory, a bucket at a time. It works between any devices."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import safetensors.torch
+import torch
 from torch import Tensor
 
 from rlhf.errors import Lost
 from rlhf.protocols import Host, Ranks
+from rlhf.types import Bucket
 
 Stream = Callable[[], Iterator[tuple[str, Tensor]]]
 
@@ -44,11 +46,19 @@ class HostSender:
 
     def _send(self, bucket: dict[str, Tensor]) -> None:
         if self.hosts:
-            copies = {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
-            tell_the_living(self.hosts, "take_weights", safetensors.torch.save(copies))
+            tell_the_living(self.hosts, "take_weights", [_packed(name, tensor) for name, tensor in bucket.items()])
 
     def shutdown(self) -> None:
         """Nothing stays open."""
+
+
+def _packed(name: str, tensor: Tensor) -> tuple[str, torch.dtype, torch.Size, Any]:
+    return name, tensor.dtype, tensor.shape, tensor.cpu().flatten().view(torch.uint8).numpy()
+
+
+def unpacked(bucket: Bucket) -> list[tuple[str, Tensor]]:
+    with warnings.catch_warnings(action="ignore"):  # that Ray's arrays are read-only
+        return [(name, torch.from_numpy(raw).view(dtype).view(shape)) for name, dtype, shape, raw in bucket]
 
 
 def _buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

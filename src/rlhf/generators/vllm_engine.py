@@ -11,7 +11,7 @@ from rlhf.generators.base import EnginePlan, stop_reason
 from rlhf.generators.vllm import VLLMSettings
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Advance
-from rlhf.types import Completion, Request
+from rlhf.types import Bucket, Completion, Request
 
 
 def engine_arguments(settings: VLLMSettings, plan: EnginePlan, pretrained: Pretrained) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class VLLMEngine:
         if self._llm.llm_engine.is_sleeping():
             self._llm.wake_up(["weights"])
 
-    def take_weights(self, bucket: bytes) -> None:
+    def take_weights(self, bucket: Bucket) -> None:
         self.on_workers("take_bucket", bucket)
 
     def end_weights(self) -> None:

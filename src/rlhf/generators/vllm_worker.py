@@ -2,11 +2,13 @@
 
 from typing import Any
 
-import safetensors.torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from rlhf.generators.transfer import unpacked
+from rlhf.types import Bucket
 
 
 class Extension:
@@ -20,12 +22,12 @@ class Extension:
                     lambda _, __, logits: None if logits is None else logits.float() / temperature
                 )
 
-    def take_bucket(self: Any, bucket: bytes) -> None:
+    def take_bucket(self: Any, bucket: Bucket) -> None:
         with set_current_vllm_config(self.vllm_config):
             if not self.is_taking_buckets:
                 self.is_taking_buckets = True
                 initialize_layerwise_reload(self.get_model())
-            self.get_model().load_weights(safetensors.torch.load(bucket).items())
+            self.get_model().load_weights(unpacked(bucket))
 
     def finish_buckets(self: Any) -> None:
         if not self.is_taking_buckets:

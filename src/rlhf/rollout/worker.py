@@ -25,7 +25,7 @@ class Worker:
     max_new_tokens: int
     reward: WeightedRewards | None = None
 
-    def complete(self, work: Work, sampling: Mapping[str, Any], advance: Advance = int) -> Drawn:
+    def complete(self, work: Work, sampling: Mapping[str, Any], advance: Advance = lambda _: None) -> Drawn:
         if self.episodes is not None:
             limit = sampling.get("max_new_tokens", self.max_new_tokens)
             return self.episodes.play(work, self.generator, sampling, limit, advance)
