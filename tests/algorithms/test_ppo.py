@@ -103,3 +103,9 @@ def test_a_response_without_a_reward_teaches_neither_model(runner):
     runner.set_reward("def score(completions): return [None] * len(completions)")
     for line in runner.train(*PPO).steps():
         assert (line["grad_norm"], line["critic/grad_norm"], line["critic/explained_variance"]) == (0, 0, None)
+
+
+def test_a_critic_that_stalls_alone_leaves_no_checkpoint_with_the_policy_a_step_ahead(runner, monkeypatch):
+    monkeypatch.setattr("rlhf.objectives.values.value_loss", lambda values, *_: (values * torch.nan, values > 0))
+    assert "was not finite" in runner.error("algorithm=ppo", "train.steps=5", "checkpoint.every=5")
+    assert (len(runner.folder().steps()), runner.folder().checkpoints()) == (2, [])

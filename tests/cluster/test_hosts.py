@@ -49,7 +49,7 @@ def test_a_time_limit_is_never_misread(tmp_path):
         job(f"recipe={recipe}")
     recipe.write_text(recipe.read_text().replace("12:00:00", "'1-12:00:00'"))
     assert [job(f"recipe={recipe}", *more).cluster.time for more in ([], ["cluster.time=12:00:00"])] == [2160, 720]
-    with pytest.raises(UserError, match="need 10 GPUs, but the job would have 8"):
+    with pytest.raises(UserError, match="need 10 GPUs or more, but the job would have 8"):
         job(f"recipe={recipe}", "algorithm=ppo", "cluster.apart.critic=2")
 
 

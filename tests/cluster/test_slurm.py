@@ -86,6 +86,9 @@ def test_a_critic_apart_brings_ray_into_the_allocation(runner):
     assert "Resuming after step 2" in next(run.path.glob("slurm/*_0_log.out")).read_text()
     assert run.lines() == whole.lines()
     assert {line["skipped_epochs"] for line in run.steps()} == {1}
+    runner.set_reward("def score(completions): return 1 / 0")
+    assert runner.main(runner.arguments(*SLURM, "cluster.apart.reward=1", name="failing")) == 1
+    assert "didn't finish: reward.function" in runner.err
 
 
 def test_a_sweep_is_one_array_in_which_a_failed_rank_fails_its_job(runner):

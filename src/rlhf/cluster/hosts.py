@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from rlhf.cluster.seat import STORE
+from rlhf.cluster.watch import explained
 from rlhf.errors import Lost, Reported, UserError
 from rlhf.messages import show_log
 from rlhf.protocols import Host, Ranks, Team
@@ -39,7 +40,9 @@ class Tenant:
             return None, UserError(str(error))
         except Reported:  # by whichever of a team's members met it
             return None, UserError("A model that is placed apart failed, as shown above.")
-        except Exception:
+        except Exception as error:
+            if isinstance(advice := explained(error), UserError):
+                return None, Lost(str(advice))
             return None, (UserError if method == "__init__" else Lost)(
                 f"A process beside the trainer failed:\n{traceback.format_exc()}"
             )

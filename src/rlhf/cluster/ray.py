@@ -15,11 +15,13 @@ from rlhf.settings import Settings
 OWN_CPUS = 256  # a Ray of our own shares its nodes with nobody, and its CPUs are only a count
 
 
-def keep_ray_quiet(is_one_machine: bool) -> None:
+def prepare_for_ray(is_one_machine: bool) -> None:
     """Before Ray is imported. On one machine it then listens on loopback."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     for name in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
         os.environ.setdefault(name, "0")  # or a Ray of our own would start a process for each CPU
+    if shown := os.environ.get("ROCR_VISIBLE_DEVICES"):  # as Slurm sets it; Ray won't start without HIP's, within it
+        os.environ.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, range(len(shown.split(","))))))
     if is_one_machine:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
@@ -53,7 +55,7 @@ class RaySettings(ClusterSettings):
     def run(self, launches: Sequence[Launch]) -> list[Launch]:
         require("ray", "ray", "cluster=ray")
         address = self.address or os.environ.get("RAY_ADDRESS")
-        keep_ray_quiet(is_one_machine=not address)
+        prepare_for_ray(is_one_machine=not address)
         from rlhf.cluster.ray_nodes import connected, run_on_nodes
 
         with connected(address):

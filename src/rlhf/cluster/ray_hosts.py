@@ -72,8 +72,16 @@ class RayHosts(NodeHosts):
         return RayTeam(role, self._apart[role], make, self._ranks, self._wait_minutes)
 
     def gpus(self, is_shared: bool) -> tuple[int, int]:
-        """By default, engines that are apart get as many as the trainer."""
-        return super().gpus(is_shared=True)
+        """By default, engines that are apart get as many as the trainer, or what the run's other parts leave."""
+        trainers, on_a_node = super().gpus(is_shared=True)
+        if is_shared:
+            return trainers, on_a_node
+
+        def left() -> int:
+            join()
+            return int(ray.cluster_resources().get("GPU", 0)) - trainers - sum(self._apart.values())
+
+        return min(trainers, self._ranks.first(left)), on_a_node
 
     def place(self, count: int, gpus: int, is_shared: bool) -> list[tuple[int, Callable[[], Host]]]:
         if is_shared:

@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import socket
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -44,6 +45,7 @@ def connected(address: str | None) -> Iterator[None]:
     try:
         yield
     finally:
+        time.sleep(1)  # for the ranks' last lines to arrive
         ray.shutdown()
 
 
@@ -131,7 +133,7 @@ def run_on_nodes(settings: RaySettings, launch: Launch) -> None:
             if max(statuses):
                 raise Reported(max(statuses))
             return
-    raise UserError(f"A trainer died, and cluster.max_restarts={settings.max_restarts} is used up.")
+    raise UserError("A trainer died, and no restart is left. The same command goes on from the last checkpoint.")
 
 
 def _attempt(settings: RaySettings, launch: Launch) -> list[int]:

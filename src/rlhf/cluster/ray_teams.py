@@ -39,6 +39,7 @@ class RayTeam:
         self._role = role
         self._ranks = ranks
         self._actors: list[Any] = []
+        self._failure: Lost | None = None
         ranks.first(partial(self._start, size, make, wait_minutes))
 
     def _start(self, size: int, make: Callable[[Ranks], object], wait_minutes: float) -> None:
@@ -60,12 +61,18 @@ class RayTeam:
         """In the order that they end, since the others may wait for ever for one that has died."""
         waiting = pending
         try:
-            while waiting:
+            while waiting and self._failure is None:
                 done, waiting = ray.wait(waiting, timeout=0.2)
-                for outcome in ray.get(done):
-                    unwrapped(outcome)
-        except (Lost, RayActorError) as error:
+                for _, error in ray.get(done):
+                    if isinstance(error, Lost) and len(pending) > 1:
+                        self._failure = error  # the others may be stuck in a collective, and could save nothing
+                        ray.get(ray.wait(pending, num_returns=len(pending), timeout=2)[0])  # was a death its cause?
+                    elif error is not None:
+                        raise error
+        except RayActorError as error:
             die(f"The {self._role} was lost: {error}")
+        if self._failure is not None:
+            raise self._failure
         return unwrapped(ray.get(pending[0]))
 
     def close(self) -> None:

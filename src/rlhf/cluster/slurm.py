@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 Word = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
 _TIME = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 _ERROR = re.compile(r"^Error: (?!Stopped by SIGUSR2)(.*?)\n(?=srun|slurmstepd|submitit|\Z)", re.DOTALL | re.MULTILINE)
+_RAYS_PREFIX = re.compile(r"^(?:\x1b\[\d+m)?\(\w+ pid=[^)]*\)(?:\x1b\[0m)? ", re.MULTILINE)
 _OUT_OF_TIME = 128 + signal.SIGUSR2
 _SECONDS_BETWEEN_LOOKS = (1.0, 30.0)
 
@@ -79,12 +80,12 @@ class SlurmSettings(ClusterSettings):
             raise UserError(f"cluster.time leaves no time before cluster.save_seconds={self.save_seconds}. Raise it.")
         size = self.nodes * self._on_a_node(self.gpus_per_node, default, engines_are_apart and not self.spare_nodes)
         wanted, asked = (
-            size + sum(count for _, count in self.apart),
+            size + sum(count for _, count in self.apart) + engines_are_apart,
             (self.nodes + self.spare_nodes) * self.gpus_per_node,
         )
         if 0 < asked < wanted:
             raise UserError(
-                f"The trainer and cluster.apart need {wanted} GPUs, but the job would have {asked}. "
+                f"The trainer and what is apart need {wanted} GPUs or more, but the job would have {asked}. "
                 "Raise cluster.spare_nodes, or lower cluster.processes."
             )
         return size
@@ -192,7 +193,7 @@ def _has_succeeded(job: Any) -> bool:
         list(result.parent.iterdir())  # makes NFS forget that the file was missing
         if pickle_load(result)[0] == "success":
             return True
-    texts = (path.read_text(errors="replace") for path in _logs(job) if path.exists())
+    texts = (_RAYS_PREFIX.sub("", path.read_text(errors="replace")) for path in _logs(job) if path.exists())
     errors = (found[1] for text in texts for found in _ERROR.finditer(text))
     log.error("Slurm job %s didn't finish: %s", job.job_id, next(errors, "see its log."))
     return False

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlhf.cluster.base import Launch
-from rlhf.cluster.ray import OWN_CPUS, RaySettings, keep_ray_quiet
+from rlhf.cluster.ray import OWN_CPUS, RaySettings, prepare_for_ray
 from rlhf.errors import UserError
 
 _SECONDS_TO_GATHER = 600
 
 
 def run_on_ray(settings: RaySettings, launch: Launch, job: Any, port: int) -> None:
-    keep_ray_quiet(is_one_machine=job.num_nodes == 1)
+    prepare_for_ray(is_one_machine=job.num_nodes == 1)
     head = "127.0.0.1" if job.num_nodes == 1 else job.hostnames[0]
     if job.node:
         _wait_until(lambda: _is_listening(head, port), "Ray's head")
@@ -24,12 +24,14 @@ def run_on_ray(settings: RaySettings, launch: Launch, job: Any, port: int) -> No
             while node.poll() is None and _is_listening(head, port):
                 time.sleep(5)
         return
-    with _ray_node("--head", f"--port={port}", "--include-dashboard=false"):
+    with _ray_node("--head", f"--port={port}", "--include-dashboard=false") as node:
         import ray
 
         from rlhf.cluster.ray_nodes import connected, run_on_nodes
 
-        _wait_until(lambda: _is_listening(head, port), "Ray's head")
+        _wait_until(lambda: node.poll() is not None or _is_listening(head, port), "Ray's head")
+        if node.returncode is not None:
+            raise UserError("Ray's head didn't start. See the first task's log.")
         with connected(f"{head}:{port}"):
             _wait_until(lambda: len(ray.nodes()) >= job.num_nodes, "the other nodes")
             run_on_nodes(settings, launch)

@@ -65,7 +65,8 @@ class Loop:
         means, applied = self.update(groups, clock)  # holds interruptions once it changes the weights
         stalled_steps = 0 if applied else self.position.stalled_steps + 1
         if stalled_steps >= min(_MOST_STALLED_STEPS, self.steps):
-            self.ranks.release()
+            if not (self.update.method.others or self.update.method.apart):  # else one of them may have learnt
+                self.ranks.release()
             self.ranks.first(lambda: _give_up(step, stalled_steps))
         self._had_gradient |= any(value != 0 for name, value in means.items() if name.endswith("grad_norm"))
         for follower in self.followers:
