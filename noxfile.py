@@ -20,8 +20,9 @@ def install(session: nox.Session, *groups: str, extras: str = "", constraints: P
 
 
 def pins_with(session: nox.Session, transformers: str) -> Path:
+    """Not in the session's own temporary folder, which would become TMPDIR: Ray refuses one inside a virtualenv."""
     pins = Path("constraints.txt").read_text().splitlines()
-    constraints = Path(session.create_tmp(), "constraints.txt")
+    constraints = session.cache_dir / f"constraints-{session.name}.txt"
     constraints.write_text("\n".join(transformers if pin.startswith("transformers==") else pin for pin in pins))
     return constraints
 

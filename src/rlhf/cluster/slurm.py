@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -94,6 +95,9 @@ class SlurmSettings(ClusterSettings):
         require("submitit", "slurm", "cluster=slurm")
         if self.ray is not None:
             require("ray", "ray", "cluster.spare_nodes or cluster.apart")
+            # Slurm hands the environment to every node, so they share a token that is in no file of the run.
+            os.environ.setdefault("RAY_AUTH_MODE", "token")
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
         if shutil.which("sbatch") is None:
             raise UserError("cluster=slurm: there is no sbatch here. Run this on the cluster's login node.")
         jobs = [
