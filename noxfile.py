@@ -35,7 +35,7 @@ def run_isolated(session: nox.Session, marker: str) -> None:
 @nox.session
 def check(session: nox.Session) -> None:
     """ruff, mypy, import-linter and the tests on one process."""
-    install(session, "test", "lint", extras="qlora,serve")
+    install(session, "test", "lint", extras="modelscope,qlora,serve")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -100,7 +100,7 @@ def gpu(session: nox.Session) -> None:
 @nox.session
 def oldest(session: nox.Session) -> None:
     """The tests, on the oldest supported release of transformers."""
-    install(session, "test", extras="qlora,serve", constraints=pins_with(session, OLDEST_TRANSFORMERS))
+    install(session, "test", extras="modelscope,qlora,serve", constraints=pins_with(session, OLDEST_TRANSFORMERS))
     session.run("pytest", "-m", f"not (deepspeed or kernels or gpu or {CLUSTERS})", *session.posargs)
 
 

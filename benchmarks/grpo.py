@@ -109,7 +109,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     source = DataSource("--data", options.data or "openai/gsm8k", None if options.data else "main", None, "train")
     try:
-        problems = [row.values for row in source.read()]
+        problems = [row.values for row in source.rows() if not row.fault]
     except UserError as error:
         sys.exit(str(error))
     rate = matmul_rate()

@@ -34,7 +34,7 @@ def load_prompts(settings: DataSettings, form: PromptFormat, room: int | None) -
     limit = min(filter(None, (settings.max_prompt_tokens, room)), default=None)
 
     def load(source: DataSource, most: int | None) -> list[Prompt]:
-        return _within(limit, source, _prompts(source, source.read()[:most], settings, form))
+        return _within(limit, source, _prompts(source, _read(source)[:most], settings, form))
 
     train = load(_train_source(settings), None)
     named = {"": settings.eval} if isinstance(settings.eval, str) else settings.eval or {}
@@ -50,7 +50,14 @@ def load_prompts(settings: DataSettings, form: PromptFormat, room: int | None) -
 def read_prompts(settings: DataSettings, form: PromptFormat | None) -> list[Prompt]:
     """Every row of data.train, however long. Without a format they have no tokens."""
     source = _train_source(settings)
-    return _prompts(source, source.read(), settings, form)
+    return _prompts(source, _read(source), settings, form)
+
+
+def _read(source: DataSource) -> list[Row]:
+    rows = list(source.rows())
+    if bad := next((row for row in rows if row.fault), None):
+        raise UserError(f"{bad.origin}: {bad.fault}")
+    return rows
 
 
 def _train_source(settings: DataSettings) -> DataSource:

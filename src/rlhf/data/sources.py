@@ -1,26 +1,27 @@
-"""Reads rows from a JSONL file, the Hub or a generated task."""
+"""Turns a location into rows: a file, a glob, a folder, the Hub, ModelScope or a generated task."""
 
-import json
+import glob
+import hashlib
+import io
 import re
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any
 
 from rlhf.data.generated import TASKS
+from rlhf.data.readers.files import File
+from rlhf.data.readers.folders import folder_files, pick
+from rlhf.data.readers.formats import is_mds_index, read_file, suffix_of
+from rlhf.data.readers.hubs import hub_files, modelscope_folder
+from rlhf.data.readers.rows import Row
 from rlhf.errors import UserError, first_line, missing_file
 
-_GENERATED = "generated:"
+__all__ = ["DataSource", "Row"]
+
+_GENERATED, _MODELSCOPE = "generated:", "modelscope:"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
-_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt|gz|zst)", re.IGNORECASE)
-_UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-@dataclass(frozen=True)
-class Row:
-    origin: str
-    values: dict[str, Any]
+_OTHER_FILE = re.compile(r".*\.(gz|zst|zip|xlsx?|pkl)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,81 +31,100 @@ class DataSource:
     subset: str | None
     split: str | None
     default_split: str
+    revision: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: tuple[str, ...] | None = None
 
-    def read(self) -> list[Row]:
-        rows = list(self._rows())
-        if not rows:
+    def rows(self) -> Iterator[Row]:
+        """Streams them, from the start at each call."""
+        rows = self._generated() if self.location.startswith(_GENERATED) else self._stored()
+        if (first := next(rows, None)) is None:
             raise UserError(f"{self.key}: {self.location} has no rows.")
-        return rows
+        yield first
+        yield from rows
 
-    def _rows(self) -> Iterator[Row]:
+    def digest(self) -> str:
+        """Changes whenever the rows would. It parses none."""
+        digest = hashlib.sha256(repr(astuple(self)[1:]).encode())
         if self.location.startswith(_GENERATED):
-            return self._generated(self.location.removeprefix(_GENERATED))
-        path = Path(self.location).expanduser()
-        if path.is_dir():
-            return self._from_datasets(str(path))
-        if path.exists():
-            if self.subset or self.split:
-                raise UserError(f"{self.key}: {path} is one file, with no subsets or splits. Set those keys to null.")
-            return self._jsonl(path)
-        if _HUB_NAME.fullmatch(self.location) and not _FILE_NAME.fullmatch(self.location):
-            return self._from_datasets(self.location)
-        raise missing_file(self.key, path)
+            digest.update(repr(list(self._generated())).encode())
+            return digest.hexdigest()
+        for file in self._files():
+            with self._explained(file.name):
+                for part in [file, *_shards(file)]:
+                    with part.path.open("rb") as stream:
+                        contents = part.version or hashlib.file_digest(stream, "sha256").hexdigest()
+                    digest.update(repr((part.name, contents)).encode())
+        return digest.hexdigest()
 
-    def _generated(self, task: str) -> Iterator[Row]:
+    def _generated(self) -> Iterator[Row]:
+        task, split = self.location.removeprefix(_GENERATED), self.split or self.default_split
         if task not in TASKS:
             raise UserError(f"{self.key}: there is no generated task {task}. There are {', '.join(TASKS)}.")
-        splits, split = TASKS[task](), self.split or self.default_split
-        if split not in splits:
-            raise UserError(f"{self.key}: {self.location} has no split {split}. It has {', '.join(splits)}.")
-        return (Row(f"{self.location} ({split}), row {n}", values) for n, values in enumerate(splits[split], 1))
+        rows = pick(TASKS[task](), split, f"{self.key}: {self.location}")
+        return (Row(f"{self.location} ({split}), row {n}", values) for n, values in enumerate(rows, 1))
 
-    def _from_datasets(self, name: str) -> Iterator[Row]:
-        import datasets  # slow to import, and files don't need it
-
-        if not sys.stderr.isatty():
-            datasets.disable_progress_bars()
-        split = self.split or self.default_split
+    def _stored(self) -> Iterator[Row]:
+        delimiter = {r"\t": "\t", "tab": "\t"}.get(self.delimiter or "", self.delimiter)
+        if delimiter and (len(delimiter) > 1 or delimiter in '"\r\n'):
+            raise UserError(f"data.delimiter: {delimiter!r} can't part cells. Give one character, or tab.")
+        if self.header and not all(name.strip() for name in self.header):
+            raise UserError("data.header has an empty name. Name every column.")
         try:
-            table = datasets.load_dataset(name, self.subset, split=split)
-        except Exception as error:  # datasets, the Hub client and Arrow share no base class
-            raise UserError(
-                f"{self.key}: can't load {name} as a Hub data set: {first_line(error.__cause__ or error)}\n"
-                f"Check its name, subset and split, or give a JSONL file (relative paths start at {Path.cwd()})."
-            ) from error
-        return (Row(f"{name} ({split}), row {n}", values) for n, values in enumerate(table, 1))
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError as error:
+            raise UserError(f"data.encoding: {self.encoding} is unknown. Give one such as cp1252 or gbk.") from error
+        for file in self._files():
+            with self._explained(file.name):
+                yield from read_file(file, self.encoding, delimiter, self.header)
 
-    # Not through datasets: Arrow refuses a column of mixed types, pads objects with nulls and forgets line numbers.
-    def _jsonl(self, path: Path) -> Iterator[Row]:
-        with path.open("rb") as start:
-            encoding = json.detect_encoding(start.read(4))
+    def _files(self) -> list[File]:
+        with self._explained(self.location, "Check the path, and the subset if it has any."):
+            path = Path(self.location).expanduser()
+            if self.location.startswith(_MODELSCOPE):
+                path = modelscope_folder(self.location.removeprefix(_MODELSCOPE), self.revision)
+            elif not path.exists() and self._is_hub_name():
+                return hub_files(self.location, self.subset, self.split or self.default_split, self.revision)
+            is_folder = path.is_dir()
+            paths = folder_files(path, self.subset, self.split, self.default_split) if is_folder else _matches(path)
+        for each in paths or ([] if is_folder else [path]):
+            if not each.exists():
+                raise missing_file(self.key, each)
+            if not each.is_file():
+                raise UserError(f"{self.key}: {each} is a pipe or a device, but data is read twice. Save it to a file.")
+        if not is_folder and (self.subset or self.split):
+            what = "is one file" if path.exists() else "names files"
+            raise UserError(f"{self.key}: {path} {what}, with no subsets or splits. Set those keys to null.")
+        return [File(each, str(each)) for each in paths]
+
+    def _is_hub_name(self) -> bool:
+        name = self.location
+        return bool(_HUB_NAME.fullmatch(name)) and not (suffix_of(name) or _OTHER_FILE.fullmatch(name))
+
+    @contextmanager
+    def _explained(self, name: str, fix: str = "If it is damaged or cut short, copy it again.") -> Iterator[None]:
         try:
-            with path.open(encoding=encoding, errors="surrogateescape") as lines:
-                for number, line in enumerate(lines, 1):
-                    if line.strip():
-                        yield _parse(f"{path}, line {number}", line)
-        except UnicodeError as error:
-            raise UserError(f"{self.key}: {path} isn't whole {encoding} text. Save it as UTF-8.") from error
+            yield
+        except UserError as error:
+            raise UserError(f"{self.key}: {error}") from error
+        except OSError as error:
+            reason = f"{error.strerror}." if error.strerror else f"{first_line(error)}\n{fix}"
+            raise UserError(f"{self.key}: can't read {error.filename or name}: {reason}") from error
+        except Exception as error:  # Arrow, the codecs and datasets share no base class
+            raise UserError(f"{self.key}: can't read {name}: {' '.join(str(error).splitlines()[:2])}\n{fix}") from error
 
 
-def _parse(origin: str, line: str) -> Row:
-    wanted = "A data file must be JSONL: UTF-8 text with one JSON object on each line."
-    if _UNDECODED.search(line):
-        raise UserError(f"{origin}: this isn't UTF-8. {wanted}")
-    try:
-        values = json.loads(line, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{origin}, column {error.pos + 1}: invalid JSON ({error.msg}). {wanted}") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{origin}: {first_line(error)}. {wanted}") from error
-    if not isinstance(values, dict):
-        raise UserError(f"{origin}: this is a {type(values).__name__}, not an object. {wanted}")
-    return Row(origin, values)
+def _matches(path: Path) -> list[Path]:
+    if path.exists():
+        return [path]
+    found = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    return sorted({each for each in found if not each.is_dir()})
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {max(values, key=keys.count)!r} appears twice")
-    return values
+def _shards(file: File) -> list[File]:
+    if not is_mds_index(file.path):
+        return []
+    from rlhf.data.readers.mds import shards
+
+    return [shard for shard, _, _ in shards(file)]

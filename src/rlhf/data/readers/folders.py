@@ -1,0 +1,85 @@
+"""Finds the files of one split in a folder."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlhf.data.readers.formats import is_mds_index, suffix_of
+from rlhf.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_CARD_WITH_SUBSETS = re.compile(r"\s*---.*?^configs:", re.DOTALL | re.MULTILINE)
+T = TypeVar("T")
+
+
+def pick(splits: Mapping[str, T], split: str, location: str) -> T:
+    if split not in splits:
+        raise UserError(f"{location} has no split {split}. It has {', '.join(map(str, splits))}.")
+    return splits[split]
+
+
+def files_of(builder: Any, split: str, location: str) -> list[str]:
+    """What a builder of `datasets` would read."""
+    if getattr(builder.config, "field", None) or getattr(builder.config, "sample_by", "line") != "line":
+        raise UserError(f"{location}: its card sets field or sample_by. Load it with datasets, and save_to_disk.")
+    return list(pick(builder.config.data_files, split, location))
+
+
+def folder_files(folder: Path, subset: str | None, split: str | None, default_split: str) -> list[Path]:
+    card = folder / "README.md"
+    if card.is_file() and _CARD_WITH_SUBSETS.match(card.read_text("utf-8", "replace")):
+        import datasets  # slow to import, and files don't need it
+
+        builder = datasets.load_dataset_builder(str(folder.resolve()), subset)
+        return list(map(Path, files_of(builder, split or default_split, str(folder))))
+    inner = {path.name: path for path in sorted(folder.iterdir()) if path.is_dir() and not path.name.startswith(".")}
+    if subset:
+        if subset not in inner:
+            raise UserError(f"{folder} has no subset {subset}. Its folders are: {', '.join(inner) or 'none'}.")
+        return folder_files(inner[subset], None, split, default_split)
+    if (saved := _saved(folder)) is not None:
+        if split:
+            raise UserError(f"{folder} is one data set, with no subsets or splits. Set those keys to null.")
+        return saved
+    if splits := {name: files for name, path in inner.items() if (files := _saved(path)) is not None}:
+        return pick(splits, split or default_split, str(folder))
+    return _loose(folder, split, default_split)
+
+
+def _saved(folder: Path) -> list[Path] | None:
+    """The files of what MDSWriter or save_to_disk wrote there."""
+    if is_mds_index(folder / "index.json"):
+        return [folder / "index.json"]
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return [folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    return None
+
+
+def _loose(folder: Path, split: str | None, default_split: str) -> list[Path]:
+    """Names tell the splits, as on the Hub. Not through a builder, which keeps the commonest format alone."""
+    from datasets.data_files import DEFAULT_PATTERNS_ALL, DataFilesList, get_data_patterns
+
+    base = folder.resolve()
+
+    def matching(patterns: list[str]) -> list[Path]:
+        found = DataFilesList.from_patterns(patterns, str(base))
+        return [folder / Path(name).relative_to(base) for name in sorted(set(found)) if suffix_of(name)]
+
+    try:
+        every, patterns = matching(["**"]), get_data_patterns(str(base))
+    except FileNotFoundError:
+        every = []
+    if not every:
+        raise UserError(f"{folder} has no data files: JSONL, JSON, CSV, TSV, Parquet, Arrow or text.")
+    # Beside data in another format, a text file is a licence or a note.
+    wanted = {path for path in every if suffix_of(path.name) != "txt"} or set(every)
+    splits = {str(name): [path for path in matching(each) if path in wanted] for name, each in patterns.items()}
+    if patterns == DEFAULT_PATTERNS_ALL or not any(splits.values()):
+        splits = {"train" if split else default_split: sorted(wanted)}
+    if left := sorted(set(every).difference(*splits.values())):
+        log.warning("%s: %d files are in no split and aren't read, the first %s.", folder, len(left), left[0])
+    return pick(splits, split or default_split, str(folder))

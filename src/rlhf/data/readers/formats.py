@@ -1,0 +1,53 @@
+"""Picks a file's reader, by its first bytes and its name."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlhf.data.readers.files import File, Text
+from rlhf.data.readers.json_text import read_json
+from rlhf.data.readers.rows import Row
+from rlhf.data.readers.tables import read_table
+from rlhf.errors import UserError
+
+_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather)(\.(gz|zstd?))?$", re.IGNORECASE)
+_FOREIGN = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save its sheet as CSV UTF-8, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save its sheet as CSV UTF-8",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip or zstd",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
+    **{bytes([0x80, protocol]): "a pickle, which could run code. Save its rows as JSONL" for protocol in range(2, 6)},
+}
+
+
+def suffix_of(name: str) -> str | None:
+    """That of a data file, less its compression."""
+    return found[1].lower() if (found := _SUFFIX.search(name)) else None
+
+
+def is_mds_index(path: Path) -> bool:
+    return path.name == "index.json" and path.is_file() and b'"shards"' in File(path, "").start()
+
+
+def read_file(file: File, encoding: str | None, delimiter: str | None, header: tuple[str, ...] | None) -> Iterator[Row]:
+    start, suffix = file.start(), suffix_of(file.path.name)
+    if what := next((what for magic, what in _FOREIGN.items() if start.startswith(magic)), None):
+        raise UserError(f"{file.name} is {what}.")
+    if is_mds_index(file.path):
+        from rlhf.data.readers.mds import read_mds  # NumPy and Arrow load only where they are needed
+
+        return read_mds(file)
+    if start.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")) or suffix in ("parquet", "arrow", "feather"):
+        from rlhf.data.readers.arrow import read_arrow
+
+        return read_arrow(file)
+    text = Text(file, encoding)
+    if suffix in ("csv", "tsv") or (suffix in ("txt", None) and (delimiter or header)):
+        return read_table(text, "," if suffix == "csv" else "\t", delimiter, header)
+    if suffix == "txt":
+        lines = ((number, line.removesuffix("\n")) for number, line in text.lines() if line.strip())
+        return (Row(f"{file.name}, line {number}", {"text": line}) for number, line in lines)
+    if suffix is None and next(text.chunks(), "").lstrip()[:1] not in "{[":
+        raise UserError(f"{file.name}: its format is unknown. End its name in .jsonl, .json, .csv, .tsv or .txt.")
+    return read_json(text)
