@@ -62,6 +62,9 @@ class Text:
 
     def __init__(self, file: File, encoding: str | None) -> None:
         self.file, self.name = file, file.name
+        with file.open() as stream:  # unpacking alone meets the limit far sooner than parsing would
+            for _ in range(0 if stream.seekable() else 3 * MAX_ROW_SIZE >> 20):
+                stream.read(1 << 20)
         marked = json.detect_encoding(file.start()[:4])
         self._encoding = encoding if encoding and marked == "utf-8" else marked
 

@@ -33,14 +33,16 @@ def hub_files(name: str, subset: str | None, split: str, revision: str | None) -
             draft.write_text(json.dumps([_download(url) for url in files_of(builder, split, name)]))
             draft.replace(kept)
         elif not kept.exists():
-            if revision:
-                raise ConnectionError(f"the Hub is out of reach, and revision {revision} isn't cached")
+            stored = json.loads(Path(builder.cache_dir, "dataset_info.json").read_bytes())
+            if revision or stored["builder_name"] not in ("parquet", "arrow"):  # others have had their types guessed
+                raise ConnectionError("the Hub is out of reach, and its files aren't cached")
             converted = [entry["filename"] for entry in pick(builder.as_dataset(), split, name).cache_files]
             return [File(Path(path), f"{name}/{Path(path).name}", path) for path in converted]
     except UserError:
         raise
     except Exception as error:  # datasets, the Hub client and Arrow share no base class
-        if not (isinstance(error, ConnectionError) and kept.exists()):
+        is_offline = isinstance(error, ConnectionError) or "Couldn't find cache" in str(error)
+        if not (is_offline and kept.exists()):
             raise UserError(
                 f"can't load {name} as a Hub data set: {' '.join(str(error).splitlines()[:2])}\n"
                 "Check its name, subset and revision (a private or gated one needs `hf auth login`), "
