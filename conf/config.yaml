@@ -27,20 +27,46 @@ model:
     quantize: false  # QLoRA: the frozen linear layers are held in 4 bits
 
 data:
-  train: ???  # JSONL file, Hub name, or a folder laid out like a Hub data set
-  subset: null  # Hub subset of data.train
-  split: null  # Hub split of data.train; null: train
+  train: ???  # file, glob, folder or Hub name, or a list of them
+  weights: null  # each listed source's share of an epoch; null: every row once
+  subset: null  # subset of a Hub data set or folder in data.train
+  split: null  # its split; null: train
+  revision: null  # its Hub branch, tag or commit
   eval: null  # held-out data, given like data.train, or several sets as {name: source}
-  eval_subset: null  # Hub subset of data.eval
-  eval_split: null  # Hub split of data.eval; null: test
+  eval_subset: null  # subset of data.eval
+  eval_split: null  # its split; null: test
+  eval_revision: null  # its Hub branch, tag or commit
   eval_rows: null  # evaluate on the first so many rows of each set; null: all
-  columns:
-    prompt: null  # null: prompt, question or problem
-    label: null  # null: label, answer or solution
-    completion: null  # for algorithm=score; null: completion, response or output
+  holdout: null  # rows, or a share, split off data.train to evaluate on
+  encoding: null  # of text files, such as gbk; null: UTF-8, UTF-16 or cp1252, as found
+  delimiter: null  # between a table's cells, or tab; null: as found
+  header: null  # column names for a table that has none, such as [id,label,text]
+  columns:  # null: found by its usual names. A nested column is a.b, and an empty name turns a field off
+    prompt: null  # text, a chat or token ids
+    label: null  # what rewards check against; a reply's verdict; or each step's
+    completion: null  # the reply to a prompt
+    messages: null  # a whole chat
+    input: null  # text that follows the prompt, as in Alpaca
+    system: null  # the row's own system prompt
+    tools: null  # the tools' JSON schemas
+    text: null  # a whole document
+    chosen: null  # the better reply
+    rejected: null  # the worse reply
+    chosen_reward: null  # for the losses rcdpo, rpo and rebel
+    rejected_reward: null  # likewise
+    margin: null  # by which a reward model is to prefer the chosen reply
+    steps: null  # a solution's steps, as a list
+  step_marker: ки  # ends each step, where a solution is one text
+  input_template: null  # text round the prompt, which stands as {}; {NAME} is a column
+  system_prompt: null  # for rows that have none of their own
   chat_template: auto  # auto (the model's, never applied twice), none, or a Jinja file
   chat_template_kwargs: {}  # the template's arguments, such as enable_thinking
-  max_prompt_tokens: null  # longer prompts are dropped and counted; null: whatever fits the model's context
+  max_prompt_tokens: null  # longer prompts aren't generated from, and are counted; null: whatever fits the model's context
+  max_tokens: null  # longest row to train on, offline; null: the model's context
+  overlong: drop  # a longer row: drop, truncate (cut its end) or error. Either is counted in a warning
+  max_bad_share: 0.01  # of a source's rows that may be faulty and skipped; past it the run stops
+  processes: null  # that tokenise; null: one a core, at most 16, and fewer for a small file
+  cache_dir: null  # of tokenised data; null: $RLHF_CACHE_DIR, or ~/.cache/rlhf
 
 generator:
   max_new_tokens: 512  # longest response
@@ -65,7 +91,7 @@ eval:
 train:
   steps: null  # wins over epochs, and the data repeats as needed
   epochs: 1  # passes over the data
-  batch_size: 16  # prompts a step
+  batch_size: 16  # rows (prompts, pairs) a step, over all processes
   micro_batch_tokens: auto  # tokens a forward pass; changes memory and speed, never the result
   eval_every: 100  # steps between evaluations, besides one before the first step and one after the last
   sample_groups: 8  # groups of each step that go to samples.jsonl

@@ -4,7 +4,7 @@ Slicing the vocabulary rather than the tokens means that the head's weight is re
 gradient is written once, so there is no [vocabulary, hidden] accumulator.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,6 +45,12 @@ class LogitTransform:
 IDENTITY = LogitTransform()
 
 
+class Head(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    transform: LogitTransform
+
+
 def fused_logprobs(
     hidden: Tensor,
     weight: Tensor,
@@ -55,6 +61,7 @@ def fused_logprobs(
     transform: LogitTransform = IDENTITY,
     slice_elements: int | None = None,
     backend: str = "torch",
+    slicing: "Callable[[int, LogitTransform], Slicing] | None" = None,
 ) -> tuple[Tensor, Tensor]:
     """The fp32 log-prob of each target and the entropy of each distribution, both differentiable.
 
@@ -62,10 +69,9 @@ def fused_logprobs(
     on, and everything after them in fp32.
     """
     device, dtype = hidden.device.type, compute_dtype(weight)
-    slicing = Slicing
     if backend == "triton" and len(hidden):
         from .logprobs_triton import TritonSlicing as slicing
-    plan = slicing(_slice_width(hidden, slice_elements), transform.tempered(temperature))
+    plan = (slicing or Slicing)(_slice_width(hidden, slice_elements), transform.tempered(temperature))
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
         logprobs, entropy = _FusedLogprobs.apply(hidden.to(dtype), weight, bias, targets, plan)  # type: ignore[no-untyped-call]
         if backend == "liger" and len(hidden):
@@ -123,7 +129,7 @@ class Slicing:
         moment, chosen, peak = mass.clone(), mass.clone(), None
         for part in slices:
             logits = self.transform.apply_(linear_fp32(hidden, part.rows, part.bias))
-            column, inside = _locate(targets, part.span)
+            column, inside = locate(targets, part.span)
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             top = logits.amax(1, keepdim=True)
             if peak is not None:
@@ -146,11 +152,11 @@ class Slicing:
         pull = upstream = pulls.logprob_grad[:, None]
         if pulls.entropy_grad is not None:
             pull = upstream + pulls.entropy_grad[:, None] * (logprobs + pulls.entropy[:, None])
-        column, inside = _locate(targets, part.span)
+        column, inside = locate(targets, part.span)
         return logprobs.exp_().mul_(-pull).scatter_add_(1, column, upstream * inside).mul_(slope)
 
 
-def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+def locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
     """Each target's column in a slice, and whether it really lies there."""
     offset = targets[:, None] - span.start
     column = offset.clamp(0, span.stop - span.start - 1)

@@ -38,6 +38,11 @@ def pytest_collection_finish():
     gc.freeze()  # every run ends with a collection, which needn't walk the libraries
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["RLHF_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return tiny.save("llama", tmp_path_factory.mktemp("llama"))

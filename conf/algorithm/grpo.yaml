@@ -29,3 +29,8 @@ kl:
 reference:
   path: null  # null: the model that the run started from
   revision: null  # Hub branch, tag or commit
+pretrain:
+  data: null  # documents whose language-model loss is added to each update, given like data.train
+  coef: 0.05  # that loss's weight
+  batch_size: 8  # pieces of documents an update
+  max_tokens: 1024  # of a piece

@@ -1,10 +1,10 @@
 """The interfaces between the loop and its parts."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,11 +22,12 @@ from rlhf.types import (
     Response,
     Scores,
     Sum,
+    T,
     TokenScores,
 )
 
 Advance = Callable[[int], object]
-T = TypeVar("T")
+Assess = Callable[[Iterable[Sequence[Group]]], Metrics]
 
 
 class Ranks(Protocol):
@@ -252,8 +253,8 @@ class Source(Protocol):
     def publish(self, policy: Learner) -> None:
         """Called before the first step and whenever the weights have changed."""
 
-    def evaluate(self, clock: Clock) -> Metrics:
-        """Empty without evaluation data."""
+    def evaluate(self, clock: Clock, assess: Assess) -> Metrics:
+        """Empty without evaluation data. `assess` gives the objective's means over batches, and trains nothing."""
 
     def state(self) -> dict[str, Any]:
         """The position in the data, as JSON."""
@@ -284,6 +285,10 @@ class Annotator(Protocol):
 
 class Objective(Protocol):
     """Returns sums, never means, so the gradient is the same however an update is split."""
+
+    @property
+    def unit(self) -> Literal["response", "group"]:
+        """What must be whole in one pass."""
 
     def computed(self, branches: Sequence[Branch]) -> list[Branch]:
         """Those of a step's branches that are worth a forward pass. The rest add nothing, but are still counted."""

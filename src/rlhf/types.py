@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
+from rlhf.kernels.logprobs import Head
 
 Chat = list[dict[str, Any]]
 Metrics = dict[str, float | None]
+Facts = dict[str, float]  # measured on a model as it is saved, and stored in its configuration
 StopReason = Literal["eos", "stop", "length"]
 # Weights as names, types, shapes and NumPy arrays of bytes, which pickle and Ray move with the fewest copies.
 Bucket = list[tuple[str, torch.dtype, torch.Size, Any]]
@@ -119,6 +121,7 @@ class Branch:
     """A continuation of a prompt. Annotators fill `per_token`, for its targets; `record` is its line in samples.jsonl.
 
     Tokens that `mask` leaves out are read but not predicted, so no output, count or return knows of them.
+    `labels` are the data's verdicts: one for each target of a scorer, else one for the branch.
     """
 
     token_ids: list[int]
@@ -127,6 +130,8 @@ class Branch:
     record: dict[str, Any] = field(default_factory=dict)
     mask: list[bool] | None = None
     early_rewards: Mapping[int, float] = field(default_factory=dict)
+    labels: Sequence[float] = ()
+    numbers: dict[str, float] = field(default_factory=dict)  # of the branch as a whole
 
     @property
     def targets(self) -> list[int]:
@@ -142,6 +147,15 @@ class Group:
 
     prompt_ids: list[int]
     branches: list[Branch]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row of a data set, ready to train on."""
+
+    origin: str
+    groups: list[Group]
+    is_chat: bool = False  # whether a scorer reads it in the chat template
 
 
 def shared_length(*sequences: Sequence[object]) -> int:
@@ -166,6 +180,8 @@ class PackedBatch:
     predictors: Tensor  # for each target, the place in the row that predicts it
     # A model that takes one sequence at a time runs at least this many, so that sharded ranks stay in step.
     least_sequences: int = 0
+    # Takes the fused head's place. It is given the head's input, the head and the targets.
+    read_head: Callable[[Tensor, Head, Tensor], tuple[Tensor, Tensor]] | None = None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         return segment_attention(query, key, value, self.segments, options)
@@ -174,6 +190,9 @@ class PackedBatch:
         """An annotation, aligned with `targets`."""
         joined = torch.cat([branch.per_token[name] for branch in branches_of(self.groups)])
         return joined.to(self.targets.device, non_blocking=joined.is_cpu)
+
+    def tensor(self, values: Sequence[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float64).to(self.targets.device, non_blocking=True)
 
 
 class TokenScores(NamedTuple):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 
@@ -12,7 +14,7 @@ from rlhf.data.settings import DataSettings
 from rlhf.environments.base import EnvironmentSettings, NoEnvironment
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
-from rlhf.models.blueprint import LanguageBlueprint
+from rlhf.models.blueprint import Heads, LanguageBlueprint
 from rlhf.models.passes import Passes
 from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.protocols import (
@@ -31,7 +33,7 @@ from rlhf.protocols import (
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings
-from rlhf.types import Metrics
+from rlhf.types import Facts, Group, Metrics
 
 AVERAGE = "ema"  # the follower whose weights are exported beside the policy's
 
@@ -85,6 +87,28 @@ class Supplies(RolloutSettings):
     batch_size: int
     passes: Passes
     seed: int
+    sample_groups: int
+    keep_round: Callable[[int, Sequence[Mapping[str, Any]]], None]
+
+
+@dataclass(frozen=True)
+class Start:
+    """The policy has its first weights still, even in a run that will resume after `steps_done`."""
+
+    source: Source
+    policy: Learner
+    steps: int
+    steps_done: int
+    folder: Path
+
+
+@dataclass(frozen=True)
+class MixedIn:
+    """Another loss of the policy's. `groups` is given the number of an update, counted from 0."""
+
+    objective: Objective
+    coef: float
+    groups: Callable[[int], list[Group]]
 
 
 @dataclass(frozen=True)
@@ -99,15 +123,17 @@ class Method:
     """`others` and those `apart` are trained on the policy's mini-batches, and alone in the first `idle_steps`.
 
     After each epoch over a rollout, `is_far_enough` is given the policy's metrics, and may end the step. `check` is
-    given each update's before it is applied, and may raise.
+    given each update's before it is applied, and may raise. All ranks call `facts` before a checkpoint.
     """
 
     annotators: Sequence[Annotator]
     objective: Objective
-    update_epochs: int
-    mini_batches: int
+    update_epochs: int = 1
+    mini_batches: int = 1
     is_far_enough: Callable[[Metrics], bool] | None = None
-    check: Callable[[Metrics], None] = lambda _: None
+    check: Callable[[Metrics], None] | None = None
+    mixed_in: Mapping[str, MixedIn] = field(default_factory=dict)
+    facts: Callable[[], Facts] = dict
     others: Mapping[str, Trainee] = field(default_factory=dict)
     apart: Mapping[str, Apart] = field(default_factory=dict)
     idle_steps: int = 0
@@ -115,6 +141,8 @@ class Method:
 
 
 class AlgorithmSettings(Settings):
+    generates: ClassVar[bool] = True
+
     @property
     def roles(self) -> list[str]:
         """The parts that could be placed apart."""
@@ -125,15 +153,19 @@ class AlgorithmSettings(Settings):
         return False
 
     @property
-    def policy_has_value_head(self) -> bool:
-        return False
+    def heads(self) -> Heads:
+        return "tokens"
 
     @abstractmethod
     def source(self, supplies: Supplies) -> Source:
         """Called before any weights load, so this is where mistakes are found."""
 
     @abstractmethod
-    def method(self, supplies: Supplies, policy: Learner) -> Method: ...
+    def method(self, supplies: Supplies, start: Start) -> Method: ...
+
+    def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
+        """Writes every file of the trained model but its weights."""
+        supplies.pretrained.describe(supplies.eos_token_ids, folder)
 
 
 class InferenceSettings(Settings):

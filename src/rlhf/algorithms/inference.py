@@ -1,7 +1,6 @@
 """`generate` and `score`, which train nothing and turn each row of the data into lines of output."""
 
 import logging
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,10 +8,13 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from rlhf.algorithms.base import InferenceSettings, Supplies
-from rlhf.algorithms.online import check_vocabulary, prompt_room
+from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
 from rlhf.algorithms.rollouts import prompt_format, rewards_of_tokens, sampler_and_format
-from rlhf.data.completions import read_responses
-from rlhf.data.prompts import fingerprint, read_prompts
+from rlhf.data.chat import PromptFormat
+from rlhf.data.records import Records
+from rlhf.data.sets import load_every_row
+from rlhf.data.shapes.completions import Completions, response_of
+from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.protocols import Inference, Reward
@@ -21,7 +23,7 @@ from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.sampler import PooledSampler, Sampler, measures, turns_of
 from rlhf.rollout.source import scored
 from rlhf.strategies.single import SingleStrategy
-from rlhf.types import Clock, Metrics, Prompt, Response, Scores
+from rlhf.types import Clock, Metrics, Prompt, Scores
 
 log = logging.getLogger(__name__)
 
@@ -35,30 +37,50 @@ class GenerateSettings(InferenceSettings):
     def inference(self, supplies: Supplies, resources: ExitStack) -> Inference:
         if self.keep == "best" and not supplies.rewards:
             raise UserError("algorithm.keep=best needs a reward to choose by, such as reward=math.")
-        if supplies.model.lora.rank:
-            raise UserError(
-                "model.lora.rank starts a new adapter. To generate with a trained one, give it as model.path."
-            )
-        sampler, form = sampler_and_format(supplies)
-        resources.callback(sampler.close)
-        prompts = read_prompts(supplies.data, form)
-        check_vocabulary(prompts, supplies.pretrained)
-        limit = min(filter(None, (supplies.data.max_prompt_tokens, prompt_room(supplies))), default=None)
-        fitting = {row: p for row, p in enumerate(prompts) if limit is None or len(p.token_ids) <= limit}
-        _report_gaps(prompts, fitting, f"are longer than {limit} tokens", "completion")
+        sampler, form = own_sampler(supplies, resources)
+        shape = Prompts(form, supplies.data, None, supplies.pretrained.vocabulary_size)
+        prompts, fingerprint = load_every_row(shape, supplies.progress)
+        limit = prompt_limit(supplies) or int(prompts.lengths.max())
+        fitting = _fitting(prompts, limit)
         reward = None
         if supplies.rewards:
             reward = rewards_of_tokens(supplies, supplies.rewards, supplies.ranks.device, supplies.ranks)
-            resources.enter_context(closing(reward)).check(list(fitting.values()))
-        return _Generation(self, supplies, prompts, fitting, sampler, reward, fingerprint(prompts, form))
+            resources.enter_context(closing(reward)).check(list(fitting.spread(MOST_CHECKED)))
+        return _Generation(self, supplies, prompts, limit, sampler, reward, fingerprint)
+
+
+def own_sampler(supplies: Supplies, resources: ExitStack) -> tuple[Sampler, PromptFormat]:
+    if supplies.model.lora.rank:
+        raise UserError("model.lora.rank starts a new adapter. To generate with a trained one, give it as model.path.")
+    sampler, form = sampler_and_format(supplies)
+    resources.callback(sampler.close)
+    return sampler, form
+
+
+def load_generator(supplies: Supplies, sampler: Sampler) -> None:
+    if isinstance(sampler, PooledSampler) and not supplies.pretrained.is_an_adapter:
+        return  # the engines read the model's files
+    strategy, blueprint = supplies.strategy, LanguageBlueprint(supplies.pretrained)
+    assert isinstance(strategy, SingleStrategy)
+    sampler.load_weights(supplies.ranks.each(lambda: strategy.freeze(blueprint)))
+
+
+def _fitting(prompts: Records[Prompt], limit: int) -> Records[Prompt]:
+    """The others keep their lines, so that the output stays in step with the input."""
+    cause = f"rows are longer than {limit} tokens"
+    if len(long := prompts[prompts.lengths > limit]) == len(prompts):
+        raise UserError(f"data.train: all {len(prompts)} {cause}, so there is nothing to do.")
+    if long:
+        log.warning("data.train: %d %s, and get a completion of null. The first: %s.", len(long), cause, long[0].origin)
+    return prompts[prompts.lengths <= limit]
 
 
 @dataclass(frozen=True)
 class _Generation:
     settings: GenerateSettings
     supplies: Supplies
-    prompts: Sequence[Prompt]
-    fitting: Mapping[int, Prompt]
+    prompts: Records[Prompt]
+    limit: int
     sampler: Sampler
     reward: Reward | None
     fingerprint: str
@@ -67,15 +89,13 @@ class _Generation:
         return len(self.prompts)
 
     def load(self) -> None:
-        if isinstance(self.sampler, PooledSampler) and not self.supplies.pretrained.is_an_adapter:
-            return  # the engines read the model's files
-        strategy, blueprint = self.supplies.strategy, LanguageBlueprint(self.supplies.pretrained)
-        assert isinstance(strategy, SingleStrategy)
-        self.sampler.load_weights(self.supplies.ranks.each(lambda: strategy.freeze(blueprint)))
+        load_generator(self.supplies, self.sampler)
 
     def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
         size, keeps_all = self.settings.group_size, self.settings.keep == "all"
-        responses = self.sampler({row: self.fitting[row] for row in rows if row in self.fitting}, size, ("rows",), {})
+        prompts = {row: self.prompts[row] for row in rows}
+        fitting = {row: prompt for row, prompt in prompts.items() if len(prompt.token_ids) <= self.limit}
+        responses = self.sampler(fitting, size, ("rows",), {})
         scores = scored(responses, self.reward, clock, self.supplies.progress) if self.reward and responses else None
         results = (
             {"completion": each.text, "finished": each.completion.finished, **turns_of(each), **_verdict(scores, place)}
@@ -83,8 +103,8 @@ class _Generation:
         )
         lines = []
         for row in rows:
-            group = [next(results) if row in self.fitting else {"completion": None} for _ in range(size)]
-            lines += [_line(self.prompts[row], each) for each in (group if keeps_all else [max(group, key=_merit)])]
+            group = [next(results) if row in fitting else {"completion": None} for _ in range(size)]
+            lines += [line_of(prompts[row], each) for each in (group if keeps_all else [max(group, key=_merit)])]
         return lines, (scores.metrics if scores else {}) | (measures(responses) if responses else {})
 
 
@@ -102,48 +122,37 @@ class ScoreSettings(InferenceSettings):
         if supplies.has_episodes:
             raise UserError("algorithm=score plays no episodes. Set environment=none, or choose algorithm=generate.")
         form = prompt_format(supplies) if self.tokenize else None
-        prompts = read_prompts(supplies.data, form)
-        responses = read_responses(prompts, supplies.data, form)
-        _report_gaps(prompts, responses, "have no completion", "reward")
+        rows, fingerprint = load_every_row(Completions(form, supplies.data, None, None), supplies.progress)
         if self.tokenize:
             reward = rewards_of_tokens(supplies, supplies.rewards, supplies.ranks.device, supplies.ranks)
         else:
             reward = WeightedRewards(supplies.rewards, supplies.ranks, RewardSupplies(None, supplies.ranks.device))
-        resources.enter_context(closing(reward)).check([response.prompt for response in responses.values()])
-        return _Scoring(supplies, prompts, responses, reward, fingerprint(prompts, form))
+        shown = [prompt for prompt, text in rows.spread(MOST_CHECKED) if text is not None]
+        resources.enter_context(closing(reward)).check(shown or [rows[0][0]])
+        return _Scoring(supplies, rows, form, reward, fingerprint)
 
 
 @dataclass(frozen=True)
 class _Scoring:
     supplies: Supplies
-    prompts: Sequence[Prompt]
-    responses: Mapping[int, Response]
+    rows: Records[tuple[Prompt, str | None]]
+    form: PromptFormat | None
     reward: Reward
     fingerprint: str
 
     def __len__(self) -> int:
-        return len(self.prompts)
+        return len(self.rows)
 
     def load(self) -> None:
         """A reward has loaded whatever it needs."""
 
     def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
-        responses = {row: self.responses[row] for row in rows if row in self.responses}
+        given = {row: self.rows[row] for row in rows}
+        responses = {row: response_of(p, text, self.form) for row, (p, text) in given.items() if text is not None}
         scores = scored(list(responses.values()), self.reward, clock, self.supplies.progress) if responses else None
         verdicts = {row: _verdict(scores, place) for place, row in enumerate(responses)}
-        lines = [_line(self.prompts[row], verdicts.get(row, {"reward": None})) for row in rows]
+        lines = [line_of(prompt, verdicts.get(row, {"reward": None})) for row, (prompt, _) in given.items()]
         return lines, scores.metrics if scores else {}
-
-
-def _report_gaps(prompts: Sequence[Prompt], usable: Mapping[int, object], cause: str, column: str) -> None:
-    """Such rows keep their lines, so that the output stays in step with the input."""
-    gaps = [prompt for row, prompt in enumerate(prompts) if row not in usable]
-    if not usable:
-        raise UserError(f"data.train: all {len(prompts)} rows {cause}, so there is nothing to do.")
-    if gaps:
-        log.warning(
-            "data.train: %d rows %s, and get a %s of null. The first: %s.", len(gaps), cause, column, gaps[0].origin
-        )
 
 
 def _verdict(scores: Scores | None, place: int) -> Line:
@@ -152,7 +161,7 @@ def _verdict(scores: Scores | None, place: int) -> Line:
     return {name if name.split("/")[0] == "reward" else f"reward/{name}": c[place] for name, c in columns.items()}
 
 
-def _line(prompt: Prompt, results: Line) -> Line:
+def line_of(prompt: Prompt, results: Line) -> Line:
     """An input column moves to `input/` if it bears a result's name, or told of a completion that is replaced."""
     line = dict(prompt.columns)
     outdated = ("reward", "turns", "finished") if "completion" in results else ("reward",)

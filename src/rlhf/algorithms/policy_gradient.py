@@ -1,14 +1,17 @@
 """GRPO and its kin. Each is a YAML file that picks an advantage, a surrogate loss and a reduction."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlhf.algorithms.averaging import MovingAverage
-from rlhf.algorithms.base import AVERAGE, AlgorithmSettings, Method, Supplies
+from rlhf.algorithms.base import AVERAGE, AlgorithmSettings, Method, Start, Supplies
+from rlhf.algorithms.companions import ReferenceSettings, outputs
 from rlhf.algorithms.kl import KLController, KLSettings
-from rlhf.algorithms.online import ReferenceSettings, outputs, rollout_source
+from rlhf.algorithms.online import rollout_source
+from rlhf.algorithms.pretraining import MixedPretraining
 from rlhf.errors import UserError
 from rlhf.objectives.kl import ESTIMATORS, KLTerm
 from rlhf.objectives.policy_gradient import Correction, CorrectionName, PolicyGradient, Surrogate, SurrogateName
@@ -43,6 +46,7 @@ class PolicyGradientSettings(AlgorithmSettings):
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     kl: KLSettings
     reference: ReferenceSettings
+    pretrain: MixedPretraining = MixedPretraining()
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -72,11 +76,14 @@ class PolicyGradientSettings(AlgorithmSettings):
             self.reference.find(supplies.pretrained)
         elif self.reference.path is not None:
             raise UserError("algorithm.reference.path would go unused. Set algorithm.kl.coef above 0, or drop it.")
-        return rollout_source(
+        source = rollout_source(
             supplies, self.group_size, self.resample_rounds, self.penalize_overlong, self.max_staleness
         )
+        source.documents = self.pretrain.documents(supplies)
+        return source
 
-    def method(self, supplies: Supplies, policy: Learner) -> Method:
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        policy = start.policy
         followers: dict[str, Follower] = {}
         kl = KLTerm(ESTIMATORS[self.kl.estimator], lambda: self.kl.coef) if self.kl.coef else None
         if self.kl.controller != "fixed":
@@ -100,7 +107,8 @@ class PolicyGradientSettings(AlgorithmSettings):
             update_epochs=self.update_epochs,
             mini_batches=self.mini_batches,
             is_far_enough=None if self.max_update_kl is None else self._is_far_enough,
-            check=partial(self._check_gap, supplies.generator.gap_limit(supplies.compute_dtype), supplies),
+            check=self._gap_check(supplies),
+            mixed_in=self.pretrain.mixed_in(supplies, start.source),
             followers=followers,
         )
 
@@ -109,10 +117,10 @@ class PolicyGradientSettings(AlgorithmSettings):
     ) -> list[Annotator]:
         annotators: list[Annotator] = [ConstantGroups()] if self.group_size > 1 else []
         if self.kl.coef:
-            annotators.append(self.reference.annotator(supplies, policy))
+            annotators.append(self.reference.annotator(supplies, policy, objective.temperature))
         advantages = Advantages(self.advantage, self.gamma, self._gae_lambda, self.whiten, kl)
-        old = partial(outputs, supplies, policy, old_logprobs="logprobs")
-        if self.policy_has_value_head:
+        old = partial(outputs, supplies, policy, objective.temperature, old_logprobs="logprobs")
+        if self.heads == "both":
             return [*annotators, old(old_values="values"), advantages]
         if kl:
             return [*annotators, old(), advantages]
@@ -122,17 +130,21 @@ class PolicyGradientSettings(AlgorithmSettings):
     def _gae_lambda(self) -> float | None:
         return None
 
-    def _check_gap(self, limit: float | None, supplies: Supplies, update: Metrics) -> None:
+    def _gap_check(self, supplies: Supplies) -> Callable[[Metrics], None] | None:
         """Only an engine has weights of its own. One that runs ahead differs by the steps between, too."""
         has_engines = supplies.engines_are_apart or supplies.generator.name != "hf"
-        if limit is not None and self.runs_ahead and supplies.generator.max_gap == "auto":
-            limit = _GAP_AHEAD
-        if has_engines and limit is not None and (gap := update.get("sampler_gap") or 0) > limit:
-            raise UserError(
-                f"The sampler's log-probs differ from the trainer's by {gap:.3g} a token, more than {limit:g}, "
-                "so its weights are stale or wrong.\nTry generator.transfer=host or generator=hf. If rounding or "
-                "algorithm.max_staleness explains it, raise generator.max_gap."
-            )
+        is_loosened = self.runs_ahead and supplies.generator.max_gap == "auto"
+        limit = _GAP_AHEAD if is_loosened else supplies.generator.gap_limit(supplies.compute_dtype)
+        return partial(_check_gap, limit) if has_engines and limit is not None else None
 
     def _is_far_enough(self, epoch: Metrics) -> bool:
         return self.max_update_kl is not None and (epoch.get("update_kl") or 0) > self.max_update_kl
+
+
+def _check_gap(limit: float, update: Metrics) -> None:
+    if (gap := update.get("sampler_gap") or 0) > limit:
+        raise UserError(
+            f"The sampler's log-probs differ from the trainer's by {gap:.3g} a token, more than {limit:g}, "
+            "so its weights are stale or wrong.\nTry generator.transfer=host or generator=hf. If rounding or "
+            "algorithm.max_staleness explains it, raise generator.max_gap."
+        )

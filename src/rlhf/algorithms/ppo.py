@@ -5,15 +5,15 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from rlhf.algorithms.base import Method, Supplies, Trainee, Training
-from rlhf.algorithms.online import companion, outputs
+from rlhf.algorithms.base import Method, Start, Supplies, Trainee, Training
+from rlhf.algorithms.companions import companion, outputs
 from rlhf.algorithms.policy_gradient import PolicyGradientSettings, Share
 from rlhf.errors import UserError
-from rlhf.models.blueprint import LanguageBlueprint
+from rlhf.models.blueprint import Heads, LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.objectives.values import ValueRegression
-from rlhf.protocols import Learner, Source
+from rlhf.protocols import Source
 from rlhf.settings import Settings
 
 
@@ -44,8 +44,8 @@ class PPOSettings(PolicyGradientSettings):
     critic: CriticSettings
 
     @property
-    def policy_has_value_head(self) -> bool:
-        return self.critic.shared
+    def heads(self) -> Heads:
+        return "both" if self.critic.shared else "tokens"
 
     @property
     def roles(self) -> list[str]:
@@ -60,8 +60,8 @@ class PPOSettings(PolicyGradientSettings):
             self.critic.find(supplies.pretrained)
         return super().source(supplies)
 
-    def method(self, supplies: Supplies, policy: Learner) -> Method:
-        method = super().method(supplies, policy)
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        method = super().method(supplies, start)
         assert isinstance(method.objective, PolicyGradient)
         regression = ValueRegression(self.critic.clip, method.objective.reduction)
         if self.critic.shared:
@@ -76,5 +76,5 @@ class PPOSettings(PolicyGradientSettings):
         else:
             critic = supplies.strategy.train(blueprint)
             method = replace(method, others={"critic": Trainee(critic, regression, self.critic.lr)})
-            values = outputs(supplies, critic, old_values="values")
+            values = outputs(supplies, critic, 1.0, old_values="values")
         return replace(method, annotators=[values, *method.annotators], idle_steps=self.critic.warmup_steps)

@@ -16,7 +16,7 @@ from rlhf.cluster.seat import Seat, connect, job_store
 from rlhf.cluster.stalls import Stalls
 from rlhf.cluster.watch import Watch, explained
 from rlhf.errors import Reported, Stopped
-from rlhf.protocols import T
+from rlhf.types import T
 
 _job_numbers = itertools.count()
 

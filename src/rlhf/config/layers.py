@@ -16,9 +16,11 @@ from rlhf.errors import UserError, did_you_mean, first_line
 from rlhf.settings import leaves
 
 # What a data preset says about its own sources means nothing for another.
+_OF_TRAIN = ("weights", "subset", "split", "revision", "holdout", "encoding", "delimiter", "header", "columns")
+_OF_EVAL = ("eval_subset", "eval_split", "eval_revision", "eval_rows")
 _BELONGS_TO = {
-    "train": ("subset", "split", "columns", "eval", "eval_subset", "eval_split"),
-    "eval": ("eval_subset", "eval_split"),
+    "train": (*_OF_TRAIN, "eval", *_OF_EVAL),
+    "eval": _OF_EVAL,
 }
 # These score a task of the user's own, so the default data is surely not what was meant.
 _OWN_REWARDS = ("function", "remote", "judge", "environment")

@@ -16,7 +16,9 @@ _ARGUMENT = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[\w-]+(?:\.[\w-]+)*)(?:=(?P<
 _STRUCTURED = re.compile(r"""['"\[\](){}]""")
 _ITEM = r"""(?:'[^']*'|"[^"]*"|[^,'"\[\]{}])+"""
 # Here a newline is wanted far more often than a backslash, and is hard to type in a shell.
-_TAKES_NEWLINES = "generator.stop"
+_TAKES_NEWLINES = re.compile(r"generator\.stop|data\.input_template|.*\.step_separator")
+# In these a comma or a brace is part of the text.
+_PROSE = re.compile(r"data\.(input_template|system_prompt|step_marker|delimiter)|.*\.step_separator")
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,11 @@ class Override:
     def value(self, current: Any = None) -> Any:
         """The setting's current value tells whether `1.50` is a number or a name."""
         text = self.text or ""
-        if self.key == _TAKES_NEWLINES and "\\n" in text:
+        if _PROSE.fullmatch(self.key) and text != "null":
+            return _with_newlines(_unquoted(text)) if _TAKES_NEWLINES.fullmatch(self.key) else _unquoted(text)
+        if _TAKES_NEWLINES.fullmatch(self.key) and "\\n" in text:
             value = _collection(text) if text[0] + text[-1] == "[]" else _unquoted(text)
-            return [item.replace("\\n", "\n") for item in (value if isinstance(value, list) else [value])]
+            return list(map(_with_newlines, value if isinstance(value, list) else [value]))
         parsed = _parse(text)
         if parsed is None:
             return _collection(text) if text[0] + text[-1] in ("[]", "{}") else text
@@ -46,7 +50,7 @@ class Override:
 
     def choices(self) -> list["Override"]:
         """One override for each value of a sweep."""
-        if self.text is None:
+        if self.text is None or (_PROSE.fullmatch(self.key) and self.text[:1] not in ("'", '"')):
             return [self]
         if not _STRUCTURED.search(self.text):
             return [Override(self.key, text.strip()) for text in self.text.split(",")]
@@ -75,6 +79,11 @@ def _collection(text: str) -> Any:
         return list(map(_unquoted, items))
     pairs = [item.partition(":") for item in items]
     return {name.strip(): _unquoted(value.strip()) for name, _, value in pairs} if all(p[1] for p in pairs) else text
+
+
+def _with_newlines(text: str) -> str:
+    r"""\\neq is the way to write LaTeX's \neq."""
+    return "\\n".join(part.replace("\\n", "\n") for part in text.split("\\\\n"))
 
 
 def _unquoted(item: str) -> str:

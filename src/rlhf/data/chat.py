@@ -1,7 +1,10 @@
 """Turns a prompt, text or chat, into the text and token ids that the model sees."""
 
 import copy
+import hashlib
 from collections.abc import Mapping, Sequence
+from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,7 +56,22 @@ class PromptFormat:
     def with_arguments(self, arguments: Mapping[str, Any]) -> Self:
         other = copy.copy(self)
         other._arguments = self._arguments | dict(arguments)
+        vars(other).pop("digest", None)
         return other
+
+    @cached_property
+    def bare(self) -> "PromptFormat":
+        """For text that stays out of the template."""
+        return PromptFormat(self.tokenizer, "none", {})
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides the tokens of a text."""
+        tokenizer, core = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
+        today = date.today() if "strftime_now" in str(self.template) else None
+        state = sorted(tokenizer.get_vocab().items()) if core is None else core.to_str()
+        parts = type(tokenizer).__name__, state, tokenizer.special_tokens_map, self.template, self._arguments, today
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @property
     def shows_tools(self) -> bool:
@@ -73,13 +91,19 @@ class PromptFormat:
                 return content
             content = [{"role": "user", "content": content}]
         if self.template is None:
-            raise UserError(f"{origin}: the prompt is a chat, but no chat template is in use. Set data.chat_template.")
+            raise _error(origin, "the prompt is a chat, but no chat template is in use. Set data.chat_template.")
         return self.apply(content, origin)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(map(self.opened, self._encode(texts)))
+
+    def opened(self, token_ids: list[int]) -> list[int]:
         """Adds a BOS only where it is due and missing, and never an EOS."""
         bos = [self.tokenizer.bos_token_id] if self._opens_with_bos else []
-        return [ids if ids[:1] == bos else bos + ids for ids in self._encode(texts)]
+        return token_ids if token_ids[:1] == bos else bos + token_ids
+
+    def encode_part(self, text: str) -> list[int]:
+        return self._encode([text])[0]
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded: list[list[int]] = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
@@ -93,6 +117,10 @@ class PromptFormat:
         try:
             text = self.tokenizer.apply_chat_template(chat, tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(f"{origin}: the chat template failed: {first_line(error)}") from error
+            raise _error(origin, f"the chat template failed: {first_line(error)}") from error
         assert isinstance(text, str)
         return text
+
+
+def _error(origin: str, fault: str) -> UserError:
+    return UserError(f"{origin}: {fault}" if origin else fault)

@@ -2,28 +2,39 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlhf.seeds import derive_seed
 
 
 class RowOrder:
-    """Every row once an epoch, shuffled anew each time. An epoch's last batch may be short."""
+    """Every row once an epoch, shuffled anew each time. An epoch's last batch may be short.
 
-    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
+    A `blend` gives each source's rows and weight. An epoch is then as long, but shared out by weight, and each source
+    goes through all of its own rows before it repeats one.
+    """
+
+    def __init__(self, rows: int, batch_size: int, seed: int, blend: Sequence[tuple[int, float]] | None = None) -> None:
         self._rows = rows
         self._batch_size = batch_size
         self._seed = seed
+        self._blend = blend
+        self._shuffled: tuple[int, list[int]] | None = None
         self.steps_per_epoch = math.ceil(rows / batch_size)
         self.restore({"epoch": 0, "offset": 0})
 
     def take(self) -> list[int]:
         if self._offset >= self._rows:
             self.restore({"epoch": self._epoch + 1, "offset": 0})
-        batch = self._shuffled[self._offset : self._offset + self._batch_size]
+        batch = self._of_epoch(self._epoch)[self._offset : self._offset + self._batch_size]
         self._offset += len(batch)
         return batch
+
+    def at(self, batch: int) -> list[int]:
+        """That batch of a run that starts now, counted from 0."""
+        epoch, place = divmod(batch, self.steps_per_epoch)
+        return self._of_epoch(epoch)[place * self._batch_size : (place + 1) * self._batch_size]
 
     def state(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "offset": self._offset}
@@ -31,5 +42,26 @@ class RowOrder:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._epoch: int = state["epoch"]
         self._offset: int = state["offset"]
-        self._shuffled = list(range(self._rows))
-        random.Random(derive_seed(self._seed, "order", self._epoch)).shuffle(self._shuffled)
+
+    def _of_epoch(self, epoch: int) -> list[int]:
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            rows = list(range(self._rows)) if self._blend is None else self._blended(self._blend, epoch)
+            self._shuffled = epoch, self._mixed(rows, "order", epoch)
+        return self._shuffled[1]
+
+    def _blended(self, blend: Sequence[tuple[int, float]], epoch: int) -> list[int]:
+        weights = [weight for _, weight in blend]
+        ends = [round(self._rows * sum(weights[:count]) / sum(weights)) for count in range(len(weights) + 1)]
+        rows, first = [], 0
+        for source, (size, _) in enumerate(blend):
+            share = ends[source + 1] - ends[source]
+            start, stop = epoch * share, (epoch + 1) * share
+            for lap in range(start // size, math.ceil(stop / size)):
+                mixed = self._mixed(list(range(first, first + size)), "source", source, lap)
+                rows += mixed[max(0, start - lap * size) : stop - lap * size]
+            first += size
+        return rows
+
+    def _mixed(self, rows: list[int], *place: int | str) -> list[int]:
+        random.Random(derive_seed(self._seed, *place)).shuffle(rows)
+        return rows

@@ -1,27 +1,82 @@
 """The `data` keys."""
 
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from rlhf.errors import UserError
 from rlhf.settings import Settings
 
+Name = Annotated[str, Field(min_length=1)]
 
-class Columns(Settings):
-    prompt: str | None
-    label: str | None
+
+class ColumnSettings(Settings):
+    prompt: str | None = None
+    label: str | None = None
     completion: str | None = None
+    messages: str | None = None
+    input: str | None = None
+    system: str | None = None
+    tools: str | None = None
+    text: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    chosen_reward: str | None = None
+    rejected_reward: str | None = None
+    margin: str | None = None
+    steps: str | None = None
+
+
+class SourceSettings(Settings):
+    """An entry of a list of sources, with what differs from the `data` keys."""
+
+    path: Name
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: list[str] | None = None
+    columns: ColumnSettings = ColumnSettings()
+
+
+Sources = Name | Annotated[list[Name | SourceSettings], Field(min_length=1)]
 
 
 class DataSettings(Settings):
-    train: str = Field(min_length=1)
+    # Keys that say how rows are prepared and not what they become.
+    operational: ClassVar[frozenset[str]] = frozenset({"max_bad_share", "processes", "cache_dir"})
+
+    train: Sources
+    weights: list[PositiveFloat] | None = None
     subset: str | None
     split: str | None
-    eval: str | dict[str, str] | None
+    revision: str | None = None
+    eval: Sources | dict[str, Sources] | None
     eval_subset: str | None
     eval_split: str | None
+    eval_revision: str | None = None
     eval_rows: PositiveInt | None
-    columns: Columns
+    holdout: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: list[str] | None = None
+    columns: ColumnSettings
+    step_marker: Name = "ки"
+    input_template: str | None = None
+    system_prompt: str | None = None
     chat_template: str
     chat_template_kwargs: dict[str, Any]
     max_prompt_tokens: PositiveInt | None
+    max_tokens: Annotated[int, Field(ge=2)] | None = None
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    max_bad_share: Annotated[float, Field(ge=0, le=1)] = 0.01
+    processes: PositiveInt | None = None
+    cache_dir: str | None = None
+
+    @model_validator(mode="after")
+    def _a_weight_each(self) -> Self:
+        count = 1 if isinstance(self.train, str) else len(self.train)
+        if self.weights is not None and len(self.weights) != count:
+            raise UserError(f"data.weights has {len(self.weights)} entries, and data.train {count}. Give one for each.")
+        return self

@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from rlhf.errors import UserError, user_code_error
-from rlhf.protocols import T
 from rlhf.rewards.alarm import Alarm, Overdue
 from rlhf.rewards.guard import all_or_none
+from rlhf.types import T
 
 _USES_THREADS: ContextVar[bool] = ContextVar("uses_threads")
 

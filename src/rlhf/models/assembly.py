@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
 from rlhf.models.language_model import LanguageModel, Paths
-from rlhf.models.pretrained import LORA_START, ModelSettings, Pretrained, untie
+from rlhf.models.pretrained import LORA_START, READING, ModelSettings, Pretrained, untie
+from rlhf.models.scorers import ScorerExport
 
 
 def assemble(
@@ -18,30 +19,44 @@ def assemble(
 ) -> None:
     """`fill` has the weights of these `names`. An adapter goes to `adapter_folder`, and is merged in as well."""
 
-    def filled(network: PreTrainedModel) -> PreTrainedModel:
-        model = LanguageModel(network, Paths(packed_attention=False, fused_head=None))
+    config = AutoConfig.from_pretrained(description, trust_remote_code=False)
+    start = _lora_start(description / LORA_START)
+    network = _empty(config, names) if start is None else _loaded(start, description / LORA_START, config)
+    scorer = ScorerExport(network, config) if hasattr(config, READING) else None
+
+    def filled() -> None:
+        model = LanguageModel(
+            network, Paths(packed_attention=False, fused_head=None), value_head=scorer.value_head if scorer else None
+        )
         if unused := sorted(name for name in names - model.stored().keys() if not name.startswith("value_head.")):
             raise UserError(
                 f"The model in {description} has no place for the trained {unused[0]}. "
                 "Use the release of transformers that it was trained with."
             )
         fill(model)
-        return network
+        if scorer:
+            scorer.take_head()
 
-    if (description / LORA_START).exists():
-        network = _merged(description / LORA_START, filled, adapter_folder)
+    whole = scorer.network if scorer else network
+    if start is None:
+        filled()
     else:
-        network = filled(_empty(description, names))
+        adapted = start.lora.add_adapter(whole, 0, *([scorer.task, scorer.head_name] if scorer else []))
+        filled()
+        adapter = adapted.peft_config["default"]
+        adapter.base_model_name_or_path, adapter.revision = start.path, start.revision
+        adapted.save_pretrained(str(adapter_folder), save_embedding_layers=False)
+        whole = adapted.merge_and_unload()
     shutil.copytree(description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(LORA_START))
-    network.generation_config = GenerationConfig.from_pretrained(description)
-    network.save_pretrained(folder)
+    if not scorer:
+        whole.generation_config = GenerationConfig.from_pretrained(description)
+    whole.save_pretrained(folder)
     # safetensors makes its files for their owner alone, whatever the umask.
     for weights in [*folder.glob("*.safetensors"), *adapter_folder.glob("*.safetensors")]:
         shutil.copymode(folder / "config.json", weights)
 
 
-def _empty(description: Path, names: Set[str]) -> PreTrainedModel:
-    config = AutoConfig.from_pretrained(description, trust_remote_code=False)
+def _empty(config: PreTrainedConfig, names: Set[str]) -> PreTrainedModel:
     with torch.device("meta"):
         network: PreTrainedModel = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=False
@@ -56,10 +71,14 @@ def _empty(description: Path, names: Set[str]) -> PreTrainedModel:
     return network
 
 
-def _merged(record: Path, fill: Callable[[PreTrainedModel], object], adapter_folder: Path) -> PreTrainedModel:
-    settings = ModelSettings.model_validate_json(record.read_text(encoding="utf-8"))
+def _lora_start(record: Path) -> ModelSettings | None:
+    return ModelSettings.model_validate_json(record.read_text(encoding="utf-8")) if record.exists() else None
+
+
+def _loaded(settings: ModelSettings, record: Path, config: PreTrainedConfig) -> PreTrainedModel:
     try:
-        network = Pretrained(settings).network(quantized_on=torch.device("cpu") if settings.lora.quantize else None)
+        quantized_on = torch.device("cpu") if settings.lora.quantize else None
+        network = Pretrained(settings).network(quantized_on, needs_head=not hasattr(config, READING))
     except UserError as error:
         raise UserError(
             f"{error}\nA LoRA checkpoint needs the model that it started from, named in {record}."
@@ -67,10 +86,4 @@ def _merged(record: Path, fill: Callable[[PreTrainedModel], object], adapter_fol
     if settings.lora.quantize:
         # The adapter was trained on the rounded weights, so it is merged into those.
         network.dequantize(torch.float32)
-    adapted = settings.lora.add_adapter(network, seed=0)
-    fill(network)
-    config = adapted.peft_config["default"]
-    config.base_model_name_or_path, config.revision = settings.path, settings.revision
-    adapted.save_pretrained(str(adapter_folder), save_embedding_layers=False)
-    whole: PreTrainedModel = adapted.merge_and_unload()
-    return whole
+    return network

@@ -23,6 +23,9 @@ from rlhf.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
+# Beside "tokens" and "both" they are one number a token: a critic's, a text's score, or a step's log-odds.
+Heads = Literal["tokens", "both", "values", "scores", "steps"]
+
 
 @dataclass(frozen=True)
 class _Outline:
@@ -44,7 +47,11 @@ class LanguageBlueprint:
     pretrained: Pretrained
     seed: int = 0
     context_parallel: int = 1
-    heads: Literal["tokens", "values", "both"] = "tokens"
+    heads: Heads = "tokens"
+
+    @property
+    def _predicts_tokens(self) -> bool:
+        return self.heads in ("tokens", "both")
 
     def load(self, device: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
         return self._probed(device, device, compute_dtype)
@@ -88,18 +95,18 @@ class LanguageBlueprint:
             return LanguageModel(network, paths, compute_dtype)
         if paths.fused_head is None:
             raise UserError(
-                f"{self.pretrained.key}.path: a critic reads the input of a model's head, but that of "
-                f"{self.pretrained.settings.path} is no plain linear layer. Give algorithm.critic.path another model."
+                f"{self.pretrained.key}.path: a critic or scorer reads the input of a model's head, but that of "
+                f"{self.pretrained.settings.path} is no plain linear layer. Give another model for it."
             )
-        value_head = ValueHead(network.get_output_embeddings().in_features, network.device)
-        if self.heads == "values":
+        value_head = ValueHead(network.get_output_embeddings().in_features, network.device, self.heads != "scores")
+        if not self._predicts_tokens:
             network.set_output_embeddings(torch.nn.Identity())
         return LanguageModel(network, paths, compute_dtype, value_head)
 
     def _probed(self, device: torch.device, destination: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
         settings = self.pretrained.settings
         candidates = kernel_candidates(settings.kernels.model_dump(), destination, compute_dtype)
-        network = self.pretrained.network(device if settings.lora.quantize else None, needs_head=self.heads != "values")
+        network = self.pretrained.network(device if settings.lora.quantize else None, needs_head=self._predicts_tokens)
         torch.nn.Module.to(network, device)
         if settings.lora.quantize:
             compute_quantized_in(network, torch.float32)
@@ -108,10 +115,16 @@ class LanguageBlueprint:
             raise UserError(f"strategy.context_parallel needs packed attention, which {settings.path} can't use.")
         kernels = choose_kernels(network, paths, candidates, destination, compute_dtype)
         model = self._fitted(network, paths, compute_dtype)
-        if self.heads == "values":
+        if not self._predicts_tokens:
             assert isinstance(model.value_head, ValueHead)
-            start = model.value_head.start_from(self.pretrained.weight_files(), self.pretrained.key)
-            log.info("The critic's head starts from %s.", "0" if start is None else f"the reward model's `{start}`")
+            start = model.value_head.start_from(
+                self.pretrained.weight_files(), self.pretrained.key, self.heads == "steps"
+            )
+            log.info(
+                "The %s's head starts from %s.",
+                "critic" if self.heads == "values" else "scorer",
+                "0" if start is None else f"the reward model's `{start}`",
+            )
         if settings.lora.quantize:
             compute_quantized_in(model, compute_dtype)
         log.info(

@@ -8,9 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+)
 
 from rlhf.errors import UserError
+from rlhf.models.pretrained import READING
 from rlhf.models.sources import explained, find_file, locate
 from rlhf.models.weight_files import WeightFiles
 
@@ -49,6 +56,21 @@ class ClassifierFiles:
         return bool(self._head)
 
     @property
+    def labels_steps(self) -> bool:
+        """Whether it is a process reward model: a token classifier whose second label is a good step."""
+        is_by_token = any(name.endswith("ForTokenClassification") for name in self.config.architectures or [])
+        return is_by_token and self.config.num_labels == 2
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """Empty unless it was trained here."""
+        return dict(self._stated.get(READING, {}))
+
+    @property
+    def has_statistics(self) -> bool:
+        return "std" in self._stated or self._is_compose_rl
+
+    @property
     def context_length(self) -> int:
         return min(getattr(self.config, "max_position_embeddings", None) or 1 << 30, self.tokenizer.model_max_length)
 
@@ -70,10 +92,11 @@ class ClassifierFiles:
                 "Give a trained reward model or classifier."
             )
 
-    def load(self, dtype: torch.dtype) -> "Classifier":
+    def load(self, dtype: torch.dtype, is_standardized: bool) -> "Classifier":
+        kind = AutoModelForTokenClassification if self.labels_steps else AutoModelForSequenceClassification
         renamed: Any = {"key_mapping": {f"^{_COMPOSE_RL_BODY}": ""}} if self._is_compose_rl else {}
         with self._explained("weights"):
-            loaded: Any = AutoModelForSequenceClassification.from_pretrained(
+            loaded: Any = kind.from_pretrained(
                 **self._source,
                 **renamed,
                 config=self.config,
@@ -86,8 +109,8 @@ class ClassifierFiles:
         if self._head:
             first, *rest = (_linear(self._weights[name].to(dtype)) for name in self._head)
             network.score = nn.Sequential(first, nn.Tanh(), *rest) if rest else first
-        shift = self._stated.get("bias" if self._is_compose_rl else "mean", 0.0) if self._head else 0.0
-        return Classifier(network.eval(), shift, self._stated.get("std", 1.0) if self._head else 1.0)
+        shift = self._stated.get("bias" if self._is_compose_rl else "mean", 0.0) if is_standardized else 0.0
+        return Classifier(network.eval(), shift, self._stated.get("std", 1.0) if is_standardized else 1.0)
 
 
 def _linear(weight: Tensor) -> nn.Linear:
@@ -138,7 +161,8 @@ class Classifier:
         tokens: list[Tensor] = []
         head: nn.Module = getattr(self.network, "score", nn.Identity())
         with head.register_forward_hook(lambda _, __, output: tokens.append(output.cpu())):
-            return self.network(input_ids=ids, attention_mask=mask).logits.cpu(), tokens
+            logits = self.network(input_ids=ids, attention_mask=mask).logits.cpu()
+        return logits, [logits] if logits.ndim == 3 else tokens
 
 
 def _batches(rows: Sequence[list[int]], max_tokens: int) -> Iterator[list[int]]:

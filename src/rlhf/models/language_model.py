@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.kernels.backends import REFERENCE, Kernels
-from rlhf.kernels.logprobs import LogitTransform, fused_logprobs
+from rlhf.kernels.logprobs import Head, LogitTransform, fused_logprobs
 from rlhf.models.adapted import adapted_layers, scale_adapter
 from rlhf.models.attention import Attend
 from rlhf.models.layer_kernels import set_layer_kernels
@@ -94,14 +94,17 @@ class LanguageModel(Model):
                 states = self.states_one_by_one(batch)
             absent = states.new_zeros(len(states), dtype=torch.float32)
             is_critic = isinstance(self.network.get_output_embeddings(), nn.Identity)
-            scores = (absent, absent) if is_critic else self._score(states, batch.targets, temperature)
+            scores = (absent, absent) if is_critic else self._score(states, batch, temperature)
             values = absent if self.value_head is None else self.value_head(states)
             # FSDP hooks the outputs, and warns of views.
             return TokenScores(*(output.clone() for output in (*scores, values)))
 
-    def _score(self, states: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def _score(self, states: Tensor, batch: PackedBatch, temperature: float) -> tuple[Tensor, Tensor]:
+        targets = batch.targets
         if (transform := self.paths.fused_head) is not None:
             head = self.network.get_output_embeddings()
+            if batch.read_head is not None:
+                return batch.read_head(states, Head(head.weight, head.bias, transform), targets)
             return fused_logprobs(
                 *(states, head.weight, head.bias, targets),
                 temperature=temperature,

@@ -32,15 +32,16 @@ class LoraSettings(Settings):
             require("bitsandbytes", "qlora", "model.lora.quantize")
         return self
 
-    def add_adapter(self, network: PreTrainedModel, seed: int) -> "PeftModel":
-        """Changes `network` itself. Only the adapter is then trained, and it starts by adding nothing."""
+    def add_adapter(self, network: PreTrainedModel, seed: int, task: str = "CAUSAL_LM", head: str = "") -> "PeftModel":
+        """Changes `network` itself. Only the adapter and a scorer's `head` are then trained. It starts by adding 0."""
         from peft import LoraConfig, PeftModel
 
         config = LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type=task,
+            modules_to_save=[head] if head else None,
             r=self.rank,
             lora_alpha=self.alpha,  # type: ignore[arg-type]
-            target_modules=self._targets(network),
+            target_modules=[name for name in self._targets(network) if name != head],
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
         )
         with torch.random.fork_rng(devices=[]):

@@ -1,20 +1,29 @@
-"""Lays groups out as flat rows in which each prompt appears once."""
+"""Lays groups out as flat rows in which each prompt appears once, and so does what neighbouring prompts start with."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import torch
 
 from rlhf.kernels.attention import Segments
-from rlhf.types import Branch, Group, PackedBatch
+from rlhf.types import Branch, Group, PackedBatch, shared_length
+
+_FEWEST_SHARED = 4  # tokens; fewer don't pay for the mask that attention then needs
 
 
 def _fed(branch: Branch) -> list[int]:
-    """A branch's last token predicts nothing, so the model never sees it."""
-    return branch.token_ids[:-1]
+    """A branch's last target and what follows it predict nothing, so the model never sees them."""
+    return branch.token_ids[: -1 - (branch.mask[::-1].index(True) if branch.mask else 0)]
+
+
+def _shared(earlier: Group, group: Group) -> int:
+    length = shared_length(earlier.prompt_ids, group.prompt_ids)
+    return length if length >= _FEWEST_SHARED else 0
 
 
 def row_length(groups: Sequence[Group]) -> int:
-    return sum(len(group.prompt_ids) + sum(len(_fed(branch)) for branch in group.branches) for group in groups)
+    apart = sum(len(group.prompt_ids) + sum(len(_fed(branch)) for branch in group.branches) for group in groups)
+    return apart - sum(_shared(*neighbours) for neighbours in pairwise(groups))
 
 
 def select(groups: Sequence[Group], branches: Sequence[Branch]) -> list[Group]:
@@ -24,22 +33,25 @@ def select(groups: Sequence[Group], branches: Sequence[Branch]) -> list[Group]:
     return [group for group in narrowed if group.branches]
 
 
-def micro_batches(groups: Sequence[Group], max_tokens: int, fill_tokens: int | None = None) -> list[list[Group]]:
+def micro_batches(
+    groups: Sequence[Group], max_tokens: int, fill_tokens: int | None = None, may_split: bool = True
+) -> list[list[Group]]:
     """Fills rows of at most `max_tokens`; a longer sequence gets a row to itself.
 
     A group is split, and its prompt repeated, only if it can't fit in any row. Groups share a row only up to
     `fill_tokens`, for a device on which a longer row is no faster.
     """
-    pieces = [piece for group in groups for piece in _pieces(group, max_tokens)]
+    pieces = [piece for group in groups for piece in _pieces(group, max_tokens)] if may_split else groups
     rows: list[list[Group]] = []
     room = 0
     for piece in pieces:
         length = row_length([piece])
-        if length > room:
-            rows.append([])
-            room = fill_tokens or max_tokens
-        rows[-1].append(piece)
-        room -= length
+        if rows and (added := length - _shared(rows[-1][-1], piece)) <= room:
+            rows[-1].append(piece)
+            room -= added
+        else:
+            rows.append([piece])
+            room = (fill_tokens or max_tokens) - length
     return rows
 
 
@@ -64,7 +76,7 @@ def pack(groups: Sequence[Group], device: torch.device) -> PackedBatch:
     key_lengths: list[int] = []
     key_indices: list[int] = []
 
-    def add_segment(tokens: list[int], context: range) -> range:
+    def add_segment(tokens: list[int], context: list[int]) -> range:
         places = range(len(input_ids), len(input_ids) + len(tokens))
         if tokens:
             input_ids.extend(tokens)
@@ -74,10 +86,15 @@ def pack(groups: Sequence[Group], device: torch.device) -> PackedBatch:
             key_indices.extend([*context, *places])
         return places
 
-    for group in groups:
-        prompt = add_segment(group.prompt_ids, context=range(0))
+    prompt: list[int] = []
+    for number, group in enumerate(groups):
+        prompt = prompt[: _shared(groups[number - 1], group) if number else 0]
+        new = group.prompt_ids[len(prompt) :]  # it shares a segment with the first branch
         for branch in group.branches:
-            predictors.extend(branch.of_targets([prompt[-1], *add_segment(_fed(branch), context=prompt)]))
+            places = add_segment(new + _fed(branch), context=prompt)
+            prompt, own, new = [*prompt, *places[: len(new)]], places[len(new) :], []
+            # Without a prompt the first token is no target.
+            predictors.extend(branch.of_targets([prompt[-1] if prompt else -1, *own]))
             targets.extend(branch.targets)
 
     def tensor(values: list[int]) -> torch.Tensor:

@@ -40,11 +40,12 @@ class Passes:
     max_tokens: int
     fill_tokens: int | None = None
 
-    def plan(self, groups: Sequence[Group]) -> list[Pass]:
+    def plan(self, groups: Sequence[Group], may_split: bool = True) -> list[Pass]:
         """This rank's passes. All ranks get equally many, and those that run at the same time are of like length."""
         lanes = self.ranks.size // self.context_parallel
         lane, seat = divmod(self.ranks.index, self.context_parallel)
-        rows = micro_batches(groups, self.max_tokens, self.fill_tokens)
+        by_start = sorted(groups, key=lambda group: group.prompt_ids)
+        rows = micro_batches(by_start, self.max_tokens, self.fill_tokens, may_split)
         if lanes > 1:
             rows = sorted(self._evened(rows, lanes), key=row_length, reverse=True)
         passes = []

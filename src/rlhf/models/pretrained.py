@@ -25,6 +25,7 @@ from rlhf.models.weight_files import WeightFiles
 from rlhf.settings import Settings
 
 LORA_START = "lora.json"
+READING = "rlhf_reading"  # in the configuration of a scorer that was trained here: how it reads a text
 
 
 class KernelSettings(Settings):
@@ -63,6 +64,8 @@ class Pretrained:
             self.config = AutoConfig.from_pretrained(**self._base, trust_remote_code=False)
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
+        for of_a_scorer in {READING, "mean", "std"} & vars(self.config).keys():
+            delattr(self.config, of_a_scorer)
         with self._explained("tokenizer"):
             own = [adapter for adapter in self._adapters if find_file(adapter, "tokenizer_config.json")]
             self.tokenizer = AutoTokenizer.from_pretrained(**[self._base, *own][-1], trust_remote_code=False)

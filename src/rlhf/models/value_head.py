@@ -11,8 +11,8 @@ from rlhf.models.weight_files import WeightFiles
 class ValueHead(nn.Linear):
     """It starts at 0, and computes in fp32: advantages are differences of its values."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        super().__init__(width, 1, device=device)
+    def __init__(self, width: int, device: torch.device, bias: bool = True) -> None:
+        super().__init__(width, 1, bias, device=device)
 
     def reset_parameters(self) -> None:
         for weight in self.parameters():
@@ -20,19 +20,20 @@ class ValueHead(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast(input.device.type, enabled=False):
-            return F.linear(input.float(), self.weight.float(), self.bias.float())[:, 0]
+            return F.linear(input.float(), self.weight.float(), None if self.bias is None else self.bias.float())[:, 0]
 
     @torch.no_grad()
-    def start_from(self, files: WeightFiles, key: str) -> str | None:
-        """Takes a reward model's head if the files have one, and returns its name."""
-        prefix = next((name for name in ("score", "value_head") if f"{name}.weight" in files), None)
-        if prefix is not None:
-            if (weight := files[f"{prefix}.weight"]).shape != self.weight.shape:
-                raise UserError(
-                    f"{key}.path: its head gives {len(weight)} numbers, where a critic gives one. Give a reward model "
-                    "with one label, or a language model."
-                )
-            self.weight.copy_(weight)
-            if f"{prefix}.bias" in files:
-                self.bias.copy_(files[f"{prefix}.bias"])
+    def start_from(self, files: WeightFiles, key: str, takes_two_labels: bool = False) -> str | None:
+        """Takes a scorer's head if the files have one, and returns its name. Two labels become their log-odds."""
+        prefix = next((name for name in ("score", "value_head", "classifier") if f"{name}.weight" in files), None)
+        for name, own in self.named_parameters():
+            if f"{prefix}.{name}" in files:
+                given = files[f"{prefix}.{name}"].float()
+                given = given[1:] - given[:1] if takes_two_labels and len(given) == 2 else given
+                if given.shape != own.shape:
+                    raise UserError(
+                        f"{key}.path: its head gives {len(given)} numbers, where one is needed. Give a reward model "
+                        "with one label, or a language model."
+                    )
+                own.copy_(given)
         return prefix

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlhf.objectives.kl import MAX_LOG_RATIO, KLTerm, k3
-from rlhf.objectives.reductions import Reduction, by_response, counts_of
+from rlhf.objectives.reductions import EveryBranch, Reduction, by_response
 from rlhf.objectives.values import ValueRegression
 from rlhf.protocols import Scorer
 from rlhf.types import Branch, PackedBatch, Sum
@@ -69,7 +69,7 @@ def _response_means(per_token: Tensor, batch: PackedBatch) -> Tensor:
 
 
 @dataclass(frozen=True)
-class PolicyGradient:
+class PolicyGradient(EveryBranch):
     temperature: float
     # With one update a rollout the old log-probs are the current ones, and need no pass of their own.
     on_policy: bool
@@ -89,9 +89,6 @@ class PolicyGradient:
         needed = [branch for branch in branches if self.needs_every_branch or branch.per_token["advantages"].any()]
         # One is enough to go on measuring the sampler's gap.
         return needed or [branches[0]]
-
-    def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
-        return counts_of(branches, computed)
 
     def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, self.temperature)

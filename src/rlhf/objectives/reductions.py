@@ -16,12 +16,36 @@ def by_response(per_token: Tensor, batch: PackedBatch) -> Sequence[Tensor]:
     return torch.split(per_token, [len(branch.targets) for branch in branches_of(batch.groups)])
 
 
-def counts_of(branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
-    return {
-        "responses": len(branches),
-        "tokens": sum(len(branch.targets) for branch in branches),
-        "computed tokens": sum(len(branch.targets) for branch in computed),
-    }
+def wins(differences: Tensor) -> Tensor:
+    """How many are above 0. A tie is half of one."""
+    return (differences.sign() + 1).sum() / 2
+
+
+class EveryBranch:
+    """The usual parts of an objective."""
+
+    @property
+    def unit(self) -> Literal["response", "group"]:
+        return "response"
+
+    def computed(self, branches: Sequence[Branch]) -> list[Branch]:
+        return list(branches)
+
+    def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
+        return {
+            "responses": len(branches),
+            "pairs": len(branches) // 2,
+            "tokens": sum(len(branch.targets) for branch in branches),
+            "computed tokens": sum(len(branch.targets) for branch in computed),
+        }
+
+
+class EveryPair(EveryBranch):
+    """For groups of a chosen and a rejected branch."""
+
+    @property
+    def unit(self) -> Literal["response", "group"]:
+        return "group"
 
 
 @dataclass(frozen=True)

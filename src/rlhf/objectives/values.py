@@ -1,14 +1,13 @@
 """The critic's loss."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from rlhf.objectives.reductions import Reduction, counts_of
+from rlhf.objectives.reductions import EveryBranch, Reduction
 from rlhf.protocols import Scorer
-from rlhf.types import Branch, PackedBatch, Sum
+from rlhf.types import PackedBatch, Sum
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> tuple[Tensor, Tensor]:
@@ -20,15 +19,9 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float 
 
 
 @dataclass(frozen=True)
-class ValueRegression:
+class ValueRegression(EveryBranch):
     clip: float | None
     reduction: Reduction
-
-    def computed(self, branches: Sequence[Branch]) -> list[Branch]:
-        return list(branches)
-
-    def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
-        return counts_of(branches, computed)
 
     def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
         return self.sums(policy(batch, 1.0).values, batch)

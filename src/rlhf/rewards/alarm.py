@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from rlhf.protocols import T
+from rlhf.types import T
 
 _SIGNAL = signal.SIGVTALRM
 _REPEAT_SECONDS = 0.25  # a bare `except:` may swallow the exception

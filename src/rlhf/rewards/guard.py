@@ -11,11 +11,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rlhf.errors import UserError
-from rlhf.protocols import T
 from rlhf.rewards.alarm import Alarm, Overdue
 from rlhf.rewards.base import RewardSettings
 from rlhf.rewards.verdicts import Batch, Failure, Outcome, PassingFailure, Verdict
-from rlhf.types import Metrics, Scores
+from rlhf.types import Metrics, Scores, T
 
 log = logging.getLogger(__name__)
 

@@ -1,15 +1,17 @@
 """Asks a reward model or a classifier. Each rank holds it whole, and scores its own share."""
 
 import statistics
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
+from rlhf.data.chat import PromptFormat, as_text
 from rlhf.errors import UserError, first_line
 from rlhf.models.classifier import ClassifierFiles, Reading
 from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.process import COMBINATIONS, CombinationName, StepReader
 from rlhf.rewards.segments import Granularity, beginnings
 from rlhf.types import Chat, Clock, Metrics, Prompt, Response, Scores, shared_length
 
@@ -21,17 +23,22 @@ class ModelRewardSettings(RewardSettings):
     revision: str | None
     label: str | None
     probability: bool
-    text: Literal["auto", "chat", "transcript", "plain", "response"]
+    text: Literal["auto", "chat", "transcript", "plain", "joined", "response"]
     max_tokens: PositiveInt | None
     precision: Literal["auto", "fp32", "bf16"]
     micro_batch_tokens: PositiveInt
     offload: bool
-    granularity: Granularity
+    granularity: Granularity | Literal["step"]
+    standardize: bool | Literal["auto"] = "auto"
+    steps: CombinationName = "min"
+    step_separator: Annotated[str, Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
     def _segments_are_paid_as_given(self) -> Self:
         if self.granularity != "response" and (self.clip or self.normalize):
             raise UserError(f"A reward with granularity={self.granularity} can't be clipped or normalised. Set weight.")
+        if self.steps == "product" and not self.probability:
+            raise UserError("A reward with steps=product multiplies probabilities. Set its probability=true.")
         return self
 
     def build(self, name: str, supplies: RewardSupplies) -> "ModelReward":
@@ -52,10 +59,17 @@ class ModelReward:
                 raise UserError(f"{self._key}.granularity: an episode is scored as a whole. Choose response.")
         has_bf16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         is_bf16 = has_bf16 if settings.precision == "auto" else settings.precision == "bf16"
-        self._classifier = self._files.load(torch.bfloat16 if is_bf16 else torch.float32)
+        if settings.standardize is True and not self._files.has_statistics:
+            raise UserError(f"{self._key}.standardize: {settings.path} stores no mean and std. Use normalize=true.")
+        is_standardized = self._files.is_from_a_peer if settings.standardize == "auto" else settings.standardize
+        self._classifier = self._files.load(torch.bfloat16 if is_bf16 else torch.float32, is_standardized)
         self._label = self._chosen_label()
-        if settings.text == "chat" and not self._tokenizer.chat_template:
+        self._text = self._files.reading.get("text", "auto") if settings.text == "auto" else settings.text
+        self._arguments: dict[str, Any] = self._files.reading.get("arguments", {})
+        self._bare = PromptFormat(self._tokenizer, "none", {})
+        if self._text == "chat" and not self._tokenizer.chat_template:
             raise UserError(f"{self._key}.text=chat: {settings.path} has no chat template. Choose plain.")
+        self._steps = self._step_reader(supplies)
         if settings.max_tokens and settings.max_tokens <= self._tokenizer.num_special_tokens_to_add():
             raise UserError(f"{self._key}.max_tokens leaves no room beside the model's special tokens. Raise it.")
         if (settings.max_tokens or 0) > self._files.context_length:
@@ -63,10 +77,26 @@ class ModelReward:
         if not settings.offload:  # now, so that engines which share the GPU are sized round it
             torch.nn.Module.to(self._classifier.network, self._device)
 
+    def _step_reader(self, supplies: RewardSupplies) -> StepReader | None:
+        settings = self._settings
+        if not self._files.labels_steps:
+            if settings.granularity == "step" or settings.steps != "min" or settings.step_separator:
+                raise UserError(f"{self._key}: {settings.path} is no process reward model. Drop the keys about steps.")
+            return None
+        if self._text not in ("auto", "chat", "joined") or settings.granularity not in ("response", "step"):
+            raise UserError(
+                f"{self._key}: a process reward model takes text=chat or joined, and granularity=response or step."
+            )
+        if supplies.has_episodes:
+            raise UserError(f"{self._key}: a process reward model reads one response, not an episode. Give another.")
+        form = PromptFormat(self._tokenizer, "auto", self._arguments) if self._text == "chat" else self._bare
+        separator = settings.step_separator or self._files.reading.get("step_separator", "\n")
+        return StepReader(form, separator, settings.max_tokens)
+
     def _chosen_label(self) -> int:
         labels = {label: int(index) for index, label in (self._files.config.id2label or {}).items()}
-        if len(labels) == 1 and self._settings.label is None:
-            return 0
+        if self._settings.label is None and (len(labels) == 1 or self._files.labels_steps):
+            return len(labels) - 1
         if self._settings.label not in labels:
             raise UserError(f"{self._key}.label: choose the one to reward, of {', '.join(labels)}.")
         return labels[self._settings.label]
@@ -75,31 +105,54 @@ class ModelReward:
         """Any data will do."""
 
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+        if self._steps is not None:
+            return self._by_steps(responses, self._steps)
         rows, cut = zip(*map(self._fitted, responses), strict=True)
         earlier = list(map(self._earlier_readings, responses, rows, cut))
-        readings = [*(Reading(row) for row in rows), *(reading for own in earlier for reading in own.values())]
+        scores, is_top = self._scores([*map(Reading, rows), *(reading for own in earlier for reading in own.values())])
+        last = [next(scores) for _ in rows]
+        early = [{place: next(scores) for place in own} for own in earlier]
+        totals = [value + sum(own.values()) for value, own in zip(last, early, strict=True)]
+        return Scores([*totals], {}, self._label_share(is_top[: len(rows)]), self._truncated(cut), early)
+
+    def _by_steps(self, responses: Sequence[Response], steps: StepReader) -> Scores:
+        readings, cut = zip(*map(steps.readings, responses), strict=True)
+        for response, own in zip(responses, readings, strict=True):
+            self._expect_readable(own[-1].ids, response)
+        scores, is_top = self._scores([reading for own in readings for reading in own])
+        by_step = [[next(scores) for _ in own] for own in readings]
+        totals, early = list(map(COMBINATIONS[self._settings.steps], by_step)), None
+        if self._settings.granularity == "step":
+            tokenizer = self._policys_tokenizer
+            assert tokenizer is not None
+            totals = list(map(sum, by_step))
+            early = [steps.early(response, own, tokenizer) for response, own in zip(responses, by_step, strict=True)]
+        columns = {f"reward/{self._name}/steps": by_step}
+        return Scores([*totals], columns, self._label_share(is_top), self._truncated(cut), early)
+
+    def _scores(self, readings: Sequence[Reading]) -> tuple[Iterator[float], list[bool]]:
+        """And, if there are several labels, whether the chosen one is the likeliest."""
         torch.nn.Module.to(self._classifier.network, self._device)
         logits = self._classifier.logits(readings, self._settings.micro_batch_tokens)
         if self._settings.offload:
             self._classifier.network.cpu()
-        scores = logits[:, self._label]
-        metrics: Metrics = {}
+        scores, is_top = logits[:, self._label], []
         if logits.shape[1] > 1:
             scores = scores - logits.index_fill(1, torch.tensor(self._label), -torch.inf).logsumexp(1)
-            is_top = logits.argmax(1) == self._label
-            metrics[f"reward/{self._name}/label_share"] = statistics.fmean(is_top[: len(rows)].tolist())
+            is_top = (logits.argmax(1) == self._label).tolist()
         if not scores.isfinite().all():
             raise UserError(f"{self._key} gave a score that isn't finite. Check its weights, or set precision=fp32.")
-        counts = {f"reward/{self._name}/truncated": sum(cut)} if self._settings.max_tokens else {}
-        values = iter((scores.sigmoid() if self._settings.probability else scores).tolist())
-        last = [next(values) for _ in rows]
-        early = [{place: next(values) for place in own} for own in earlier]
-        totals = [value + sum(own.values()) for value, own in zip(last, early, strict=True)]
-        return Scores(totals, {}, metrics, counts, early)
+        return iter((scores.sigmoid() if self._settings.probability else scores).tolist()), is_top
+
+    def _label_share(self, is_top: Sequence[bool]) -> Metrics:
+        return {f"reward/{self._name}/label_share": statistics.fmean(is_top)} if is_top else {}
+
+    def _truncated(self, cut: Sequence[bool]) -> dict[str, int]:
+        return {f"reward/{self._name}/truncated": sum(cut)} if self._settings.max_tokens else {}
 
     def _earlier_readings(self, response: Response, whole: list[int], is_cut: bool) -> dict[int, Reading]:
         """By the policy's token that ends each segment but the last. A decoder gives them all in the whole's pass."""
-        if self._settings.granularity == "response":
+        if self._settings.granularity in ("response", "step"):
             return {}
         assert self._policys_tokenizer is not None
         readings = {}
@@ -114,21 +167,27 @@ class ModelReward:
         ids, limit = self._ids(response), self._settings.max_tokens
         if limit is not None and len(ids) > limit:
             return self._ids(response, limit), True
+        self._expect_readable(ids, response)
+        return ids, False
+
+    def _expect_readable(self, ids: list[int], response: Response) -> None:
         if not 0 < len(ids) <= self._files.context_length:
             raise UserError(
                 f"{self._key} reads 1 to {self._files.context_length} tokens, but got {len(ids)} for "
                 f"{response.prompt.origin}.\nSet {self._key}.{'max_tokens to keep the end' if ids else 'text=plain'}."
             )
-        return ids, False
 
     def _ids(self, response: Response, limit: int | None = None) -> list[int]:
-        prompt, form = response.prompt, self._settings.text
+        prompt, form = response.prompt, self._text
         if form == "auto":
             form = "chat" if self._tokenizer.chat_template and not _is_bare(response) else "plain"
             form = "transcript" if self._files.is_from_a_peer and response.decode else form
         is_decoder = self._classifier.scores_every_token
         if form == "transcript" and self._shares_tokens and is_decoder:
             return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
+        if form == "joined":
+            text = as_text(prompt.content) + "".join(turn["content"] for turn in response.turns)
+            return self._bare.encode([text])[0][-(limit or 0) :]
         if form == "chat":
             text = self._in_template(response)
         elif form == "transcript":
@@ -142,7 +201,7 @@ class ModelReward:
 
     def _in_template(self, response: Response) -> str:
         try:
-            return str(self._tokenizer.apply_chat_template(_chat(response), tokenize=False))
+            return str(self._tokenizer.apply_chat_template(_chat(response), tokenize=False, **self._arguments))
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(
                 f"{self._key}: its chat template failed on {response.prompt.origin}: {first_line(error)}\n"

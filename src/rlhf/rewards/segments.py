@@ -33,19 +33,17 @@ def segment_ends(text: str, granularity: Granularity) -> Iterator[int]:
             yield (start := end)
 
 
+def tokens_until(response: Response, end: int, tokenizer: PreTrainedTokenizerBase) -> int:
+    """That spell its text as far as `end`. Half of a character decodes to a stand-in, so lengths would mislead."""
+    token_ids, wanted = response.completion.token_ids, response.text[:end]
+    return bisect_left(range(len(token_ids)), True, key=lambda n: decoded(tokenizer, token_ids[:n]).startswith(wanted))
+
+
 def beginnings(response: Response, granularity: Granularity, tokenizer: PreTrainedTokenizerBase) -> list[Response]:
     """The response as far as each sampled token that completes a segment, other than its last."""
     token_ids = response.completion.token_ids
-
-    def text(count: int) -> str:
-        return decoded(tokenizer, token_ids[:count])
-
-    def tokens_for(end: int) -> int:
-        """Half of a character decodes to a stand-in, so lengths alone would cut too early."""
-        return bisect_left(range(len(token_ids)), True, key=lambda count: text(count).startswith(response.text[:end]))
-
-    counts = {tokens_for(end) for end in segment_ends(response.text, granularity)} - {len(token_ids)}
+    counts = {tokens_until(response, end, tokenizer) for end in segment_ends(response.text, granularity)}
     return [
-        replace(response, completion=Completion(token_ids[:count], [], "length"), text=text(count))
-        for count in sorted(counts)
+        replace(response, completion=Completion(token_ids[:n], [], "length"), text=decoded(tokenizer, token_ids[:n]))
+        for n in sorted(counts - {len(token_ids)})
     ]

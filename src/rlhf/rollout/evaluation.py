@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rlhf.data.records import Records
 from rlhf.errors import UserError
 from rlhf.settings import Settings
 from rlhf.types import Metrics, Prompt
@@ -25,8 +26,8 @@ class EvalSettings(Settings):
         """What differs from the training's."""
         return self.model_dump(exclude={"samples", "pass_reward"}, exclude_none=True)
 
-    def check(self, sets: Iterable[Sequence[Prompt]], context_length: int | None) -> None:
-        longest = max((len(prompt.token_ids) for prompts in sets for prompt in prompts), default=0)
+    def check(self, sets: Iterable[Records[Prompt]], context_length: int | None) -> None:
+        longest = max((prompts.lengths.max() for prompts in sets), default=0)
         if self.max_new_tokens and context_length and longest + self.max_new_tokens > context_length:
             raise UserError(
                 f"eval.max_new_tokens: the longest held-out prompt leaves {context_length - longest} tokens of the "

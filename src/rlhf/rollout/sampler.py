@@ -26,12 +26,12 @@ class Sampler(ABC):
     seed: int
 
     def __call__(
-        self, prompts: Mapping[int, Prompt], samples: int, place: tuple[int | str, ...], sampling: Mapping[str, Any]
+        self, prompts: Mapping[Any, Prompt], samples: int, place: tuple[int | str, ...], sampling: Mapping[str, Any]
     ) -> list[Response]:
         work = self.work(prompts, samples, place)
         return responses_of(work, self._complete(work, sampling), self.tokenizer) if work else []
 
-    def work(self, prompts: Mapping[int, Prompt], samples: int, place: tuple[int | str, ...]) -> Work:
+    def work(self, prompts: Mapping[Any, Prompt], samples: int, place: tuple[int | str, ...]) -> Work:
         """Seeds follow from `place` and each prompt's key."""
         return [
             (prompt, [derive_seed(self.seed, *place, row, sample) for sample in range(samples)])

@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from rlhf.data.order import RowOrder
-from rlhf.data.prompts import PromptSets
-from rlhf.protocols import Learner, Progress, Reward
+from rlhf.data.sets import Sets
+from rlhf.protocols import Assess, Learner, Progress, Reward
 from rlhf.rollout.advantages import is_constant
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.rollout.sampler import Sampler, measures, turns_of
-from rlhf.types import Branch, Clock, Group, Metrics, Prompt, Response, Scores
+from rlhf.types import Branch, Clock, Example, Group, Metrics, Prompt, Response, Scores
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def report_unscored(scores: Scores) -> Scores:
 class RolloutSource:
     """Resampling keeps a group if one of `merits`, the names of rewards, differs within it."""
 
-    prompts: PromptSets
+    prompts: Sets[Prompt]
     order: RowOrder
     sampler: Sampler
     reward: Reward
@@ -43,6 +43,7 @@ class RolloutSource:
     resample_rounds: int
     merits: Sequence[str]
     evaluation: EvalSettings
+    documents: Sets[Example] | None = field(default=None, kw_only=True)  # whose loss is mixed in
 
     @property
     def steps_per_epoch(self) -> int:
@@ -50,7 +51,7 @@ class RolloutSource:
 
     @property
     def fingerprint(self) -> str:
-        return self.prompts.fingerprint
+        return "; ".join(sets.fingerprint for sets in (self.prompts, self.documents) if sets)
 
     def publish(self, policy: Learner) -> None:
         self.sampler.load_weights(policy)
@@ -85,7 +86,7 @@ class RolloutSource:
 
         return varies("reward") and any(varies(f"reward/{name}") for name in self.merits)
 
-    def evaluate(self, clock: Clock) -> Metrics:
+    def evaluate(self, clock: Clock, assess: Assess) -> Metrics:
         metrics: Metrics = {}
         for prefix, prompts in self.prompts.eval.items():
             # The same seeds at every evaluation, so that a change comes from the weights alone.

@@ -30,6 +30,7 @@ def run_split(forward: Callable[[PackedBatch], TokenScores], batch: PackedBatch,
         segments=batch.segments,
         targets=batch.targets[mine],
         predictors=batch.predictors[mine] // size,
+        read_head=batch.read_head,
         group=group,
     )
     outputs = forward(part)

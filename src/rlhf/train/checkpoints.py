@@ -20,7 +20,7 @@ from rlhf.settings import Settings
 from rlhf.strategies.state import load_tensors, save_tensors
 from rlhf.train import durable
 from rlhf.train.learnt import Learnt
-from rlhf.types import Metrics
+from rlhf.types import Facts, Metrics
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Checkpoints:
         folder: Path,
         settings: CheckpointSettings,
         identity: Mapping[str, Any],
-        describe: Callable[[Path], None],
+        describe: Callable[[Facts, Path], None],
         ranks: Ranks,
     ) -> None:
         self._ranks = ranks
@@ -175,13 +175,13 @@ class Checkpoints:
         scores = {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
         return max(scores, key=scores.__getitem__, default=None)
 
-    def save(self, learnt: Learnt, position: Position, evaluations: Evaluations) -> None:
+    def save(self, learnt: Learnt, position: Position, evaluations: Evaluations, facts: Callable[[], Facts]) -> None:
         """A step that is saved already stays as it is. Older checkpoints go only once the new one is whole."""
         if position.step not in self._ranks.first(self._steps):
-            self._write(learnt, position)
+            self._write(learnt, position, facts())
         self._ranks.first(lambda: self._rotate(evaluations))
 
-    def _write(self, learnt: Learnt, position: Position) -> None:
+    def _write(self, learnt: Learnt, position: Position, facts: Facts) -> None:
         path, state = self.path(position.step), learnt.state()
 
         @_explained(path)
@@ -192,7 +192,7 @@ class Checkpoints:
 
         @_explained(path)
         def finish() -> None:
-            self._describe(draft / DESCRIPTION)
+            self._describe(facts, draft / DESCRIPTION)
             manifest = {"format_version": FORMAT_VERSION, "position": asdict(position), "identity": self._identity}
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
             durable.publish(draft, path)

@@ -6,12 +6,12 @@ import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import transformers
 from pydantic import model_validator
 
-from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, Supplies
+from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, Start, Supplies
 from rlhf.cluster.base import ClusterSettings
 from rlhf.cluster.ranks import OneRank
 from rlhf.data.settings import DataSettings
@@ -68,7 +68,11 @@ class Job(Settings):
 
     @property
     def engines_are_apart(self) -> bool:
-        return self.generator.placement == "own" or self._runs_ahead
+        return self._generates and (self.generator.placement == "own" or self._runs_ahead)
+
+    @property
+    def _generates(self) -> bool:
+        return not isinstance(self.algorithm, AlgorithmSettings) or self.algorithm.generates
 
     @property
     def _runs_ahead(self) -> bool:
@@ -92,16 +96,20 @@ class Job(Settings):
         normalized = [name for name, entry in self.reward.items() if entry.normalize]
         if normalized and isinstance(self.algorithm, InferenceSettings):
             raise UserError(f"reward.{normalized[0]}.normalize would make a row's reward depend on its batch. Drop it.")
-        if self.checkpoint.keep_best is not None and not self.data.eval:
-            raise UserError("checkpoint.keep_best needs evaluations. Set data.eval.")
+        if self.checkpoint.keep_best is not None and not (self.data.eval or self.data.holdout):
+            raise UserError("checkpoint.keep_best needs evaluations. Set data.eval or data.holdout.")
+        if not self._generates:
+            given = {"reward": self.reward, "environment": isinstance(self.environment, EnvironmentSettings)}
+            if unused := [group for group, is_given in given.items() if is_given]:
+                raise UserError(f"{unused[0]} would go unused: this algorithm learns from its data alone. Drop it.")
         return self
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide what is learnt. The others may change when a run resumes."""
         shaping: dict[str, Any] = {
             "model": {"path", "revision", *(["lora"] if self.model.lora.rank else [])},
-            "data": {name for name in DataSettings.model_fields if not name.startswith("eval")},
-            "generator": set(SamplingSettings.model_fields),
+            "data": {name for name in DataSettings.model_fields if not name.startswith("eval")} - self.data.operational,
+            "generator": set(SamplingSettings.model_fields if self._generates else ()),
             "train": {"batch_size"},
             "reward": {
                 name: type(entry).model_fields.keys() - entry.operational for name, entry in self.reward.items()
@@ -149,31 +157,30 @@ def _train(
     """Returns the last checkpoint and its step."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
     strategy = job.strategy.chosen(ranks.size)
-    supplies = _supplies(job, strategy, ranks, progress, resources)
+    supplies = _supplies(job, strategy, ranks, progress, folder, resources)
     source = ranks.each(lambda: resources.enter_context(closing(algorithm.source(supplies))))
     steps = job.train.steps or job.train.epochs * source.steps_per_epoch
     identity = job.identity() | {"content of data.train and chat template": source.fingerprint}
     _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
     mark = ranks.first(lambda: lock.enter_context(folder.locked()))
     ranks.each(lambda: folder.expect_shared(mark) if ranks.index else None)
-    describe = partial(supplies.pretrained.describe, supplies.eos_token_ids)
+    describe = partial(algorithm.describe, supplies, source)
     checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity, describe, ranks)
     resumed = ranks.first(lambda: _resume_point(job, steps, folder, checkpoints))
     log.info(
-        "Training for %d steps in %s: strategy=%s generator=%s%s.",
+        "Training for %d steps in %s: strategy=%s%s%s.",
         steps,
         folder.path,
         strategy.name,
-        supplies.generator.name,
+        f" generator={supplies.generator.name}" if algorithm.generates else "",
         f", {ranks.size} processes" if ranks.size > 1 else "",
     )
     ranks.note("loading the models")
-    heads: Literal["tokens", "both"] = "both" if algorithm.policy_has_value_head else "tokens"
     policy = supplies.strategy.train(
-        LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence, heads)
+        LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence, algorithm.heads)
     )
     resources.callback(policy.close)
-    method = algorithm.method(supplies, policy)
+    method = algorithm.method(supplies, Start(source, policy, steps, resumed.step if resumed else 0, folder.path))
     for trainee in method.others.values():
         resources.callback(trainee.learner.close)
     learnt = Learnt(policy, method)
@@ -204,7 +211,7 @@ def _infer(
     job: Job, algorithm: InferenceSettings, config: str, ranks: OneRank, folder: RunFolder, resources: ExitStack
 ) -> None:
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
-    supplies = _supplies(job, SingleSettings(precision=job.strategy.precision), ranks, progress, resources)
+    supplies = _supplies(job, SingleSettings(precision=job.strategy.precision), ranks, progress, folder, resources)
     work = ranks.each(lambda: algorithm.inference(supplies, resources))
     identity = job.identity() | {"content of data.train and chat template": work.fingerprint}
     _expect_agreement(ranks, identity | job.train.model_dump(include={"batch_size", "steps"}))
@@ -219,7 +226,12 @@ def _infer(
 
 
 def _supplies(
-    job: Job, strategy: StrategySettings, ranks: Ranks, progress: ProgressDisplay, resources: ExitStack
+    job: Job,
+    strategy: StrategySettings,
+    ranks: Ranks,
+    progress: ProgressDisplay,
+    folder: RunFolder,
+    resources: ExitStack,
 ) -> Supplies:
     hosts = job.cluster.hosts(ranks)
     common = Common(job.strategy, job.optimizer, job.train, job.seed, job.deterministic)
@@ -240,6 +252,8 @@ def _supplies(
         batch_size=job.train.batch_size,
         passes=job.train.passes(ranks, strategy.ranks_per_sequence),
         seed=job.seed,
+        sample_groups=job.train.sample_groups,
+        keep_round=folder.keep_round,
     )
 
 

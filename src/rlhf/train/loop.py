@@ -81,7 +81,7 @@ class Loop:
         step, every = self.position.step, self.settings.eval_every
         if step not in self.evaluations and (step in (0, self.steps) or (every is not None and step % every == 0)):
             self.progress.begin(f"evaluation at step {step}")
-            if metrics := self.source.evaluate(Clock(step, self.steps)):
+            if metrics := self.source.evaluate(Clock(step, self.steps), self.update.assess):
                 self.ranks.first(lambda: self._log(step, metrics | {"time/eval": self.progress.elapsed()}))
                 self.evaluations[step] = metrics
                 self.ranks.first(lambda: self.checkpoints.expect_metric(metrics))
@@ -91,12 +91,13 @@ class Loop:
         for logger in (self.folder, *self.loggers):
             logger.log(step, metrics)
 
-    def _save(self) -> None:
+    def _save(self, is_in_haste: bool = False) -> None:
         self.ranks.hold()
         if self.position.step > 0:
             self.ranks.note(f"saving step {self.position.step}")
             self.ranks.first(self.folder.sync)
-            self.checkpoints.save(self.learnt, self.position, self.evaluations)
+            facts = dict if is_in_haste else self.update.method.facts
+            self.checkpoints.save(self.learnt, self.position, self.evaluations, facts)
 
     @contextmanager
     def _saved_on_failure(self) -> Iterator[None]:
@@ -104,7 +105,7 @@ class Loop:
             yield
         except BaseException as error:
             if self.ranks.recover_from(error) and self.position.step > 0:
-                self._save()
+                self._save(is_in_haste=self.position.step < self.steps)
                 log.info("To go on, run the same command with output_dir=%s", self.folder.path)
             raise
 

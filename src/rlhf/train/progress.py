@@ -43,7 +43,7 @@ class ProgressDisplay:
 
     @contextmanager
     def phase(self, name: str, total: int) -> Iterator[Advance]:
-        started, title = time.perf_counter(), f"{self._title}: {name}"
+        started, title = time.perf_counter(), f"{self._title}: {name}".removeprefix(": ")
         with ExitStack() as display:
             show: Advance = _Lines(title, total).advance
             if self._is_shown and sys.stderr.isatty():

@@ -39,12 +39,13 @@ class RunFolder:
         self._config = path / "config.yaml"
         self._metrics = path / "metrics.jsonl"
         self._samples = path / "samples.jsonl"
+        self._rounds = path / "rounds"
         if path.exists() and not path.is_dir():
             raise UserError(f"output_dir: {path} is a file. Give a folder.")
         ours = self._config.is_file() and self._config.read_bytes().startswith(_HEADER.encode())
         if not ours and not any(self.checkpoints.glob(f"step-*/{MANIFEST}")):
             outputs = [self._config, self._metrics, self._samples, self.model, *[self._adapter] * has_adapter]
-            for entry in [*outputs, *self.checkpoints.glob("step-*")]:
+            for entry in [*outputs, *self.checkpoints.glob("step-*"), *self._rounds.glob("round-*.jsonl")]:
                 if entry.exists():
                     raise UserError(f"output_dir: {entry} is no run's, and would be overwritten. Give another folder.")
 
@@ -84,6 +85,9 @@ class RunFolder:
         durable.write_text(self._config, _HEADER + config)
         last_step = -1 if resumed_step is None else resumed_step
         _cut_after(self._samples, last_step)
+        for path in self._rounds.glob("round-*.jsonl"):
+            if (number := path.stem.removeprefix("round-")).isdecimal() and int(number) > last_step:
+                path.unlink()
         return {line["step"]: line for line in _cut_after(self._metrics, last_step)}
 
     def _set_aside_another_run(self, config: str) -> None:
@@ -91,7 +95,7 @@ class RunFolder:
         has_lines = self._metrics.exists() and b'"time/step"' in self._metrics.read_bytes()
         if has_lines and self._config.read_text(encoding="utf-8") != config:
             aside = Path(tempfile.mkdtemp(prefix="abandoned-", dir=self.path))
-            for path in filter(Path.exists, (self._metrics, self._samples, self._config)):
+            for path in filter(Path.exists, (self._metrics, self._samples, self._rounds, self._config)):
                 path.rename(aside / path.name)
             log.warning("A run with other settings ended here before its first checkpoint. Its logs are in %s.", aside)
 
@@ -123,6 +127,10 @@ class RunFolder:
             ),
         )
 
+    def keep_round(self, step: int, lines: Sequence[Mapping[str, Any]]) -> None:
+        self._rounds.mkdir(exist_ok=True)
+        durable.write_text(self._rounds / f"round-{step}.jsonl", _jsonl(lines))
+
     def sync(self) -> None:
         """A checkpoint must not outlast the lines that lead up to it."""
         durable.sync(self._metrics)
@@ -135,8 +143,12 @@ def _carry_over(folder: Path, draft: Path) -> None:
             (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft / old.name)
 
 
+def _jsonl(records: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(_strict(record), allow_nan=False) + "\n" for record in records)
+
+
 def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    lines = "".join(json.dumps(_strict(record), allow_nan=False) + "\n" for record in records)
+    lines = _jsonl(records)
     with path.open("a", encoding="utf-8") as file:
         file.write(lines)
 

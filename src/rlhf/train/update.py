@@ -1,11 +1,12 @@
 """Turns a step's groups into optimizer steps."""
 
+import itertools
 import logging
 import math
 import random
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from rlhf.algorithms.base import Method, Trainee
 from rlhf.models.packing import select
 from rlhf.models.passes import Pass, Passes, tokens_in
-from rlhf.protocols import Advance, Learner, Progress
+from rlhf.protocols import Advance, Learner, Objective, Progress
 from rlhf.seeds import derive_seed
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.types import Branch, Clock, Group, Metrics, branches_of
@@ -24,10 +25,21 @@ _POLICY = ""  # its metrics have no prefix
 
 
 @dataclass(frozen=True)
-class _Update:
+class _Term:
+    objective: Objective
     passes: list[Pass]
     counts: dict[str, int]
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class _Update:
+    terms: dict[str, _Term]  # by the prefix of their metrics
     lr: float
+
+    @property
+    def tokens(self) -> int:
+        return sum(tokens_in(term.passes) for term in self.terms.values())
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,22 @@ class Updater:
             is_applied &= is_theirs_applied
         return metrics, is_applied
 
+    @torch.no_grad()
+    def assess(self, batches: Iterable[Sequence[Group]]) -> Metrics:
+        totals: dict[str, float] = defaultdict(float)
+        counts: Counter[str] = Counter()
+        divisors: dict[str, str] = {}
+        for groups in batches:
+            for annotate in self.method.annotators:
+                annotate(groups)
+            term = self._whole(self.method.objective, groups)
+            counts.update(term.counts)
+            for one, batch in self.passes.batches(term.passes, lambda _: None):
+                for name, total in term.objective(self.policy, batch).items():
+                    totals[name] += float(total.value) if one.is_reported else 0.0
+                    divisors[name] = total.per
+        return {name: total / counts[divisors[name]] for name, total in self._over_ranks(totals).items()}
+
     def _start_apart(
         self, groups: Sequence[Group], clock: Clock, epochs: int
     ) -> dict[str, Callable[[], tuple[Metrics, bool]]]:
@@ -64,12 +92,12 @@ class Updater:
         return {name: model.update(groups, clock, epochs) for name, model in self.method.apart.items()}
 
     def _update_here(self, groups: Sequence[Group], clock: Clock) -> tuple[Metrics, bool]:
-        method, trainees = self.method, self._trainees(clock)
+        method, trainees = self.method, self._trainees(clock) if groups else {}
         epochs = [
             {prefix: list(self._plan(trainee, groups, clock, epoch)) for prefix, trainee in trainees.items()}
             for epoch in range(method.update_epochs)
         ]
-        tokens = sum(tokens_in(update.passes) for epoch in epochs for updates in epoch.values() for update in updates)
+        tokens = sum(update.tokens for epoch in epochs for updates in epoch.values() for update in updates)
         results: dict[str, list[dict[str, float]]] = defaultdict(list)
         metrics: Metrics = {} if _POLICY in trainees else {"loss": 0.0, "lr": 0.0, "grad_norm": 0.0}
         with self.progress.phase("update", tokens) as advance:
@@ -100,40 +128,58 @@ class Updater:
         objective, parts = trainee.objective, self.method.mini_batches
         per_step, schedule = self.method.update_epochs * parts, self.optimizer.model_copy(update={"lr": trainee.lr})
         worth_computing = dict.fromkeys(objective.computed(branches_of(groups)))
-        for index, branches in enumerate(
-            self._mini_batches(groups, clock, epoch), clock.done * per_step + epoch * parts
-        ):
+        mixed_in = self.method.mixed_in if trainee.learner is self.policy else {}
+        mini_batches = self._mini_batches(groups, objective, clock, epoch)
+        for index, branches in enumerate(mini_batches, clock.done * per_step + epoch * parts):
             if branches:
                 computed = [branch for branch in branches if branch in worth_computing]
-                passes = self.passes.plan(select(groups, computed or [next(iter(worth_computing))]))
+                chosen = select(groups, computed or [next(iter(worth_computing))])
+                passes = self.passes.plan(chosen, may_split=objective.unit == "response")
                 if not computed:  # Adam still steps, and DeepSpeed can't without a backward pass
                     passes = [replace(one, is_filler=True, is_reported=False) for one in passes]
-                yield _Update(passes, objective.counts(branches, computed), schedule.rate(index, clock.total, per_step))
+                terms = {"": _Term(objective, passes, objective.counts(branches, computed))}
+                for name, other in mixed_in.items():
+                    terms[f"{name}/"] = replace(self._whole(other.objective, other.groups(index)), weight=other.coef)
+                yield _Update(terms, schedule.rate(index, clock.total, per_step))
 
-    def _mini_batches(self, groups: Sequence[Group], clock: Clock, epoch: int) -> Iterator[list[Branch]]:
+    def _whole(self, objective: Objective, groups: Sequence[Group]) -> _Term:
+        passes, branches = self.passes.plan(groups, may_split=objective.unit == "response"), branches_of(groups)
+        return _Term(objective, passes, objective.counts(branches, branches))
+
+    def _mini_batches(
+        self, groups: Sequence[Group], objective: Objective, clock: Clock, epoch: int
+    ) -> Iterator[list[Branch]]:
         """Whole groups are shuffled, so that a prompt is repeated only where a mini-batch ends."""
         parts = self.method.mini_batches
         draw = random.Random(derive_seed(self.seed, "mini-batches", clock.done, epoch))
-        branches = branches_of(draw.sample(groups, len(groups)))
+        units = [group.branches for group in draw.sample(groups, len(groups))]
+        if objective.unit == "response":
+            units = [[branch] for unit in units for branch in unit]
         for part in range(parts):
-            yield branches[len(branches) * part // parts : len(branches) * (part + 1) // parts]
+            yield list(itertools.chain(*units[len(units) * part // parts : len(units) * (part + 1) // parts]))
 
     def _apply(self, trainee: Trainee, update: _Update, advance: Advance) -> dict[str, float]:
         shares: dict[str, torch.Tensor | float] = defaultdict(float, loss=0.0)
-        for one, batch in self.passes.batches(update.passes, advance):
-            sums = trainee.objective(trainee.learner, batch)
-            loss = sums["loss"].value / update.counts[sums["loss"].per]
-            trainee.learner.backward(loss * 0 if one.is_filler else loss)
-            for name, total in sums.items() if one.is_reported else ():
-                shares[name] += total.value.detach() / update.counts[total.per]
-        own = {name: float(share) for name, share in shares.items()}
-        means: dict[str, float] = defaultdict(float)
-        for theirs in self.passes.ranks.gather(lambda: own):
-            for name, share in theirs.items():
-                means[name] += share
-        self.passes.ranks.first(lambda: self.method.check(dict(means)))
+        for prefix, term in update.terms.items():
+            for one, batch in self.passes.batches(term.passes, advance):
+                sums = term.objective(trainee.learner, batch)
+                loss = sums["loss"].value.float() / term.counts[sums["loss"].per]
+                trainee.learner.backward(loss * (0 if one.is_filler else term.weight))
+                for name, total in sums.items() if one.is_reported else ():
+                    shares[prefix + name] += total.value.detach() / term.counts[total.per]
+        means = self._over_ranks({name: float(share) for name, share in shares.items()})
+        means["loss"] = sum(term.weight * means[f"{prefix}loss"] for prefix, term in update.terms.items())
+        if (check := self.method.check) is not None:
+            self.passes.ranks.first(lambda: check(dict(means)))
         self.before_weights_change()
         return means | {"grad_norm": trainee.learner.step(update.lr), "lr": update.lr}
+
+    def _over_ranks(self, own: dict[str, float]) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for theirs in self.passes.ranks.gather(lambda: own):
+            for name, share in theirs.items():
+                totals[name] += share
+        return totals
 
 
 def _means(results: Sequence[dict[str, float]]) -> Metrics:

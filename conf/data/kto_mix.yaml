@@ -1,0 +1,2 @@
+train: trl-lib/kto-mix-14k
+eval: trl-lib/kto-mix-14k

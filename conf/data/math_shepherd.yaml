@@ -1,0 +1,3 @@
+train: trl-lib/math_shepherd
+eval: trl-lib/math_shepherd
+eval_rows: 1000

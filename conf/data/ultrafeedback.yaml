@@ -1,0 +1,2 @@
+train: trl-lib/ultrafeedback_binarized
+eval: trl-lib/ultrafeedback_binarized

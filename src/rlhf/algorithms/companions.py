@@ -1,0 +1,63 @@
+"""Models beside the policy, which read its tokens."""
+
+from collections.abc import Callable, Sequence
+
+from rlhf.algorithms.base import Supplies
+from rlhf.errors import UserError
+from rlhf.models.blueprint import LanguageBlueprint
+from rlhf.models.pretrained import Pretrained
+from rlhf.protocols import Annotator, Learner, Scorer
+from rlhf.rollout.annotators import Outputs
+from rlhf.settings import Settings
+from rlhf.types import Branch
+
+
+class FrozenSettings(Settings):
+    path: str | None
+    revision: str | None
+
+    def find(self, policy: Pretrained, key: str = "algorithm.reference") -> Pretrained:
+        whole = policy.settings.lora.model_copy(update={"rank": 0, "quantize": False})
+        return companion(key, self.path, self.revision, policy, lora=whole, gradient_checkpointing=False)
+
+    def blueprint(self, supplies: Supplies, key: str = "algorithm.reference") -> LanguageBlueprint:
+        files = supplies.ranks.each(lambda: self.find(supplies.pretrained, key))
+        return LanguageBlueprint(files, context_parallel=supplies.passes.context_parallel)
+
+
+class ReferenceSettings(FrozenSettings):
+    @property
+    def is_the_start(self) -> bool:
+        return self.path is None and self.revision is None
+
+    def annotator(self, supplies: Supplies, policy: Learner, temperature: float) -> Annotator:
+        """Never from a copy of the policy, which may have been resumed from a checkpoint."""
+        if supplies.hosts.is_apart("reference"):
+            reference = supplies.elsewhere("reference", self.blueprint(supplies), None)
+            return reference.annotator(temperature, reference_logprobs="logprobs")
+        is_within = self.is_the_start and supplies.pretrained.settings.lora.rank
+        model = policy.without_adapter() if is_within else supplies.strategy.freeze(self.blueprint(supplies))
+        return outputs(supplies, model, temperature, reference_logprobs="logprobs")
+
+
+def companion(key: str, path: str | None, revision: str | None, policy: Pretrained, **changes: object) -> Pretrained:
+    """Another model that reads the policy's tokens: by default the one that it started from, with its settings."""
+    if path is not None or revision is not None:
+        changes |= {"path": path or policy.settings.path, "revision": revision}
+    other = Pretrained(policy.settings.model_copy(update=changes), key)
+    if other.tokenizer.get_vocab() != policy.tokenizer.get_vocab() or other.vocabulary_size < policy.vocabulary_size:
+        raise UserError(
+            f"{key}.path: {other.settings.path} has another vocabulary than the policy. Give a model that shares it."
+        )
+    return other
+
+
+def outputs(
+    supplies: Supplies,
+    model: Scorer,
+    temperature: float,
+    chosen: Callable[[Sequence[Branch]], list[Branch]] = list,
+    /,
+    **stored: str,
+) -> Outputs:
+    return Outputs(model, stored, temperature, chosen, supplies.passes, supplies.progress)

@@ -1,0 +1,47 @@
+"""What algorithms share that learn from their data alone."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlhf.algorithms.base import AlgorithmSettings, Supplies
+from rlhf.algorithms.rollouts import prompt_format
+from rlhf.data.sets import load_sets
+from rlhf.data.shapes.base import Shape
+from rlhf.data.turns import ending_of
+from rlhf.errors import UserError
+from rlhf.protocols import Source
+from rlhf.rollout.examples import ExampleSource
+from rlhf.types import Example, Facts
+
+S = TypeVar("S", bound=Shape[Example])
+
+
+def row_limit(supplies: Supplies) -> int | None:
+    return min(filter(None, (supplies.data.max_tokens, supplies.pretrained.context_length)), default=None)
+
+
+def shaped(kind: type[S], supplies: Supplies, **options: Any) -> S:
+    limit, vocabulary = row_limit(supplies), supplies.pretrained.vocabulary_size
+    return kind(prompt_format(supplies), supplies.data, limit, vocabulary, **options)
+
+
+class OfflineSettings(AlgorithmSettings):
+    generates = False
+
+    @abstractmethod
+    def shape(self, supplies: Supplies) -> Shape[Example]: ...
+
+    def source(self, supplies: Supplies) -> Source:
+        if supplies.data.max_prompt_tokens is not None:
+            raise UserError("data.max_prompt_tokens limits prompts to generate from. Here, set data.max_tokens.")
+        sets = load_sets(self.shape(supplies), supplies.progress)
+        return ExampleSource(
+            *(sets, sets.order(supplies.batch_size, supplies.seed), supplies.batch_size, supplies.sample_groups),
+            *(supplies.pretrained.tokenizer, supplies.progress, self.heads != "tokens"),
+        )
+
+    def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
+        """A base model learns to end its turn with the template's token, which its own files may not name."""
+        ending = ending_of(prompt_format(supplies)).token_id
+        supplies.pretrained.describe(sorted({*supplies.eos_token_ids, *([] if ending is None else [ending])}), folder)

@@ -1,0 +1,140 @@
+"""DPO and its kin, each a YAML file that picks a loss; and KTO."""
+
+import gc
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Annotated, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from rlhf.algorithms.base import Method, Start, Supplies
+from rlhf.algorithms.companions import ReferenceSettings, outputs
+from rlhf.algorithms.offline import OfflineSettings, row_limit, shaped
+from rlhf.data.shapes.preferences import Labelled, Pairs
+from rlhf.errors import UserError
+from rlhf.objectives.preferences import PairLoss, PairLossName, PairPreference, UnpairedPreference
+from rlhf.protocols import Annotator, Scorer
+from rlhf.rollout.examples import ExampleSource
+from rlhf.rollout.references import CachedReference, PairedPoints, Summed, UnpairedPoint, mismatched
+from rlhf.settings import Settings
+from rlhf.types import Group
+
+log = logging.getLogger(__name__)
+
+Wanted = Callable[[Sequence[Group]], Sequence[Group]]
+
+
+class CacheableReference(ReferenceSettings):
+    cache: bool
+
+    def summed(self, supplies: Supplies, start: Start, wanted: Wanted = list) -> Annotator:
+        """`wanted` gives all that will be asked for a batch."""
+        if not self.cache:
+            return Summed(self.annotator(supplies, start.policy, 1.0))
+        cached = self._computed(supplies, start, wanted)
+        gc.collect()
+        torch.cuda.empty_cache()
+        return cached
+
+    def _computed(self, supplies: Supplies, start: Start, wanted: Wanted) -> CachedReference:
+        """A run that starts afresh trusts no file: the model in a folder may have changed since."""
+        assert isinstance(start.source, ExampleSource)
+        whose = supplies.model.path, supplies.model.revision, supplies.model.lora.quantize, self.path, self.revision
+        name = hashlib.sha256(repr((whose, supplies.compute_dtype)).encode()).hexdigest()[:8]
+        path = start.folder / f"reference-{name}.npy"
+        cached = supplies.ranks.first(lambda: CachedReference.load(path) if start.steps_done else CachedReference())
+
+        @cache
+        def reference() -> Summed:
+            log.info("Computing the reference's log-probs for the whole run.")
+            model = start.policy if self.is_the_start else supplies.strategy.freeze(self.blueprint(supplies))
+            return Summed(outputs(supplies, model, 1.0, reference_logprobs="logprobs"))
+
+        for groups in start.source.batches_to_come(start.steps_done, start.steps, "reference"):
+            cached.fill(wanted(groups), reference)
+        supplies.ranks.first(lambda: cached.save(path))
+        return cached
+
+
+def _summed_policy(supplies: Supplies, policy: Scorer) -> Summed:
+    return Summed(outputs(supplies, policy, 1.0, old_logprobs="logprobs"), "old_logprobs", "policy")
+
+
+class PairSettings(Settings):
+    loss: PairLossName
+    beta: PositiveFloat
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)]
+    gamma: NonNegativeFloat
+    average: bool
+    sft_coef: NonNegativeFloat
+    reference: ReferenceSettings
+
+    @property
+    def pair_loss(self) -> PairLoss:
+        return PairLoss(self.loss, self.beta, self.label_smoothing, self.gamma)
+
+    @model_validator(mode="after")
+    def _all_is_used(self) -> Self:
+        unused = {
+            "label_smoothing": self.label_smoothing and self.loss not in ("dpo", "simpo"),
+            "gamma": self.gamma and self.loss not in ("dpo", "simpo"),
+            "reference.path": not self.reference.is_the_start and not self.pair_loss.has_reference,
+        }
+        if keys := [key for key, is_unused in unused.items() if is_unused]:
+            raise UserError(f"algorithm.{keys[0]} would go unused under algorithm.loss={self.loss}. Drop it.")
+        if not self.pair_loss.has_reference and not self.average:
+            raise UserError(f"algorithm.loss={self.loss} is of mean log-probs. Choose algorithm={self.loss}.")
+        return self
+
+    def check_reference(self, supplies: Supplies) -> None:
+        if self.pair_loss.has_reference:
+            self.reference.find(supplies.pretrained)
+
+    def pair_method(self, supplies: Supplies, start: Start, reference: Callable[[], Annotator]) -> Method:
+        annotators = [reference()] if self.pair_loss.has_reference else []
+        if self.loss == "kto_pair":
+            annotators.append(PairedPoints(_summed_policy(supplies, start.policy), self.average))
+        return Method(annotators, PairPreference(self.pair_loss, self.average, self.sft_coef))
+
+
+class DPOSettings(PairSettings, OfflineSettings):
+    reference: CacheableReference
+
+    @property
+    def roles(self) -> list[str]:
+        return ["reference"] * (self.pair_loss.has_reference and not self.reference.cache)
+
+    def shape(self, supplies: Supplies) -> Pairs:
+        self.check_reference(supplies)
+        return shaped(Pairs, supplies, needs_rewards=self.pair_loss.needs_rewards)
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        return self.pair_method(supplies, start, lambda: self.reference.summed(supplies, start))
+
+
+class KTOSettings(OfflineSettings):
+    beta: PositiveFloat
+    desirable_weight: NonNegativeFloat
+    undesirable_weight: NonNegativeFloat
+    reference: CacheableReference
+
+    @property
+    def roles(self) -> list[str]:
+        return ["reference"] * (not self.reference.cache)
+
+    def shape(self, supplies: Supplies) -> Labelled:
+        if supplies.batch_size < 2:
+            raise UserError(
+                "train.batch_size: KTO sets each prompt before another row's reply, so it needs at least 2."
+            )
+        self.reference.find(supplies.pretrained)
+        return shaped(Labelled, supplies)
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        limit = row_limit(supplies)
+        reference = self.reference.summed(supplies, start, lambda groups: [*groups, *mismatched(groups, limit)])
+        point = UnpairedPoint(_summed_policy(supplies, start.policy), reference, limit)
+        return Method([reference, point], UnpairedPreference(self.beta, self.desirable_weight, self.undesirable_weight))

@@ -1,0 +1,76 @@
+"""`rejection_sampling` and `iterative_dpo`. A step is a round: it generates, scores, selects and trains."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+from pydantic import PositiveInt, model_validator
+
+from rlhf.algorithms.base import AlgorithmSettings, Method, Start, Supplies
+from rlhf.algorithms.online import rollout_source
+from rlhf.algorithms.preferences import PairSettings
+from rlhf.algorithms.rollouts import prompt_format
+from rlhf.errors import UserError
+from rlhf.objectives.imitation import CrossEntropy
+from rlhf.protocols import Source
+from rlhf.rollout.references import Summed
+from rlhf.rollout.rounds import Condition, Line, RoundSource, Selection, best, best_and_worst
+
+_CONDITION_TOKENS = 32  # room for a stated reward
+
+
+class RoundSettings(AlgorithmSettings):
+    group_size: PositiveInt
+    update_epochs: PositiveInt
+    mini_batches: PositiveInt
+
+    @property
+    def roles(self) -> list[str]:
+        return ["reward"]
+
+    def rounds(self, supplies: Supplies, select: Selection, added_tokens: int = 0) -> Source:
+        def keep(step: int, lines: Sequence[Line]) -> None:
+            supplies.ranks.first(lambda: supplies.keep_round(step, lines))
+
+        kind = partial(RoundSource, select=select, keep=keep)
+        return rollout_source(supplies, self.group_size, kind=kind, added_tokens=added_tokens)
+
+
+class RejectionSamplingSettings(RoundSettings):
+    min_reward: float | None
+    condition_on: float | None
+
+    @model_validator(mode="after")
+    def _selects_one_way(self) -> Self:
+        if self.min_reward is not None and self.condition_on is not None:
+            raise UserError("algorithm.min_reward would go unused: algorithm.condition_on trains on every response.")
+        return self
+
+    def source(self, supplies: Supplies) -> Source:
+        if self.condition_on is None:
+            return self.rounds(supplies, partial(best, self.min_reward))
+        if supplies.has_episodes:
+            raise UserError("algorithm.condition_on rewrites prompts, which an environment may too. Drop one of them.")
+        return self.rounds(supplies, Condition(prompt_format(supplies), self.condition_on), _CONDITION_TOKENS)
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        return Method([], CrossEntropy(), self.update_epochs, self.mini_batches)
+
+
+class IterativeDPOSettings(PairSettings, RoundSettings):
+    @property
+    def roles(self) -> list[str]:
+        return ["reward"] + ["reference"] * self.pair_loss.has_reference
+
+    def source(self, supplies: Supplies) -> Source:
+        if self.group_size < 2:
+            raise UserError("algorithm.group_size: a pair is the best and the worst response, so it needs at least 2.")
+        self.check_reference(supplies)
+        return self.rounds(supplies, best_and_worst)
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        method = self.pair_method(
+            supplies, start, lambda: Summed(self.reference.annotator(supplies, start.policy, 1.0))
+        )
+        return replace(method, update_epochs=self.update_epochs, mini_batches=self.mini_batches)

@@ -1,0 +1,100 @@
+"""`reward_model`, `classifier` and `prm`: a language model's body, with a head that gives one number."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from rlhf.algorithms.base import Method, Start, Supplies
+from rlhf.algorithms.companions import outputs
+from rlhf.algorithms.offline import OfflineSettings, shaped
+from rlhf.data.shapes.preferences import Labelled, Pairs
+from rlhf.data.shapes.steps import Steps
+from rlhf.errors import UserError
+from rlhf.models.blueprint import Heads
+from rlhf.models.scorers import describe_scorer, expect_scorer
+from rlhf.objectives.scores import Labelling, Ranking, RankingName
+from rlhf.protocols import Source
+from rlhf.rollout.examples import ExampleSource
+from rlhf.types import Facts, branches_of
+
+_ROWS_MEASURED = 128  # of the training set, where nothing is held out
+
+
+class ScorerSettings(OfflineSettings):
+    @property
+    def heads(self) -> Heads:
+        return "scores"
+
+    def source(self, supplies: Supplies) -> Source:
+        expect_scorer(supplies.pretrained, self.heads == "steps")
+        return super().source(supplies)
+
+    def reading(self) -> dict[str, Any]:
+        return {}
+
+    def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
+        assert isinstance(source, ExampleSource)
+        example = source.sets.train[0]
+        reading = {"text": "chat" if example.is_chat else "joined", "arguments": supplies.data.chat_template_kwargs}
+        group = example.groups[0]
+        last_token = (group.prompt_ids + group.branches[0].token_ids)[-2]
+        describe_scorer(supplies.pretrained, reading | self.reading(), facts, last_token, folder)
+
+
+class RewardModelSettings(ScorerSettings):
+    loss: RankingName
+    margin: float
+    centre_coef: NonNegativeFloat
+
+    @model_validator(mode="after")
+    def _margin_is_used(self) -> Self:
+        if self.margin and self.loss != "bradley_terry":
+            raise UserError(f"algorithm.margin would go unused under algorithm.loss={self.loss}. Drop it.")
+        return self
+
+    def shape(self, supplies: Supplies) -> Pairs:
+        return shaped(Pairs, supplies, is_for_scorer=True, reads_margin=self.loss == "bradley_terry")
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        objective = Ranking(self.loss, self.margin, self.centre_coef)
+        return Method([], objective, facts=lambda: _statistics(supplies, start))
+
+
+def _statistics(supplies: Supplies, start: Start) -> Facts:
+    """Of chosen and rejected scores together."""
+    source = start.source
+    assert isinstance(source, ExampleSource)
+    annotate, found = outputs(supplies, start.policy, 1.0, scores="values"), []
+    records = next(iter(source.sets.eval.values()), source.sets.train.spread(_ROWS_MEASURED))
+    for groups in source.batches(records, "the scores' mean and spread"):
+        annotate(groups)
+        found += [branch.per_token["scores"] for branch in branches_of(groups)]
+    std, mean = map(float, torch.std_mean(torch.cat(found).double()))
+    return {"mean": mean, "std": std} if 0 < std < torch.inf else {}
+
+
+class ClassifierSettings(ScorerSettings):
+    def shape(self, supplies: Supplies) -> Labelled:
+        return shaped(Labelled, supplies, is_for_scorer=True)
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        return Method([], Labelling())
+
+
+class PRMSettings(ScorerSettings):
+    step_separator: str = Field(min_length=1)
+
+    @property
+    def heads(self) -> Heads:
+        return "steps"
+
+    def reading(self) -> dict[str, Any]:
+        return {"step_separator": self.step_separator}
+
+    def shape(self, supplies: Supplies) -> Steps:
+        return shaped(Steps, supplies, is_for_scorer=True, separator=self.step_separator)
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        return Method([], Labelling(finds_mistakes=True))

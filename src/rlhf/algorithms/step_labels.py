@@ -1,0 +1,110 @@
+"""`label_steps`: a step is as good as the solutions that the model finishes from it. The lines train a `prm`."""
+
+import logging
+import statistics
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from rlhf.algorithms.base import InferenceSettings, Supplies
+from rlhf.algorithms.inference import Line, line_of, load_generator, own_sampler
+from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
+from rlhf.algorithms.rollouts import rewards_of_tokens
+from rlhf.data.chat import PromptFormat
+from rlhf.data.records import Records
+from rlhf.data.sets import load_every_row
+from rlhf.data.shapes.completions import Solutions, response_of
+from rlhf.errors import UserError
+from rlhf.protocols import Inference, Reward
+from rlhf.rollout.sampler import Sampler, measures
+from rlhf.rollout.source import scored
+from rlhf.types import Clock, Metrics, Prompt, Response
+
+log = logging.getLogger(__name__)
+
+
+class LabelStepsSettings(InferenceSettings):
+    group_size: PositiveInt
+    labels: Literal["hard", "soft"]
+    pass_reward: float
+    step_separator: str = Field(min_length=1)
+
+    def inference(self, supplies: Supplies, resources: ExitStack) -> Inference:
+        if not supplies.rewards or supplies.has_episodes:
+            raise UserError(
+                "algorithm=label_steps needs a reward that checks answers, such as math, and no environment."
+            )
+        sampler, form = own_sampler(supplies, resources)
+        shape = Solutions(form, supplies.data, None, supplies.pretrained.vocabulary_size, self.step_separator)
+        solutions, fingerprint = load_every_row(shape, supplies.progress)
+        reward = rewards_of_tokens(supplies, supplies.rewards, supplies.ranks.device, supplies.ranks)
+        resources.enter_context(closing(reward)).check([prompt for prompt, _ in solutions.spread(MOST_CHECKED)])
+        return _Labelling(self, supplies, solutions, form, prompt_limit(supplies), sampler, reward, fingerprint)
+
+
+@dataclass(frozen=True)
+class _Labelling:
+    settings: LabelStepsSettings
+    supplies: Supplies
+    solutions: Records[tuple[Prompt, list[str]]]
+    form: PromptFormat
+    limit: int | None
+    sampler: Sampler
+    reward: Reward
+    fingerprint: str
+
+    def __len__(self) -> int:
+        return len(self.solutions)
+
+    def load(self) -> None:
+        load_generator(self.supplies, self.sampler)
+
+    def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
+        solutions = {row: self.solutions[row] for row in rows}
+        trials = self._trials(solutions)
+        responses = [response for own in trials.values() for step in own for response in step]
+        rewards = iter(scored(responses, self.reward, clock, self.supplies.progress).values)
+        lines = []
+        for row, (prompt, steps) in solutions.items():
+            labels = [self._label([next(rewards) for _ in step]) for step in trials[row]]
+            given = {"prompt": prompt.content, "completions": steps}
+            changed = {name: value for name, value in given.items() if prompt.columns.get(name) != value}
+            lines.append(line_of(prompt, changed | {"labels": labels}))
+        labels = [label for line in lines for label in line["labels"]]
+        if missing := labels.count(None):
+            log.warning("%d steps get a label of null: they had no reward, or leave no room to go on from.", missing)
+        return lines, {"steps": len(labels), "unlabelled_steps": missing} | measures(responses)
+
+    def _trials(self, solutions: dict[int, tuple[Prompt, list[str]]]) -> dict[int, list[list[Response]]]:
+        """For each step, whole solutions that go through it. The last step has only the one that it ends."""
+        separator, size = self.settings.step_separator, self.settings.group_size
+        begun: dict[tuple[int, int], Prompt] = {}
+        for row, (prompt, steps) in solutions.items():
+            for count in range(1, len(steps)):
+                text = "".join(step + separator for step in steps[:count])
+                token_ids = prompt.token_ids + self.form.encode_part(text)
+                if self.limit is None or len(token_ids) <= self.limit:
+                    begun[row, count] = replace(prompt, text=prompt.text + text, token_ids=token_ids)
+        drawn = iter(self.sampler(begun, size, ("steps",), {}))
+        trials: dict[int, list[list[Response]]] = {}
+        for row, (prompt, steps) in solutions.items():
+            trials[row] = [
+                [_whole(prompt, next(drawn)) for _ in range(size if (row, count) in begun else 0)]
+                for count in range(1, len(steps))
+            ]
+            trials[row].append([response_of(prompt, separator.join(steps), self.form)])
+        return trials
+
+    def _label(self, rewards: list[float | None]) -> bool | float | None:
+        if not (passes := [reward >= self.settings.pass_reward for reward in rewards if reward is not None]):
+            return None
+        return any(passes) if self.settings.labels == "hard" else statistics.fmean(passes)
+
+
+def _whole(prompt: Prompt, rest: Response) -> Response:
+    """The given steps and their continuation, as one response to the prompt."""
+    token_ids = rest.prompt.token_ids[len(prompt.token_ids) :] + rest.completion.token_ids
+    text = rest.prompt.text[len(prompt.text) :] + rest.text
+    return replace(rest, prompt=prompt, completion=replace(rest.completion, token_ids=token_ids), text=text)

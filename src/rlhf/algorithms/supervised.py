@@ -1,0 +1,38 @@
+"""`sft` and `distill`."""
+
+from typing import Literal
+
+from rlhf.algorithms.base import Method, Start, Supplies
+from rlhf.algorithms.companions import FrozenSettings
+from rlhf.algorithms.offline import OfflineSettings, shaped
+from rlhf.algorithms.policy_gradient import Share
+from rlhf.data.shapes.demonstrations import Demonstrations
+from rlhf.errors import UserError
+from rlhf.objectives.imitation import CrossEntropy, Distillation
+
+_TEACHER = "algorithm.teacher"
+
+
+class SFTSettings(OfflineSettings):
+    turns: Literal["all", "last"]
+
+    def shape(self, supplies: Supplies) -> Demonstrations:
+        return shaped(Demonstrations, supplies, is_last_alone=self.turns == "last")
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        return Method([], CrossEntropy())
+
+
+class DistillSettings(SFTSettings):
+    teacher: FrozenSettings
+    teacher_coef: Share
+
+    def shape(self, supplies: Supplies) -> Demonstrations:
+        if self.teacher.path is None:
+            raise UserError(f"{_TEACHER}.path must be set, to a model with the student's vocabulary.")
+        self.teacher.find(supplies.pretrained, _TEACHER)
+        return super().shape(supplies)
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        teacher = supplies.strategy.freeze(self.teacher.blueprint(supplies, _TEACHER))
+        return Method([], Distillation(teacher, self.teacher_coef))

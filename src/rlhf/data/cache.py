@@ -1,0 +1,125 @@
+"""Prepares a source once a node, and finds it again for as long as nothing that shaped it has changed."""
+
+import functools
+import hashlib
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Generic
+
+import pyarrow as pa
+import transformers
+from filelock import FileLock
+
+from rlhf.data.columns import Columns
+from rlhf.data.preparing import Preparer, prepared
+from rlhf.data.records import Records, writing
+from rlhf.data.settings import ColumnSettings, DataSettings
+from rlhf.data.shapes.base import Shape
+from rlhf.data.skipping import Tally
+from rlhf.data.sources import DataSource, Row
+from rlhf.errors import UserError, first_line
+from rlhf.protocols import Progress
+from rlhf.types import T
+
+log = logging.getLogger(__name__)
+
+# The other `data` keys choose sources, or rows among the prepared ones.
+_SHAPING = {"step_marker", "input_template", "system_prompt", "overlong"}
+
+
+@dataclass(frozen=True)
+class Preparation(Generic[T]):
+    """`most` rows are read. A strict one allows no bad row."""
+
+    source: DataSource
+    named: ColumnSettings
+    shape: Shape[T]
+    progress: Progress
+    most: int | None = None
+    is_strict: bool = False
+
+    def load(self) -> tuple[Records[T], str]:
+        """The records, and a fingerprint of the rows that they come from."""
+        folder, key = cache_folder(self.shape.settings), self.source.key
+        path = folder / f"{self._key()}.arrow"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if (found := _opened(path)) is None:
+                with FileLock(path.with_suffix(".lock")):
+                    if (found := _opened(path)) is None:
+                        self._write(path)
+                        found = Records.open(path)
+        except OSError as error:
+            raise UserError(f"{key}: can't prepare it in {folder}: {first_line(error)}\nSet data.cache_dir.") from error
+        records, summary = found
+        tally = Tally(summary["tally"])
+        self._expect_few_bad(tally, summary["rows"])
+        log.info("%s: %d rows of %s, with %s.", key, summary["rows"], self.source.location, summary["columns"])
+        tally.report(key, summary["rows"], self.shape.noun, is_any_left=len(records) > 0)
+        return records, summary["fingerprint"]
+
+    def _key(self) -> str:
+        shape, form = self.shape, self.shape.form
+        options = {field.name: getattr(shape, field.name) for field in fields(shape)}
+        options |= {"form": form and form.digest, "settings": shape.settings.model_dump(include=_SHAPING)}
+        source = self.source.location, self.source.digest(), self.named.model_dump(), self.most
+        return hashlib.sha256(repr((_code(), type(shape).__name__, options, source)).encode()).hexdigest()[:32]
+
+    def _rows(self) -> Iterator[Row]:
+        return itertools.islice(self.source.rows(), self.most)
+
+    def _expect_few_bad(self, tally: Tally, rows: int) -> None:
+        tally.expect_few_bad(self.source.key, rows, None if self.is_strict else self.shape.settings.max_bad_share)
+
+    def _write(self, path: Path) -> None:
+        for leftover in path.parent.glob(f"{path.stem}.*.partial"):
+            leftover.unlink(missing_ok=True)
+        columns = Columns(self.source, self._rows(), self.named)
+        if not columns.names and columns.first_fault:
+            raise UserError(columns.first_fault)
+        prepare, form = Preparer(self.shape.reader(columns), columns.names), self.shape.form
+        tally, kept, content = Tally(), 0, hashlib.sha256(repr(form and form.template).encode())
+        summary: dict[str, Any] = {}
+        with (
+            writing(path, summary) as writer,
+            self.progress.phase(f"tokenising {self.source.key}", columns.rows) as advance,
+            closing(prepared(self._rows(), columns.rows, prepare, self.shape.settings.processes)) as chunks,
+        ):
+            for chunk in chunks:
+                writer.write_batch(chunk.batch)
+                tally.join(chunk.tally)
+                self._expect_few_bad(tally, columns.rows)
+                content.update(chunk.content)
+                kept += chunk.kept
+                advance(chunk.rows)
+            summary |= {
+                "rows": columns.rows,
+                "columns": ", ".join(f"{field} in {column}" for field, column in columns.taken.items()),
+                "tally": tally.entries,
+                "fingerprint": f"{kept} rows, sha256 {content.hexdigest()[:16]}",
+            }
+
+
+def cache_folder(settings: DataSettings) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlhf")
+    return Path(settings.cache_dir or os.environ.get("RLHF_CACHE_DIR") or usual).expanduser()
+
+
+def _opened(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:
+    """A damaged file is as good as none."""
+    with suppress(OSError, pa.ArrowInvalid):
+        return Records.open(path)
+    return None
+
+
+@functools.cache
+def _code() -> str:
+    """Of all that turns rows into records."""
+    here = Path(__file__).parent
+    files = [*sorted(here.rglob("*.py")), here.with_name("types.py")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest() + transformers.__version__

@@ -1,0 +1,134 @@
+"""Finds the column that holds each field of a row."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.data.settings import ColumnSettings
+from rlhf.data.sources import DataSource, Row
+from rlhf.errors import UserError, did_you_mean
+
+# For each field, groups of names from the surest down. Two names of one group are a tie, which the user must break.
+_USUAL = {
+    "prompt": (
+        *("prompt", "prompt_ids prompt_input_ids", "question.problem", "question problem instruction", "query"),
+        *("input", "messages conversations conversation context_messages"),
+    ),
+    "messages": ("messages conversations conversation",),
+    "completion": (
+        *("completion", "completion_ids", "response output", "solution", "answer target ground_truth", "chosen"),
+    ),
+    "label": (
+        *("question.ground_truth_answer", "label", "reward_model.ground_truth verified_answer"),
+        *("answer target ground_truth", "solution"),
+    ),
+    "input": ("input context",),
+    "system": ("system system_prompt",),
+    "tools": ("tools", "functions"),
+    "text": ("text", "content document"),
+    "chosen": ("chosen", "chosen_ids chosen_input_ids", "chosen_response response_chosen"),
+    "rejected": ("rejected", "rejected_ids rejected_input_ids", "rejected_response response_rejected"),
+    "chosen_reward": ("chosen_reward", "score_chosen chosen_score chosen_rating"),
+    "rejected_reward": ("rejected_reward", "score_rejected rejected_score rejected_rating"),
+    "steps": ("completions steps",),
+}
+_MOST_COLUMNS = 2000
+_DEEPEST = 3
+
+Path = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Column:
+    path: Path
+    example: Any  # the first value that isn't null
+
+    def __str__(self) -> str:
+        return repr(".".join(self.path))
+
+    def __call__(self, row: Row) -> Any:
+        value: Any = row.values
+        for name in self.path:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+
+class Columns:
+    """Those that any row of a source has, nested ones too. Case and spaces round a name don't count."""
+
+    def __init__(self, source: DataSource, rows: Iterable[Row], named: ColumnSettings) -> None:
+        self.source = source
+        self.taken: dict[str, Column] = {}
+        self.rows = 0
+        self.first_fault: str | None = None
+        self._named = named.model_dump()
+        self._examples: dict[Path, Any] = {}
+        for row in rows:
+            self.rows += 1
+            self.first_fault = self.first_fault or (row.fault and f"{row.origin}: {row.fault}")
+            self._note(row.values, ())
+        self.names = [path[0] for path in self._examples if len(path) == 1]
+        if len(self.names) > _MOST_COLUMNS:
+            raise UserError(f"{source.key}: {source.location} has over {_MOST_COLUMNS} columns. Keep the needed ones.")
+
+    def _note(self, values: Mapping[str, Any], above: Path) -> None:
+        for name, value in values.items():
+            path = (*above, str(name))
+            if self._examples.get(path) is None and len(self._examples) <= _MOST_COLUMNS * (1 if above else 2):
+                self._examples[path] = value
+            if isinstance(value, dict) and len(path) < _DEEPEST:
+                self._note(value, path)
+
+    def is_named(self, *fields: str) -> bool:
+        return any(self._named.get(field) for field in fields)
+
+    def has(self, name: str) -> bool:
+        return bool(self._matching(name))
+
+    def _matching(self, name: str) -> list[Path]:
+        exact = [path for path in self._examples if ".".join(path) == name]
+        return exact[:1] or [path for path in self._examples if _plain(".".join(path)) == _plain(name)]
+
+    def find(self, field: str, usual: Sequence[str] | None = None) -> Column | None:
+        """A column serves one field, and naming it as empty turns a field off."""
+        if (name := self._named.get(field)) is not None:
+            if name and not self.has(name):
+                raise UserError(
+                    f"data.columns.{field}: {self.source.location} has no column {name!r}. "
+                    f"Its columns are {self._listed()}.{did_you_mean(name, map('.'.join, self._examples))}"
+                )
+            return self._take(field, self._matching(name)) if name else None
+        busy = {column.path for other, column in self.taken.items() if other != field}
+        busy |= {path for name in self._named.values() if name for path in self._matching(name)}
+        for names in usual or _USUAL.get(field, [field]):
+            if paths := [path for name in names.split() for path in self._matching(name) if path not in busy]:
+                return self._take(field, paths)
+        return None
+
+    def need(self, field: str, usual: Sequence[str] | None = None) -> Column:
+        if (column := self.find(field, usual)) is None:
+            raise self.lacking(field)
+        return column
+
+    def lacking(self, field: str) -> UserError:
+        return UserError(
+            f"{self.source.key}: {self.source.location} has no {field} column. Its columns are {self._listed()}.\n"
+            f"Name the right one with data.columns.{field}=NAME."
+        )
+
+    def _take(self, field: str, paths: list[Path]) -> Column:
+        if len(paths) > 1:
+            choices = " or ".join(f"data.columns.{field}={'.'.join(path)}" for path in paths)
+            raise UserError(
+                f"{self.source.key}: several columns of {self.source.location} could be the {field}. Its columns are "
+                f"{self._listed()}.\nChoose with {choices}."
+            )
+        self.taken[field] = Column(paths[0], self._examples[paths[0]])
+        return self.taken[field]
+
+    def _listed(self) -> str:
+        return ", ".join(f"{name!r:.60}" for name in self.names[:20]) + (" and more" if self.names[20:] else "")
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.casefold().split())

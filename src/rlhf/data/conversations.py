@@ -1,0 +1,91 @@
+"""Brings the usual ways of writing a chat to one: the messages and tools that chat templates take."""
+
+import re
+from typing import Any
+
+from rlhf.data import values
+from rlhf.data.skipping import Unfit
+from rlhf.errors import UserError
+from rlhf.types import Chat
+
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
+    **{role: role for role in ("system", "developer", "ipython")},
+}
+_SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant): ?")
+CHAT = 'a list of {"role": text, "content": text} messages'
+
+
+def is_chat(value: Any) -> bool:
+    messages = value if isinstance(value, list) else [value]
+    return bool(messages) and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in messages)
+
+
+def chat_of(value: Any, name: object) -> Chat:
+    """From OpenAI's messages or ShareGPT's, or one of them alone."""
+    if not is_chat(value):
+        raise values.wrong(name, CHAT, value)
+    return [_message(each, name) for each in (value if isinstance(value, list) else [value])]
+
+
+def transcript_of(text: str) -> Chat | None:
+    """If it is a whole transcript, with "Human:" and "Assistant:" after blank lines."""
+    before, *parts = _SPEAKER.split(text)
+    if before.strip() or parts[:1] != ["Human"] or parts[-2] != "Assistant":
+        return None
+    return [{"role": _ROLES[who.lower()], "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def tools_of(value: Any, name: object) -> list[dict[str, Any]] | None:
+    if values.is_blank(tools := values.structure(value)):
+        return None
+    if isinstance(tools, list) and all(isinstance(tool, dict) for tool in map(values.structure, tools)):
+        tools = [_unpadded(values.structure(tool)) for tool in tools]
+        if all(tool.keys() & {"name", "function"} for tool in tools):
+            return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    raise values.wrong(name, "a list of tools' JSON schemas", value)
+
+
+def _message(given: dict[str, Any], name: object) -> dict[str, Any]:
+    message = {key: value for key, value in given.items() if value is not None}
+    speaker = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
+    if speaker not in _ROLES:
+        raise UserError(f"{name} has a message from {speaker!r:.40}. Roles are system, user, assistant and tool.")
+    content = message.pop("content", message.pop("value", None))
+    calls = values.structure(message.pop("tool_calls", None) or message.pop("function_call", None))
+    if speaker == "function_call":
+        calls, content = values.structure(content), None
+    if calls:
+        message["tool_calls"] = [_call(each, name) for each in (calls if isinstance(calls, list) else [calls])]
+    elif content is None:
+        raise UserError(f"{name} has a message with no content. Mend or remove the row.")
+    return {"role": _ROLES[speaker], "content": "" if content is None else _content(content, name), **message}
+
+
+def _content(content: Any, name: object) -> str:
+    if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
+        return values.text(content, f"a message's content in {name}")
+    if any(not str(part["type"]).endswith("text") for part in content):
+        raise Unfit("hold images, sound or other content that isn't text")
+    return "".join(values.text(part.get("text"), f"a message's content in {name}") for part in content)
+
+
+def _call(given: Any, name: object) -> dict[str, Any]:
+    call = values.structure(given)
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise values.wrong(f"a tool call in {name}", "an object with a name and arguments", given)
+    written = function.get("arguments")
+    if not isinstance(arguments := values.structure(written or {}), dict):
+        raise values.wrong(f"a tool call's arguments in {name}", "a JSON object", written)
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _unpadded(schema: Any) -> Any:
+    """Arrow gives objects of one column the same keys, and fills them up with nulls."""
+    if isinstance(schema, dict):
+        return {key: _unpadded(value) for key, value in schema.items() if value is not None}
+    return list(map(_unpadded, schema)) if isinstance(schema, list) else schema

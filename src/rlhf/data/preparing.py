@@ -1,0 +1,115 @@
+"""Takes a source's rows through a shape's reader, in several processes, and keeps their order."""
+
+import hashlib
+import itertools
+import json
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from rlhf.data.records import batch_of
+from rlhf.data.shapes.base import Reader
+from rlhf.data.shapes.exchanges import TooLong
+from rlhf.data.skipping import Notes, Tally, Unfit
+from rlhf.data.sources import Row
+from rlhf.errors import UserError
+
+_CHUNK_ROWS = 256
+_ROWS_WORTH_A_PROCESS = 1000
+_MOST_PROCESSES = 16
+
+
+@dataclass(frozen=True)
+class Chunk:
+    batch: pa.RecordBatch
+    rows: int
+    kept: int
+    content: bytes  # of the rows that were kept
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Preparer:
+    reader: Reader[Any]
+    columns: list[str]
+
+    def __call__(self, rows: list[Row]) -> Chunk:
+        entries: list[tuple[object, int, int]] = []
+        kept, tally = [], Tally()
+        for row in rows:
+            try:
+                if row.fault:
+                    raise UserError(row.fault)
+                records, topic = self.reader(row, notes := Notes())
+            except UserError as error:
+                tally.add_bad(row.origin, str(error))
+            except Unfit as unfit:
+                tally.add("unfit", unfit.reason, unfit.advice, row.origin)
+            except TooLong as error:
+                raise UserError(f"{row.origin}: {error}") from None
+            else:
+                mark = int.from_bytes(hashlib.blake2b(repr(topic).encode(), digest_size=8).digest(), signed=True)
+                entries += [(record, length, mark) for record, length in records]
+                kept.append(json.dumps({n: row.values.get(n) for n in self.columns}, sort_keys=True, default=repr))
+                for note in notes.said:
+                    tally.add(*note, row.origin)
+        return Chunk(batch_of(entries), len(rows), len(kept), "".join(kept).encode(), tally)
+
+
+def prepared(rows: Iterable[Row], count: int, prepare: Preparer, processes: int | None) -> Generator[Chunk]:
+    remaining = iter(rows)
+    chunks = iter(lambda: list(itertools.islice(remaining, _CHUNK_ROWS)), [])
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    processes = processes or min(cores, _MOST_PROCESSES, count // _ROWS_WORTH_A_PROCESS)
+    if processes <= 1:
+        yield from map(prepare, chunks)
+        return
+    # Forked, so that they need no imports and share the tokenizer's memory.
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _become_worker, (prepare,))
+    pending: deque[Future[Chunk]] = deque()
+    try:
+        for chunk in chunks:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forking beside threads
+                pending.append(pool.submit(_work, chunk))
+            if len(pending) > 2 * processes:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    except BrokenProcessPool as error:
+        raise UserError("A process that tokenised the data died, perhaps for memory. Lower data.processes.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_prepare: Callable[[list[Row]], Chunk]
+
+
+def _become_worker(prepare: Preparer) -> None:
+    global _prepare
+    _prepare = prepare
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for meant_for_the_run in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(meant_for_the_run, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _work(rows: list[Row]) -> Chunk:
+    return _prepare(rows)

@@ -1,0 +1,124 @@
+"""Prepared rows in an Arrow file, which is mapped into memory rather than read."""
+
+import copyreg
+import io
+import json
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self, overload
+from uuid import uuid4
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from rlhf.types import T
+
+_SCHEMA = pa.schema({"record": pa.large_binary(), "length": pa.int64(), "topic": pa.int64()})
+_PLAIN_CLASSES = {
+    "rlhf.types": {"Prompt", "Example", "Group", "Branch"},
+    "rlhf.data.readers.rows": {"Numeral"},
+    "rlhf.data.records": {"_moment"},
+    "datetime": {"date", "time", "timedelta"},
+    "decimal": {"Decimal"},
+}
+
+
+def _moment(text: str) -> datetime:
+    return datetime.fromisoformat(text)
+
+
+class _Writer(pickle.Pickler):
+    dispatch_table = copyreg.dispatch_table | {datetime: lambda moment: (_moment, (moment.isoformat(),))}
+
+
+class _Reader(pickle.Unpickler):
+    """It builds plain values only, so a file in a shared cache can run no code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _PLAIN_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"{module}.{name} has no place in prepared data")
+        return super().find_class(module, name)
+
+
+def batch_of(entries: Sequence[tuple[object, int, int]]) -> pa.RecordBatch:
+    """Each entry is a record, its length and its topic."""
+
+    def packed(record: object) -> bytes:
+        _Writer(buffer := io.BytesIO()).dump(record)
+        return buffer.getvalue()
+
+    rows = [dict(zip(_SCHEMA.names, (packed(record), *rest), strict=True)) for record, *rest in entries]
+    return pa.RecordBatch.from_pylist(rows, _SCHEMA)
+
+
+@contextmanager
+def writing(path: Path, summary: dict[str, Any]) -> Iterator[pa.RecordBatchFileWriter]:
+    """The file takes its name only once it is whole. `summary` is read at the end, and stored in a last batch."""
+    draft = path.with_suffix(f".{uuid4().hex}.partial")
+    try:
+        with draft.open("wb") as file:
+            with pa.ipc.new_file(file, _SCHEMA) as writer:
+                yield writer
+                writer.write_batch(batch_of([]), custom_metadata={"summary": json.dumps(summary)})
+            file.flush()
+            os.fsync(file)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Records(Sequence[T]):
+    _table: pa.Table
+    _places: NDArray[np.int64]
+
+    @classmethod
+    def open(cls, path: Path) -> tuple[Self, dict[str, Any]]:
+        file = pa.ipc.open_file(pa.memory_map(str(path)))
+        _, metadata = file.get_batch_with_custom_metadata(file.num_record_batches - 1)
+        table = file.read_all()
+        return cls(table, np.arange(len(table))), json.loads(metadata["summary"])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        starts = np.cumsum([0, *(len(part._table) for part in parts)])
+        places = np.concatenate([part._places + start for part, start in zip(parts, starts, strict=False)])
+        return cls(pa.concat_tables(part._table for part in parts), places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @overload
+    def __getitem__(self, place: int) -> T: ...
+
+    @overload
+    def __getitem__(self, place: slice | NDArray[Any]) -> Self: ...
+
+    def __getitem__(self, place: int | slice | NDArray[Any]) -> T | Self:
+        """A record is made anew each time, so whoever gets it may change it."""
+        if isinstance(place, slice | np.ndarray):
+            return type(self)(self._table, self._places[place])
+        record: T = _Reader(io.BytesIO(self._table["record"][int(self._places[place])].as_py())).load()
+        return record
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self._numbers("length")
+
+    @property
+    def topics(self) -> NDArray[np.int64]:
+        return self._numbers("topic")
+
+    def _numbers(self, name: str) -> NDArray[np.int64]:
+        numbers: NDArray[np.int64] = self._table[name].to_numpy()[self._places]
+        return numbers
+
+    def spread(self, most: int) -> Self:
+        """At most so many, from the whole range."""
+        return self[np.linspace(0, len(self), min(most, len(self)), endpoint=False, dtype=np.int64)]

@@ -1,0 +1,95 @@
+"""The training set and the evaluation sets, from the sources that the `data` keys name."""
+
+import logging
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+
+from rlhf.data.cache import Preparation
+from rlhf.data.order import RowOrder
+from rlhf.data.records import Records
+from rlhf.data.settings import DataSettings, Sources, SourceSettings
+from rlhf.data.shapes.base import Shape
+from rlhf.data.sources import DataSource
+from rlhf.errors import UserError
+from rlhf.protocols import Progress
+from rlhf.types import T
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sets(Generic[T]):
+    train: Records[T]
+    eval: dict[str, Records[T]]  # by the prefix of their metrics
+    fingerprint: str
+    blend: list[tuple[int, float]] | None  # each source's number of rows in `train`, and its weight
+
+    def order(self, batch_size: int, seed: int) -> RowOrder:
+        return RowOrder(len(self.train), batch_size, seed, self.blend)
+
+
+def load_sets(shape: Shape[T], progress: Progress, key: str = "data.train") -> Sets[T]:
+    settings = shape.settings
+    parts, fingerprint = _load(shape, progress, key, settings.train)
+    named = settings.eval if isinstance(settings.eval, dict) else {"": settings.eval} if settings.eval else {}
+    held_out = {}
+    for name, sources in named.items():
+        own, _ = _load(shape, progress, f"data.eval.{name}".rstrip("."), sources, is_eval=True)
+        held_out[f"eval/{name}/" if name else "eval/"] = Records.joined(own)[: settings.eval_rows]
+    if settings.holdout is not None:
+        is_held = _held_out(whole := Records.joined(parts), settings.holdout)
+        held_out["eval/holdout/" if named else "eval/"] = whole[is_held][: settings.eval_rows]
+        masks = np.split(is_held, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        parts = [part[~mask] for part, mask in zip(parts, masks, strict=True)]
+        if not all(parts):
+            raise UserError("data.holdout leaves no row of a source to train on. Lower it, or give data.eval.")
+    blend = None if settings.weights is None else list(zip(map(len, parts), settings.weights, strict=True))
+    return Sets(Records.joined(parts), held_out, fingerprint, blend)
+
+
+def load_every_row(shape: Shape[T], progress: Progress) -> tuple[Records[T], str]:
+    """data.train in its own order, for work whose output has a line for each row."""
+    if unused := [key for key in ("weights", "holdout") if getattr(shape.settings, key) is not None]:
+        raise UserError(f"data.{unused[0]} would go unused: this algorithm goes through every row once. Drop it.")
+    parts, fingerprint = _load(shape, progress, "data.train", shape.settings.train, is_strict=True)
+    return Records.joined(parts), fingerprint
+
+
+def _load(
+    shape: Shape[T], progress: Progress, key: str, sources: Sources, is_eval: bool = False, is_strict: bool = False
+) -> tuple[list[Records[T]], str]:
+    settings, loaded = shape.settings, []
+    for entry in [sources] if isinstance(sources, str) else sources:
+        own = SourceSettings(path=entry) if isinstance(entry, str) else entry
+        named = settings.columns.model_copy(update=own.columns.model_dump(exclude_none=True))
+        most = settings.eval_rows if is_eval else None
+        loaded.append(Preparation(_source(key, own, settings, is_eval), named, shape, progress, most, is_strict).load())
+    return [records for records, _ in loaded], "; ".join(fingerprint for _, fingerprint in loaded)
+
+
+def _source(key: str, own: SourceSettings, settings: DataSettings, is_eval: bool) -> DataSource:
+    subset, split, revision = (
+        getattr(own, name) or getattr(settings, "eval_" * is_eval + name) for name in ("subset", "split", "revision")
+    )
+    header = own.header or settings.header
+    return DataSource(
+        *(key, own.path, subset, split, "test" if is_eval else "train", revision),
+        *(own.encoding or settings.encoding, own.delimiter or settings.delimiter, tuple(header) if header else None),
+    )
+
+
+def _held_out(records: Records[T], amount: float) -> np.typing.NDArray[np.bool_]:
+    """The rows whose topics have the lowest hashes, so the choice hardly moves with the data, nor with the seed."""
+    wanted = amount if isinstance(amount, int) else max(1, round(amount * len(records)))
+    if wanted >= len(records):
+        raise UserError(f"data.holdout={amount} leaves none of the {len(records)} rows to train on. Lower it.")
+    topics = records.topics
+    order = np.lexsort((np.random.RandomState(0).permutation(len(topics)), topics))
+    is_held: np.typing.NDArray[np.bool_] = topics <= topics[order[wanted - 1]]
+    if is_held.all() or is_held.sum() > 2 * wanted + 16:
+        log.warning("data.holdout: so many rows share a prompt or document that it is both trained on and held out.")
+        is_held[order[wanted:]] = False
+    log.info("data.holdout: %d of %d rows are held out.", is_held.sum(), len(records))
+    return is_held

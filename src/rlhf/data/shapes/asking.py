@@ -1,0 +1,136 @@
+"""Reads what a row asks: its prompt, with whatever else belongs to that."""
+
+import re
+from string import Formatter
+from typing import Any
+
+from rlhf.data import values
+from rlhf.data.chat import PromptFormat
+from rlhf.data.columns import Column, Columns
+from rlhf.data.conversations import CHAT, chat_of, is_chat, tools_of
+from rlhf.data.settings import DataSettings
+from rlhf.data.sources import Row
+from rlhf.errors import UserError
+from rlhf.types import Chat
+
+
+class Ids(list[int]):
+    """Text that came as tokens."""
+
+
+Content = str | Chat | Ids
+
+_HOLDS_CHATS = re.compile(r"messages|conversations?", re.IGNORECASE)
+
+
+def content_of(row: Row, column: Column) -> Content:
+    """Text is taken for JSON only where nothing else could be stored: in a table, or in a column named for chats."""
+    value, name = column(row), column.path[-1].strip()
+    if row.is_text or _HOLDS_CHATS.fullmatch(name):
+        parsed = values.structure(value)
+        value = parsed if is_chat(parsed) or name.lower().endswith("_ids") else value
+    if (ids := values.token_ids(value)) is not None:
+        return Ids(ids)
+    if is_chat(value):
+        return chat_of(value, column)
+    if isinstance(value, list | dict | bytes) or _HOLDS_CHATS.fullmatch(name):
+        raise values.wrong(column, f"text or {CHAT}", value)
+    return values.text(value, column)
+
+
+def as_chat(content: str | Chat, role: str) -> Chat:
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def with_last_question(content: str | Chat, change: Any) -> str | Chat:
+    """`change` is given the text of the user's last turn."""
+    if isinstance(content, str):
+        return str(change(content))
+    last = max((place for place, message in enumerate(content) if message["role"] == "user"), default=None)
+    return [each | {"content": change(each["content"])} if at == last else each for at, each in enumerate(content)]
+
+
+class Asking:
+    def __init__(self, columns: Columns, column: Column | None, form: PromptFormat | None, settings: DataSettings):
+        self.column, self._form, self._system_prompt = column, form, settings.system_prompt
+        self._template = None if settings.input_template is None else _InputTemplate(settings.input_template, columns)
+        is_alpaca = column is not None and column.path[-1].strip().lower() == "instruction"
+        self._input = columns.find("input") if is_alpaca or columns.is_named("input") else None
+        self._history = columns.find("history") if is_alpaca else None
+        self._system, self._tools = columns.find("system"), columns.find("tools")
+        self._arguments = columns.find("chat_template_kwargs")
+        if self._system_prompt and form is not None and form.template is None:
+            raise UserError("data.system_prompt needs a chat template. Put the text in data.input_template instead.")
+
+    def __call__(self, row: Row) -> Content | None:
+        if self.column is None:
+            return None
+        if values.is_blank(value := self.column(row)) or isinstance(value, int | float):
+            raise values.wrong(self.column, f"text or {CHAT}", value)
+        content = content_of(row, self.column)
+        if isinstance(content, str):
+            if self._input and not values.is_blank(more := self._input(row)):
+                content += "\n\n" + values.text(more, self._input)
+            if self._history and not values.is_blank(past := values.structure(self._history(row))):
+                content = _history(past, self._history) + as_chat(content, "user")
+        return self.framed(content, row)
+
+    def framed(self, content: Content, row: Row) -> Content:
+        """With the input template and the system prompt. A chat's own system message wins, and then the row's."""
+        if isinstance(content, Ids) or (self._form is not None and self._form.is_formatted(content)):
+            return content
+        if (template := self._template) is not None:
+            content = with_last_question(content, lambda question: template(question, row))
+        own = self._system(row) if self._system else None
+        system = self._system_prompt if values.is_blank(own) else values.text(own, self._system)
+        if not system or as_chat(content, "user")[0]["role"] == "system":
+            return content
+        if isinstance(content, str) and self._form is not None and self._form.template is None:
+            return f"{system}\n\n{content}"
+        return [{"role": "system", "content": system}, *as_chat(content, "user")]
+
+    def arguments(self, row: Row) -> dict[str, Any]:
+        """The row's own, for the chat template."""
+        own = values.structure(self._arguments(row)) if self._arguments else None
+        if not values.is_blank(own) and not isinstance(own, dict):
+            raise values.wrong(self._arguments, "an object", own)
+        arguments = {name: value for name, value in (own or {}).items() if value is not None}
+        tools = tools_of(self._tools(row), self._tools) if self._tools else None
+        return arguments | ({"tools": tools} if tools else {})
+
+
+def _history(past: Any, column: Column) -> Chat:
+    if not isinstance(past, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in past):
+        raise values.wrong(column, "a list of [question, answer] pairs", past)
+    turns = (turn for pair in past for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": values.text(said, column)} for role, said in turns]
+
+
+class _InputTemplate:
+    """Python's format: {} or {prompt} is the prompt, and any other name a column. No value is read as a format."""
+
+    def __init__(self, template: str, columns: Columns) -> None:
+        fix = "Write {} once for the prompt, {NAME} for a column, and {{ or }} for a brace."
+        try:
+            self._parts = list(Formatter().parse(template))
+        except ValueError as error:
+            raise UserError(f"data.input_template: {error}. {fix}") from error
+        names = [name for _, name, _, _ in self._parts if name is not None]
+        if names.count("") > 1 or not {"", "prompt"} & set(names):
+            raise UserError(f"data.input_template has {names.count('')} places for the prompt. {fix}")
+        if unknown := [name for name in names if name not in ("", "prompt", *columns.names)]:
+            raise UserError(f"data.input_template: {columns.source.location} has no column {unknown[0]!r}. {fix}")
+
+    def __call__(self, prompt: str, row: Row) -> str:
+        return "".join(
+            literal + ("" if name is None else prompt if name in ("", "prompt") else _shown(row, name, spec))
+            for literal, name, spec, _ in self._parts
+        )
+
+
+def _shown(row: Row, name: str, spec: str | None) -> str:
+    value = row.values.get(name)
+    try:
+        return format(values.number(value, repr(name)), spec) if spec else values.text(value, repr(name))
+    except ValueError as error:
+        raise UserError(f"data.input_template: {spec!r} is no format for a number, as .2f is.") from error

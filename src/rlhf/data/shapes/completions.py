@@ -1,0 +1,104 @@
+"""Rows that bring a completion along with their prompt, to be scored or labelled."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rlhf.data import values
+from rlhf.data.chat import PromptFormat, decoded
+from rlhf.data.columns import Column, Columns
+from rlhf.data.shapes.asking import content_of
+from rlhf.data.shapes.base import Made, Reader, Shape
+from rlhf.data.shapes.prompts import Prompts
+from rlhf.data.skipping import Notes
+from rlhf.data.sources import Row
+from rlhf.errors import UserError
+from rlhf.types import Completion, Episode, Prompt, Response
+
+_USUAL = ("completion", "response output")
+
+
+@dataclass(frozen=True)
+class Completions(Shape[tuple[Prompt, str | None]]):
+    form: PromptFormat | None  # type: ignore[assignment]
+
+    def reader(self, columns: Columns) -> Reader[tuple[Prompt, str | None]]:
+        column = columns.find("completion", _USUAL)
+        prompt_of = Prompts(self.form, self.settings, None, None).reader(columns)
+        if column is None:
+            raise columns.lacking("completion")
+        if column.example is None:
+            raise UserError(f"data.train: all {columns.rows} rows have no completion, so there is nothing to do.")
+
+        def read(row: Row, notes: Notes) -> Made[tuple[Prompt, str | None]]:
+            [(prompt, length)], topic = prompt_of(row, notes)
+            if column(row) is None:
+                notes.warn("have no completion, and get a reward of null")
+                return Made([((prompt, None), length)], topic)
+            _is_finished(prompt)
+            if self.form is not None and _episode(prompt) is not None:
+                raise UserError("an episode's tokens can't be made again. Set algorithm.tokenize=false.")
+            return Made([((prompt, _text(row, column)), length)], topic)
+
+        return read
+
+
+@dataclass(frozen=True)
+class Solutions(Shape[tuple[Prompt, list[str]]]):
+    """Their steps are listed, or are the parts of a completion."""
+
+    separator: str
+
+    def reader(self, columns: Columns) -> Reader[tuple[Prompt, list[str]]]:
+        listed = None if columns.is_named("completion") else columns.find("steps")
+        column = listed or columns.need("completion", _USUAL)
+        prompt_of = Prompts(self.form, self.settings, None, self.vocabulary).reader(columns)
+
+        def read(row: Row, notes: Notes) -> Made[tuple[Prompt, list[str]]]:
+            [(prompt, length)], topic = prompt_of(row, notes)
+            parts = values.items(column(row), column) if listed else _text(row, column).split(self.separator)
+            if not (steps := [step for part in parts if (step := values.text(part, column)).strip()]):
+                raise values.wrong(column, "a solution", None)
+            return Made([((prompt, steps), length)], topic)
+
+        return read
+
+
+def _text(row: Row, column: Column) -> str:
+    match content_of(row, column):
+        case str(text) | [{"role": "assistant", "content": str(text)}]:
+            return text
+    raise values.wrong(column, "text or one assistant's message", column(row))
+
+
+def response_of(prompt: Prompt, text: str, form: PromptFormat | None) -> Response:
+    """Without a format it has no tokens."""
+    is_finished, token_ids, decode = _is_finished(prompt), [], None
+    if form is not None:
+        eos = form.tokenizer.eos_token_id
+        token_ids = form.encode_part(text) + ([eos] if is_finished and eos is not None else [])
+        decode = partial(decoded, form.tokenizer, special_too=True)
+    return Response(
+        prompt, Completion(token_ids, [], "eos" if is_finished else "length", _episode(prompt)), text, decode
+    )
+
+
+def _is_finished(prompt: Prompt) -> bool:
+    finished: Any = prompt.columns.get("finished")
+    if isinstance(finished, str):  # as a table has it
+        finished = {"true": True, "false": False, "": None}.get(finished.lower(), finished)
+    if not isinstance(finished, bool | None):
+        raise UserError(f"'finished' must be true, false or null, not {finished!r:.40}.")
+    return finished is not False
+
+
+def _episode(prompt: Prompt) -> Episode | None:
+    """From the `turns` that algorithm=generate writes."""
+
+    def is_turn(item: object) -> bool:
+        return isinstance(item, dict) and {"role", "content", "trained"} <= item.keys()
+
+    turns = prompt.columns.get("turns")
+    if not (isinstance(turns, list) and turns and all(map(is_turn, turns))):
+        return None
+    return Episode([], [{key: value for key, value in turn.items() if key != "trained"} for turn in turns], 0.0, {})

@@ -1,0 +1,121 @@
+"""Rows that judge replies: a better and a worse one, or one with a label."""
+
+from dataclasses import dataclass
+
+from rlhf.data import values
+from rlhf.data.columns import Column, Columns
+from rlhf.data.conversations import transcript_of
+from rlhf.data.shapes.asking import Asking, Content, Ids, as_chat, content_of
+from rlhf.data.shapes.base import Made, Reader
+from rlhf.data.shapes.exchanges import Exchange, Exchanges, read_at_the_end
+from rlhf.data.skipping import Notes, Unfit
+from rlhf.data.sources import Row
+from rlhf.data.turns import Marked
+from rlhf.errors import UserError
+from rlhf.types import Chat, Example, Group, shared_length
+
+_SIDES = ("chosen", "rejected")
+
+
+@dataclass(frozen=True)
+class Pairs(Exchanges):
+    """A group of two branches, the chosen one first."""
+
+    noun = "pairs"
+
+    needs_rewards: bool = False
+    reads_margin: bool = False
+
+    def reader(self, columns: Columns) -> Reader[Example]:
+        sides = [columns.need(side) for side in _SIDES]
+        prompt = columns.find("messages") if columns.is_named("messages") else columns.find("prompt")
+        asking = Asking(columns, prompt, self.form, self.settings)
+        rewards = [columns.need(f"{side}_reward") for side in _SIDES if self.needs_rewards]
+        margin = columns.find("margin") if self.reads_margin else None
+
+        def read(row: Row, notes: Notes) -> Made[Example]:
+            exchanges = self._exchanges(row, asking, sides)
+            samples = [self._sample(exchange, notes) for exchange in exchanges]
+            if samples[0].ids == samples[1].ids:
+                raise Unfit("have the same tokens on both sides")
+            if exchanges[0].prompt is None:  # it is what both start with
+                shared = min(shared_length(*(ids for ids, _ in samples)), *(len(ids) - 1 for ids, _ in samples))
+                samples = [Marked(ids, [at >= max(shared, 1) for at in range(len(ids))]) for ids, _ in samples]
+            samples = self.within(samples, notes)
+            if samples[0].ids == samples[1].ids:
+                raise Unfit(f"have the same first {self.limit} tokens on both sides", "Raise data.max_tokens.")
+            group = self._group(samples)
+            for branch, column in zip(group.branches, rewards, strict=False):
+                branch.reward = values.number(column(row), column)
+            if margin and not values.is_blank(given := margin(row)):
+                group.branches[0].numbers["margin"] = values.number(given, margin)
+            example = Example(row.origin, [group], self.is_chat(exchanges[0]))
+            topic = exchanges[0].prompt or samples[0].ids
+            return Made([(example, max(len(sample.ids) for sample in samples))], topic)
+
+        return read
+
+    def _sample(self, exchange: Exchange, notes: Notes) -> Marked:
+        last, *earlier = self.samples(exchange, notes)
+        if earlier:
+            notes.warn("have turns that the chat template rewrites later, which are left out of the loss")
+        return last
+
+    def _exchanges(self, row: Row, asking: Asking, sides: list[Column]) -> list[Exchange]:
+        replies, arguments = [content_of(row, side) for side in sides], asking.arguments(row)
+        if self.form.template is not None and all(isinstance(reply, str) for reply in replies):
+            chats = [chat for reply in replies if (chat := transcript_of(str(reply)))]
+            replies = [*chats] if len(chats) == len(replies) else replies
+        wholes = [reply for reply in replies if _is_whole_chat(reply)]
+        if not wholes:
+            prompt = asking(row)
+            if prompt is None and not all(isinstance(reply, str | Ids) for reply in replies):
+                raise UserError("it has replies but no prompt. Name its column with data.columns.prompt=NAME.")
+            return [Exchange(prompt, reply, arguments) for reply in replies]
+        if len(wholes) == 1:
+            raise UserError(f"one of {sides[0]} and {sides[1]} is a whole chat, and the other isn't. Mend the row.")
+        first, second = (as_chat(whole, "") for whole in wholes)  # type: ignore[arg-type]
+        parting = next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
+        parting = min(parting, len(first) - 1, len(second) - 1)
+        if {first[parting]["role"], second[parting]["role"]} != {"assistant"}:
+            raise UserError(f"{sides[0]} and {sides[1]} part at a turn that isn't the assistant's. Mend the row.")
+        prompt = asking.framed(first[:parting], row)
+        return [Exchange(prompt, chat[parting:], arguments) for chat in (first, second)]
+
+    def _group(self, samples: list[Marked]) -> Group:
+        shared = shared_length(*(sample.ids for sample in samples))
+        if not self.is_for_scorer:
+            shared = min(shared, *(sample.start or 0 for sample in samples))
+        branches = [
+            read_at_the_end(sample.ids[shared:]) if self.is_for_scorer else sample.branch(shared) for sample in samples
+        ]
+        return Group(samples[0].ids[:shared], branches)
+
+
+def _is_whole_chat(reply: Content) -> bool:
+    chat: Chat = [] if isinstance(reply, str | Ids) else reply
+    return bool(chat) and chat[0]["role"] != "assistant"
+
+
+@dataclass(frozen=True)
+class Labelled(Exchanges):
+    """One reply, good or bad. A scorer also takes a label in between."""
+
+    def reader(self, columns: Columns) -> Reader[Example]:
+        label = columns.need("label", ("label", "labels kto_tag is_correct"))
+        exchange_of = self.exchange_reader(columns)
+
+        def read(row: Row, notes: Notes) -> Made[Example]:
+            exchange, verdict = exchange_of(row), values.verdict(label(row), label)
+            if verdict not in (0, 1) and not self.is_for_scorer:
+                raise values.wrong(label, "true or false", label(row))
+            last = self.samples(exchange, notes, is_last_alone=exchange.prompt is None)[0]
+            (sample,) = self.within([last], notes)
+            if self.is_for_scorer:
+                group = Group(sample.ids, [read_at_the_end([], [verdict])])
+            else:
+                (group := sample.group()).branches[0].labels = [verdict]
+            topic = sample.ids[: sample.start] if (sample.start or 0) > 1 else sample.ids
+            return Made([(Example(row.origin, [group], self.is_chat(exchange)), len(sample.ids))], topic)
+
+        return read

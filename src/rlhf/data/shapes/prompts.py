@@ -1,0 +1,104 @@
+"""Rows as prompts to generate from."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlhf.data.chat import PromptFormat, as_text, decoded
+from rlhf.data.columns import Column, Columns
+from rlhf.data.conversations import transcript_of
+from rlhf.data.shapes.asking import Asking, Content, Ids, as_chat, content_of
+from rlhf.data.shapes.base import Made, Reader, Shape
+from rlhf.data.skipping import Notes, Unfit
+from rlhf.data.sources import Row
+from rlhf.data.tool_text import ToolText
+from rlhf.errors import UserError
+from rlhf.types import Chat, Prompt
+
+_LIMIT = "The limit is data.max_prompt_tokens, or the model's context less generator.max_new_tokens."
+
+
+@dataclass(frozen=True)
+class Prompts(Shape[Prompt]):
+    """Without a format they have no tokens. A long one is dropped whole: cutting it would break its template."""
+
+    noun = "prompts"
+
+    form: PromptFormat | None  # type: ignore[assignment]
+
+    def reader(self, columns: Columns) -> Reader[Prompt]:
+        column = columns.find("messages") if columns.is_named("messages") else columns.find("prompt")
+        # Such a column holds a whole exchange, whose answer isn't part of the prompt.
+        whole = column or columns.find("chosen")
+        if whole is None:
+            raise columns.lacking("prompt")
+        is_answered = column is None or "messages" in columns.taken or _is_named_for_chats(column)
+        asking, label = Asking(columns, whole, self.form, self.settings), columns.find("label")
+        tool_text = ToolText(self.form) if self.form and self.form.template else None
+
+        def read(row: Row, notes: Notes) -> Made[Prompt]:
+            content = asking(row) if column else asking.framed(_exchange(row, whole), row)
+            assert content is not None
+            if is_answered and not isinstance(content, str | Ids):
+                content = _unanswered(content, whole)
+            arguments: dict[str, Any] = {}
+            with suppress(UserError):  # a column of that name may be meant for a reward or an environment
+                arguments = asking.arguments(row)
+            content, text, token_ids = self._tokenised(content, arguments, tool_text, notes)
+            if self.limit is not None and len(token_ids) > self.limit:
+                raise Unfit(f"are longer than {self.limit} tokens", _LIMIT)
+            self.expect_known(token_ids)
+            cells = {name: row.values.get(name) for name in columns.names}
+            prompt = Prompt(row.origin, content, text, token_ids, label(row) if label else None, cells)
+            return Made([(prompt, len(token_ids))], text)
+
+        return read
+
+    def _tokenised(
+        self, content: Content, arguments: dict[str, Any], tool_text: ToolText | None, notes: Notes
+    ) -> tuple[str | Chat, str, list[int]]:
+        if (form := self.form) is None:
+            if isinstance(content, Ids):
+                raise UserError("the prompt is token ids, which need a tokenizer. Set algorithm.tokenize=true.")
+            return content, as_text(content), []
+        if isinstance(content, Ids):
+            self.expect_known(content)
+            return (text := decoded(form.tokenizer, content, special_too=True)), text, list(content)
+        shown = content
+        if form.is_formatted(content):
+            notes.tell("are in the chat template already, and stay as they are")
+            if form.shows_tools:
+                notes.warn("are in the chat template already, and get no description of the tools", "Give chats.")
+        elif tool_text is not None:
+            own = {name: value for name, value in arguments.items() if name != "tools" or not form.shows_tools}
+            form, shown = tool_text(as_chat(content, "user"), own, notes)
+            if shown[-1]["role"] == "assistant":
+                notes.warn("end in an assistant's turn, which the model will continue")
+        (token_ids,) = form.encode([text := form.render(shown, "")])
+        if not token_ids:
+            raise UserError("the tokenizer makes no tokens of this prompt. Mend or remove the row.")
+        return content, text, token_ids
+
+
+def rewritten(prompt: Prompt, content: str | Chat, form: PromptFormat) -> Prompt:
+    text = form.render(content, prompt.origin)
+    return replace(prompt, content=content, text=text, token_ids=form.encode([text])[0])
+
+
+def _is_named_for_chats(column: Column) -> bool:
+    return column.path[-1].strip().lower() in ("messages", "conversations", "conversation")
+
+
+def _exchange(row: Row, column: Column) -> Chat:
+    content = content_of(row, column)
+    if isinstance(content, Ids) or not (chat := transcript_of(content) if isinstance(content, str) else content):
+        raise UserError(f"there is no prompt column, and {column} is no chat. Name one with data.columns.prompt=NAME.")
+    return chat
+
+
+def _unanswered(chat: Chat, column: Column) -> Chat:
+    while chat and chat[-1]["role"] == "assistant":
+        chat = chat[:-1]
+    if not chat:
+        raise UserError(f"{column} has no turn before the assistant's. Mend or remove the row.")
+    return chat

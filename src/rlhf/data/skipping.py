@@ -1,0 +1,84 @@
+"""Counts what became of a source's rows, and says so.
+
+A bad row is faulty whatever the run, and only a small share may be. An unfit one is sound, but of no use to this run.
+"""
+
+import logging
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from rlhf.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Kind = Literal["bad", "unfit", "warning", "info"]
+_MOST_REASONS = 12
+
+
+class Unfit(Exception):
+    """Its reason follows "3 of 10 rows", as in "hold images"."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        self.reason, self.advice = reason, advice
+
+
+@dataclass
+class Tally:
+    """Each entry is a kind, a reason, its advice, the first row's origin and a count."""
+
+    entries: list[list[Any]] = field(default_factory=list)
+
+    def add(self, kind: Kind, reason: str, advice: str, origin: str, count: int = 1) -> None:
+        known = [entry for entry in self.entries if entry[:2] == [kind, reason]]
+        if known:
+            known[0][-1] += count
+        elif kind == "bad" and len(self.entries) >= _MOST_REASONS and reason != "other faults":
+            self.add(kind, "other faults", advice, origin, count)
+        else:
+            self.entries.append([kind, reason, advice, origin, count])
+
+    def add_bad(self, origin: str, fault: str) -> None:
+        fault = fault.removeprefix(f"{origin}: ")
+        self.add("bad", re.split(r"\. |, but | \(|\n", fault)[0][:100], fault, origin)
+
+    def join(self, other: Self) -> None:
+        for entry in other.entries:
+            self.add(*entry)
+
+    def expect_few_bad(self, key: str, rows: int, share: float | None) -> None:
+        """None allows no bad row, and no choice."""
+        bad = [entry for entry in self.entries if entry[0] == "bad"]
+        if sum(entry[-1] for entry in bad) > (share or 0) * rows:
+            counts = "; ".join(f"{reason} ({count})" for _, reason, _, _, count in bad[:4])
+            limit = f"\n{key}: over {share or 0:.3g} of its {rows} rows are bad: {counts}."
+            limit += " To skip them, raise data.max_bad_share."
+            raise UserError(f"{bad[0][3]}: {bad[0][2]}{'' if share is None else limit}")
+
+    def report(self, key: str, rows: int, noun: str, is_any_left: bool) -> None:
+        lines = []
+        for kind, reason, advice, origin, count in self.entries:
+            start = f"{key}: {count} of {rows} {noun}"
+            if kind == "bad":
+                lines.append((kind, f"{start} are bad and were skipped. The first: {origin}: {advice}"))
+            else:
+                fate = " and were dropped" if kind == "unfit" else ""
+                lines.append((kind, f"{start} {reason}{fate}, the first at {origin}. {advice}".rstrip()))
+        if not is_any_left:
+            causes = [line for kind, line in lines if kind in ("bad", "unfit")]
+            raise UserError("\n".join([f"{key}: none is left of its {rows} {noun}.", *causes[:5]]))
+        for kind, line in lines:
+            log.log(logging.INFO if kind == "info" else logging.WARNING, "%s", line)
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What is worth saying of one row that is kept. Each counts once."""
+
+    said: dict[tuple[Kind, str, str], None] = field(default_factory=dict)
+
+    def warn(self, reason: str, advice: str = "") -> None:
+        self.said["warning", reason, advice] = None
+
+    def tell(self, reason: str) -> None:
+        self.said["info", reason, ""] = None

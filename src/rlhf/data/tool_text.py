@@ -1,0 +1,75 @@
+"""Writes tools, calls and results into a chat's text, where its template would leave them out."""
+
+import json
+from typing import Any
+
+from rlhf.data.chat import PromptFormat
+from rlhf.data.skipping import Notes
+from rlhf.errors import UserError
+from rlhf.types import Chat
+
+_QUESTION = {"role": "user", "content": "rlhf-question"}
+_TOOL = {"name": "rlhf_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+_CALL = {"type": "function", "id": "call00000", "function": {"name": "rlhf_tool", "arguments": {}}}
+_CALLING: Chat = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+_RESULT = {"role": "tool", "name": "rlhf_tool", "tool_call_id": "call00000", "content": "rlhf-result"}
+
+
+class ToolText:
+    def __init__(self, form: PromptFormat) -> None:
+        self._form = form
+        offering = form.with_arguments({"tools": [{"type": "function", "function": _TOOL}]})
+        self._shows_tools = _shows(offering, [_QUESTION], "rlhf_tool")
+        self._shows_calls = _shows(form, _CALLING, "rlhf_tool")
+        self._shows_results = _shows(form, [*_CALLING, _RESULT], "rlhf-result")
+
+    def __call__(self, chat: Chat, arguments: dict[str, Any], notes: Notes) -> tuple[PromptFormat, Chat]:
+        """The format for one row's arguments, and the chat to give it."""
+        written = chat
+        if (tools := arguments.get("tools")) and not self._shows_tools:
+            first, *rest = chat
+            parts = [first["content"], _tagged("tools", "\n".join(map(_json, tools)))]
+            written = [first | {"content": "\n\n".join(parts[:: 1 if first["role"] == "system" else -1])}, *rest]
+        if not self._shows_calls:
+            written = list(map(_with_calls_as_text, written))
+        if not self._shows_results:
+            written = _with_results_from_the_user(written)
+        if written != chat:
+            notes.warn(
+                "have tools or calls that the chat template can't show, so they were written into the text as JSON",
+                "For another form, give a template in data.chat_template.",
+            )
+        return self._form.with_arguments(arguments) if arguments else self._form, written
+
+
+def _shows(form: PromptFormat, chat: Chat, text: str) -> bool:
+    try:
+        return text in form.apply(chat, "", is_prompt=False)
+    except UserError:
+        return False
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _tagged(tag: str, text: str) -> str:
+    return f"<{tag}>\n{text}\n</{tag}>"
+
+
+def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    if not (calls := [_tagged("tool_call", _json(call["function"])) for call in message.get("tool_calls", [])]):
+        return message
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def _with_results_from_the_user(chat: Chat) -> Chat:
+    written: Chat = []
+    for before, message in zip([{}, *chat], chat, strict=False):
+        if message["role"] != "tool":
+            written.append(message)
+        else:
+            earlier = written.pop()["content"] + "\n" if before.get("role") == "tool" else ""
+            written.append({"role": "user", "content": earlier + _tagged("tool_response", message["content"])})
+    return written

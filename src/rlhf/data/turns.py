@@ -1,0 +1,107 @@
+"""Turns a chat into tokens, and marks those of the assistant's turns that are trained.
+
+A turn is what the template adds to the generation prompt before it, as far as the token that ends it. That needs no
+marks in the template. Where a template rewrites a turn once others follow, the turn becomes a sample of its own.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlhf.data.chat import PromptFormat
+from rlhf.data.skipping import Notes
+from rlhf.errors import UserError
+from rlhf.types import Branch, Chat, Group, shared_length
+
+Span = tuple[int, int]  # in characters
+_REPLY = {"role": "assistant", "content": "rlhf-reply"}
+
+
+class Marked(NamedTuple):
+    ids: list[int]
+    mask: list[bool]
+
+    def cut(self, length: int | None) -> "Marked":
+        return Marked(self.ids[:length], self.mask[:length])
+
+    @property
+    def start(self) -> int | None:
+        """Of the first trained token that has something to be predicted from."""
+        return self.mask.index(True, 1) if any(self.mask[1:]) else None
+
+    def branch(self, start: int) -> Branch:
+        return Branch(self.ids[start:], mask=None if all(self.mask[start:]) else self.mask[start:])
+
+    def group(self) -> Group:
+        assert self.start is not None
+        return Group(self.ids[: self.start], [self.branch(self.start)])
+
+
+class Ending(NamedTuple):
+    """What a template writes after an assistant's words: up to and with its end-of-turn token, and the rest."""
+
+    closer: str
+    tail: str
+    token_id: int | None
+
+
+def ending_of(form: PromptFormat) -> Ending:
+    if form.template is None:
+        return Ending(str(form.tokenizer.eos_token or ""), "", form.tokenizer.eos_token_id)
+    text = form.apply([{"role": "user", "content": "?"}, _REPLY], "data.chat_template", is_prompt=False)
+    _, found, after = text.partition(_REPLY["content"])
+    if not found:
+        raise UserError("data.chat_template: this template leaves out the assistant's message. Give another.")
+    added = form.tokenizer.get_added_vocab()
+    if not (tokens := [token for token in added if token.strip() and token in after]):
+        return Ending(after, "", None)
+    token = min(tokens, key=lambda token: (after.index(token), -len(token)))
+    end = after.index(token) + len(token)
+    return Ending(after[:end], after[end:], added[token])
+
+
+def marked(form: PromptFormat, text: str, spans: Sequence[Span]) -> Marked:
+    """The text is tokenised whole, and a token that reaches into a span is trained."""
+    encoded = form.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    if not encoded.encodings:
+        raise UserError("this tokenizer can't say where its tokens lie. Give a model with a tokenizer.json.")
+    ids, characters = encoded["input_ids"], encoded.encodings[0].token_to_chars
+    mask, places = [False] * len(ids), range(len(ids))
+    for start, end in spans:
+        first = bisect_left(places, start + 1, key=lambda place: characters(place)[1])
+        last = max(first, bisect_left(places, end, key=lambda place: characters(place)[0]))
+        mask[first:last] = [True] * (last - first)
+    opened = form.opened(ids)
+    return Marked(opened, [False] * (len(opened) - len(ids)) + mask)
+
+
+def marked_turns(form: PromptFormat, ending: Ending, chat: Chat, trained: Sequence[int], notes: Notes) -> list[Marked]:
+    """The first sample holds the last trained turn, and the chat as far as that."""
+    samples: list[tuple[str, list[Span]]] = []
+    for turn in reversed(trained):
+        text = form.apply(chat[: turn + 1], "", is_prompt=False)
+        start, end = _start(form, chat[:turn], text), len(text.removesuffix(ending.tail))
+        _note_what_is_lost(chat[turn], text[start:end], notes)
+        if (holder := next((spans for later, spans in samples if later.startswith(text[:end])), None)) is None:
+            samples.append((text, holder := []))
+        holder.append((start, end))
+    return [marked(form, text, spans) for text, spans in samples]
+
+
+def _start(form: PromptFormat, before: Chat, text: str) -> int:
+    if before[-1]["role"] != "assistant" and text.startswith(prompt := form.apply(before, "")):
+        return len(prompt)
+    # The generation prompt holds something that a finished turn lacks, such as an opening <think>.
+    frame = form.apply([*before, _REPLY], "", is_prompt=False).rpartition(_REPLY["content"])[0]
+    return shared_length(frame, text)
+
+
+def _note_what_is_lost(message: dict[str, str], turn: str, notes: Notes) -> None:
+    thought, is_closed, _ = message["content"].partition("</think>")
+    thoughts = [thought.rpartition("<think>")[2] * bool(is_closed)]
+    thoughts += [str(message.get(key, "")) for key in ("reasoning_content", "reasoning", "thinking")]
+    if any(thought.strip() not in turn for thought in thoughts):
+        notes.warn(
+            "have reasoning that the chat template removes, so that it isn't trained on",
+            "To keep it, give a template in data.chat_template.",
+        )

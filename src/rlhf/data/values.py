@@ -1,0 +1,82 @@
+"""Takes a cell as what a field needs it to be. `name` is its column, as a message shows it."""
+
+import ast
+import json
+import math
+import struct
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from rlhf.errors import UserError
+
+_VERDICTS = {"true": 1.0, "yes": 1.0, "+": 1.0, "false": 0.0, "no": 0.0, "-": 0.0}
+
+
+def wrong(name: object, wanted: str, value: Any) -> UserError:
+    if is_blank(value):
+        return UserError(f"{name} is missing or empty. Mend or remove the row.")
+    return UserError(f"{name} must be {wanted}, but it is {value!r:.80}.")
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str | bytes) and not value.strip())
+
+
+def text(value: Any, name: object) -> str:
+    """A number, true or false among texts is taken as it was written."""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | float | Decimal) and math.isfinite(value):
+        return str(value)
+    if not isinstance(value, str):
+        raise wrong(name, "text", value)
+    try:
+        value.encode()
+    except UnicodeError as error:
+        raise UserError(f"{name} holds half of a surrogate pair. Mend or remove the row.") from error
+    return value
+
+
+def number(value: Any, name: object) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bytes) and "_" not in str(value) and math.isfinite(found := float(value)):
+            return found
+    raise wrong(name, "a number, with a point for decimals", value)
+
+
+def verdict(value: Any, name: object) -> float:
+    """From 0 for bad to 1 for good."""
+    if isinstance(value, bytes) and value:  # as Compose-RL writes it
+        value = int.from_bytes(value, "little")
+    if isinstance(value, str) and (word := value.strip().lower()) in _VERDICTS:
+        return _VERDICTS[word]
+    with suppress(UserError):
+        if 0 <= (found := number(value, name)) <= 1:
+            return found
+    raise wrong(name, "true, false, +, - or a number from 0 to 1", value)
+
+
+def structure(value: Any) -> Any:
+    """A list or object that was stored as text: in JSON, or in Python's notation, as pandas leaves it in a table."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        # NumPy prints a list without commas, and Python would then join its texts into one.
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            if repr(parsed := ast.literal_eval(value.strip())) == value.strip():
+                return parsed
+    return value
+
+
+def items(value: Any, name: object) -> list[Any]:
+    if not isinstance(found := structure(value), list) or not found:
+        raise wrong(name, "a list", found)
+    return found
+
+
+def token_ids(value: Any) -> list[int] | None:
+    """If it is such: a list of integers, or their int64 bytes, as Compose-RL writes them."""
+    if isinstance(value, bytes) and len(value) % 8 == 0:
+        return list(struct.unpack(f"<{len(value) // 8}q", value))
+    return value if isinstance(value, list) and value and all(type(item) is int for item in value) else None

@@ -1,0 +1,76 @@
+"""Saves a body with a value head as the sequence or token classifier of transformers that gives the same scores."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from rlhf.errors import UserError
+from rlhf.models.pretrained import READING, Pretrained
+from rlhf.models.value_head import ValueHead
+from rlhf.types import Facts
+
+
+def _hollow(config: PreTrainedConfig, is_by_step: bool) -> tuple[PreTrainedModel, str]:
+    """With no weights, and the name of its head."""
+    kind = "Token" if is_by_step else "Sequence"
+    if type(config) in getattr(transformers, f"MODEL_FOR_{kind.upper()}_CLASSIFICATION_MAPPING"):
+        with torch.device("meta"):
+            network = getattr(transformers, f"AutoModelFor{kind}Classification").from_config(
+                config, dtype=torch.float32
+            )
+        heads = {name: part for name, part in network.named_children() if part is not network.base_model}
+        match [(name, part) for name, part in heads.items() if list(part.parameters())]:
+            case [(name, nn.Linear() as head)] if (head.bias is not None) == is_by_step:
+                return network, name
+    raise UserError(
+        f"model.path: transformers has no {kind.lower()} classifier with one linear head for a {config.model_type}, so "
+        "the result couldn't be loaded. Start from a model of another family."
+    )
+
+
+def expect_scorer(pretrained: Pretrained, is_by_step: bool) -> None:
+    _hollow(copy.deepcopy(pretrained.config), is_by_step)
+
+
+def describe_scorer(
+    pretrained: Pretrained, reading: Mapping[str, Any], facts: Facts, last_token: int | None, folder: Path
+) -> None:
+    """transformers reads a score at the last token that isn't padding, so `last_token` must not be the padding."""
+    pretrained.describe([], folder)
+    (folder / transformers.utils.GENERATION_CONFIG_NAME).unlink()
+    tokenizer, config = copy.deepcopy(pretrained.tokenizer), copy.deepcopy(pretrained.config)
+    added = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
+    usable = [tokenizer.pad_token_id, tokenizer.unk_token_id, *added]
+    padding = next((i for i in usable if i not in (None, last_token) and i < pretrained.vocabulary_size), None)
+    tokenizer.pad_token_id = config.pad_token_id = config.get_text_config().pad_token_id = padding
+    labels = ["bad", "good"] if "step_separator" in reading else ["score"]
+    config.id2label, config.label2id = dict(enumerate(labels)), {label: at for at, label in enumerate(labels)}
+    config.update({READING: dict(reading), **facts})
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+class ScorerExport:
+    """`network` shares the language model's body. That model loses its own head to `value_head`, as in training."""
+
+    def __init__(self, language_model: PreTrainedModel, config: PreTrainedConfig) -> None:
+        is_by_step = "step_separator" in getattr(config, READING)
+        self.task = "TOKEN_CLS" if is_by_step else "SEQ_CLS"
+        self.network, self.head_name = _hollow(config, is_by_step)
+        setattr(self.network, self.network.base_model_prefix, language_model.base_model)
+        head = self.network.get_submodule(self.head_name).to_empty(device="cpu")
+        assert isinstance(head, nn.Linear)
+        self.value_head = ValueHead(head.in_features, torch.device("cpu"), is_by_step)
+        language_model.set_output_embeddings(nn.Identity())
+
+    @torch.no_grad()
+    def take_head(self) -> None:
+        """Of two labels the first stays at 0. An adapter holds a copy of the head beside the original."""
+        for name, weight in self.network.get_submodule(self.head_name).named_parameters():
+            weight.zero_()[-1:] = self.value_head.get_parameter(name.rpartition(".")[2])

@@ -1,0 +1,59 @@
+"""Reads a response as steps, for a process reward model."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.data.chat import PromptFormat, as_text
+from rlhf.data.shapes.steps import step_tokens
+from rlhf.models.classifier import Reading
+from rlhf.rewards.segments import tokens_until
+from rlhf.types import Response
+
+CombinationName = Literal["min", "mean", "last", "product"]
+COMBINATIONS: dict[CombinationName, Callable[[Sequence[float]], float]] = {
+    "min": min,
+    "mean": statistics.fmean,
+    "last": lambda scores: scores[-1],
+    "product": math.prod,
+}
+
+
+@dataclass(frozen=True)
+class StepReader:
+    """It makes the tokens that `algorithm=prm` trains on."""
+
+    form: PromptFormat
+    separator: str
+    max_tokens: int | None
+
+    def _steps(self, text: str) -> list[tuple[str, int]]:
+        """Each with its end in the text. A blank response is one blank step."""
+        parts = text.split(self.separator)
+        ends = (end - len(self.separator) for end in accumulate(len(part + self.separator) for part in parts))
+        return [(part, end) for part, end in zip(parts, ends, strict=True) if part.strip()] or [("", 0)]
+
+    def readings(self, response: Response) -> tuple[list[Reading], bool]:
+        """One for each step, and whether a start was cut."""
+        content = response.prompt.content
+        text = self.form.render(content, response.prompt.origin) if self.form.template else as_text(content)
+        steps = [step for step, _ in self._steps(response.text)]
+        ids, is_end = step_tokens(self.form, self.form.encode([text])[0], steps, self.separator)
+        ends = [place for place, marked in enumerate(is_end) if marked]
+        if self.max_tokens is None or len(ids) <= self.max_tokens:
+            return [Reading(ids, end) for end in ends], False
+        windows = [ids[: end + 1][-self.max_tokens :] for end in ends]
+        return [Reading(window, len(window) - 1) for window in windows], True
+
+    def early(self, response: Response, scores: Sequence[float], policys: PreTrainedTokenizerBase) -> dict[int, float]:
+        """The score of each step but the last, by the policy's token that ends it."""
+        paid: dict[int, float] = {}
+        for (_, end), score in zip(self._steps(response.text)[:-1], scores, strict=False):
+            if (count := tokens_until(response, end, policys)) < len(response.completion.token_ids):
+                paid[count - 1] = paid.get(count - 1, 0.0) + score
+        return paid

@@ -1,0 +1,87 @@
+"""The source of offline algorithms: rows of a data set, as they were prepared."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.data.chat import decoded
+from rlhf.data.order import RowOrder
+from rlhf.data.records import Records
+from rlhf.data.sets import Sets
+from rlhf.protocols import Assess, Learner, Progress
+from rlhf.types import Clock, Example, Group, Metrics, branches_of
+
+
+def groups_of(examples: Iterable[Example]) -> list[Group]:
+    return [group for example in examples for group in example.groups]
+
+
+@dataclass
+class ExampleSource:
+    """The first `sample_groups` of a step get their text, for samples.jsonl."""
+
+    sets: Sets[Example]
+    order: RowOrder
+    batch_size: int
+    sample_groups: int
+    tokenizer: PreTrainedTokenizerBase
+    progress: Progress
+    is_for_scorer: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.order.steps_per_epoch
+
+    @property
+    def fingerprint(self) -> str:
+        return self.sets.fingerprint
+
+    def collect(self, clock: Clock) -> tuple[list[Group], Metrics]:
+        examples = [self.sets.train[row] for row in self.order.take()]
+        sampled = [(example.origin, group) for example in examples for group in example.groups][: self.sample_groups]
+        for origin, group in sampled:
+            self._record(origin, group)
+        groups = groups_of(examples)
+        return groups, {"rows": len(examples), "targets": sum(len(branch.targets) for branch in branches_of(groups))}
+
+    def _record(self, origin: str, group: Group) -> None:
+        prompt = decoded(self.tokenizer, group.prompt_ids, special_too=True)
+        for branch in group.branches:
+            text = decoded(self.tokenizer, branch.token_ids[: -1 if self.is_for_scorer else None], special_too=True)
+            labels = {"labels": branch.labels} if branch.labels else {}
+            branch.record = {"origin": origin, "prompt": prompt, "completion": text, **labels}
+
+    def batches(self, records: Records[Example], phase: str) -> Iterator[list[Group]]:
+        with self.progress.phase(phase, len(records)) as advance:
+            for start in range(0, len(records), self.batch_size):
+                yield groups_of(batch := records[start : start + self.batch_size])
+                advance(len(batch))
+
+    def batches_to_come(self, steps_done: int, steps: int, phase: str) -> Iterator[list[Group]]:
+        """Those of the steps that are left, and of the evaluations."""
+        with self.progress.phase(phase, steps - steps_done) as advance:
+            for step in range(steps_done, steps):
+                yield groups_of(self.sets.train[row] for row in self.order.at(step))
+                advance(1)
+        for records in self.sets.eval.values():
+            yield from self.batches(records, phase)
+
+    def evaluate(self, clock: Clock, assess: Assess) -> Metrics:
+        metrics: Metrics = {}
+        for prefix, records in self.sets.eval.items():
+            metrics |= {prefix + name: value for name, value in assess(self.batches(records, prefix[:-1])).items()}
+        return metrics
+
+    def publish(self, policy: Learner) -> None:
+        """The data doesn't depend on the weights."""
+
+    def state(self) -> dict[str, Any]:
+        return self.order.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.order.restore(state)
+
+    def close(self) -> None:
+        """The records are only mapped."""
