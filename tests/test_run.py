@@ -113,7 +113,7 @@ def test_rewards_that_never_apply_are_null_and_warned_of(runner):
 
 def test_a_tokenizer_with_more_ids_than_the_model_is_named(runner):
     folder = tiny.save("llama", runner.path / "small", vocab_size=20)
-    assert "the model has only 20" in runner.error(f"model.path={folder}")
+    assert "its ids end at 19" in runner.error(f"model.path={folder}")
 
 
 def test_running_out_of_gpu_memory_names_the_keys_to_lower(runner, monkeypatch):

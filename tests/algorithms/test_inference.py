@@ -89,7 +89,7 @@ def test_scoring_needs_no_model(runner):
     lines = outputs(runner.train(*scoring(write_jsonl(runner.path / "rows.jsonl", rows), "reward=math")))
     assert [{name: line[name] for name in rows[0]} for line in lines] == rows
     assert [(line["reward"], line.get("reward/answer")) for line in lines] == [(1, "2"), (None, None), (0, "5")]
-    assert "1 rows have no completion" in runner.err
+    assert "1 of 3 rows have no completion" in runner.err
 
 
 def test_a_reward_that_counts_tokens_needs_the_tokenizer(runner, model_folder):
@@ -104,8 +104,8 @@ def test_a_reward_that_counts_tokens_needs_the_tokenizer(runner, model_folder):
 
 def test_mistakes_are_named_and_nothing_is_overwritten(runner):
     assert "data.columns.completion=NAME" in runner.error(*scoring(runner.data))
-    assert "must be text" in runner.error(*scoring(runner.data, "data.columns.completion=answer"))
-    odd = write_jsonl(runner.path / "odd.jsonl", [{"prompt": "?", "completion": "!", "finished": "false"}])
+    odd = write_jsonl(runner.path / "odd.jsonl", [{"prompt": "?", "completion": "!", "finished": "no!", "parts": [{}]}])
+    assert "must be text" in runner.error(*scoring(odd, "data.columns.completion=parts"))
     assert "must be true, false or null" in runner.error(*scoring(odd))
     assert "needs a reward" in runner.error(*generating("algorithm.keep=best", "reward=[]"))
     assert "depend on its batch" in runner.error(*generating("reward.function.normalize=true"))

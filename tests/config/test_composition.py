@@ -13,6 +13,8 @@ from rlhf.errors import UserError
 from support.settings import job
 
 NEEDED = {
+    "algorithm=distill": ["algorithm.teacher.path=large"],
+    "algorithm=label_steps": ["data.train=solutions.jsonl"],
     "reward=function": ["reward.function.path=a.py:f", "data=gsm8k"],
     "reward=remote": ["reward.remote.url=http://127.0.0.1:1", "data=gsm8k"],
     "cluster=slurm": ["cluster.gpus_per_node=8"],

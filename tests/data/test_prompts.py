@@ -4,11 +4,12 @@ import pytest
 
 from rlhf.data.chat import PromptFormat
 from rlhf.data.generated import addition
-from rlhf.data.prompts import load_prompts
+from rlhf.data.sets import load_sets
+from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
 from support import tiny
 from support.runs import write_jsonl
-from support.settings import job
+from support.settings import QUIET, job
 
 HELLO = [{"role": "user", "content": "Hi"}]
 FORMATTED = "<s><|user|>Hi</s><|assistant|>"
@@ -21,7 +22,7 @@ def load(tmp_path):
         path.write_bytes(rows) if isinstance(rows, bytes) else write_jsonl(path, rows)
         data = job(f"data.train={path}", *overrides).data
         form = PromptFormat(tiny.tokenizer(template), data.chat_template, data.chat_template_kwargs)
-        return load_prompts(data, form, room).train
+        return list(load_sets(Prompts(form, data, room, None), QUIET).train)
 
     return load
 
@@ -52,15 +53,15 @@ def test_template_arguments_and_files(load, tmp_path):
 
 def test_a_last_assistant_turn_is_continued_with_a_warning(load, caplog):
     assert seen(*load([{"prompt": [*HELLO, {"role": "assistant", "content": "Well"}]}])) == FORMATTED + "Well"
-    assert "1 prompts end in an assistant's turn" in caplog.text
+    assert "1 of 1 prompts end in an assistant's turn" in caplog.text
 
 
 def test_long_prompts_are_dropped_whole_and_counted(load, caplog):
     rows = [{"prompt": "x" * 30}, {"prompt": "Hi"}]
-    assert seen(*load(rows, "data.max_prompt_tokens=16")) == seen(*load(rows, room=16)) == FORMATTED
+    assert seen(*load(rows, room=16)) == FORMATTED
     assert "1 of 2 prompts are longer than 16 tokens" in caplog.text
     with pytest.raises(UserError, match="none is left"):
-        load(rows[:1], "data.max_prompt_tokens=16")
+        load(rows[:1], room=16)
 
 
 def test_mixed_types_and_differing_objects_arrive_as_written(load):
@@ -86,16 +87,16 @@ def test_files_as_windows_saves_them(load, encoding):
     ("rows", "overrides", "message"),
     [
         (b"", [], "has no rows"),
-        (b'{"prompt": "A"}\n\n{"prompt": "B"', [], r"line 3, column \d+: invalid JSON"),
+        (b'{"prompt": "A"}\n\n{"prompt": "B"', [], r"line 3: invalid JSON at column \d+"),
         (b'{"prompt": "A"}\n{"prompt": "\xe9"}', [], "line 2: this isn't UTF-8"),
-        (b'[{"prompt": "A"}]', [], "line 1: this is a list"),
+        (b'{"prompt": "A"}\n["A"]', [], "line 2: this is a list"),
         (b'{"prompt": "A", "prompt": "B"}', [], "line 1: the key 'prompt' appears twice"),
         (b'{"prompt": "\\ud83d"}', [], "line 1: 'prompt' holds half of a surrogate pair"),
         ([{"text": "A"}], [], r"(?s)no prompt column.*'text'.*data\.columns\.prompt"),
         ([{"question": "A"}], ["data.columns.prompt=questoin"], "no column 'questoin'.*Did you mean question"),
         ([{"prompt": "A"}, {"other": "B"}], [], "line 2: 'prompt' is missing"),
         ([{"prompt": 7}], [], "line 1: 'prompt' must be text or a list"),
-        ([{"prompt": [{"from": "human", "value": "A"}]}], [], "line 1: 'prompt' must be text or a list"),
+        ([{"prompt": [{"who": "human", "value": "A"}]}], [], "line 1: 'prompt' must be text or a list"),
         ([{"prompt": HELLO}], ["data.chat_template=none"], "line 1: the prompt is a chat"),
         ([{"prompt": "A"}], ["data.chat_template=lost.jinja"], "no file lost.jinja"),
         ([{"prompt": "A"}], ["data.split=test"], "no subsets or splits"),
@@ -124,8 +125,8 @@ def test_a_hub_layout_is_read_by_subset_and_split(tmp_path, monkeypatch):
         "data.eval_subset=main",
         "data.eval_rows=1",
     ).data
-    sets = load_prompts(data, PromptFormat(tiny.tokenizer(), "auto", {}), None)
-    assert [prompt.content for prompt in sets.train + sets.eval["eval/held/"]] == ["train 1", "train 2", "test 1"]
+    sets = load_sets(Prompts(PromptFormat(tiny.tokenizer(), "auto", {}), data, None, None), QUIET)
+    assert [prompt.content for prompt in [*sets.train, *sets.eval["eval/held/"]]] == ["train 1", "train 2", "test 1"]
 
 
 def test_held_out_sums_are_not_trained_on_in_either_order():

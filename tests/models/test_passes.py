@@ -11,7 +11,7 @@ SHAPES = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 30), min
 
 
 def groups_of(shapes):
-    return [Group([0] * prompt, [Branch([0] * length) for length in lengths]) for prompt, lengths in shapes]
+    return [Group([n] * prompt, [Branch([0] * each) for each in lengths]) for n, (prompt, lengths) in enumerate(shapes)]
 
 
 def plans(groups, lanes, context_parallel, max_tokens):

@@ -14,6 +14,8 @@ from support.settings import job, learner
 class TokenValues:
     """An objective whose loss for a token is the token's id times the one weight, which is 1."""
 
+    unit = "response"
+
     def __init__(self, weight):
         self.weight = weight
         self.updates = []

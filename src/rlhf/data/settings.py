@@ -27,6 +27,13 @@ class ColumnSettings(Settings):
     steps: str | None = None
 
 
+class _DataColumns(ColumnSettings):
+    """Every stored run names these two, so they have no default in Python."""
+
+    prompt: str | None
+    label: str | None
+
+
 class SourceSettings(Settings):
     """An entry of a list of sources, with what differs from the `data` keys."""
 
@@ -61,7 +68,7 @@ class DataSettings(Settings):
     encoding: str | None = None
     delimiter: str | None = None
     header: list[str] | None = None
-    columns: ColumnSettings
+    columns: _DataColumns
     step_marker: Name = "ки"
     input_template: str | None = None
     system_prompt: str | None = None

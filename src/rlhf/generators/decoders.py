@@ -12,7 +12,7 @@ from rlhf.kernels.backends import REFERENCE
 from rlhf.kernels.decoding import LayerCache, RowLayout, Written, shared_prompt_attention
 from rlhf.models.language_model import LanguageModel, packed_inputs
 from rlhf.models.packing import micro_batches, pack
-from rlhf.types import Group, PackedBatch, Request
+from rlhf.types import Branch, Group, PackedBatch, Request
 
 _PREFILL_TOKENS = 2048
 
@@ -29,6 +29,11 @@ class Decoder(Protocol):
     def step(self, tokens: Tensor, written: Written) -> Tensor: ...
 
 
+def _asking_for_a_token(prompt_ids: list[int]) -> Group:
+    """The last token is never shared with a neighbour, so each prompt gets a segment, which names all its keys."""
+    return Group(prompt_ids[:-1], [Branch([prompt_ids[-1], 0], mask=[False, True])])
+
+
 class SharedPromptDecoder:
     """Holds one copy of each prompt's keys and values, whatever the number of its rows. A step may be repeated."""
 
@@ -37,7 +42,7 @@ class SharedPromptDecoder:
         self._kernels = model.paths.kernels
         self._device = model.network.device
         self.is_replayable = self._device.type == "cuda" and self._kernels.decoding != REFERENCE
-        self._prompts = [Group(request.prompt_ids, []) for request in requests]
+        self._prompts = [_asking_for_a_token(request.prompt_ids) for request in requests]
         self._capacity = max_new_tokens - 1
         # A row that has ended may run on beside others, but not past the end of the model's context.
         self._last_position = max(len(r.prompt_ids) + (r.max_tokens or max_new_tokens) for r in requests) - 1
@@ -54,20 +59,19 @@ class SharedPromptDecoder:
         return self._model.logits(states)[self._layout.prompt]
 
     def _prefill_row(self, batch: PackedBatch, by_layer: list[list[tuple[Tensor, Tensor]]]) -> Tensor:
-        lengths = batch.segments.query_lengths
+        indices, lengths = batch.segments.key_indices, batch.segments.key_lengths
         layer = 0  # counted by calls, since a model may run one attention module several times
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             nonlocal layer
             if layer == len(by_layer):
                 by_layer.append([])
-            by_layer[layer].extend(zip(key.split(lengths), value.split(lengths), strict=True))
+            by_layer[layer].extend(zip(key[indices].split(lengths), value[indices].split(lengths), strict=True))
             layer += 1
             return batch.attend(query, key, value, options)
 
-        ends = torch.tensor(lengths, device=self._device).cumsum(0) - 1
         inputs = packed_inputs(batch.input_ids, batch.position_ids, attend, self._kernels.attention)
-        return self._model.states(ends, **inputs)[0]
+        return self._model.states(batch.predictors, **inputs)[0]
 
     def keep(self, rows: Tensor, written: int) -> None:
         (moved,) = torch.where(rows != torch.arange(len(rows), device=self._device))

@@ -43,6 +43,6 @@ class Shape(ABC, Generic[T]):
         ids = list(token_ids) or [0]
         if self.vocabulary is not None and not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise UserError(
-                f"it has a token that the model lacks, but its ids end at {self.vocabulary - 1} and this is id "
-                f"{min(ids) if min(ids) < 0 else max(ids)}. Use the model's own tokenizer, or resize its embeddings."
+                f"it has a token that the model lacks (id {min(ids) if min(ids) < 0 else max(ids)}, where its ids "
+                f"end at {self.vocabulary - 1}). Use the model's own tokenizer, or resize its embeddings."
             )
