@@ -104,8 +104,9 @@ def test_a_reward_that_counts_tokens_needs_the_tokenizer(runner, model_folder):
 
 def test_mistakes_are_named_and_nothing_is_overwritten(runner):
     assert "data.columns.completion=NAME" in runner.error(*scoring(runner.data))
-    odd = write_jsonl(runner.path / "odd.jsonl", [{"prompt": "?", "completion": "!", "finished": "no!", "parts": [{}]}])
-    assert "must be text" in runner.error(*scoring(odd, "data.columns.completion=parts"))
+    odd = write_jsonl(runner.path / "odd.jsonl", [{"prompt": "?", "completion": "!", "finished": "no!"}])
+    parts = write_jsonl(runner.path / "parts.jsonl", [{"prompt": "?", "completion": [{}]}])
+    assert "must be text" in runner.error(*scoring(parts))
     assert "must be true, false or null" in runner.error(*scoring(odd))
     assert "needs a reward" in runner.error(*generating("algorithm.keep=best", "reward=[]"))
     assert "depend on its batch" in runner.error(*generating("reward.function.normalize=true"))
