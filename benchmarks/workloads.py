@@ -37,7 +37,9 @@ def random_reward(completions: list[object], **_: object) -> list[float]:
     return [_REWARDS.random() for _ in completions]
 
 
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def write_result(path: Path, steps: list[Step]) -> None:
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    path.write_text(json.dumps({"steps": [asdict(step) for step in steps], "peak_bytes": peak_bytes}))
+    path.write_text(json.dumps({"steps": [asdict(step) for step in steps], "peak_bytes": peak_bytes()}))

@@ -22,6 +22,9 @@ _SUBJECTS = (
     *("camera work", "whole thing", "lead actress", "second half", "opening scene"),
 )
 _HELD_OUT_LEADS = 4
+_DEGREES = ("", " really", " quite", " simply", " truly", " just")
+_KIND = ("wonderful", "brilliant", "superb", "delightful", "excellent", "charming", "moving", "great", "beautiful")
+_HARSH = ("terrible", "boring", "awful", "dreadful", "dull", "clumsy", "tedious", "weak", "forgettable")
 
 
 def addition() -> Splits:
@@ -39,4 +42,27 @@ def review_openings() -> Splits:
     return {"train": rows[:-held_out], "test": rows[-held_out:]}
 
 
-TASKS: dict[str, Callable[[], Splits]] = {"addition": addition, "review_openings": review_openings}
+def review_pairs() -> Splits:
+    """Each opening with a kind ending and a harsh one."""
+    draw = random.Random(0)
+
+    def ending(verdicts: tuple[str, ...]) -> str:
+        return f" was{draw.choice(_DEGREES)} {draw.choice(verdicts)}."
+
+    return {
+        split: [row | {"chosen": ending(_KIND), "rejected": ending(_HARSH)} for row in rows]
+        for split, rows in review_openings().items()
+    }
+
+
+def reviews() -> Splits:
+    """Both endings of each of those pairs."""
+    return {
+        split: [{"prompt": row["prompt"], "completion": row[side]} for row in rows for side in ("chosen", "rejected")]
+        for split, rows in review_pairs().items()
+    }
+
+
+TASKS: dict[str, Callable[[], Splits]] = {
+    task.__name__: task for task in (addition, review_openings, review_pairs, reviews)
+}

@@ -1,0 +1,2 @@
+train: generated:review_pairs
+eval: generated:review_pairs

@@ -1,0 +1,2 @@
+train: generated:reviews
+eval: generated:reviews
