@@ -8,13 +8,49 @@ from rlhf.types import Branch, Group, branches_of
 
 CPU = torch.device("cpu")
 tokens = st.lists(st.integers(0, 99), min_size=1, max_size=9)
-groups = st.lists(
-    st.builds(Group, tokens, st.lists(st.builds(Branch, tokens), min_size=1, max_size=5)), min_size=1, max_size=5
-)
+
+
+@st.composite
+def branches(draw, has_prompt):
+    """Without a prompt, nothing predicts the first token."""
+    token_ids = draw(tokens)
+    if has_prompt and draw(st.booleans()):
+        return Branch(token_ids)
+    mask = draw(st.lists(st.booleans(), min_size=len(token_ids), max_size=len(token_ids)).filter(any))
+    return Branch(token_ids, mask=mask) if has_prompt else Branch([7, *token_ids], mask=[False, *mask])
+
+
+@st.composite
+def related_groups(draw):
+    """A prompt may be empty, or start with some or all of the one before."""
+    drawn, prompt = [], []
+    for _ in range(draw(st.integers(1, 5))):
+        prompt = prompt[: draw(st.sampled_from([0, 3, 4, 6, None]))] + draw(tokens | st.just([]))
+        drawn.append(Group(prompt, draw(st.lists(branches(bool(prompt)), min_size=1, max_size=5))))
+    return drawn
+
+
+groups = related_groups()
 
 
 def sequences(some_groups):
     return [(group.prompt_ids, branch) for group in some_groups for branch in group.branches]
+
+
+def pasts(some_groups):
+    """Each target, after all the tokens before it."""
+    return [
+        (prompt + branch.token_ids[:place], token)
+        for prompt, branch in sequences(some_groups)
+        for place, token in enumerate(branch.token_ids)
+        if branch.mask is None or branch.mask[place]
+    ]
+
+
+def test_what_prompts_start_with_is_laid_out_once_and_nothing_after_the_last_target():
+    prompts = [[1, 2, 3, 4, 5], [1, 2, 3, 4, 6, 7], [1, 2, 3, 4], [1, 2, 3]]
+    row = [Group(prompt, [Branch([8, 9, 10], mask=[False, True, False])]) for prompt in prompts]
+    assert pack(row, CPU).input_ids.tolist() == [1, 2, 3, 4, 5, 8, 6, 7, 8, 8, 1, 2, 3, 8]
 
 
 @given(groups, st.integers(1, 80))
@@ -47,14 +83,11 @@ def test_each_target_is_predicted_from_exactly_its_own_past(groups):
     segments, past = batch.segments, []
     for queries, keys in zip(segments.query_lengths, segments.key_indices.split(segments.key_lengths), strict=True):
         past += [keys[: len(keys) - queries + offset + 1] for offset in range(queries)]
-    expected = [
-        (prompt + b.token_ids[:i], token) for prompt, b in sequences(groups) for i, token in enumerate(b.token_ids)
-    ]
     found = [
         (batch.input_ids[past[place]].tolist(), int(t))
         for place, t in zip(batch.predictors, batch.targets, strict=True)
     ]
-    assert found == expected
+    assert found == pasts(groups)
     assert batch.position_ids.tolist() == [len(seen) - 1 for seen in past]
 
 
@@ -66,10 +99,9 @@ def test_segment_attention_equals_attention_token_by_token(groups, window, softc
     states = (table[batch.input_ids] for table in (query, key, value))
     found = segment_attention(*states, batch.segments, AttentionOptions(0.7, window, softcap))[batch.predictors]
     expected = []
-    for prompt, branch in sequences(groups):
-        for length in range(len(branch.token_ids)):
-            seen = (prompt + branch.token_ids[:length])[-(window or 99) :]
-            scores = 0.7 * torch.einsum("hw,thw->ht", query[seen[-1]], key[seen].repeat_interleave(2, dim=1))
-            scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-            expected.append(torch.einsum("ht,thw->hw", scores.softmax(-1), value[seen].repeat_interleave(2, dim=1)))
+    for past, _ in pasts(groups):
+        seen = past[-(window or 99) :]
+        scores = 0.7 * torch.einsum("hw,thw->ht", query[seen[-1]], key[seen].repeat_interleave(2, dim=1))
+        scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+        expected.append(torch.einsum("ht,thw->hw", scores.softmax(-1), value[seen].repeat_interleave(2, dim=1)))
     torch.testing.assert_close(found, torch.stack(expected), atol=1e-5, rtol=1e-5)

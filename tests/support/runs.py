@@ -11,8 +11,10 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from rlhf.run import main
+from support.offline import ROWS
 from support.oracle import relative_error
 from support.processes import Launch
+from support.replay import ADAM
 
 REWARD = """
 def score(completions, **_):
@@ -86,7 +88,7 @@ class Folder:
 
 
 class Runner:
-    """Ten prompts, and a reward for the share of digits in six tokens."""
+    """Ten prompts, and a reward for the share of digits in six tokens. An offline algorithm gets ten rows instead."""
 
     def __init__(self, model_folder, path, capsys):
         self.path = path
@@ -112,11 +114,18 @@ class Runner:
     def set_reward(self, source):
         self.reward.write_text(source)
 
+    def rows(self, algorithm):
+        path = self.path / f"{algorithm}-rows.jsonl"
+        return path if path.exists() else write_jsonl(path, ROWS[algorithm])
+
     def arguments(self, *overrides, name="run"):
         chooses_reward = any(o.startswith("reward=") and "function" not in o for o in overrides)
         defaults = {k: v for k, v in self._defaults.items() if not (chooses_reward and k.startswith("reward"))}
-        if {"algorithm=generate", "algorithm=score"} & set(overrides):
+        if {"algorithm=generate", "algorithm=score", "algorithm=label_steps"} & set(overrides):
             del defaults["algorithm.group_size"], defaults["train.steps"]
+        for algorithm in ROWS.keys() & {override.removeprefix("algorithm=") for override in overrides}:
+            defaults = {k: v for k, v in defaults.items() if k.startswith(("model", "train", "optimizer"))}
+            defaults["data.train"] = self.rows(algorithm)
         typed = {override.partition("=")[0] for override in overrides}
         return [
             f"output_dir={self.path / name}",
@@ -136,6 +145,12 @@ class Runner:
     def train(self, *overrides, name="run"):
         assert self.main(self.arguments(*overrides, name=name)) == 0, self.err
         return self.folder(name)
+
+    def learn(self, algorithm, *overrides, rows=None, name="run", train=None):
+        """Four steps of an offline algorithm, whose third is short, between evaluations on its first five rows."""
+        data = write_jsonl(self.path / f"{name}.jsonl", rows) if rows else self.rows(algorithm)
+        given = [f"data.train={data}", f"data.eval={data}", "data.eval_rows=5", "train.steps=4", *ADAM, *overrides]
+        return (train or self.train)(f"algorithm={algorithm}", *given, name=name)
 
     def start(self, *overrides, name="run", before=""):
         """In processes of its own. `before` is code to run first, whose effect the ranks inherit."""

@@ -93,7 +93,7 @@ class Supplies(RolloutSettings):
 
 @dataclass(frozen=True)
 class Start:
-    """The policy has its first weights still, even in a run that will resume after `steps_done`."""
+    """In a run that resumes after `steps_done` the source is there already, but the policy has its first weights."""
 
     source: Source
     policy: Learner

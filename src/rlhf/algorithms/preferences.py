@@ -53,7 +53,7 @@ class CacheableReference(ReferenceSettings):
             model = start.policy if self.is_the_start else supplies.strategy.freeze(self.blueprint(supplies))
             return Summed(outputs(supplies, model, 1.0, reference_logprobs="logprobs"))
 
-        for groups in start.source.batches_to_come(start.steps_done, start.steps, "reference"):
+        for groups in start.source.batches_to_come(start.steps - start.steps_done, "reference"):
             cached.fill(wanted(groups), reference)
         supplies.ranks.first(lambda: cached.save(path))
         return cached

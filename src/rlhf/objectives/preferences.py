@@ -15,6 +15,8 @@ PairLossName = Literal["dpo", "ipo", "rcdpo", "rpo", "rebel", "kto_pair", "simpo
 
 # Keys of `Branch.numbers`: the reference's summed log-probs, and what KTO measures a response against.
 REFERENCE, POINT = "reference", "point"
+# A policy that equals its reference still differs from it by rounding, which must not decide an accuracy.
+_TIE = 1e-4
 
 
 def _totals(policy: Scorer, batch: PackedBatch) -> tuple[Tensor, Tensor]:
@@ -85,7 +87,7 @@ class PairPreference(EveryPair):
         chosen, rejected = self.loss.beta * ratios.T
         sums = {
             "loss": loss,
-            "accuracy": wins(chosen - rejected),
+            "accuracy": wins(ratios[:, 0] - ratios[:, 1], _TIE),
             "chosen_reward": chosen.sum(),
             "rejected_reward": rejected.sum(),
             "chosen_loss": chosen_loss,
@@ -105,5 +107,5 @@ class UnpairedPreference(EveryBranch):
         weights = is_good * self.desirable_weight + (1 - is_good) * self.undesirable_weight
         return {
             "loss": Sum((weights * kto_loss(ratios, points, is_good, self.beta)).sum(), "responses"),
-            "accuracy": Sum(wins((ratios - points) * (2 * is_good - 1)), "responses"),
+            "accuracy": Sum(wins((ratios - points) * (2 * is_good - 1), _TIE), "responses"),
         }

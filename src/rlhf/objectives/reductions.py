@@ -16,9 +16,9 @@ def by_response(per_token: Tensor, batch: PackedBatch) -> Sequence[Tensor]:
     return torch.split(per_token, [len(branch.targets) for branch in branches_of(batch.groups)])
 
 
-def wins(differences: Tensor) -> Tensor:
-    """How many are above 0. A tie is half of one."""
-    return (differences.sign() + 1).sum() / 2
+def wins(differences: Tensor, tie: float = 0.0) -> Tensor:
+    """How many are above 0. One within `tie` of it counts as a half."""
+    return (differences.sign() * (differences.abs() > tie) + 1).sum() / 2
 
 
 class EveryBranch:

@@ -2,18 +2,18 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
 
-from rlhf.data.chat import PromptFormat, as_text
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError
 from rlhf.models.classifier import ClassifierFiles, Reading
 from rlhf.rewards.base import RewardSettings, RewardSupplies
 from rlhf.rewards.process import COMBINATIONS, CombinationName, StepReader
 from rlhf.rewards.segments import Granularity, beginnings
-from rlhf.types import Chat, Clock, Metrics, Prompt, Response, Scores, shared_length
+from rlhf.rewards.texts import TextName, TextReader
+from rlhf.types import Clock, Metrics, Prompt, Response, Scores, shared_length
 
 
 class ModelRewardSettings(RewardSettings):
@@ -23,7 +23,7 @@ class ModelRewardSettings(RewardSettings):
     revision: str | None
     label: str | None
     probability: bool
-    text: Literal["auto", "chat", "transcript", "plain", "joined", "response"]
+    text: TextName
     max_tokens: PositiveInt | None
     precision: Literal["auto", "fp32", "bf16"]
     micro_batch_tokens: PositiveInt
@@ -49,10 +49,7 @@ class ModelReward:
     def __init__(self, name: str, settings: ModelRewardSettings, supplies: RewardSupplies) -> None:
         self._name, self._key, self._settings, self._device = name, f"reward.{name}", settings, supplies.device
         self._files = ClassifierFiles(self._key, settings.path, settings.revision)
-        self._tokenizer = self._files.tokenizer
-        self._tokenizer.truncation_side = "left"
-        self._policys_tokenizer = supplies.tokenizer
-        self._shares_tokens = bool(supplies.tokenizer and supplies.tokenizer.get_vocab() == self._tokenizer.get_vocab())
+        tokenizer, self._policys_tokenizer = self._files.tokenizer, supplies.tokenizer
         if settings.granularity != "response":
             supplies.token_limit(name)
             if supplies.has_episodes:
@@ -64,13 +61,11 @@ class ModelReward:
         is_standardized = self._files.is_from_a_peer if settings.standardize == "auto" else settings.standardize
         self._classifier = self._files.load(torch.bfloat16 if is_bf16 else torch.float32, is_standardized)
         self._label = self._chosen_label()
-        self._text = self._files.reading.get("text", "auto") if settings.text == "auto" else settings.text
-        self._arguments: dict[str, Any] = self._files.reading.get("arguments", {})
-        self._bare = PromptFormat(self._tokenizer, "none", {})
-        if self._text == "chat" and not self._tokenizer.chat_template:
-            raise UserError(f"{self._key}.text=chat: {settings.path} has no chat template. Choose plain.")
+        text = self._files.reading.get("text", "auto") if settings.text == "auto" else settings.text
+        shares_tokens = bool(supplies.tokenizer and supplies.tokenizer.get_vocab() == tokenizer.get_vocab())
+        self._reader = TextReader(self._key, self._files, text, self._classifier.scores_every_token, shares_tokens)
         self._steps = self._step_reader(supplies)
-        if settings.max_tokens and settings.max_tokens <= self._tokenizer.num_special_tokens_to_add():
+        if settings.max_tokens and settings.max_tokens <= tokenizer.num_special_tokens_to_add():
             raise UserError(f"{self._key}.max_tokens leaves no room beside the model's special tokens. Raise it.")
         if (settings.max_tokens or 0) > self._files.context_length:
             raise UserError(f"{self._key}.max_tokens: the model reads at most {self._files.context_length}. Lower it.")
@@ -83,15 +78,14 @@ class ModelReward:
             if settings.granularity == "step" or settings.steps != "min" or settings.step_separator:
                 raise UserError(f"{self._key}: {settings.path} is no process reward model. Drop the keys about steps.")
             return None
-        if self._text not in ("auto", "chat", "joined") or settings.granularity not in ("response", "step"):
+        if self._reader.text not in ("auto", "chat", "joined") or settings.granularity not in ("response", "step"):
             raise UserError(
                 f"{self._key}: a process reward model takes text=chat or joined, and granularity=response or step."
             )
         if supplies.has_episodes:
             raise UserError(f"{self._key}: a process reward model reads one response, not an episode. Give another.")
-        form = PromptFormat(self._tokenizer, "auto", self._arguments) if self._text == "chat" else self._bare
         separator = settings.step_separator or self._files.reading.get("step_separator", "\n")
-        return StepReader(form, separator, settings.max_tokens)
+        return StepReader(self._reader.form, separator, settings.max_tokens)
 
     def _chosen_label(self) -> int:
         labels = {label: int(index) for index, label in (self._files.config.id2label or {}).items()}
@@ -164,9 +158,9 @@ class ModelReward:
 
     def _fitted(self, response: Response) -> tuple[list[int], bool]:
         """The ids to score, and whether their start was cut."""
-        ids, limit = self._ids(response), self._settings.max_tokens
+        ids, limit = self._reader.ids(response), self._settings.max_tokens
         if limit is not None and len(ids) > limit:
-            return self._ids(response, limit), True
+            return self._reader.ids(response, limit), True
         self._expect_readable(ids, response)
         return ids, False
 
@@ -177,57 +171,5 @@ class ModelReward:
                 f"{response.prompt.origin}.\nSet {self._key}.{'max_tokens to keep the end' if ids else 'text=plain'}."
             )
 
-    def _ids(self, response: Response, limit: int | None = None) -> list[int]:
-        prompt, form = response.prompt, self._text
-        if form == "auto":
-            form = "chat" if self._tokenizer.chat_template and not _is_bare(response) else "plain"
-            form = "transcript" if self._files.is_from_a_peer and response.decode else form
-        is_decoder = self._classifier.scores_every_token
-        if form == "transcript" and self._shares_tokens and is_decoder:
-            return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
-        if form == "joined":
-            text = as_text(prompt.content) + "".join(turn["content"] for turn in response.turns)
-            return self._bare.encode([text])[0][-(limit or 0) :]
-        if form == "chat":
-            text = self._in_template(response)
-        elif form == "transcript":
-            text = response.transcript
-        else:
-            text = response.text if form == "response" else _plain(response)
-        cutting: dict[str, Any] = {"truncation": limit is not None, "max_length": limit, "verbose": False}
-        has_its_marks = form == "chat" or (form == "transcript" and is_decoder)
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=not has_its_marks, **cutting)
-        return ids
-
-    def _in_template(self, response: Response) -> str:
-        try:
-            return str(self._tokenizer.apply_chat_template(_chat(response), tokenize=False, **self._arguments))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(
-                f"{self._key}: its chat template failed on {response.prompt.origin}: {first_line(error)}\n"
-                f"Choose another {self._key}.text."
-            ) from error
-
     def close(self) -> None:
         del self._classifier
-
-
-def _chat(response: Response) -> Chat:
-    content = response.prompt.content
-    *earlier, last = [{"role": "user", "content": content}] if isinstance(content, str) else content
-    if last["role"] == "assistant":  # the response goes on with a turn that the prompt began
-        first, *later = response.turns
-        return [*earlier, last | {"content": (last["content"] or "") + first["content"]}, *later]
-    return [*earlier, last, *response.turns]
-
-
-def _is_bare(response: Response) -> bool:
-    """Whether the policy is known to have seen the prompt with no template round it."""
-    return response.decode is not None and response.prompt.text == response.prompt.content
-
-
-def _plain(response: Response) -> str:
-    """A response goes straight on from a bare prompt. The turns of a chat get a line each."""
-    if _is_bare(response):
-        return response.prompt.text + "".join(turn["content"] for turn in response.turns)
-    return "\n".join(str(turn["content"]) for turn in _chat(response))

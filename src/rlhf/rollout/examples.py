@@ -1,5 +1,6 @@
 """The source of offline algorithms: rows of a data set, as they were prepared."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -59,11 +60,12 @@ class ExampleSource:
                 yield groups_of(batch := records[start : start + self.batch_size])
                 advance(len(batch))
 
-    def batches_to_come(self, steps_done: int, steps: int, phase: str) -> Iterator[list[Group]]:
-        """Those of the steps that are left, and of the evaluations."""
-        with self.progress.phase(phase, steps - steps_done) as advance:
-            for step in range(steps_done, steps):
-                yield groups_of(self.sets.train[row] for row in self.order.at(step))
+    def batches_to_come(self, steps: int, phase: str) -> Iterator[list[Group]]:
+        """Those of the next steps, and of the evaluations."""
+        order = copy.copy(self.order)
+        with self.progress.phase(phase, steps) as advance:
+            for _ in range(steps):
+                yield groups_of(self.sets.train[row] for row in order.take())
                 advance(1)
         for records in self.sets.eval.values():
             yield from self.batches(records, phase)

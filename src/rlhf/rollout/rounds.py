@@ -25,12 +25,17 @@ def _reward(candidate: tuple[float, Branch]) -> float:
     return candidate[0]
 
 
+def _reply(branch: Branch) -> Any:
+    """All the turns of an episode, whose `completion` is only the last."""
+    return branch.record.get("turns", branch.record["completion"])
+
+
 def best(least: float | None, group: Group) -> list[tuple[Group, Line]]:
     """The first wins a tie."""
     if not (candidates := [each for each in _rewarded(group) if least is None or _reward(each) >= least]):
         return []
     _, branch = max(candidates, key=_reward)
-    return [(Group(group.prompt_ids, [branch]), branch.record)]
+    return [(Group(group.prompt_ids, [branch]), branch.record | {"completion": _reply(branch)})]
 
 
 def best_and_worst(group: Group) -> list[tuple[Group, Line]]:
@@ -39,7 +44,7 @@ def best_and_worst(group: Group) -> list[tuple[Group, Line]]:
     sides = {"chosen": max(candidates, key=_reward)[1], "rejected": min(candidates, key=_reward)[1]}
     line = {"prompt": sides["chosen"].record["prompt"]}
     for name, branch in sides.items():
-        line |= {name: branch.record.get("turns", branch.record["completion"]), f"{name}_reward": branch.reward}
+        line |= {name: _reply(branch), f"{name}_reward": branch.reward}
     return [(Group(group.prompt_ids, list(sides.values())), line)]
 
 

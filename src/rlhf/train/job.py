@@ -180,12 +180,13 @@ def _train(
         LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence, algorithm.heads)
     )
     resources.callback(policy.close)
+    if resumed is not None:
+        source.restore(resumed.source)
     method = algorithm.method(supplies, Start(source, policy, steps, resumed.step if resumed else 0, folder.path))
     for trainee in method.others.values():
         resources.callback(trainee.learner.close)
     learnt = Learnt(policy, method)
     if resumed is not None:
-        source.restore(resumed.source)
         checkpoints.load(learnt, resumed)
     Loop(
         settings=job.train,

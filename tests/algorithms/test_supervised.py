@@ -1,0 +1,78 @@
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from rlhf.kernels import logprobs
+from rlhf.train.update import Updater
+from support import tiny
+from support.memory import TensorShapes
+from support.offline import CHATS
+from support.offline_oracle import Imitation, check
+from support.online_oracle import load
+
+HYBRID = "lfm2, a convolutional hybrid"
+
+
+@pytest.mark.parametrize(("turns", "tokens"), [("all", 1), ("all", 120), ("all", 10_000), ("last", 60)])
+def test_sft_equals_the_oracle_however_it_is_split(runner, model_folder, turns, tokens):
+    run = runner.learn("sft", f"algorithm.turns={turns}", f"train.micro_batch_tokens={tokens}")
+    assert [line["rows"] for line in run.steps()] == [4, 4, 2, 4]
+    check(run, load(model_folder), Imitation(turns == "last"), CHATS, CHATS[:5])
+
+
+@pytest.mark.parametrize("family", [HYBRID, "mistral with a window"])
+def test_sft_of_other_families(runner, family):
+    folder = tiny.save(family, runner.path / "start")
+    check(runner.learn("sft", f"model.path={folder}"), load(folder), Imitation(), CHATS, CHATS[:5])
+
+
+def test_a_base_model_is_saved_to_stop_where_its_new_template_ends_a_turn(runner):
+    (runner.path / "mine.jinja").write_text("{% for m in messages %}{{ m.role }}:{{ m.content }}<|user|>{% endfor %}")
+    run = runner.train("algorithm=sft", "data.chat_template=mine.jinja")
+    assert GenerationConfig.from_pretrained(run.path / "model").eos_token_id == [tiny.EOS, 3]
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher", "changes", "tokens"),
+    [
+        ("llama", "qwen2", {"hidden_size": 64, "vocab_size": 128}, 1),
+        ("phi with a head bias", "gemma2 with soft caps", {}, 120),
+        ("gemma2 with soft caps", HYBRID, {}, 10_000),
+    ],
+)
+def test_distill_equals_the_oracle(runner, student, teacher, changes, tokens):
+    start, taught = tiny.save(student, runner.path / "start"), tiny.save(teacher, runner.path / "t", seed=1, **changes)
+    settings = [f"model.path={start}", f"algorithm.teacher.path={taught}", f"train.micro_batch_tokens={tokens}"]
+    run = runner.learn("distill", *settings, "algorithm.teacher_coef=0.7")
+    check(run, load(start), Imitation(teacher=load(taught), coef=0.7), CHATS, CHATS[:5])
+
+
+def test_no_step_of_distill_holds_whole_logits(runner, monkeypatch):
+    start, shapes, update = tiny.save("llama", runner.path / "start", vocab_size=1001), TensorShapes(), Updater.__call__
+
+    def watched(*arguments):
+        with shapes:
+            return update(*arguments)
+
+    monkeypatch.setattr(Updater, "__call__", watched)
+    monkeypatch.setattr(logprobs, "CPU_SLICE_ELEMENTS", 4096)
+    runner.train("algorithm=distill", f"model.path={start}", f"algorithm.teacher.path={start}", "train.steps=1")
+    assert {shape for shape in shapes.seen if 1001 in shape} == {torch.Size([1001, 32])}
+
+
+def test_a_teacher_that_cannot_teach_is_refused_before_a_model_loads(runner):
+    assert "algorithm.teacher.path" in runner.error("algorithm=distill")
+    assert "algorithm.teacher.path" in runner.error("algorithm=distill", "algorithm.teacher.path=null")
+    other, tokenizer = tiny.save("llama", runner.path / "other"), tiny.tokenizer()
+    tokenizer.add_tokens(["new"])
+    tokenizer.save_pretrained(other)
+    assert "another vocabulary" in runner.error("algorithm=distill", f"algorithm.teacher.path={other}")
+    assert "Loaded" not in runner.err
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [("reward=math", "reward would go unused"), ("data.max_prompt_tokens=9", "set data.max_tokens")],
+)
+def test_settings_for_generating_are_refused(runner, setting, expected):
+    assert expected in runner.error("algorithm=sft", setting)
