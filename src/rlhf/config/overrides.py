@@ -15,9 +15,11 @@ from rlhf.errors import UserError
 _ARGUMENT = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[\w-]+(?:\.[\w-]+)*)(?:=(?P<text>.*))?", re.DOTALL)
 _STRUCTURED = re.compile(r"""['"\[\](){}]""")
 _ITEM = r"""(?:'[^']*'|"[^"]*"|[^,'"\[\]{}])+"""
+# Text that merely starts and ends with a quotation isn't quoted. An apostrophe within a word closes nothing.
+_QUOTED = re.compile(r"""(["'])(?:(?!\1).|(?<=\w)'(?=\w))*\1""", re.DOTALL)
 # Here a newline is wanted far more often than a backslash, and is hard to type in a shell.
 _TAKES_NEWLINES = re.compile(r"generator\.stop|data\.input_template|.*\.step_separator")
-# In these a comma or a brace is part of the text.
+# In these a comma, a brace or ${ is part of the text.
 _PROSE = re.compile(r"data\.(input_template|system_prompt|step_marker|delimiter)|.*\.step_separator")
 
 
@@ -30,7 +32,8 @@ class Override:
         """The setting's current value tells whether `1.50` is a number or a name."""
         text = self.text or ""
         if _PROSE.fullmatch(self.key) and text != "null":
-            return _with_newlines(_unquoted(text)) if _TAKES_NEWLINES.fullmatch(self.key) else _unquoted(text)
+            prose = _with_newlines(_unquoted(text)) if _TAKES_NEWLINES.fullmatch(self.key) else _unquoted(text)
+            return re.sub(r"(\\*)\$\{", r"\1\1\\${", prose)
         if _TAKES_NEWLINES.fullmatch(self.key) and "\\n" in text:
             value = _collection(text) if text[0] + text[-1] == "[]" else _unquoted(text)
             return list(map(_with_newlines, value if isinstance(value, list) else [value]))
@@ -87,7 +90,7 @@ def _with_newlines(text: str) -> str:
 
 
 def _unquoted(item: str) -> str:
-    return item[1:-1] if len(item) > 1 and item[0] == item[-1] and item[0] in "'\"" else item
+    return item[1:-1] if _QUOTED.fullmatch(item) else item
 
 
 def read_overrides(arguments: Sequence[str]) -> list[Override]:

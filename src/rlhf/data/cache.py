@@ -60,6 +60,8 @@ class Preparation(Generic[T]):
         tally = Tally(summary["tally"])
         self._expect_few_bad(tally, summary["rows"])
         log.info("%s: %d rows of %s, with %s.", key, summary["rows"], self.source.location, summary["columns"])
+        for doubt in summary["doubts"]:
+            log.warning("%s: %s", key, doubt)
         tally.report(key, summary["rows"], self.shape.noun, is_any_left=len(records) > 0)
         return records, summary["fingerprint"]
 
@@ -99,7 +101,8 @@ class Preparation(Generic[T]):
                 advance(chunk.rows)
             summary |= {
                 "rows": columns.rows,
-                "columns": ", ".join(f"{field} in {column}" for field, column in columns.taken.items()),
+                "columns": columns.described(),
+                "doubts": columns.doubts,
                 "tally": tally.entries,
                 "fingerprint": f"{kept} rows, sha256 {content.hexdigest()[:16]}",
             }
@@ -112,7 +115,7 @@ def cache_folder(settings: DataSettings) -> Path:
 
 def _opened(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:
     """A damaged file is as good as none."""
-    with suppress(OSError, pa.ArrowInvalid):
+    with suppress(OSError, ValueError, LookupError, TypeError, pa.ArrowException):
         return Records.open(path)
     return None
 

@@ -43,15 +43,18 @@ class PromptFormat:
         if self.template is None:
             if arguments:
                 raise UserError("data.chat_template_kwargs is set, but no chat template is in use. Remove it.")
-            self._opens_with_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+            self._bos = self._bos_of(tokenizer.encode("a"))
             return
         example = self.apply([{"role": "user", "content": _PLACEHOLDER}], "data.chat_template")
         before, found, after = example.rpartition(_PLACEHOLDER)
         if not found:
             raise UserError("data.chat_template: this template leaves out the user's message. Give another.")
-        self._opens_with_bos = self._encode([example])[0][0] == tokenizer.bos_token_id
+        self._bos = self._bos_of(self.encode_part(example))
         self._openers = tuple(token for token in tokenizer.get_added_vocab() if token.strip() and token in before)
         self._closer = after.strip()
+
+    def _bos_of(self, token_ids: list[int]) -> list[int]:
+        return token_ids[:1] if token_ids[0] == self.tokenizer.bos_token_id else []
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> Self:
         other = copy.copy(self)
@@ -99,8 +102,7 @@ class PromptFormat:
 
     def opened(self, token_ids: list[int]) -> list[int]:
         """Adds a BOS only where it is due and missing, and never an EOS."""
-        bos = [self.tokenizer.bos_token_id] if self._opens_with_bos else []
-        return token_ids if token_ids[:1] == bos else bos + token_ids
+        return token_ids if token_ids[:1] == self._bos else self._bos + token_ids
 
     def encode_part(self, text: str) -> list[int]:
         return self._encode([text])[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rlhf.data.settings import ColumnSettings
@@ -17,6 +18,7 @@ _USUAL = {
     "messages": ("messages conversations conversation",),
     "completion": (
         *("completion", "completion_ids", "response output", "solution", "answer target ground_truth", "chosen"),
+        "extra_info.answer",
     ),
     "label": (
         *("question.ground_truth_answer", "label", "reward_model.ground_truth verified_answer"),
@@ -46,6 +48,10 @@ class Column:
     def __str__(self) -> str:
         return repr(".".join(self.path))
 
+    @cached_property
+    def name(self) -> str:
+        return _plain(self.path[-1])
+
     def __call__(self, row: Row) -> Any:
         value: Any = row.values
         for name in self.path:
@@ -59,6 +65,7 @@ class Columns:
     def __init__(self, source: DataSource, rows: Iterable[Row], named: ColumnSettings) -> None:
         self.source = source
         self.taken: dict[str, Column] = {}
+        self.doubts: list[str] = []
         self.rows = 0
         self.first_fault: str | None = None
         self._named = named.model_dump()
@@ -79,6 +86,16 @@ class Columns:
             if isinstance(value, dict) and len(path) < _DEEPEST:
                 self._note(value, path)
 
+    @property
+    def others(self) -> list[str]:
+        """Those that serve no field."""
+        taken = {column.path[0] for column in self.taken.values()}
+        return [name for name in self.names if name not in taken]
+
+    def described(self) -> str:
+        fields = ", ".join(f"{field} in {column}" for field, column in self.taken.items())
+        return f"{fields}. Other columns: {_listed(self.others)}" if self.others else fields
+
     def is_named(self, *fields: str) -> bool:
         return any(self._named.get(field) for field in fields)
 
@@ -95,7 +112,7 @@ class Columns:
             if name and not self.has(name):
                 raise UserError(
                     f"data.columns.{field}: {self.source.location} has no column {name!r}. "
-                    f"Its columns are {self._listed()}.{did_you_mean(name, map('.'.join, self._examples))}"
+                    f"Its columns are {_listed(self.names)}.{did_you_mean(name, map('.'.join, self._examples))}"
                 )
             return self._take(field, self._matching(name)) if name else None
         busy = {column.path for other, column in self.taken.items() if other != field}
@@ -112,7 +129,7 @@ class Columns:
 
     def lacking(self, field: str) -> UserError:
         return UserError(
-            f"{self.source.key}: {self.source.location} has no {field} column. Its columns are {self._listed()}.\n"
+            f"{self.source.key}: {self.source.location} has no {field} column. Its columns are {_listed(self.names)}.\n"
             f"Name the right one with data.columns.{field}=NAME."
         )
 
@@ -121,13 +138,14 @@ class Columns:
             choices = " or ".join(f"data.columns.{field}={'.'.join(path)}" for path in paths)
             raise UserError(
                 f"{self.source.key}: several columns of {self.source.location} could be the {field}. Its columns are "
-                f"{self._listed()}.\nChoose with {choices}."
+                f"{_listed(self.names)}.\nChoose with {choices}."
             )
         self.taken[field] = Column(paths[0], self._examples[paths[0]])
         return self.taken[field]
 
-    def _listed(self) -> str:
-        return ", ".join(f"{name!r:.60}" for name in self.names[:20]) + (" and more" if self.names[20:] else "")
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"{name!r:.60}" for name in names[:20]) + (" and more" if names[20:] else "")
 
 
 def _plain(name: str) -> str:

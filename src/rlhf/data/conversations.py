@@ -1,6 +1,8 @@
 """Brings the usual ways of writing a chat to one: the messages and tools that chat templates take."""
 
+import json
 import re
+from collections.abc import Container
 from typing import Any
 
 from rlhf.data import values
@@ -14,19 +16,38 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
     **{role: role for role in ("system", "developer", "ipython")},
 }
+_MAY_BE_NULL = ("default", "const")  # in a JSON schema
 _SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant): ?")
+_PRINTED_CHAT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|from|content|value)\1\s*:""")
 CHAT = 'a list of {"role": text, "content": text} messages'
 
 
 def is_chat(value: Any) -> bool:
     messages = value if isinstance(value, list) else [value]
-    return bool(messages) and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in messages)
+    return bool(messages) and all(isinstance(each, dict) and ("role" in each or "from" in each) for each in messages)
+
+
+def is_answered(value: Any) -> bool:
+    last = value[-1] if isinstance(value, list) and value else value
+    return is_chat(last) and _ROLES.get(_speaker(last)) == "assistant"
+
+
+def chat_in_text(cell: str, name: object) -> Any:
+    """The messages that a table's cell spells out, if it does. Other JSON is text like any."""
+    parsed = values.structure(cell)
+    if is_chat(parsed):
+        first = parsed[0] if isinstance(parsed, list) else parsed
+        return parsed if first.keys() & {"content", "value", "tool_calls", "function_call"} else None
+    if isinstance(parsed, str) and _PRINTED_CHAT.match(cell):
+        raise values.wrong(name, "a chat in valid JSON", cell)
+    return None
 
 
 def chat_of(value: Any, name: object) -> Chat:
     """From OpenAI's messages or ShareGPT's, or one of them alone."""
     if not is_chat(value):
         raise values.wrong(name, CHAT, value)
+    name = str(name)
     return [_message(each, name) for each in (value if isinstance(value, list) else [value])]
 
 
@@ -42,21 +63,27 @@ def tools_of(value: Any, name: object) -> list[dict[str, Any]] | None:
     if values.is_blank(tools := values.structure(value)):
         return None
     if isinstance(tools, list) and all(isinstance(tool, dict) for tool in map(values.structure, tools)):
-        tools = [_unpadded(values.structure(tool)) for tool in tools]
+        tools = [unpadded(values.structure(tool), _MAY_BE_NULL) for tool in tools]
         if all(tool.keys() & {"name", "function"} for tool in tools):
             return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     raise values.wrong(name, "a list of tools' JSON schemas", value)
 
 
+def _speaker(message: dict[str, Any]) -> str:
+    return str(message.get("role") or message.get("from")).strip().lower()
+
+
 def _message(given: dict[str, Any], name: object) -> dict[str, Any]:
-    message = {key: value for key, value in given.items() if value is not None}
-    speaker = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
+    message = {key: value for key, value in given.items() if value is not None and key not in ("role", "from")}
+    speaker = _speaker(given)
     if speaker not in _ROLES:
         raise UserError(f"{name} has a message from {speaker!r:.40}. Roles are system, user, assistant and tool.")
     content = message.pop("content", message.pop("value", None))
     calls = values.structure(message.pop("tool_calls", None) or message.pop("function_call", None))
     if speaker == "function_call":
         calls, content = values.structure(content), None
+    if _ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _is_in_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if calls:
         message["tool_calls"] = [_call(each, name) for each in (calls if isinstance(calls, list) else [calls])]
     elif content is None:
@@ -64,12 +91,17 @@ def _message(given: dict[str, Any], name: object) -> dict[str, Any]:
     return {"role": _ROLES[speaker], "content": "" if content is None else _content(content, name), **message}
 
 
+def _is_in_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
 def _content(content: Any, name: object) -> str:
-    if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
-        return values.text(content, f"a message's content in {name}")
+    name = f"a message's content in {name}"
+    if not _is_in_parts(content):
+        return values.text(content, name)
     if any(not str(part["type"]).endswith("text") for part in content):
         raise Unfit("hold images, sound or other content that isn't text")
-    return "".join(values.text(part.get("text"), f"a message's content in {name}") for part in content)
+    return "".join(values.text(part.get("text"), name) for part in content)
 
 
 def _call(given: Any, name: object) -> dict[str, Any]:
@@ -84,8 +116,8 @@ def _call(given: Any, name: object) -> dict[str, Any]:
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _unpadded(schema: Any) -> Any:
+def unpadded(value: Any, kept: Container[str] = ()) -> Any:
     """Arrow gives objects of one column the same keys, and fills them up with nulls."""
-    if isinstance(schema, dict):
-        return {key: _unpadded(value) for key, value in schema.items() if value is not None}
-    return list(map(_unpadded, schema)) if isinstance(schema, list) else schema
+    if isinstance(value, dict):
+        return {key: unpadded(item, kept) for key, item in value.items() if item is not None or key in kept}
+    return [unpadded(item, kept) for item in value] if isinstance(value, list) else value

@@ -27,6 +27,7 @@ from rlhf.errors import UserError
 _CHUNK_ROWS = 256
 _ROWS_WORTH_A_PROCESS = 1000
 _MOST_PROCESSES = 16
+_AS_JSON = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Preparer:
             else:
                 mark = int.from_bytes(hashlib.blake2b(repr(topic).encode(), digest_size=8).digest(), signed=True)
                 entries += [(record, length, mark) for record, length in records]
-                kept.append(json.dumps({n: row.values.get(n) for n in self.columns}, sort_keys=True, default=repr))
+                kept.append(_AS_JSON({name: row.values.get(name) for name in self.columns}))
                 for note in notes.said:
                     tally.add(*note, row.origin)
         return Chunk(batch_of(entries), len(rows), len(kept), "".join(kept).encode(), tally)

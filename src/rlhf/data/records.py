@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rlhf.errors import UserError
 from rlhf.types import T
 
 _SCHEMA = pa.schema({"record": pa.large_binary(), "length": pa.int64(), "topic": pa.int64()})
@@ -104,7 +105,11 @@ class Records(Sequence[T]):
         """A record is made anew each time, so whoever gets it may change it."""
         if isinstance(place, slice | np.ndarray):
             return type(self)(self._table, self._places[place])
-        record: T = _Reader(io.BytesIO(self._table["record"][int(self._places[place])].as_py())).load()
+        packed = self._table["record"][int(self._places[place])].as_py()
+        try:
+            record: T = _Reader(io.BytesIO(packed)).load()
+        except (pickle.UnpicklingError, EOFError, ValueError) as error:
+            raise UserError(f"The prepared data is damaged ({error}). Empty its folder, data.cache_dir.") from error
         return record
 
     @property

@@ -15,6 +15,7 @@ from rlhf.types import Branch, Chat, Group, shared_length
 
 Span = tuple[int, int]  # in characters
 _REPLY = {"role": "assistant", "content": "rlhf-reply"}
+_OTHER_TEMPLATE = "To keep them as they are, give a template in data.chat_template."
 
 
 class Marked(NamedTuple):
@@ -62,10 +63,10 @@ def ending_of(form: PromptFormat) -> Ending:
 
 def marked(form: PromptFormat, text: str, spans: Sequence[Span]) -> Marked:
     """The text is tokenised whole, and a token that reaches into a span is trained."""
-    encoded = form.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
-    if not encoded.encodings:
+    if (core := getattr(form.tokenizer, "backend_tokenizer", None)) is None:
         raise UserError("this tokenizer can't say where its tokens lie. Give a model with a tokenizer.json.")
-    ids, characters = encoded["input_ids"], encoded.encodings[0].token_to_chars
+    encoded = core.encode(text, add_special_tokens=False)
+    ids, characters = encoded.ids, encoded.token_to_chars
     mask, places = [False] * len(ids), range(len(ids))
     for start, end in spans:
         first = bisect_left(places, start + 1, key=lambda place: characters(place)[1])
@@ -75,7 +76,9 @@ def marked(form: PromptFormat, text: str, spans: Sequence[Span]) -> Marked:
     return Marked(opened, [False] * (len(opened) - len(ids)) + mask)
 
 
-def marked_turns(form: PromptFormat, ending: Ending, chat: Chat, trained: Sequence[int], notes: Notes) -> list[Marked]:
+def spanned_turns(
+    form: PromptFormat, ending: Ending, chat: Chat, trained: Sequence[int], notes: Notes
+) -> list[tuple[str, list[Span]]]:
     """The first sample holds the last trained turn, and the chat as far as that."""
     samples: list[tuple[str, list[Span]]] = []
     for turn in reversed(trained):
@@ -85,7 +88,9 @@ def marked_turns(form: PromptFormat, ending: Ending, chat: Chat, trained: Sequen
         if (holder := next((spans for later, spans in samples if later.startswith(text[:end])), None)) is None:
             samples.append((text, holder := []))
         holder.append((start, end))
-    return [marked(form, text, spans) for text, spans in samples]
+    if chat[0]["role"] == "system" and chat[0]["content"].strip() not in samples[0][0]:
+        notes.warn("have a system message that the chat template changes or leaves out", _OTHER_TEMPLATE)
+    return samples
 
 
 def _start(form: PromptFormat, before: Chat, text: str) -> int:
@@ -97,11 +102,10 @@ def _start(form: PromptFormat, before: Chat, text: str) -> int:
 
 
 def _note_what_is_lost(message: dict[str, str], turn: str, notes: Notes) -> None:
-    thought, is_closed, _ = message["content"].partition("</think>")
-    thoughts = [thought.rpartition("<think>")[2] * bool(is_closed)]
+    thought, _, words = message["content"].rpartition("</think>")
+    if words.strip() not in turn:
+        notes.warn("have an assistant's words that the chat template changes or leaves out", _OTHER_TEMPLATE)
+    thoughts = [thought.partition("</think>")[0].rpartition("<think>")[2]]
     thoughts += [str(message.get(key, "")) for key in ("reasoning_content", "reasoning", "thinking")]
     if any(thought.strip() not in turn for thought in thoughts):
-        notes.warn(
-            "have reasoning that the chat template removes, so that it isn't trained on",
-            "To keep it, give a template in data.chat_template.",
-        )
+        notes.warn("have reasoning that the chat template removes, so that it isn't trained on", _OTHER_TEMPLATE)

@@ -25,11 +25,9 @@ def is_blank(value: Any) -> bool:
 
 def text(value: Any, name: object) -> str:
     """A number, true or false among texts is taken as it was written."""
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, int | float | Decimal) and math.isfinite(value):
-        return str(value)
     if not isinstance(value, str):
+        if isinstance(value, int | float | Decimal) and (isinstance(value, int) or math.isfinite(value)):
+            return json.dumps(value) if isinstance(value, bool) else str(value)
         raise wrong(name, "text", value)
     try:
         value.encode()

@@ -32,7 +32,7 @@ def read_arrow(file: File) -> Iterator[Row]:
             origin = f"{file.name}, row {(number := number + 1)}"
             for field in special:
                 values[field.name] = _plain(origin, values[field.name], field.type)
-            yield Row(origin, values)
+            yield Row(origin, values, is_padded=True)
 
 
 def _batches(file: File) -> Iterator[Any]:

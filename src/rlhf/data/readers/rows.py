@@ -15,6 +15,7 @@ class Row:
     values: dict[str, Any]
     fault: str | None = None  # why this record is unreadable, and the fix. It then has no values
     is_text: bool = False  # from CSV or TSV, where every cell is a str
+    is_padded: bool = False  # from Arrow, where an object has a null for each key that only other rows have
 
 
 class Numeral(float):

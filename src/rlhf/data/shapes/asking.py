@@ -1,13 +1,13 @@
 """Reads what a row asks: its prompt, with whatever else belongs to that."""
 
-import re
+from collections.abc import Callable
 from string import Formatter
 from typing import Any
 
 from rlhf.data import values
 from rlhf.data.chat import PromptFormat
 from rlhf.data.columns import Column, Columns
-from rlhf.data.conversations import CHAT, chat_of, is_chat, tools_of
+from rlhf.data.conversations import CHAT, chat_in_text, chat_of, is_chat, tools_of, transcript_of, unpadded
 from rlhf.data.settings import DataSettings
 from rlhf.data.sources import Row
 from rlhf.errors import UserError
@@ -20,32 +20,45 @@ class Ids(list[int]):
 
 Content = str | Chat | Ids
 
-_HOLDS_CHATS = re.compile(r"messages|conversations?", re.IGNORECASE)
+
+def is_named_for_chats(column: Column) -> bool:
+    return column.name in ("messages", "conversations", "conversation")
 
 
 def content_of(row: Row, column: Column) -> Content:
     """Text is taken for JSON only where nothing else could be stored: in a table, or in a column named for chats."""
-    value, name = column(row), column.path[-1].strip()
-    if row.is_text or _HOLDS_CHATS.fullmatch(name):
-        parsed = values.structure(value)
-        value = parsed if is_chat(parsed) or name.lower().endswith("_ids") else value
+    value = _cell(row, column)
+    if is_named_for_chats(column):
+        return chat_of(values.structure(value), column)
+    if row.is_text:
+        value = values.structure(value) if column.name.endswith("_ids") else chat_in_text(value, column) or value
     if (ids := values.token_ids(value)) is not None:
         return Ids(ids)
     if is_chat(value):
         return chat_of(value, column)
-    if isinstance(value, list | dict | bytes) or _HOLDS_CHATS.fullmatch(name):
+    if isinstance(value, list | dict | bytes):
         raise values.wrong(column, f"text or {CHAT}", value)
     return values.text(value, column)
+
+
+def chat_in(row: Row, column: Column) -> Chat:
+    """For a column that can only be a whole chat."""
+    value = values.structure(_cell(row, column))
+    return (transcript_of(value) if isinstance(value, str) else None) or chat_of(value, column)
+
+
+def _cell(row: Row, column: Column) -> Any:
+    return unpadded(column(row)) if row.is_padded else column(row)
 
 
 def as_chat(content: str | Chat, role: str) -> Chat:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
-def with_last_question(content: str | Chat, change: Any) -> str | Chat:
+def with_last_question(content: str | Chat, change: Callable[[str], str]) -> str | Chat:
     """`change` is given the text of the user's last turn."""
     if isinstance(content, str):
-        return str(change(content))
+        return change(content)
     last = max((place for place, message in enumerate(content) if message["role"] == "user"), default=None)
     return [each | {"content": change(each["content"])} if at == last else each for at, each in enumerate(content)]
 
@@ -53,10 +66,10 @@ def with_last_question(content: str | Chat, change: Any) -> str | Chat:
 class Asking:
     def __init__(self, columns: Columns, column: Column | None, form: PromptFormat | None, settings: DataSettings):
         self.column, self._form, self._system_prompt = column, form, settings.system_prompt
-        self._template = None if settings.input_template is None else _InputTemplate(settings.input_template, columns)
-        is_alpaca = column is not None and column.path[-1].strip().lower() == "instruction"
-        self._input = columns.find("input") if is_alpaca or columns.is_named("input") else None
-        self._history = columns.find("history") if is_alpaca else None
+        template = settings.input_template
+        self._template = None if template is None else _InputTemplate(template, columns, column)
+        self._input = _input_of(columns, column, self._template.names if self._template else [])
+        self._history = columns.find("history") if column and column.name in ("instruction", "query") else None
         self._system, self._tools = columns.find("system"), columns.find("tools")
         self._arguments = columns.find("chat_template_kwargs")
         if self._system_prompt and form is not None and form.template is None:
@@ -81,6 +94,8 @@ class Asking:
             return content
         if (template := self._template) is not None:
             content = with_last_question(content, lambda question: template(question, row))
+            if self._form is not None and self._form.is_formatted(content):
+                return content
         own = self._system(row) if self._system else None
         system = self._system_prompt if values.is_blank(own) else values.text(own, self._system)
         if not system or as_chat(content, "user")[0]["role"] == "system":
@@ -89,14 +104,42 @@ class Asking:
             return f"{system}\n\n{content}"
         return [{"role": "system", "content": system}, *as_chat(content, "user")]
 
+    def whole_chat(self, reply: Content, row: Row) -> Chat | None:
+        """If the reply is one, which repeats the prompt and doesn't go on from it."""
+        if isinstance(reply, str | Ids) or reply[0]["role"] in ("assistant", "tool"):
+            return None
+        if self.column is None or not is_chat(values.structure(self.column(row))):
+            return reply
+        prompt = chat_in(row, self.column)
+        if prompt[-1]["role"] != "user" and reply[0] not in prompt:
+            return None
+        return [prompt[0], *reply] if prompt[0]["role"] == "system" != reply[0]["role"] else reply
+
     def arguments(self, row: Row) -> dict[str, Any]:
         """The row's own, for the chat template."""
         own = values.structure(self._arguments(row)) if self._arguments else None
         if not values.is_blank(own) and not isinstance(own, dict):
             raise values.wrong(self._arguments, "an object", own)
         arguments = {name: value for name, value in (own or {}).items() if value is not None}
-        tools = tools_of(self._tools(row), self._tools) if self._tools else None
+        tools = tools_of(_cell(row, self._tools), self._tools) if self._tools else None
         return arguments | ({"tools": tools} if tools else {})
+
+
+def _input_of(columns: Columns, prompt: Column | None, in_template: list[str]) -> Column | None:
+    """Only beside Alpaca's `instruction` is it surely part of the prompt."""
+    if columns.is_named("input"):
+        return columns.find("input")
+    if prompt is None or not isinstance(prompt.example, str) or {"input", "context"} & set(in_template):
+        return None
+    if prompt.name == "instruction":
+        return columns.find("input")
+    if (found := columns.find("input", ("input", "context"))) is not None:
+        del columns.taken["input"]
+        columns.doubts.append(
+            f"{found} isn't read as part of the prompt. Set data.columns.input={found.path[0]} to add it, "
+            "or data.columns.input= to leave it out without this warning."
+        )
+    return None
 
 
 def _history(past: Any, column: Column) -> Chat:
@@ -109,14 +152,14 @@ def _history(past: Any, column: Column) -> Chat:
 class _InputTemplate:
     """Python's format: {} or {prompt} is the prompt, and any other name a column. No value is read as a format."""
 
-    def __init__(self, template: str, columns: Columns) -> None:
+    def __init__(self, template: str, columns: Columns, prompt: Column | None) -> None:
         fix = "Write {} once for the prompt, {NAME} for a column, and {{ or }} for a brace."
         try:
             self._parts = list(Formatter().parse(template))
         except ValueError as error:
             raise UserError(f"data.input_template: {error}. {fix}") from error
-        names = [name for _, name, _, _ in self._parts if name is not None]
-        if names.count("") > 1 or not {"", "prompt"} & set(names):
+        self.names = names = [name for _, name, _, _ in self._parts if name is not None]
+        if names.count("") > 1 or not {"", "prompt", *(prompt.path if prompt else ())} & set(names):
             raise UserError(f"data.input_template has {names.count('')} places for the prompt. {fix}")
         if unknown := [name for name in names if name not in ("", "prompt", *columns.names)]:
             raise UserError(f"data.input_template: {columns.source.location} has no column {unknown[0]!r}. {fix}")

@@ -1,14 +1,18 @@
 """Rows whose tokens are to be imitated: replies, or whole documents."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rlhf.data import values
 from rlhf.data.columns import Columns
 from rlhf.data.shapes.base import Made, Reader, Shape
 from rlhf.data.shapes.exchanges import NOTHING_TO_LEARN, Exchanges
+from rlhf.data.shapes.replies import exchange_reader
+from rlhf.data.shapes.tokenised import tokens_reader
 from rlhf.data.skipping import Notes, Unfit
 from rlhf.data.sources import Row
-from rlhf.types import Branch, Example, Group
+from rlhf.data.turns import Marked
+from rlhf.types import Example
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class Demonstrations(Exchanges):
     is_last_alone: bool = False
 
     def reader(self, columns: Columns) -> Reader[Example]:
-        exchange_of = self.exchange_reader(columns)
+        exchange_of = exchange_reader(columns, self.form, self.settings, self.is_for_scorer)
 
         def read(row: Row, notes: Notes) -> Made[Example]:
             samples = self.samples(exchange_of(row), notes, self.is_last_alone)
@@ -44,30 +48,43 @@ class Documents(Shape[Example]):
     noun = "documents"
 
     def reader(self, columns: Columns) -> Reader[Example]:
-        column = columns.need("text", ("text", "content document", "input_ids tokens", "input"))
-        tokenizer = self.form.tokenizer
-        bos = [tokenizer.bos_token_id] if tokenizer.encode("a")[0] == tokenizer.bos_token_id else []
-        eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        is_tokenised = columns.has("input_ids") and not columns.is_named("text")
+        tokens_of = tokens_reader(columns) if is_tokenised else self._text_reader(columns)
 
         def read(row: Row, notes: Notes) -> Made[Example]:
-            value = values.structure(column(row)) if column.path[-1].endswith("_ids") else column(row)
+            whole = tokens_of(row)
+            self.expect_known(whole.ids)
+            if not (pieces := [piece for piece in self._pieces(whole) if piece.start]):
+                raise Unfit(NOTHING_TO_LEARN)
+            if self.limit and len(whole.ids) > self.limit:
+                notes.tell(f"are longer than {self.limit} tokens and were split")
+            return Made([(Example(row.origin, [piece.group()]), len(piece.ids)) for piece in pieces], whole.ids)
+
+        return read
+
+    def _text_reader(self, columns: Columns) -> Callable[[Row], Marked]:
+        column, form = columns.need("text", ("text", "content document", "tokens", "input")), self.form.bare
+        if column.name == "input" and columns.has("instruction") and not columns.is_named("text"):
+            raise columns.lacking("text")
+        eos = [] if form.tokenizer.eos_token_id is None else [form.tokenizer.eos_token_id]
+
+        def read(row: Row) -> Marked:
+            value = values.structure(column(row)) if column.name.endswith(("_ids", "tokens")) else column(row)
             if (ids := values.token_ids(value)) is None:
                 if not (text := values.text(value, column)).strip():
                     raise Unfit("are blank")
-                ids = self.form.encode_part(text)
-                ids = (ids if ids[:1] == bos else bos + ids) + (eos if ids[-1:] != eos else [])
-            self.expect_known(ids)
-            opening = bos if ids[:1] == bos and self.limit != 2 else []
-            pieces, done = [], 1
-            while done < len(ids):
-                prompt = ids[:1] if done == 1 else [*opening, ids[done - 1]]
-                piece = ids[done : None if self.limit is None else done + self.limit - len(prompt)]
-                pieces.append((Example(row.origin, [Group(prompt, [Branch(piece)])]), len(prompt) + len(piece)))
-                done += len(piece)
-            if not pieces:
-                raise Unfit(NOTHING_TO_LEARN)
-            if pieces[1:]:
-                notes.tell(f"are longer than {self.limit} tokens and were split")
-            return Made(pieces, ids)
+                (ids,) = form.encode([text])
+                ids += eos if ids[-1:] != eos else []
+            return Marked(ids, [True] * len(ids))
 
         return read
+
+    def _pieces(self, whole: Marked) -> Iterator[Marked]:
+        ids, mask = whole
+        bos = self.form.bare.opened([])
+        opening, done = bos if ids[:1] == bos and self.limit != 2 else [], 1
+        while done < len(ids):
+            context = ids[:1] if done == 1 else [*opening, ids[done - 1]]
+            end = len(ids) if self.limit is None else done + self.limit - len(context)
+            yield Marked(context + ids[done:end], [False] * len(context) + mask[done:end])
+            done = end

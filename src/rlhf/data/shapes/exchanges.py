@@ -1,37 +1,26 @@
 """What the shapes for offline training share: from a prompt and its reply to marked tokens, within the limit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-from rlhf.data import values
-from rlhf.data.columns import Column, Columns
-from rlhf.data.conversations import is_chat
-from rlhf.data.shapes.asking import Asking, Content, Ids, as_chat, content_of
+from rlhf.data.layouts import Layouts
+from rlhf.data.shapes.asking import Ids, as_chat
 from rlhf.data.shapes.base import Shape
+from rlhf.data.shapes.replies import Exchange
 from rlhf.data.skipping import Notes, Unfit
-from rlhf.data.sources import Row
 from rlhf.data.tool_text import ToolText
-from rlhf.data.turns import Ending, Marked, ending_of, marked, marked_turns
+from rlhf.data.turns import Ending, Marked, ending_of, marked, spanned_turns
 from rlhf.errors import UserError
 from rlhf.types import Branch, Chat, Example
 
-_NOT_TRAINED = -100
 _LIMIT = "The limit is data.max_tokens, or the model's context, and data.overlong says what happens past it."
 NOTHING_TO_LEARN = "have no token to learn from"
 
 
 class TooLong(Exception):
     """Under data.overlong=error. It isn't a row that could be skipped."""
-
-
-class Exchange(NamedTuple):
-    """Without a prompt, the reply is a whole chat, text or marked sequence."""
-
-    prompt: Content | None
-    reply: Content | Marked
-    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -48,26 +37,9 @@ class Exchanges(Shape[Example]):
     def _tool_text(self) -> ToolText:
         return ToolText(self.form)
 
-    def exchange_reader(self, columns: Columns) -> Callable[[Row], Exchange]:
-        """For rows with one reply, however they give it."""
-        is_split = columns.is_named("prompt", "completion") or (columns.has("prompt") and columns.has("completion"))
-        if columns.has("input_ids") and not columns.is_named("prompt", "completion", "messages", "text"):
-            return _tokens_reader(columns, self.is_for_scorer)
-        if columns.is_named("text"):
-            return _whole_reader(columns.need("text"), Asking(columns, None, self.form, self.settings))
-        chat = columns.find("messages") if columns.is_named("messages") or not is_split else None
-        prompt = chat or columns.find("prompt")
-        if chat and not is_split and _is_answered(values.structure(chat.example)):
-            return _whole_reader(chat, Asking(columns, None, self.form, self.settings))
-        if prompt and (completion := columns.find("completion")):
-            asking = Asking(columns, prompt, self.form, self.settings)
-            return lambda row: Exchange(asking(row), _reply(row, completion), asking.arguments(row))
-        is_whole = prompt and (self.is_for_scorer or is_chat(values.structure(prompt.example)))
-        if (whole := prompt if is_whole else columns.find("text")) is None:
-            raise columns.lacking("completion" if prompt else "prompt")
-        if prompt and not is_whole:
-            del columns.taken["prompt"]
-        return _whole_reader(whole, Asking(columns, None, self.form, self.settings))
+    @cached_property
+    def _layouts(self) -> Layouts:
+        return Layouts(self.form, self.ending)
 
     def is_chat(self, exchange: Exchange) -> bool:
         """Whether its tokens are in the chat template. Tokens that come as such are taken to be."""
@@ -76,14 +48,17 @@ class Exchanges(Shape[Example]):
 
     def samples(self, exchange: Exchange, notes: Notes, is_last_alone: bool = False) -> list[Marked]:
         prompt, reply, arguments = exchange
+        self._note_unused_framing(exchange, notes)
         if isinstance(reply, Marked):
             found = [reply]
         elif isinstance(prompt, Ids) or isinstance(reply, Ids):
             if not isinstance(reply, Ids) or not isinstance(prompt, Ids | None):
                 raise UserError("it mixes token ids with text. Give both the prompt and its reply in one form.")
             found = [Marked([*(prompt or []), *reply], [False] * len(prompt or []) + [True] * len(reply))]
-        elif isinstance(reply, str) and (prompt is None or (isinstance(prompt, str) and self._stays_bare(prompt))):
-            found = [self._bare(prompt or "", reply)]
+        elif isinstance(reply, str) and prompt is None:
+            found = [self._bare("", reply)]
+        elif isinstance(prompt, str) and self._stays_bare(prompt):
+            found = [self._bare(prompt, _words(reply))]
         elif self.form.template is None:
             raise UserError("it is a chat, but no chat template is in use. Set data.chat_template.")
         else:
@@ -92,6 +67,20 @@ class Exchanges(Shape[Example]):
         for sample in found:
             self.expect_known(sample.ids)
         return found
+
+    def last_sample(self, exchange: Exchange, notes: Notes, is_last_alone: bool = False) -> Marked:
+        last, *earlier = self.samples(exchange, notes, is_last_alone)
+        if earlier:
+            notes.warn("have turns that the chat template rewrites later, which are left out of the loss")
+        return last
+
+    def _note_unused_framing(self, exchange: Exchange, notes: Notes) -> None:
+        asked = exchange.reply if exchange.prompt is None else exchange.prompt
+        is_whole = isinstance(asked, Ids | Marked) or (exchange.prompt is None and isinstance(asked, str))
+        if self.settings.input_template and is_whole:
+            notes.warn("are tokens or whole texts, and don't get data.input_template")
+        if self.settings.system_prompt and isinstance(asked, str | Ids | Marked):
+            notes.warn("are tokens, whole texts or in the chat template already, and don't get data.system_prompt")
 
     def _stays_bare(self, prompt: str) -> bool:
         return self.form.template is None or self.form.is_formatted(prompt)
@@ -115,14 +104,16 @@ class Exchanges(Shape[Example]):
         spoken = [turn for turn, message in enumerate(chat) if message["role"] == "assistant"]
         spoken = spoken[sum(message["role"] == "assistant" for message in before) :]
         if not spoken:
-            raise UserError("it has no assistant's turn to learn from. Mend or remove the row.")
+            raise UserError("it has no assistant's turn. Mend the row, or name the reply with data.columns.completion.")
         # OpenAI's and xtuner's ways to leave a turn out.
         wanted = [turn for turn in spoken if turn and 0 not in (chat[turn].get("weight"), chat[turn].get("loss"))]
         if not (trained := spoken[-1:] if self.is_for_scorer and spoken[-1] else wanted[-1 if is_last_alone else 0 :]):
             raise Unfit(NOTHING_TO_LEARN)
         if self.ending.token_id is None and not self.is_for_scorer:
             notes.warn("teach no way to stop, since the chat template ends a turn with no special token")
-        return marked_turns(form, self.ending, chat, trained, notes)
+        quick = None if arguments else self._layouts.spanned(chat, trained)
+        texts = [quick] if quick else spanned_turns(form, self.ending, chat, trained, notes)
+        return [marked(form, text, spans) for text, spans in texts]
 
     def within(self, samples: Sequence[Marked], notes: Notes) -> list[Marked]:
         """All of them as data.overlong has it. A row is unfit if a cut leaves one with nothing to learn from."""
@@ -147,57 +138,8 @@ def read_at_the_end(ids: list[int], labels: Sequence[float] = ()) -> Branch:
     return Branch([*ids, 0], mask=[False] * len(ids) + [True], labels=labels)
 
 
-def _is_answered(example: Any) -> bool:
-    """A first row that can't be read says nothing against it."""
-    speakers = [each.get("role") or each.get("from") for each in example] if is_chat(example) else [None]
-    return not isinstance(example, list) or str(speakers[-1]).lower() not in ("user", "human")
-
-
-def _reply(row: Row, column: Column) -> Content:
-    if values.is_blank(value := column(row)):
-        raise values.wrong(column, "text", value)
-    return content_of(row, column)
-
-
-def _whole_reader(column: Column, asking: Asking) -> Callable[[Row], Exchange]:
-    def read(row: Row) -> Exchange:
-        whole = _reply(row, column)
-        return Exchange(None, whole if isinstance(whole, str) else asking.framed(whole, row), asking.arguments(row))
-
-    return read
-
-
-def _tokens_reader(columns: Columns, is_for_scorer: bool) -> Callable[[Row], Exchange]:
-    """As in transformers: labels aren't shifted, and -100 marks what isn't trained."""
-    tokens, present = columns.need("input_ids"), columns.find("attention_mask")
-    labels = None if is_for_scorer else columns.find("labels")
-    masks = [] if labels else list(filter(None, map(columns.find, ("completion_mask", "assistant_masks", "loss_mask"))))
-
-    def read(row: Row) -> Exchange:
-        ids = _integers(row, tokens, None)
-        mask = [all(each) for each in zip([1] * len(ids), *(_integers(row, m, len(ids)) for m in masks), strict=True)]
-        if labels:
-            given = _integers(row, labels, len(ids))
-            if any(label not in (token, _NOT_TRAINED) for token, label in zip(ids, given, strict=True)):
-                raise UserError(f"{labels} differs from {tokens}. Each label is its token or -100, with no shift.")
-            mask = [label != _NOT_TRAINED for label in given]
-        kept = [
-            at
-            for at, there in enumerate(_integers(row, present, len(ids)) if present else mask)
-            if there or not present
-        ]
-        return Exchange(None, Marked([ids[at] for at in kept], [mask[at] for at in kept]), {})
-
-    return read
-
-
-def _integers(row: Row, column: Column, length: int | None) -> list[int]:
-    value = values.structure(column(row))
-    found = values.token_ids(
-        [int(each) if type(each) is bool else each for each in value] if type(value) is list else value
-    )
-    if not found or len(found) != (length or len(found)):
-        raise values.wrong(
-            column, "a list of integers" + (f", one for each of the {length} tokens" if length else ""), value
-        )
-    return found
+def _words(reply: str | Chat) -> str:
+    match reply:
+        case str(text) | [{"role": "assistant", "content": str(text)}] if "tool_calls" not in as_chat(reply, "")[0]:
+            return text
+    raise UserError("its reply is a chat, but its prompt stays out of the chat template. Give both as chats.")

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from rlhf.data import values
 from rlhf.data.columns import Column, Columns
 from rlhf.data.conversations import transcript_of
-from rlhf.data.shapes.asking import Asking, Content, Ids, as_chat, content_of
+from rlhf.data.shapes.asking import Asking, Ids, content_of
 from rlhf.data.shapes.base import Made, Reader
-from rlhf.data.shapes.exchanges import Exchange, Exchanges, read_at_the_end
+from rlhf.data.shapes.exchanges import Exchanges, read_at_the_end
+from rlhf.data.shapes.replies import Exchange, exchange_reader
 from rlhf.data.skipping import Notes, Unfit
 from rlhf.data.sources import Row
 from rlhf.data.turns import Marked
 from rlhf.errors import UserError
-from rlhf.types import Chat, Example, Group, shared_length
+from rlhf.types import Example, Group, shared_length
 
 _SIDES = ("chosen", "rejected")
 
@@ -35,7 +36,7 @@ class Pairs(Exchanges):
 
         def read(row: Row, notes: Notes) -> Made[Example]:
             exchanges = self._exchanges(row, asking, sides)
-            samples = [self._sample(exchange, notes) for exchange in exchanges]
+            samples = [self.last_sample(exchange, notes) for exchange in exchanges]
             if samples[0].ids == samples[1].ids:
                 raise Unfit("have the same tokens on both sides")
             if exchanges[0].prompt is None:  # it is what both start with
@@ -55,18 +56,12 @@ class Pairs(Exchanges):
 
         return read
 
-    def _sample(self, exchange: Exchange, notes: Notes) -> Marked:
-        last, *earlier = self.samples(exchange, notes)
-        if earlier:
-            notes.warn("have turns that the chat template rewrites later, which are left out of the loss")
-        return last
-
     def _exchanges(self, row: Row, asking: Asking, sides: list[Column]) -> list[Exchange]:
         replies, arguments = [content_of(row, side) for side in sides], asking.arguments(row)
         if self.form.template is not None and all(isinstance(reply, str) for reply in replies):
             chats = [chat for reply in replies if (chat := transcript_of(str(reply)))]
             replies = [*chats] if len(chats) == len(replies) else replies
-        wholes = [reply for reply in replies if _is_whole_chat(reply)]
+        wholes = [chat for reply in replies if (chat := asking.whole_chat(reply, row))]
         if not wholes:
             prompt = asking(row)
             if prompt is None and not all(isinstance(reply, str | Ids) for reply in replies):
@@ -74,7 +69,7 @@ class Pairs(Exchanges):
             return [Exchange(prompt, reply, arguments) for reply in replies]
         if len(wholes) == 1:
             raise UserError(f"one of {sides[0]} and {sides[1]} is a whole chat, and the other isn't. Mend the row.")
-        first, second = (as_chat(whole, "") for whole in wholes)  # type: ignore[arg-type]
+        first, second = wholes
         parting = next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
         parting = min(parting, len(first) - 1, len(second) - 1)
         if {first[parting]["role"], second[parting]["role"]} != {"assistant"}:
@@ -92,24 +87,19 @@ class Pairs(Exchanges):
         return Group(samples[0].ids[:shared], branches)
 
 
-def _is_whole_chat(reply: Content) -> bool:
-    chat: Chat = [] if isinstance(reply, str | Ids) else reply
-    return bool(chat) and chat[0]["role"] != "assistant"
-
-
 @dataclass(frozen=True)
 class Labelled(Exchanges):
     """One reply, good or bad. A scorer also takes a label in between."""
 
     def reader(self, columns: Columns) -> Reader[Example]:
         label = columns.need("label", ("label", "labels kto_tag is_correct"))
-        exchange_of = self.exchange_reader(columns)
+        exchange_of = exchange_reader(columns, self.form, self.settings, self.is_for_scorer)
 
         def read(row: Row, notes: Notes) -> Made[Example]:
             exchange, verdict = exchange_of(row), values.verdict(label(row), label)
             if verdict not in (0, 1) and not self.is_for_scorer:
                 raise values.wrong(label, "true or false", label(row))
-            last = self.samples(exchange, notes, is_last_alone=exchange.prompt is None)[0]
+            last = self.last_sample(exchange, notes, is_last_alone=exchange.prompt is None)
             (sample,) = self.within([last], notes)
             if self.is_for_scorer:
                 group = Group(sample.ids, [read_at_the_end([], [verdict])])

@@ -4,10 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlhf.data import values
 from rlhf.data.chat import PromptFormat, as_text, decoded
 from rlhf.data.columns import Column, Columns
-from rlhf.data.conversations import transcript_of
-from rlhf.data.shapes.asking import Asking, Content, Ids, as_chat, content_of
+from rlhf.data.conversations import is_chat, transcript_of
+from rlhf.data.shapes.asking import Asking, Content, Ids, as_chat, chat_in, is_named_for_chats
 from rlhf.data.shapes.base import Made, Reader, Shape
 from rlhf.data.skipping import Notes, Unfit
 from rlhf.data.sources import Row
@@ -30,17 +31,15 @@ class Prompts(Shape[Prompt]):
         column = columns.find("messages") if columns.is_named("messages") else columns.find("prompt")
         # Such a column holds a whole exchange, whose answer isn't part of the prompt.
         whole = column or columns.find("chosen")
-        if whole is None:
+        if whole is None or not (column or _is_exchange(whole.example)):
             raise columns.lacking("prompt")
-        is_answered = column is None or "messages" in columns.taken or _is_named_for_chats(column)
+        is_answered = column is None or "messages" in columns.taken or is_named_for_chats(column)
         asking, label = Asking(columns, whole, self.form, self.settings), columns.find("label")
         tool_text = ToolText(self.form) if self.form and self.form.template else None
 
         def read(row: Row, notes: Notes) -> Made[Prompt]:
-            content = asking(row) if column else asking.framed(_exchange(row, whole), row)
+            content = asking.framed(_unanswered(row, whole), row) if is_answered else asking(row)
             assert content is not None
-            if is_answered and not isinstance(content, str | Ids):
-                content = _unanswered(content, whole)
             arguments: dict[str, Any] = {}
             with suppress(UserError):  # a column of that name may be meant for a reward or an environment
                 arguments = asking.arguments(row)
@@ -85,18 +84,12 @@ def rewritten(prompt: Prompt, content: str | Chat, form: PromptFormat) -> Prompt
     return replace(prompt, content=content, text=text, token_ids=form.encode([text])[0])
 
 
-def _is_named_for_chats(column: Column) -> bool:
-    return column.path[-1].strip().lower() in ("messages", "conversations", "conversation")
+def _is_exchange(example: Any) -> bool:
+    return is_chat(values.structure(example)) or (isinstance(example, str) and transcript_of(example) is not None)
 
 
-def _exchange(row: Row, column: Column) -> Chat:
-    content = content_of(row, column)
-    if isinstance(content, Ids) or not (chat := transcript_of(content) if isinstance(content, str) else content):
-        raise UserError(f"there is no prompt column, and {column} is no chat. Name one with data.columns.prompt=NAME.")
-    return chat
-
-
-def _unanswered(chat: Chat, column: Column) -> Chat:
+def _unanswered(row: Row, column: Column) -> Chat:
+    chat = chat_in(row, column)
     while chat and chat[-1]["role"] == "assistant":
         chat = chat[:-1]
     if not chat:

@@ -1,0 +1,113 @@
+import json
+
+import pyarrow as pa
+import pytest
+
+from rlhf.data.shapes.demonstrations import Demonstrations
+from rlhf.errors import UserError
+from support import templates
+from support.prepared import chat, shown
+
+FUNCTION = {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}
+TOOL = {"type": "function", "function": FUNCTION}
+CALL = {"name": "add", "arguments": {"a": 1}}
+CALL_IN_TEXT = {"name": "add", "arguments": '{"a": 1}'}
+
+
+def calling(call, result):
+    return [*chat("Q"), {"role": "assistant", **call}, result, {"role": "assistant", "content": "R"}]
+
+
+ROWS = {
+    "OpenAI's tools": {
+        "tools": [TOOL],
+        "messages": calling(
+            {"content": None, "tool_calls": [{"id": "1", "type": "function", "function": CALL_IN_TEXT}]},
+            {"role": "tool", "tool_call_id": "1", "content": '{"sum": 2}'},
+        ),
+    },
+    "objects": {
+        "tools": [TOOL],
+        "messages": calling({"tool_calls": [{"function": CALL}]}, {"role": "tool", "content": {"sum": 2}}),
+    },
+    "OpenAI's functions": {
+        "functions": [FUNCTION],
+        "messages": calling(
+            {"function_call": CALL_IN_TEXT}, {"role": "function", "name": "add", "content": '{"sum": 2}'}
+        ),
+    },
+    "ShareGPT": {
+        "tools": json.dumps([FUNCTION]),
+        "conversations": [
+            {"from": who, "value": said}
+            for who, said in {
+                "human": "Q",
+                "function_call": json.dumps(CALL),
+                "observation": '{"sum": 2}',
+                "gpt": "R",
+            }.items()
+        ],
+    },
+}
+
+
+@pytest.fixture
+def trained(prepare):
+    def trained(style, *arguments):
+        return shown(
+            prepare(Demonstrations, *arguments, tokenizer=templates.tokenizer(style)), templates.tokenizer(style)
+        )
+
+    return trained
+
+
+@pytest.mark.parametrize("layout", ROWS)
+def test_every_way_to_write_a_tool_call(trained, layout):
+    assert trained("qwen2.5", [ROWS[layout]]) == [
+        f"<start>system\nBe helpful.\n{json.dumps(TOOL)}<end>\n<start>user\nQ<end>\n"
+        f"<start>assistant\n«<call>{json.dumps(CALL)}</call><end>»\n"
+        '<start>user\n<result>{"sum": 2}</result><end>\n<start>assistant\n«R<end>»\n'
+    ]
+
+
+def test_a_template_that_knows_no_tools_gets_them_as_text(trained, caplog):
+    assert trained("gemma", [ROWS["ShareGPT"]]) == [
+        f"<bos><start>user\n<tools>\n{json.dumps(TOOL)}\n</tools>\n\nQ<end>\n"
+        f"<start>model\n«<tool_call>\n{json.dumps(CALL)}\n</tool_call><end>»\n"
+        '<start>user\n<tool_response>\n{"sum": 2}\n</tool_response><end>\n<start>model\n«R<end>»\n'
+    ]
+    assert "written into the text as JSON" in caplog.text
+
+
+def test_neither_tools_nor_arguments_gain_the_nulls_that_arrow_pads_with(trained):
+    def row(key):
+        function = {"name": "add", "parameters": {"properties": {key: {"type": "integer"}}}}
+        call = {"tool_calls": [{"name": "add", "arguments": {key: 1}}]}
+        return {"tools": [function], "messages": calling(call, {"role": "tool", "content": "2"})}
+
+    rows = [row("a"), row("b")]
+    assert "None" in repr(pa.Table.from_pylist(rows)["tools"].to_pylist())
+    assert trained("qwen2.5", rows, "rows.parquet") == trained("qwen2.5", rows)
+    assert "null" not in "".join(trained("qwen2.5", rows))
+
+
+def test_nulls_that_are_meant_stay(trained):
+    function = {"name": "add", "parameters": {"properties": {"a": {"default": None}}}}
+    call = {"tool_calls": [{"name": "add", "arguments": {"a": None}}]}
+    (text,) = trained("qwen2.5", [{"tools": [function], "messages": calling(call, {"role": "tool", "content": "2"})}])
+    assert '{"default": null}' in text
+    assert '{"a": null}' in text
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": chat("Q", "R"), "tools": "add, subtract"}, "'tools' must be a list of tools' JSON schemas"),
+        ({"messages": [*chat("Q"), {"from": "function_call", "value": "add(1)"}]}, "an object with a name"),
+        ({"messages": [*chat("Q"), {"role": "assistant", "function_call": CALL | {"arguments": "{a"}}]}, "JSON object"),
+        ({"messages": chat("Q") + chat("S", "R")}, "line 1: the chat template failed: Roles must alternate"),
+    ],
+)
+def test_faults_are_named(trained, row, message):
+    with pytest.raises(UserError, match=message):
+        trained("gemma", [row])
