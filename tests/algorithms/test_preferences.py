@@ -86,7 +86,7 @@ def test_under_lora_the_base_is_the_reference(runner, model_folder, settings):
         ("algorithm=ipo algorithm.label_smoothing=0.1", "algorithm.label_smoothing would go unused"),
         ("algorithm=orpo algorithm.gamma=1", "algorithm.gamma would go unused"),
         ("algorithm=simpo algorithm.reference.path=other", "algorithm.reference.path would go unused"),
-        ("algorithm=dpo algorithm.loss=simpo", "Choose algorithm=simpo"),
+        ("algorithm=dpo algorithm.loss=simpo", "Set algorithm.average=true"),
         ("algorithm=kto train.batch_size=1", "needs at least 2"),
         ("algorithm=dpo algorithm.loss=rebel data.columns.chosen_reward=''", "chosen_reward"),
         ("algorithm=dpo algorithm.reference.path=./nowhere", "algorithm.reference.path"),
@@ -95,3 +95,11 @@ def test_under_lora_the_base_is_the_reference(runner, model_folder, settings):
 def test_mistakes_are_named_before_a_model_loads(runner, settings, expected):
     assert expected in runner.error(*settings.split())
     assert "Loaded" not in runner.err
+
+
+@pytest.mark.parametrize("setting", ["dpo reference", "kto reference", "distill teacher"])
+def test_rows_must_fit_the_context_of_the_other_model(runner, setting):
+    short = tiny.save("gpt2", runner.path / "short", n_positions=64)
+    settings = "algorithm={} algorithm.{}.path={}".format(*setting.split(), short).split()
+    assert "reads at most 64 tokens. Set data.max_tokens" in runner.error(*settings)
+    assert runner.train(*settings, "data.max_tokens=64", "train.steps=1").steps()[0]["grad_norm"] > 0

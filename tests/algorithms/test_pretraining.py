@@ -46,7 +46,8 @@ class Mixed(Oracle):
 
 def mixed_in(runner, rows):
     documents = write_jsonl(runner.path / "documents.jsonl", rows)
-    return [*ADAM, f"algorithm.pretrain.data={documents}", "algorithm.pretrain.coef=0.3", "train.batch_size=2"]
+    quick = ["train.batch_size=2", "model.gradient_checkpointing=false"]
+    return [*ADAM, f"algorithm.pretrain.data={documents}", "algorithm.pretrain.coef=0.3", *quick]
 
 
 def test_it_is_mixed_into_grpo_even_when_no_response_teaches(runner, model_folder):

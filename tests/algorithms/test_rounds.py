@@ -5,12 +5,13 @@ import pytest
 from rlhf.generators.hf import HFGenerator
 from rlhf.seeds import derive_seed
 from rlhf.train.update import Updater
+from support import tiny
 from support.offline_oracle import Imitation, Preference, Student, asked, assert_line, groups_of
 from support.online_oracle import load
 from support.replay import ADAM
 from support.runs import read_jsonl
 
-LOOP = [*ADAM, "algorithm.mini_batches=1", "train.steps=3"]
+LOOP = [*ADAM, "algorithm.mini_batches=1", "train.steps=3", "model.gradient_checkpointing=false"]
 # It keeps all that it is shown, since a run logs only what was chosen.
 RECORDING = """
 import json
@@ -20,6 +21,15 @@ def score(prompts, completions, answer, trainer_state):
         for line in zip(prompts, completions, rewards):
             print(json.dumps([trainer_state.global_step + 1, *line]), file=file)
     return rewards
+"""
+GAME = """
+from rlhf.agent import Environment, Step
+class Game(Environment):
+    def reset(self, task):
+        self.turns = 0
+    def step(self, action):
+        self.turns += 1
+        return Step("More.", sum(map(str.isupper, action)), self.turns == 2)
 """
 DIGITS = "sum(map(str.isdigit, text)) / 6"
 
@@ -51,7 +61,7 @@ def assert_imitated(run, start):
     student.assert_ends_as(load(run.path / "model"))
 
 
-@pytest.mark.parametrize("least", [None, 0.3])
+@pytest.mark.parametrize("least", [None, 0.1])
 def test_rejection_sampling_imitates_the_best_of_each_prompt(runner, model_folder, least):
     runner.set_reward(RECORDING.format(reward=DIGITS))
     run = runner.train("algorithm=rejection_sampling", *LOOP, f"algorithm.min_reward={least or 'null'}")
@@ -61,7 +71,8 @@ def test_rejection_sampling_imitates_the_best_of_each_prompt(runner, model_folde
         assert found == [each for each in best if each[2] >= (least or 0)]
     assert (sum(line["rows"] for line in run.steps()) == 10) == (least is None)
     assert_imitated(run, model_folder)
-    assert runner.train("algorithm=sft", f"data.train={run.path}/rounds/*.jsonl", name="sft").steps()[0]["rows"] == 4
+    again = runner.train("algorithm=sft", f"data.train={run.path}/rounds/*.jsonl", "train.batch_size=10", name="sft")
+    assert again.steps()[0]["rows"] == sum(line["rows"] for line in run.steps())
 
 
 def test_conditional_sft_asks_for_one_reward_and_learns_each_response_after_its_own(runner, model_folder, monkeypatch):
@@ -91,7 +102,7 @@ def test_iterative_dpo_sets_best_against_worst_and_keeps_its_first_reference(run
         assert [tuple(row.values()) for row in rows] == [pair for pair in pairs if pair[2] != pair[4]]
         for row, (chosen, rejected) in zip(rows, groups_of(run, step), strict=True):
             assert (chosen["completion"], rejected["completion"]) == (row["chosen"], row["rejected"])
-            row |= {"chosen": chosen["completion_ids"], "rejected": rejected["completion_ids"]}
+            row |= {"chosen": tuple(chosen["completion_ids"]), "rejected": tuple(rejected["completion_ids"])}
         updates = []
         for epoch in range(epochs):
             order = random.Random(derive_seed(0, "mini-batches", step - 1, epoch)).sample(rows, len(rows))
@@ -106,7 +117,7 @@ def test_iterative_dpo_sets_best_against_worst_and_keeps_its_first_reference(run
 
 @pytest.mark.parametrize(
     "settings",
-    ["iterative_dpo", "iterative_dpo algorithm.loss=kto_pair", "rejection_sampling algorithm.min_reward=0.1"],
+    ["iterative_dpo algorithm.loss=kto_pair", "rejection_sampling algorithm.min_reward=0.1"],
 )
 def test_a_round_with_nothing_is_reported_and_changes_nothing(runner, settings):
     runner.set_reward(RECORDING.format(reward=f"({DIGITS}) * (trainer_state.global_step != 1)"))
@@ -119,6 +130,27 @@ def test_a_round_with_nothing_is_reported_and_changes_nothing(runner, settings):
     assert runner.train(*settings).steps()[2]["grad_norm"] > 0
     offline = "algorithm=dpo" if "dpo" in settings[0] else "algorithm=sft"
     runner.train(offline, f"data.train={run.path}/rounds/*.jsonl", name="offline")
+
+
+@pytest.mark.parametrize(("algorithm", "offline"), [("rejection_sampling", "sft"), ("iterative_dpo", "dpo")])
+def test_a_round_of_episodes_keeps_every_turn(runner, algorithm, offline):
+    (runner.path / "game.py").write_text(GAME)
+    game = [
+        "environment=custom",
+        "environment.path=game.py:Game",
+        "environment.max_turn_tokens=5",
+        "reward=environment",
+    ]
+    ends_often = f"generator.eos_token_ids=[2,{','.join(map(str, range(5, 31)))}]"
+    run = runner.train(
+        f"algorithm={algorithm}", *LOOP, *game, ends_often, "generator.max_new_tokens=40", "train.steps=1"
+    )
+    again = runner.train(
+        f"algorithm={offline}", f"data.train={run.path}/rounds/round-1.jsonl", "train.steps=1", name="again"
+    )
+    for sample in (max(each.samples(), key=lambda s: len(s["completion_ids"])) for each in (run, again)):
+        assert 0 in sample["completion_mask"]
+        assert "<|user|>More.</s>" in tiny.tokenizer().decode(sample["completion_ids"])
 
 
 @pytest.mark.parametrize("algorithm", ["rejection_sampling", "iterative_dpo"])

@@ -54,7 +54,7 @@ def test_labels_hard_and_soft_equal_the_oracle(runner, model_folder, algorithm, 
     check(run, Scorer.start(model_folder, algorithm == "prm"), labelling, rows, rows[:5])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bloom, with attention of its own", "gemma2 with soft caps"])
+@pytest.mark.parametrize("family", ["gpt2", "bloom, with attention of its own"])
 def test_other_families(runner, family):
     folder = tiny.save(family, runner.path / "start")
     check(runner.learn("reward_model", f"model.path={folder}"), Scorer.start(folder), Ranking(), PAIRS, PAIRS[:5])

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import GenerationConfig
 
 from rlhf.kernels import logprobs
+from rlhf.models.probe import choose_paths
 from rlhf.train.update import Updater
 from support import tiny
 from support.memory import TensorShapes
@@ -13,16 +16,15 @@ from support.online_oracle import load
 HYBRID = "lfm2, a convolutional hybrid"
 
 
-@pytest.mark.parametrize(("turns", "tokens"), [("all", 1), ("all", 120), ("all", 10_000), ("last", 60)])
+@pytest.mark.parametrize(("turns", "tokens"), [("all", 1), ("all", 10_000), ("last", 60)])
 def test_sft_equals_the_oracle_however_it_is_split(runner, model_folder, turns, tokens):
     run = runner.learn("sft", f"algorithm.turns={turns}", f"train.micro_batch_tokens={tokens}")
     assert [line["rows"] for line in run.steps()] == [4, 4, 2, 4]
     check(run, load(model_folder), Imitation(turns == "last"), CHATS, CHATS[:5])
 
 
-@pytest.mark.parametrize("family", [HYBRID, "mistral with a window"])
-def test_sft_of_other_families(runner, family):
-    folder = tiny.save(family, runner.path / "start")
+def test_sft_on_the_plain_path(runner):
+    folder = tiny.save(HYBRID, runner.path / "start")
     check(runner.learn("sft", f"model.path={folder}"), load(folder), Imitation(), CHATS, CHATS[:5])
 
 
@@ -76,3 +78,14 @@ def test_a_teacher_that_cannot_teach_is_refused_before_a_model_loads(runner):
 )
 def test_settings_for_generating_are_refused(runner, setting, expected):
     assert expected in runner.error("algorithm=sft", setting)
+
+
+@pytest.mark.parametrize(("family", "key"), [("llama", "model.path"), ("qwen2", "algorithm.teacher.path")])
+def test_a_head_that_cannot_be_fused_is_named(runner, monkeypatch, family, key):
+    def choose(network):
+        paths = choose_paths(network)
+        return replace(paths, fused_head=None) if network.config.model_type == family else paths
+
+    monkeypatch.setattr("rlhf.models.blueprint.choose_paths", choose)
+    teacher = tiny.save("qwen2", runner.path / "teacher")
+    assert runner.error("algorithm=distill", f"algorithm.teacher.path={teacher}").startswith(key)

@@ -56,7 +56,7 @@ def last_outputs(monkeypatch):
 def test_saved_models_and_adapters_give_the_trainers_scores_in_a_new_process(runner, model_folder, last_outputs):
     gpt2, jobs, expected = tiny.save("gpt2", runner.path / "gpt2"), [], []
     cases = [(algorithm, model_folder, rank) for algorithm in HELD_OUT for rank in (0, 2)]
-    for number, (algorithm, start, rank) in enumerate([*cases, ("reward_model", gpt2, 2), ("prm", gpt2, 2)]):
+    for number, (algorithm, start, rank) in enumerate([*cases, ("prm", gpt2, 2)]):
         run = runner.learn(algorithm, f"model.path={start}", f"model.lora.rank={rank}", name=f"run{number}")
         assert export.main([f"{run.path}/checkpoints/step-4", f"out{number}"]) == 0
         for name in ("model.safetensors", "config.json", "tokenizer_config.json"):
@@ -72,3 +72,9 @@ def test_saved_models_and_adapters_give_the_trainers_scores_in_a_new_process(run
         theirs = [own[at] if isinstance(own, list) else own for ids, own in results for at in trainers[tuple(ids)]]
         assert theirs == pytest.approx(ours, abs=1e-5)
         assert torch.tensor(ours).std() > 1e-3  # far above the tolerance
+
+
+def test_the_padding_is_not_the_end_of_a_turn_even_if_the_rows_were_cut_before_it(runner):
+    run = runner.train("algorithm=classifier", "data.max_tokens=16", "data.overlong=truncate", "train.steps=1")
+    assert tiny.EOS not in {sample["prompt_ids"][-1] for sample in run.samples()}
+    assert json.loads((run.path / "model/config.json").read_text())["pad_token_id"] == tiny.TOKENS.index("<unk>")

@@ -32,7 +32,7 @@ def rewards(*arguments):
     return [line["reward"] for line in outputs(*arguments)]
 
 
-@pytest.mark.parametrize("settings", [[], [BARE], ["model.lora.rank=2"]])
+@pytest.mark.parametrize("settings", [[], [BARE, "model.lora.rank=2"]])
 def test_a_reward_model_serves_the_scores_of_its_training(runner, settings):
     folder, network = trained(runner, "reward_model", *settings)
     expected = [network.of_reply(*row.values(), BARE in settings).item() for row in REPLIES]

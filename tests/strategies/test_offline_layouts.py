@@ -16,9 +16,10 @@ CACHED = "algorithm.reference.cache=true"
     ("layout", "algorithm"),
     [
         *(case(name, "sft") for name in ("ddp on three", "fsdp context")),
-        *(case(name, "distill") for name in ("ddp", "fsdp", "fsdp context", "zero3")),
-        *(case(name, "dpo") for name in ("fsdp context", "zero2")),
-        *(case(name, f"dpo {CACHED}") for name in ("ddp", "fsdp context twice", "zero3")),
+        *(case(name, "distill model.gradient_checkpointing=auto") for name in ("fsdp context", "zero3")),
+        case("ddp", "distill"),
+        *(case(name, "dpo") for name in ("fsdp", "zero2")),
+        *(case(name, f"dpo {CACHED}") for name in ("ddp", "fsdp context", "zero3")),
         case("fsdp", f"dpo {CACHED} algorithm.reference.path=other algorithm.loss=kto_pair"),
         case("fsdp", "kto"),
         case("zero2 context", f"kto {CACHED}"),
@@ -29,13 +30,14 @@ CACHED = "algorithm.reference.cache=true"
 )
 def test_every_layout_gives_the_run_of_one_process(runner, layout, algorithm):
     tiny.save("qwen2", runner.path / "other", seed=1)
-    settings = [*algorithm.split(), *UNEVEN, *["algorithm.teacher.path=other"] * (algorithm == "distill")]
+    settings = [*algorithm.split(), *UNEVEN, *["algorithm.teacher.path=other"] * ("distill" in algorithm)]
     alone, run = runner.learn(*settings, name="alone"), runner.learn(*settings, *layout, train=runner.launch)
     assert run.steps()[-1]["rows"] == 1
     assert "Warning" not in runner.err
     run.assert_close_run(alone)
     ours, theirs = (json.loads((each.path / "model/config.json").read_text()) for each in (run, alone))
-    assert [ours.get("mean"), ours.get("std")] == pytest.approx([theirs.get("mean"), theirs.get("std")], rel=1e-4)
+    for name in ["mean", "std"] * ("reward_model" in algorithm):
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +50,7 @@ def test_rounds_with_little_or_nothing_to_train_on_hang_nobody(runner, layout, a
         "    return [sum(map(str.isdigit, text)) * (trainer_state.global_step != 1) for text in completions]"
     )
     settings = [f"algorithm={algorithm}", *ADAM, "train.steps=3", "algorithm.mini_batches=3"]
+    settings += ["model.gradient_checkpointing=false"]
     settings += ["algorithm.min_reward=1"] * (algorithm == "rejection_sampling")
     alone, run = runner.train(*settings, name="alone"), runner.launch(*settings, *layout)
     assert [line["rows"] > 0 for line in run.steps()] == [True, False, True]

@@ -3,6 +3,7 @@
 An objective takes a network and rows, and gives each metric as a list of the numbers whose mean it is.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
@@ -29,8 +30,12 @@ def asked(prompt, is_bare=False):
 
 
 def reply_logprobs(network, prompt, reply):
-    """A reply that is token ids is taken as it is."""
-    return oracle.logprobs(network, asked(prompt), ids(f"{reply}</s>") if isinstance(reply, str) else reply)
+    """A reply that is a tuple of token ids is taken as it is."""
+    token_ids = ids(f"{reply}</s>") if isinstance(reply, str) else list(reply)
+    return oracle.logprobs(network, asked(prompt), token_ids).double()
+
+
+frozen_logprobs = functools.lru_cache(torch.no_grad()(reply_logprobs))
 
 
 def won(difference):
@@ -82,17 +87,16 @@ class Preference:
     average: bool = False
     sft_coef: float = 0
 
-    def ratio(self, network, row, side):
-        ratio = reply_logprobs(network, row["prompt"], row[side]).double()
+    def ratio(self, logprobs, prompt, reply):
         if self.loss not in ("simpo", "orpo"):
-            ratio = ratio - reply_logprobs(self.reference, row["prompt"], row[side]).detach()
-        return ratio.mean() if self.average else ratio.sum()
+            logprobs = logprobs - frozen_logprobs(self.reference, prompt, reply)
+        return logprobs.mean() if self.average else logprobs.sum()
 
     def __call__(self, network, rows):
-        chosen, rejected = (
-            torch.stack([self.ratio(network, r, side) for r in rows]) for side in ("chosen", "rejected")
-        )
-        imitation = torch.stack([-reply_logprobs(network, row["prompt"], row["chosen"]).mean() for row in rows])
+        sides = [(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")]
+        logprobs = [reply_logprobs(network, *side) for side in sides]
+        ratios = torch.stack([self.ratio(own, *side) for own, side in zip(logprobs, sides, strict=True)])
+        chosen, rejected, imitation = ratios[::2], ratios[1::2], torch.stack([-own.mean() for own in logprobs[::2]])
         lead = torch.tensor([row["chosen_reward"] - row["rejected_reward"] for row in rows], dtype=torch.float64)
         return {
             "loss": list(self.losses(chosen, rejected, lead) + self.sft_coef * imitation),
@@ -128,8 +132,7 @@ class Unpaired:
     weights: tuple = (1, 1)  # of a bad and of a good reply
 
     def ratio(self, network, prompt, reply):
-        own, theirs = (reply_logprobs(model, prompt, reply).double().sum() for model in (network, self.reference))
-        return own - theirs.detach()
+        return (reply_logprobs(network, prompt, reply) - frozen_logprobs(self.reference, prompt, reply)).sum()
 
     def __call__(self, network, rows):
         others = zip(rows, [*rows[1:], rows[0]], strict=True)

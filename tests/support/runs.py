@@ -149,7 +149,8 @@ class Runner:
     def learn(self, algorithm, *overrides, rows=None, name="run", train=None):
         """Four steps of an offline algorithm, whose third is short, between evaluations on its first five rows."""
         data = write_jsonl(self.path / f"{name}.jsonl", rows) if rows else self.rows(algorithm)
-        given = [f"data.train={data}", f"data.eval={data}", "data.eval_rows=5", "train.steps=4", *ADAM, *overrides]
+        given = [f"data.train={data}", f"data.eval={data}", "data.eval_rows=5", "train.steps=4", *ADAM]
+        given += ["model.gradient_checkpointing=false", *overrides]  # recomputing doubles a tiny model's time
         return (train or self.train)(f"algorithm={algorithm}", *given, name=name)
 
     def start(self, *overrides, name="run", before=""):

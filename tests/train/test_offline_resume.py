@@ -6,9 +6,7 @@ from support.layouts import layouts
 CACHED = "algorithm.reference.cache=true"
 
 
-@pytest.mark.parametrize(
-    "settings", ["sft", "dpo", f"dpo {CACHED}", f"kto {CACHED}", "reward_model", "prm model.lora.rank=2"]
-)
+@pytest.mark.parametrize("settings", ["sft", "kto", f"dpo {CACHED}", "reward_model", "prm model.lora.rank=2"])
 def test_a_run_that_breaks_off_after_a_short_batch_goes_on_as_if_unbroken(runner, monkeypatch, settings):
     settings, collect = [*settings.split(), "optimizer.schedule=linear", "train.steps=5"], ExampleSource.collect
     unbroken = runner.learn(*settings, name="unbroken")

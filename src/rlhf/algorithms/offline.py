@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlhf.algorithms.base import AlgorithmSettings, Supplies
+from rlhf.algorithms.companions import FrozenSettings
 from rlhf.algorithms.rollouts import prompt_format
 from rlhf.data.sets import load_sets
 from rlhf.data.shapes.base import Shape
@@ -19,6 +20,12 @@ S = TypeVar("S", bound=Shape[Example])
 
 def row_limit(supplies: Supplies) -> int | None:
     return min(filter(None, (supplies.data.max_tokens, supplies.pretrained.context_length)), default=None)
+
+
+def expect_companion(settings: FrozenSettings, supplies: Supplies, key: str = "algorithm.reference") -> None:
+    context, limit = settings.find(supplies.pretrained, key).context_length, row_limit(supplies)
+    if context is not None and (limit is None or limit > context):
+        raise UserError(f"{key}.path: this model reads at most {context} tokens. Set data.max_tokens to no more.")
 
 
 def shaped(kind: type[S], supplies: Supplies, **options: Any) -> S:

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from rlhf.algorithms.base import Method, Start, Supplies
 from rlhf.algorithms.companions import ReferenceSettings, outputs
-from rlhf.algorithms.offline import OfflineSettings, row_limit, shaped
+from rlhf.algorithms.offline import OfflineSettings, expect_companion, row_limit, shaped
 from rlhf.data.shapes.preferences import Labelled, Pairs
 from rlhf.errors import UserError
 from rlhf.objectives.preferences import PairLoss, PairLossName, PairPreference, UnpairedPreference
@@ -86,12 +86,11 @@ class PairSettings(Settings):
         if keys := [key for key, is_unused in unused.items() if is_unused]:
             raise UserError(f"algorithm.{keys[0]} would go unused under algorithm.loss={self.loss}. Drop it.")
         if not self.pair_loss.has_reference and not self.average:
-            raise UserError(f"algorithm.loss={self.loss} is of mean log-probs. Choose algorithm={self.loss}.")
+            raise UserError(
+                f"algorithm.loss={self.loss} is of mean log-probs. Set algorithm.average=true; "
+                f"algorithm={self.loss} has that and its other usual settings."
+            )
         return self
-
-    def check_reference(self, supplies: Supplies) -> None:
-        if self.pair_loss.has_reference:
-            self.reference.find(supplies.pretrained)
 
     def pair_method(self, supplies: Supplies, start: Start, reference: Callable[[], Annotator]) -> Method:
         annotators = [reference()] if self.pair_loss.has_reference else []
@@ -108,7 +107,8 @@ class DPOSettings(PairSettings, OfflineSettings):
         return ["reference"] * (self.pair_loss.has_reference and not self.reference.cache)
 
     def shape(self, supplies: Supplies) -> Pairs:
-        self.check_reference(supplies)
+        if self.pair_loss.has_reference:
+            expect_companion(self.reference, supplies)
         return shaped(Pairs, supplies, needs_rewards=self.pair_loss.needs_rewards)
 
     def method(self, supplies: Supplies, start: Start) -> Method:
@@ -130,7 +130,7 @@ class KTOSettings(OfflineSettings):
             raise UserError(
                 "train.batch_size: KTO sets each prompt before another row's reply, so it needs at least 2."
             )
-        self.reference.find(supplies.pretrained)
+        expect_companion(self.reference, supplies)
         return shaped(Labelled, supplies)
 
     def method(self, supplies: Supplies, start: Start) -> Method:

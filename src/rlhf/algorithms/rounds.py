@@ -66,7 +66,8 @@ class IterativeDPOSettings(PairSettings, RoundSettings):
     def source(self, supplies: Supplies) -> Source:
         if self.group_size < 2:
             raise UserError("algorithm.group_size: a pair is the best and the worst response, so it needs at least 2.")
-        self.check_reference(supplies)
+        if self.pair_loss.has_reference:
+            self.reference.find(supplies.pretrained)
         return self.rounds(supplies, best_and_worst)
 
     def method(self, supplies: Supplies, start: Start) -> Method:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from rlhf.algorithms.base import Method, Start, Supplies
 from rlhf.algorithms.companions import FrozenSettings
-from rlhf.algorithms.offline import OfflineSettings, shaped
+from rlhf.algorithms.offline import OfflineSettings, expect_companion, shaped
 from rlhf.algorithms.policy_gradient import Share
 from rlhf.data.shapes.demonstrations import Demonstrations
 from rlhf.errors import UserError
@@ -30,7 +30,7 @@ class DistillSettings(SFTSettings):
     def shape(self, supplies: Supplies) -> Demonstrations:
         if self.teacher.path is None:
             raise UserError(f"{_TEACHER}.path must be set, to a model with the student's vocabulary.")
-        self.teacher.find(supplies.pretrained, _TEACHER)
+        expect_companion(self.teacher, supplies, _TEACHER)
         return super().shape(supplies)
 
     def method(self, supplies: Supplies, start: Start) -> Method:

@@ -1,7 +1,7 @@
 """Saves a body with a value head as the sequence or token classifier of transformers that gives the same scores."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +39,15 @@ def expect_scorer(pretrained: Pretrained, is_by_step: bool) -> None:
 
 
 def describe_scorer(
-    pretrained: Pretrained, reading: Mapping[str, Any], facts: Facts, last_token: int | None, folder: Path
+    pretrained: Pretrained, reading: Mapping[str, Any], facts: Facts, last_tokens: Sequence[int], folder: Path
 ) -> None:
-    """transformers reads a score at the last token that isn't padding, so `last_token` must not be the padding."""
+    """transformers reads a score at the last token that isn't padding, so none of `last_tokens` may be the padding."""
     pretrained.describe([], folder)
     (folder / transformers.utils.GENERATION_CONFIG_NAME).unlink()
     tokenizer, config = copy.deepcopy(pretrained.tokenizer), copy.deepcopy(pretrained.config)
     added = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
     usable = [tokenizer.pad_token_id, tokenizer.unk_token_id, *added]
-    padding = next((i for i in usable if i not in (None, last_token) and i < pretrained.vocabulary_size), None)
+    padding = next((i for i in usable if i not in (None, *last_tokens) and i < pretrained.vocabulary_size), None)
     tokenizer.pad_token_id = config.pad_token_id = config.get_text_config().pad_token_id = padding
     labels = ["bad", "good"] if "step_separator" in reading else ["score"]
     config.id2label, config.label2id = dict(enumerate(labels)), {label: at for at, label in enumerate(labels)}

@@ -41,7 +41,10 @@ class Distillation(EveryBranch):
             self.teacher(replace(batch, read_head=listen), 1.0)
         scores = policy(replace(batch, read_head=learn), 1.0) if lessons else None
         if scores is None or lessons:
-            raise UserError("algorithm=distill needs a teacher and a student whose heads are plain linear layers.")
+            raise UserError(
+                f"{'model' if lessons else 'algorithm.teacher'}.path: algorithm=distill reads a model's head as a "
+                "linear layer, and this one does more. Give another model, or choose algorithm=sft."
+            )
         hard, soft = -scores.logprobs.sum(), scores.entropy.sum()
         return {
             "loss": Sum((1 - self.coef) * hard + self.coef * soft, "tokens"),
