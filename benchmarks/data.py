@@ -1,4 +1,4 @@
-"""Preparing chats for SFT, against TRL: python benchmarks/data.py [ROWS ...]
+"""Preparing chats for SFT, against TRL: python benchmarks/data.py [--without-trl] [ROWS ...]
 
 Each side goes from a JSONL file to tokens with the assistant's marked, in a new process with an empty cache, on every
 core. Imports and loading the tokenizer aren't timed. Memory is the anonymous memory of all of a side's processes, with
@@ -26,7 +26,7 @@ def write_rows(path, count):
     with path.open("w") as file:
         for _ in range(count):
             a, b = numbers.randrange(1000), numbers.randrange(1000)
-            said = {"system": "Be brief.", "user": f"What is {a} + {b}?", "assistant": f"It is {a + b}."}
+            said = {"system": "Add", "user": f"{a}+{b}", "assistant": f"{a + b}"}
             file.write(json.dumps({"messages": [{"role": who, "content": text} for who, text in said.items()]}) + "\n")
 
 
@@ -101,13 +101,14 @@ def measure(name, side, path):
     return tokens
 
 
-def main(counts):
+def main(counts, with_trl):
     with tempfile.TemporaryDirectory() as folder:
         for count in (TINY, *counts):
             write_rows(path := Path(folder, f"{count}.jsonl"), count)
             tokens = measure("rlhf", "ours", path)
             if count != TINY:
                 assert measure("rlhf, second start", "ours", path) == tokens
+            if count != TINY and with_trl:
                 assert measure("TRL", "trl", path) == tokens
 
 
@@ -116,4 +117,5 @@ if __name__ == "__main__":
         side, path, cache, result = sys.argv[2:]
         Path(result).write_text(json.dumps({"ours": ours, "trl": trl}[side](path, cache)))
     else:
-        main(list(map(int, sys.argv[1:])) or [100_000, 1_000_000])
+        counts = [int(argument) for argument in sys.argv[1:] if argument != "--without-trl"]
+        main(counts or [100_000, 1_000_000], "--without-trl" not in sys.argv)

@@ -38,7 +38,7 @@ data:
   eval_revision: null  # its Hub branch, tag or commit
   eval_rows: null  # evaluate on the first so many rows of each set; null: all
   holdout: null  # rows, or a share, split off data.train to evaluate on
-  encoding: null  # of text files, such as gbk; null: UTF-8, UTF-16 or cp1252, as found
+  encoding: null  # of text files, such as cp1252 or gbk; null: UTF-8 or UTF-16, as found
   delimiter: null  # between a table's cells, or tab; null: as found
   header: null  # column names for a table that has none, such as [id,label,text]
   columns:  # null: found by its usual names. A nested column is a.b, and an empty name turns a field off

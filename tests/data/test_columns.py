@@ -41,3 +41,10 @@ def test_a_context_is_never_left_out_silently(prepare, caplog):
     assert "isn't read" not in caplog.text
     assert shown(prepare(Demonstrations, rows)) == ONE
     assert "'context' isn't read as part of the prompt. Set data.columns.input=context" in caplog.text
+
+
+def test_a_column_named_for_chats_is_plain_text_only_when_chosen(prepare):
+    rows = [{"conversation": "Q", "completion": "R"}]
+    assert shown(prepare(Demonstrations, rows, columns={"prompt": "conversation"})) == ONE
+    with pytest.raises(UserError, match="'conversation' must be a list"):
+        prepare(Demonstrations, rows)

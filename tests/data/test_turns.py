@@ -147,3 +147,14 @@ def test_a_template_without_an_end_of_turn_token_is_reported(trained, caplog):
     )
     assert trained(template, chat("Q", "R")) == ["user: Q;assistant:« R;»"]
     assert "teach no way to stop" in caplog.text
+
+
+def test_an_eos_is_trained_where_it_ends_each_turn_and_not_just_the_chat(trained):
+    template = "{% for m in messages %}<start>{{ m.content }}<end>EACH{% endfor %}"
+    template += "{{ '<start>' if add_generation_prompt else 'LAST' }}"
+    each, last = (
+        template.replace("EACH", "<eos>").replace("LAST", ""),
+        template.replace("EACH", "").replace("LAST", "<eos>"),
+    )
+    assert trained(each, chat("Q", "R")) == ["<start>Q<end><eos><start>«R<end><eos>»"]
+    assert trained(last, chat("Q", "R", "S", "T")) == ["<start>Q<end><start>«R<end>»<start>S<end><start>«T<end>»<eos>"]

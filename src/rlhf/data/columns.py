@@ -44,6 +44,7 @@ Path = tuple[str, ...]
 class Column:
     path: Path
     example: Any  # the first value that isn't null
+    is_named: bool  # by the user
 
     def __str__(self) -> str:
         return repr(".".join(self.path))
@@ -140,7 +141,7 @@ class Columns:
                 f"{self.source.key}: several columns of {self.source.location} could be the {field}. Its columns are "
                 f"{_listed(self.names)}.\nChoose with {choices}."
             )
-        self.taken[field] = Column(paths[0], self._examples[paths[0]])
+        self.taken[field] = Column(paths[0], self._examples[paths[0]], self.is_named(field))
         return self.taken[field]
 
 

@@ -1,5 +1,6 @@
 """Takes a source's rows through a shape's reader, in several processes, and keeps their order."""
 
+import gc
 import hashlib
 import itertools
 import json
@@ -97,6 +98,7 @@ _prepare: Callable[[list[Row]], Chunk]
 def _become_worker(prepare: Preparer) -> None:
     global _prepare
     _prepare = prepare
+    gc.freeze()  # a collection writes to every object, and so would copy all the pages shared with the parent
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

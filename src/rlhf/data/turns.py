@@ -49,14 +49,20 @@ class Ending(NamedTuple):
 def ending_of(form: PromptFormat) -> Ending:
     if form.template is None:
         return Ending(str(form.tokenizer.eos_token or ""), "", form.tokenizer.eos_token_id)
-    text = form.apply([{"role": "user", "content": "?"}, _REPLY], "data.chat_template", is_prompt=False)
-    _, found, after = text.partition(_REPLY["content"])
+    question = {"role": "user", "content": "?"}
+    (_, found, after), (_, _, before_more) = (
+        form.apply([question, _REPLY, *more], "data.chat_template", is_prompt=False).partition(_REPLY["content"])
+        for more in ([], [question])
+    )
     if not found:
         raise UserError("data.chat_template: this template leaves out the assistant's message. Give another.")
     added = form.tokenizer.get_added_vocab()
     if not (tokens := [token for token in added if token.strip() and token in after]):
         return Ending(after, "", None)
     token = min(tokens, key=lambda token: (after.index(token), -len(token)))
+    # An EOS after the first token ends the turn, unless it is written only at the end of the whole chat.
+    if (eos := form.tokenizer.eos_token) in tokens and before_more.startswith(after[: after.index(eos)] + eos):
+        token = eos
     end = after.index(token) + len(token)
     return Ending(after[:end], after[end:], added[token])
 

@@ -36,6 +36,7 @@ def ids(text):
         {"prompt": chat("Q"), "reward_model": {"ground_truth": "7"}, "extra_info": {"question": "?", "answer": "R"}},
         {"conversations": SHAREGPT},
         {"instruction": "Q", "input": "", "output": "R"},
+        {"instruction": "", "input": "Q", "output": "R"},
         {"prompt": "Q", "chosen": chat("Q", "R"), "rejected": chat("Q", "X")},
         {" Prompt ": "Q", "COMPLETION": "R"},
         {"prompt": f"<s>{U}Q</s>{A}", "completion": "R"},

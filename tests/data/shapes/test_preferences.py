@@ -52,6 +52,13 @@ def test_without_a_prompt_it_is_the_start_that_both_share(prepare):
     assert shown(prepare(Pairs, rows, "rows.parquet")) == [f"{ASKED}x«y</s>»", f"{ASKED}x«z</s>»"]
 
 
+def test_a_prompt_of_unknown_name_is_not_left_out_silently(prepare, caplog):
+    prepare(Pairs, [{"chosen": "It is red", "rejected": "It is up"}])
+    assert "no prompt" not in caplog.text
+    prepare(Pairs, [{"task": "Q", "chosen": "red", "rejected": "up"}])
+    assert "1 of 1 pairs have no prompt" in caplog.text
+
+
 def test_whole_chats_are_trained_from_where_they_part(prepare):
     rows = [{"chosen": chat("Q", "R", "S", "x", "T", "y"), "rejected": chat("Q", "R", "S", "z")}]
     shared = f"{ASKED}R</s>{U}S</s>{A}"

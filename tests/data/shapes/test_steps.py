@@ -32,7 +32,7 @@ def labelled(prepare):
         {"prompt": "Q", "completions": ["Step 1: x", "Step 2: y"], "labels": [True, False]},
         {"prompt": chat("Q"), "steps": ["Step 1: x", "Step 2: y"], "label": ["+", "-"]},
         {"input": "Q Step 1: x ки\nStep 2: y ки", "label": ["+", "-"]},
-        {"input": "Q Step 1: x ки\nStep 2: y ки", "label": "Q Step 1: x +\nStep 2: y -", "task": "sums"},
+        {"input": "Q Step 1: x ки\nStep 2: y ки", "label": " Q Step 1: x +\nStep 2: y  -", "task": "sums"},
     ],
     ids=["TRL", "chat", "OpenRLHF", "Math-Shepherd"],
 )

@@ -22,7 +22,9 @@ Content = str | Chat | Ids
 
 
 def is_named_for_chats(column: Column) -> bool:
-    return column.name in ("messages", "conversations", "conversation")
+    """Unless it has plain text, and the user chose it."""
+    is_plain = column.is_named and isinstance(column.example, str) and not column.example.lstrip().startswith("[")
+    return column.name in ("messages", "conversations", "conversation") and not is_plain
 
 
 def content_of(row: Row, column: Column) -> Content:
@@ -78,14 +80,17 @@ class Asking:
     def __call__(self, row: Row) -> Content | None:
         if self.column is None:
             return None
-        if values.is_blank(value := self.column(row)) or isinstance(value, int | float):
+        value, more = self.column(row), self._input(row) if self._input else None
+        is_alone = values.is_blank(more)
+        if (is_alone and values.is_blank(value)) or isinstance(value, int | float):
             raise values.wrong(self.column, f"text or {CHAT}", value)
         content = content_of(row, self.column)
-        if isinstance(content, str):
-            if self._input and not values.is_blank(more := self._input(row)):
-                content += "\n\n" + values.text(more, self._input)
-            if self._history and not values.is_blank(past := values.structure(self._history(row))):
-                content = _history(past, self._history) + as_chat(content, "user")
+        if not is_alone and not isinstance(content, Ids):
+            more = values.text(more, self._input)
+            content = with_last_question(content, lambda asked: f"{asked}\n\n{more}" if asked.strip() else more)
+        past = values.structure(self._history(row)) if self._history else None
+        if self._history and isinstance(content, str) and not values.is_blank(past):
+            content = _history(past, self._history) + as_chat(content, "user")
         return self.framed(content, row)
 
     def framed(self, content: Content, row: Row) -> Content:

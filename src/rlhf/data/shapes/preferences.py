@@ -16,6 +16,7 @@ from rlhf.errors import UserError
 from rlhf.types import Example, Group, shared_length
 
 _SIDES = ("chosen", "rejected")
+_NAME_THE_PROMPT = "If a column holds it, set data.columns.prompt=NAME."
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Pairs(Exchanges):
                 raise Unfit("have the same tokens on both sides")
             if exchanges[0].prompt is None:  # it is what both start with
                 shared = min(shared_length(*(ids for ids, _ in samples)), *(len(ids) - 1 for ids, _ in samples))
+                if shared <= len(self.form.bare.opened([])):
+                    notes.warn("have no prompt, in a column or as a start that both sides share", _NAME_THE_PROMPT)
                 samples = [Marked(ids, [at >= max(shared, 1) for at in range(len(ids))]) for ids, _ in samples]
             samples = self.within(samples, notes)
             if samples[0].ids == samples[1].ids:
@@ -65,7 +68,7 @@ class Pairs(Exchanges):
         if not wholes:
             prompt = asking(row)
             if prompt is None and not all(isinstance(reply, str | Ids) for reply in replies):
-                raise UserError("it has replies but no prompt. Name its column with data.columns.prompt=NAME.")
+                raise UserError(f"it has replies but no prompt. {_NAME_THE_PROMPT}")
             return [Exchange(prompt, reply, arguments) for reply in replies]
         if len(wholes) == 1:
             raise UserError(f"one of {sides[0]} and {sides[1]} is a whole chat, and the other isn't. Mend the row.")

@@ -49,7 +49,7 @@ def exchange_reader(
         return _split_reader(completion, Asking(columns, prompt, form, settings))
     if chat or is_chat(example):
         return whole(prompt, chat_in)
-    if is_for_scorer and (prompt.path == ("input",) or not columns.others):
+    if is_for_scorer and (values.token_ids(example) or not columns.others):
         return whole(prompt, _reply)
     alone = "text" if columns.has("text") else ".".join(prompt.path)
     raise UserError(f"{columns.lacking('completion')} If one holds all that is to be read: data.columns.text={alone}.")

@@ -98,11 +98,12 @@ def _marked_in_text(row: Row, column: Column, labels: Column, marker: str) -> tu
     *pieces, _ = values.text(column(row), column).split(marker)
     if isinstance(given := values.structure(labels(row)), str):
         repeated, given = given, []
-        for piece in pieces:
-            if not repeated.startswith(piece):
+        for piece in map(str.strip, pieces):
+            if not (repeated := repeated.lstrip()).startswith(piece):
                 raise UserError(f"{labels} isn't {column} with + or - for each {marker}. Mend or remove the row.")
-            given.append(repeated[len(piece) : len(piece) + 1])
-            repeated = repeated[len(piece) + 1 :]
+            repeated = repeated.removeprefix(piece).lstrip()
+            given.append(repeated[:1])
+            repeated = repeated[1:]
     if not pieces:
         raise UserError(f"{column} has no {marker} to end a step. Mend or remove the row.")
     prompt, found, first = pieces[0].partition(_FIRST_STEP)
