@@ -17,9 +17,9 @@ from workloads import MODEL
 
 # Rows a step, and TRL's fastest settings on two cores: rows a pass, padded unless "p" follows the number.
 WORKLOADS = {
-    "sft:gsm8k": (16, ["4p"]),
-    "dpo:sharegpt": (6, ["1"]),
-    "reward_model:sharegpt": (6, ["1"]),
+    "sft:gsm8k": (16, ["1", "2"]),
+    "dpo:sharegpt": (5, ["1"]),
+    "reward_model:sharegpt": (5, ["1"]),
     "dpo:pandalm": (16, ["1"]),
     "reward_model:pandalm": (16, ["1"]),
 }
@@ -36,10 +36,10 @@ class Result:
 
     @property
     def step(self) -> float:
-        return statistics.fmean(self.seconds[1:])
+        return statistics.fmean(self.seconds)
 
     def __str__(self) -> str:
-        each = " ".join(f"{seconds:.1f}" for seconds in self.seconds[1:])
+        each = " ".join(f"{seconds:.1f}" for seconds in self.seconds)
         return f"step {self.step:5.1f} s ({each})   peak {self.peak_bytes / 1e9:.2f} GB"
 
 
@@ -47,7 +47,7 @@ def run_side(side: str, algorithm: str, model: str, rows: Path, steps: int, *ext
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, Path(__file__).with_name("offline_sides.py"), side, algorithm, model, rows, scratch]
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "RLHF_CACHE_DIR": scratch}
-        done = subprocess.run([*command, str(1 + steps), *extra], capture_output=True, text=True, env=environment)
+        done = subprocess.run([*command, str(steps), *extra], capture_output=True, text=True, env=environment)
         if done.returncode:
             sys.exit(f"{side} failed:\n{done.stderr[-3000:]}")
         return Result(**torch.load(Path(scratch, "result.pt")))
@@ -73,7 +73,7 @@ def with_random_head(folder: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help=f"holds {', '.join(offline_rows.FILES.values())}")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    parser.add_argument("--steps", type=int, default=2, help="all are timed, the first one too")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--trl", nargs="*", help="settings to try, such as 1 2 4p; the fastest is compared")
     parser.add_argument("--rlhf", nargs="+", default=[], metavar="key=value", help="settings of our side")

@@ -86,6 +86,7 @@ def test_under_lora_the_base_is_the_reference(runner, model_folder, settings):
         ("algorithm=ipo algorithm.label_smoothing=0.1", "algorithm.label_smoothing would go unused"),
         ("algorithm=orpo algorithm.gamma=1", "algorithm.gamma would go unused"),
         ("algorithm=simpo algorithm.reference.path=other", "algorithm.reference.path would go unused"),
+        ("algorithm=simpo algorithm.reference.cache=true", "algorithm.reference.cache would go unused"),
         ("algorithm=dpo algorithm.loss=simpo", "Set algorithm.average=true"),
         ("algorithm=kto train.batch_size=1", "needs at least 2"),
         ("algorithm=dpo algorithm.loss=rebel data.columns.chosen_reward=''", "chosen_reward"),

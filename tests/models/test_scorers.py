@@ -78,3 +78,8 @@ def test_the_padding_is_not_the_end_of_a_turn_even_if_the_rows_were_cut_before_i
     run = runner.train("algorithm=classifier", "data.max_tokens=16", "data.overlong=truncate", "train.steps=1")
     assert tiny.EOS not in {sample["prompt_ids"][-1] for sample in run.samples()}
     assert json.loads((run.path / "model/config.json").read_text())["pad_token_id"] == tiny.TOKENS.index("<unk>")
+
+
+def test_a_scorers_adapter_is_refused_as_a_start_rather_than_losing_its_head(runner):
+    run = runner.train("algorithm=reward_model", "model.lora.rank=2", "train.steps=1")
+    assert "would lose its head" in runner.error("algorithm=reward_model", f"model.path={run.path}/adapter", name="on")

@@ -106,6 +106,12 @@ class DPOSettings(PairSettings, OfflineSettings):
     def roles(self) -> list[str]:
         return ["reference"] * (self.pair_loss.has_reference and not self.reference.cache)
 
+    @model_validator(mode="after")
+    def _cache_is_used(self) -> Self:
+        if self.reference.cache and not self.pair_loss.has_reference:
+            raise UserError(f"algorithm.reference.cache would go unused under algorithm.loss={self.loss}. Drop it.")
+        return self
+
     def shape(self, supplies: Supplies) -> Pairs:
         if self.pair_loss.has_reference:
             expect_companion(self.reference, supplies)

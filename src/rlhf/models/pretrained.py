@@ -81,6 +81,8 @@ class Pretrained:
             adapter = json.loads(Path(file).read_text(encoding="utf-8"))
             if self._base in self._adapters or not adapter.get("base_model_name_or_path"):
                 raise ValueError(f"{file} names no base model")
+            if adapter.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
+                raise UserError(f"{self.key}.path: a scorer's adapter would lose its head. Give the merged model/.")
             self._adapters.insert(0, self._base)
             self._base = source_of(adapter["base_model_name_or_path"], adapter.get("revision"))
 
