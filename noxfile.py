@@ -106,9 +106,10 @@ def oldest(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """A GRPO step here and in TRL, side by side."""
+    """A GRPO step here and in TRL, side by side; or the script of benchmarks/ that the first argument names."""
     install(session, "benchmark")
-    session.run("python", "benchmarks/grpo.py", *session.posargs)
+    is_named = bool(session.posargs) and session.posargs[0].endswith(".py")
+    session.run("python", *([] if is_named else ["benchmarks/grpo.py"]), *session.posargs)
 
 
 @nox.session

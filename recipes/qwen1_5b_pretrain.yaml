@@ -1,4 +1,4 @@
-# Goes on pretraining the base model Qwen2.5-1.5B on Wikipedia articles. For one GPU of 80 GB.
+# Goes on pretraining the base model Qwen2.5-1.5B on text from Wikipedia. For one GPU of 80 GB.
 defaults:
   - algorithm: pretrain
   - data: wikitext
