@@ -5,7 +5,5 @@ algorithm:
   labels: hard  # hard: whether any of them passes; soft: the share that do
   pass_reward: 1.0  # the least reward that passes
   step_separator: "\n"  # follows each step; on the command line, \n is a newline
-data:
-  train: ???
 train:
   batch_size: 32

@@ -180,3 +180,8 @@ def test_a_crash_in_a_rounds_training_leaves_the_rounds_of_an_unbroken_run(runne
 )
 def test_mistakes_are_named(runner, settings, expected):
     assert expected in runner.error(*settings.split())
+
+
+def test_a_limit_on_whole_rows_is_said_to_have_no_effect(runner):
+    runner.train("algorithm=rejection_sampling", *LOOP, "train.steps=1", "data.max_tokens=8")
+    assert runner.err.count("data.max_tokens limits nothing here") == 1

@@ -65,3 +65,10 @@ def test_a_step_that_leaves_no_room_to_go_on_gets_no_label_and_is_not_trained_on
 
 def test_it_needs_a_reward(runner):
     assert "needs a reward" in runner.error("algorithm=label_steps", "reward=[]")
+
+
+def test_steps_stay_in_their_own_column_so_that_a_prm_finds_them(runner):
+    rows = [{"prompt": row["prompt"], "steps": row["completions"]} for row in SOLUTIONS]
+    labelled(runner, rows)
+    run = runner.train("algorithm=prm", f"data.train={runner.path}/labels/outputs.jsonl", "train.steps=1")
+    assert run.steps()[0]["targets"] == 7

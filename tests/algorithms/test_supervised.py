@@ -89,3 +89,12 @@ def test_a_head_that_cannot_be_fused_is_named(runner, monkeypatch, family, key):
     monkeypatch.setattr("rlhf.models.blueprint.choose_paths", choose)
     teacher = tiny.save("qwen2", runner.path / "teacher")
     assert runner.error("algorithm=distill", f"algorithm.teacher.path={teacher}").startswith(key)
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "reward_model"])
+def test_the_template_that_was_trained_with_is_saved_although_its_file_has_changed(runner, monkeypatch, algorithm):
+    (file := runner.path / "mine.jinja").write_text(template := tiny.TEMPLATE.replace("{{ m.content", ":{{ m.content"))
+    update = Updater.__call__
+    monkeypatch.setattr(Updater, "__call__", lambda *given: (file.write_text(tiny.TEMPLATE), update(*given))[1])
+    run = runner.train(f"algorithm={algorithm}", "data.chat_template=mine.jinja", "train.steps=1")
+    assert (run.path / "model/chat_template.jinja").read_text() == template

@@ -14,7 +14,6 @@ from support.settings import job
 
 NEEDED = {
     "algorithm=distill": ["algorithm.teacher.path=large"],
-    "algorithm=label_steps": ["data.train=solutions.jsonl"],
     "recipe=llama8b_dpo_long": ["data.train=pairs.jsonl"],
     "reward=function": ["reward.function.path=a.py:f", "data=gsm8k"],
     "reward=remote": ["reward.remote.url=http://127.0.0.1:1", "data=gsm8k"],

@@ -10,8 +10,10 @@ from transformers import AutoModelForSequenceClassification, BertConfig, PreTrai
 from rlhf.rewards import segments
 from support import tiny
 from support.layouts import layouts
+from support.offline import PAIRS
 from support.online_oracle import Oracle
 from support.replay import ADAM
+from support.runs import read_jsonl, write_jsonl
 
 ENDS_OFTEN = f"generator.eos_token_ids=[2,{','.join(map(str, range(10, 24)))}]"
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -158,6 +160,19 @@ def test_openrlhfs_checkpoints_score_the_policys_own_ids(runner, prefix, stated)
         return (score - stated.get("mean", 0)) / stated.get("std", 1)
 
     assert_rewards(scored(runner, folder), expected)
+
+
+@pytest.mark.parametrize("prefix", ["value_head", "score"])
+def test_one_that_is_trained_on_from_openrlhfs_is_read_as_ours(runner, prefix):
+    body = tiny.network("qwen2", seed=4).model
+    tensors = {f"model.{name}": tensor for name, tensor in body.state_dict().items()}
+    tensors[f"{prefix}.weight"] = torch.randn(1, 32)
+    start = save_peer(runner.path / "rm", tensors, body.config.to_dict() | {"value_head_prefix": prefix})
+    trained = runner.learn("reward_model", f"model.path={start}", "train.steps=1", "data.eval_rows=1", name="on")
+    row = PAIRS[0] | {"completion": PAIRS[0]["chosen"]}
+    given = [f"data.train={write_jsonl(runner.path / 'row.jsonl', [row])}", f"reward.model.path={trained.path}/model"]
+    (line,) = read_jsonl(runner.train("algorithm=score", "reward=model", *given).path / "outputs.jsonl")
+    assert line["reward"] == pytest.approx(trained.lines()[-1]["eval/chosen_score"], abs=1e-5)
 
 
 @pytest.mark.parametrize("model_type", ["pairwise_rm", "qwen2"])

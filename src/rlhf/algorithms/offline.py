@@ -42,13 +42,14 @@ class OfflineSettings(AlgorithmSettings):
     def source(self, supplies: Supplies) -> Source:
         if supplies.data.max_prompt_tokens is not None:
             raise UserError("data.max_prompt_tokens limits prompts to generate from. Here, set data.max_tokens.")
-        sets = load_sets(self.shape(supplies), supplies.progress)
+        sets = load_sets(shape := self.shape(supplies), supplies.progress)
         return ExampleSource(
             *(sets, sets.order(supplies.batch_size, supplies.seed), supplies.batch_size, supplies.sample_groups),
-            *(supplies.pretrained.tokenizer, supplies.progress, self.heads != "tokens"),
+            *(shape.form, supplies.progress, self.heads != "tokens"),
         )
 
     def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
         """A base model learns to end its turn with the template's token, which its own files may not name."""
-        ending = ending_of(prompt_format(supplies)).token_id
+        assert isinstance(source, ExampleSource)
+        ending = ending_of(source.form).token_id
         supplies.pretrained.describe(sorted({*supplies.eos_token_ids, *([] if ending is None else [ending])}), folder)

@@ -1,5 +1,6 @@
 """What online algorithms share: prompts, and their rollouts."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -12,6 +13,8 @@ from rlhf.protocols import Reward
 from rlhf.rewards.length import LengthPenaltySettings
 from rlhf.rollout.ahead import AheadSource
 from rlhf.rollout.source import RolloutSource
+
+log = logging.getLogger(__name__)
 
 # Rows that a reward is shown beforehand, so that a start stays quick. It still raises at any that it can't score.
 MOST_CHECKED = 20_000
@@ -56,6 +59,8 @@ def rollout_source(
 
 
 def prompt_limit(supplies: Supplies, added_tokens: int = 0) -> int | None:
+    if supplies.data.max_tokens is not None:
+        log.warning("data.max_tokens limits nothing here. Set data.max_prompt_tokens and generator.max_new_tokens.")
     context, max_new_tokens = supplies.pretrained.context_length, supplies.generator.max_new_tokens
     if context is not None and context <= max_new_tokens + added_tokens:
         raise UserError(

@@ -9,7 +9,6 @@ from pydantic import Field, NonNegativeFloat, model_validator
 from rlhf.algorithms.base import Method, Start, Supplies
 from rlhf.algorithms.companions import outputs
 from rlhf.algorithms.offline import OfflineSettings, shaped
-from rlhf.algorithms.rollouts import prompt_format
 from rlhf.data.shapes.preferences import Labelled, Pairs
 from rlhf.data.shapes.steps import Steps
 from rlhf.data.turns import ending_of
@@ -43,8 +42,8 @@ class ScorerSettings(OfflineSettings):
         group = example.groups[0]
         last_tokens = (group.prompt_ids + group.branches[0].token_ids)[-2:-1]
         if example.is_chat:  # this row may have been cut before its ending
-            closer, tail, _ = ending_of(form := prompt_format(supplies))
-            last_tokens += form.encode_part(closer + tail)[-1:]
+            closer, tail, _ = ending_of(source.form)
+            last_tokens += source.form.encode_part(closer + tail)[-1:]
         describe_scorer(supplies.pretrained, reading | self.reading(), facts, last_tokens, folder)
 
 

@@ -69,7 +69,9 @@ class _Labelling:
         lines = []
         for row, (prompt, steps) in solutions.items():
             labels = [self._label([next(rewards) for _ in step]) for step in trials[row]]
-            given = {"prompt": prompt.content, "completions": steps}
+            # With a column of each name, a PRM couldn't tell which to read.
+            listed = "steps" if "steps" in prompt.columns and "completions" not in prompt.columns else "completions"
+            given = {"prompt": prompt.content, listed: steps}
             changed = {name: value for name, value in given.items() if prompt.columns.get(name) != value}
             lines.append(line_of(prompt, changed | {"labels": labels}))
         labels = [label for line in lines for label in line["labels"]]

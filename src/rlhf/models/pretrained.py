@@ -64,7 +64,7 @@ class Pretrained:
             self.config = AutoConfig.from_pretrained(**self._base, trust_remote_code=False)
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
-        for of_a_scorer in {READING, "mean", "std"} & vars(self.config).keys():
+        for of_a_scorer in {READING, "mean", "std", "value_head_prefix"} & vars(self.config).keys():
             delattr(self.config, of_a_scorer)
         with self._explained("tokenizer"):
             own = [adapter for adapter in self._adapters if find_file(adapter, "tokenizer_config.json")]

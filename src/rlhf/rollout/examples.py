@@ -5,9 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
-from rlhf.data.chat import decoded
+from rlhf.data.chat import PromptFormat, decoded
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
 from rlhf.data.sets import Sets
@@ -27,7 +25,7 @@ class ExampleSource:
     order: RowOrder
     batch_size: int
     sample_groups: int
-    tokenizer: PreTrainedTokenizerBase
+    form: PromptFormat  # kept for saving, since a template's file may change during a run
     progress: Progress
     is_for_scorer: bool
 
@@ -48,9 +46,10 @@ class ExampleSource:
         return groups, {"rows": len(examples), "targets": sum(len(branch.targets) for branch in branches_of(groups))}
 
     def _record(self, origin: str, group: Group) -> None:
-        prompt = decoded(self.tokenizer, group.prompt_ids, special_too=True)
+        tokenizer = self.form.tokenizer
+        prompt = decoded(tokenizer, group.prompt_ids, special_too=True)
         for branch in group.branches:
-            text = decoded(self.tokenizer, branch.token_ids[: -1 if self.is_for_scorer else None], special_too=True)
+            text = decoded(tokenizer, branch.token_ids[: -1 if self.is_for_scorer else None], special_too=True)
             labels = {"labels": branch.labels} if branch.labels else {}
             branch.record = {"origin": origin, "prompt": prompt, "completion": text, **labels}
 
