@@ -88,10 +88,12 @@ def test_a_template_file_that_is_edited(prepare, tmp_path):
 def test_a_file_cut_short_is_made_again(prepare, folder, writes, kept):
     prepare(Demonstrations, ROWS)
     os.truncate(writes[0], int(writes[0].stat().st_size * kept))
-    writes[0].with_suffix(".killed.partial").touch()
+    (killed := writes[0].with_suffix(".killed.partial")).touch()
+    os.utime(killed, (0, 0))
+    (another_nodes := writes[0].with_suffix(".live.partial")).touch()
     assert shown(prepare(Demonstrations, ROWS)) == ONE
     assert len(writes) == 2
-    assert not list(folder.glob("*.partial"))
+    assert list(folder.glob("*.partial")) == [another_nodes]
 
 
 def test_a_failed_preparation_leaves_nothing(prepare, folder):

@@ -41,6 +41,8 @@ def test_a_context_is_never_left_out_silently(prepare, caplog):
     assert "isn't read" not in caplog.text
     assert shown(prepare(Demonstrations, rows)) == ONE
     assert "'context' isn't read as part of the prompt. Set data.columns.input=context" in caplog.text
+    prepare(Demonstrations, [{"instruction": "Answer", "query": "Q", "output": "R"}])
+    assert "Set data.columns.input=query" in caplog.text
 
 
 def test_a_column_named_for_chats_is_plain_text_only_when_chosen(prepare):
@@ -48,3 +50,27 @@ def test_a_column_named_for_chats_is_plain_text_only_when_chosen(prepare):
     assert shown(prepare(Demonstrations, rows, columns={"prompt": "conversation"})) == ONE
     with pytest.raises(UserError, match="'conversation' must be a list"):
         prepare(Demonstrations, rows)
+
+
+def test_a_reply_beside_a_text_is_never_left_out_silently(prepare, caplog):
+    rows = [{"content": "Q", "summary": "R"}]
+    with pytest.raises(UserError, match="no prompt column"):
+        prepare(Demonstrations, rows, columns={"completion": "summary"})
+    assert shown(prepare(Demonstrations, rows, columns={"prompt": "content", "completion": "summary"})) == ONE
+    prepare(Demonstrations, rows, columns={"text": "content"})
+    assert "isn't read" not in caplog.text
+    prepare(Demonstrations, rows)
+    assert "set data.columns.prompt=content data.columns.completion=summary" in caplog.text
+
+
+def test_a_named_column_that_goes_unread_is_reported(prepare, caplog):
+    prepare(Demonstrations, [{"prompt": "Q", "answer": "R", "best": "X"}], columns={"chosen": "best"})
+    assert "data.columns.chosen isn't read" in caplog.text
+
+
+def test_a_column_of_images_is_reported(prepare, caplog):
+    row = {"prompt": "<image>Q", "answer": "R", "images": []}
+    prepare(Demonstrations, [row])
+    assert "text only" not in caplog.text
+    prepare(Demonstrations, [row, row | {"images": ["a.png"]}])
+    assert "'images' isn't shown to the model" in caplog.text

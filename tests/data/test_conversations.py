@@ -111,3 +111,9 @@ def test_nulls_that_are_meant_stay(trained):
 def test_faults_are_named(trained, row, message):
     with pytest.raises(UserError, match=message):
         trained("gemma", [row])
+
+
+def test_half_of_a_surrogate_pair_in_a_call_is_a_bad_row(prepare):
+    call = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": "\ud83d"}}]}
+    with pytest.raises(UserError, match="line 1: the chat holds half of a surrogate pair"):
+        prepare(Demonstrations, json.dumps({"messages": [*chat("Q"), call]}))

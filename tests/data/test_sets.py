@@ -1,10 +1,12 @@
+import re
 from collections import Counter
 
 import pytest
 
 from rlhf.data.shapes.demonstrations import Demonstrations
+from rlhf.data.shapes.preferences import Pairs
 from rlhf.errors import UserError
-from support.prepared import data_settings, sets_of, shown, written
+from support.prepared import A, U, chat, data_settings, sets_of, shown, written
 from support.settings import job
 
 
@@ -83,3 +85,37 @@ def test_the_fingerprint_follows_the_rows_and_not_their_file(tmp_path):
     first = fingerprint("a.csv", "prompt,completion\nQ,R\n")
     assert fingerprint("b.jsonl", '{"completion": "R", "prompt": "Q"}') == first
     assert fingerprint("a.csv", "prompt,completion\nQ,S\n") != first
+
+
+@pytest.mark.parametrize(
+    ("asked", "replies"),
+    [
+        ("Is x{} red? ", ["It is", "It isn't", "No", "Not so"]),
+        ("Name x{}\n", ["It is", "It isn't", "No", "Not so"]),
+        ("The x{} is ", ["red", "up", "blue", "gone"]),
+        (U + "x{}</s>" + A, ["Sure. It is", "Sure. No", "No", "Not so"]),
+    ],
+)
+def test_pairs_whose_prompt_is_their_shared_start_are_held_out_together(tmp_path, asked, replies):
+    rows = [
+        {"chosen": asked.format(n) + replies[a], "rejected": asked.format(n) + replies[b]}
+        for n in range(10)
+        for a, b in ((0, 1), (1, 2), (2, 3))
+    ]
+    sets = sets_of(Pairs, data_settings(train=written(tmp_path / "rows.jsonl", rows), holdout=9))
+    held, trained = ({*re.findall(r"x\d", "".join(shown(part)))} for part in (sets.eval["eval/"], sets.train))
+    assert (len(held), len(trained)) == (3, 7)
+
+
+def test_evaluation_rows_that_are_also_trained_on_are_counted(source, tmp_path, caplog):
+    load(train=source("x", 5), eval=(held := source("y", 3)))
+    assert "also trained on" not in caplog.text
+    load(train=str(tmp_path / "*.jsonl"), eval={"own": held})
+    assert "data.eval.own: 3 of its 3 rows have a prompt or document that is also trained on" in caplog.text
+
+
+def test_a_prompt_is_held_out_as_text_and_as_a_chat_alike(tmp_path):
+    rows = [{"prompt": f"x{n}", "chosen": "R", "rejected": "S"} for n in range(10)]
+    rows += [{"chosen": chat(f"x{n}", "T"), "rejected": chat(f"x{n}", "V")} for n in range(10)]
+    sets = sets_of(Pairs, data_settings(train=written(tmp_path / "rows.jsonl", rows), holdout=10))
+    assert set(prompts(sets.train)).isdisjoint(prompts(sets.eval["eval/"]))

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import logging
 import os
+import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, fields
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # The other `data` keys choose sources, or rows among the prepared ones.
 _SHAPING = {"step_marker", "input_template", "system_prompt", "overlong"}
+_ABANDONED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,7 @@ class Preparation(Generic[T]):
         tally.expect_few_bad(self.source.key, rows, None if self.is_strict else self.shape.settings.max_bad_share)
 
     def _write(self, path: Path) -> None:
-        for leftover in path.parent.glob(f"{path.stem}.*.partial"):
-            leftover.unlink(missing_ok=True)
+        _remove_abandoned(path.parent)
         columns = Columns(self.source, self._rows(), self.named)
         if not columns.names and columns.first_fault:
             raise UserError(columns.first_fault)
@@ -102,7 +103,7 @@ class Preparation(Generic[T]):
             summary |= {
                 "rows": columns.rows,
                 "columns": columns.described(),
-                "doubts": columns.doubts,
+                "doubts": columns.doubts + columns.unread(),
                 "tally": tally.entries,
                 "fingerprint": f"{kept} rows, sha256 {content.hexdigest()[:16]}",
             }
@@ -111,6 +112,14 @@ class Preparation(Generic[T]):
 def cache_folder(settings: DataSettings) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlhf")
     return Path(settings.cache_dir or os.environ.get("RLHF_CACHE_DIR") or usual).expanduser()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """A fresh draft may be another node's: some shared file systems keep a lock within one node."""
+    for draft in folder.glob(f"{'[0-9a-f]' * 32}.*.partial"):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                draft.unlink()
 
 
 def _opened(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:

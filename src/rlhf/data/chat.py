@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
+from rlhf.data import values
 from rlhf.errors import UserError, first_line, missing_file
 from rlhf.types import Chat
 
@@ -121,7 +122,7 @@ class PromptFormat:
         except Exception as error:  # a template is a program, and may raise anything
             raise _error(origin, f"the chat template failed: {first_line(error)}") from error
         assert isinstance(text, str)
-        return text
+        return values.text(text, "the chat")  # tools and calls haven't been checked yet
 
 
 def _error(origin: str, fault: str) -> UserError:

@@ -34,6 +34,7 @@ _USUAL = {
     "rejected_reward": ("rejected_reward", "score_rejected rejected_score rejected_rating"),
     "steps": ("completions steps",),
 }
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _MOST_COLUMNS = 2000
 _DEEPEST = 3
 
@@ -43,7 +44,7 @@ Path = tuple[str, ...]
 @dataclass(frozen=True)
 class Column:
     path: Path
-    example: Any  # the first value that isn't null
+    example: Any  # the first value that isn't empty, or else the first that isn't null
     is_named: bool  # by the user
 
     def __str__(self) -> str:
@@ -82,7 +83,8 @@ class Columns:
     def _note(self, values: Mapping[str, Any], above: Path) -> None:
         for name, value in values.items():
             path = (*above, str(name))
-            if self._examples.get(path) is None and len(self._examples) <= _MOST_COLUMNS * (1 if above else 2):
+            is_better = (known := self._examples.get(path)) is None or (value and not known)
+            if is_better and len(self._examples) <= _MOST_COLUMNS * (1 if above else 2):
                 self._examples[path] = value
             if isinstance(value, dict) and len(path) < _DEEPEST:
                 self._note(value, path)
@@ -92,6 +94,19 @@ class Columns:
         """Those that serve no field."""
         taken = {column.path[0] for column in self.taken.values()}
         return [name for name in self.names if name not in taken]
+
+    def unread(self) -> list[str]:
+        """A warning for each column that the user would expect to count, once the fields have theirs."""
+        named = [field for field, name in self._named.items() if name and field not in self.taken]
+        media = [name for name in self.others if _plain(name) in _MEDIA and self._examples[name,]]
+        return [
+            *(f"data.columns.{field} isn't read, with this algorithm and these columns. Drop it." for field in named),
+            *(f"{name!r} isn't shown to the model, which gets text only." for name in media),
+        ]
+
+    def peek(self, name: str) -> Any:
+        """A column's example, without taking it."""
+        return next((self._examples[path] for path in self._matching(name)), None)
 
     def described(self) -> str:
         fields = ", ".join(f"{field} in {column}" for field, column in self.taken.items())

@@ -6,7 +6,7 @@ from collections.abc import Container
 from typing import Any
 
 from rlhf.data import values
-from rlhf.data.skipping import Unfit
+from rlhf.data.skipping import Notes, Unfit
 from rlhf.errors import UserError
 from rlhf.types import Chat
 
@@ -57,6 +57,17 @@ def transcript_of(text: str) -> Chat | None:
     if before.strip() or parts[:1] != ["Human"] or parts[-2] != "Assistant":
         return None
     return [{"role": _ROLES[who.lower()], "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def note_chat_as_text(content: object, has_template: bool, notes: Notes) -> None:
+    """For what is about to be tokenised as plain text."""
+    if not isinstance(content, str):
+        return
+    if _PRINTED_CHAT.match(content):
+        notes.warn("spell out a chat in JSON, which is read as plain text", "If it is a chat, store it as a list.")
+    elif has_template and content.lstrip().startswith("Human:") and "\n\nAssistant:" in content:
+        advice = "Give chats, or keep that form alone with data.chat_template=none."
+        notes.warn("have turns of Human: and Assistant: that are read as plain text", advice)
 
 
 def tools_of(value: Any, name: object) -> list[dict[str, Any]] | None:

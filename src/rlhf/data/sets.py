@@ -34,10 +34,10 @@ def load_sets(shape: Shape[T], progress: Progress, key: str = "data.train") -> S
     settings = shape.settings
     parts, fingerprint = _load(shape, progress, key, settings.train)
     named = settings.eval if isinstance(settings.eval, dict) else {"": settings.eval} if settings.eval else {}
-    held_out = {}
+    held_out, given = {}, {}
     for name, sources in named.items():
-        own, _ = _load(shape, progress, f"data.eval.{name}".rstrip("."), sources, is_eval=True)
-        held_out[f"eval/{name}/" if name else "eval/"] = Records.joined(own)[: settings.eval_rows]
+        own, _ = _load(shape, progress, eval_key := f"data.eval.{name}".rstrip("."), sources, is_eval=True)
+        given[eval_key] = held_out[f"eval/{name}/" if name else "eval/"] = Records.joined(own)[: settings.eval_rows]
     if settings.holdout is not None:
         is_held = _held_out(whole := Records.joined(parts), settings.holdout)
         held_out["eval/holdout/" if named else "eval/"] = whole[is_held][: settings.eval_rows]
@@ -46,7 +46,10 @@ def load_sets(shape: Shape[T], progress: Progress, key: str = "data.train") -> S
         if not all(parts):
             raise UserError("data.holdout leaves no row of a source to train on. Lower it, or give data.eval.")
     blend = None if settings.weights is None else list(zip(map(len, parts), settings.weights, strict=True))
-    return Sets(Records.joined(parts), held_out, fingerprint, blend)
+    train = Records.joined(parts)
+    for eval_key, records in given.items():
+        _warn_of_overlap(eval_key, records, train)
+    return Sets(train, held_out, fingerprint, blend)
 
 
 def load_every_row(shape: Shape[T], progress: Progress) -> tuple[Records[T], str]:
@@ -78,6 +81,16 @@ def _source(key: str, own: SourceSettings, settings: DataSettings, is_eval: bool
         *(key, own.path, subset, split, "test" if is_eval else "train", revision),
         *(own.encoding or settings.encoding, own.delimiter or settings.delimiter, tuple(header) if header else None),
     )
+
+
+def _warn_of_overlap(key: str, records: Records[T], train: Records[T]) -> None:
+    """As when the evaluation file lies in the folder, or matches the glob, that is trained on."""
+    if count := np.isin(records.topics, train.topics).sum():
+        log.warning(
+            "%s: %d of its %d rows have a prompt or document that is also trained on. "
+            "Take them out of data.train, or split a set off with data.holdout.",
+            *(key, count, len(records)),
+        )
 
 
 def _held_out(records: Records[T], amount: float) -> np.typing.NDArray[np.bool_]:

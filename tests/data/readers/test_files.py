@@ -67,3 +67,8 @@ def test_a_bomb_is_refused(read):
 def test_what_cannot_be_read_is_named(read, name, content, options, message):
     with pytest.raises(UserError, match=message):
         read(name, content, **options)
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_utf8_is_not_garbled_by_an_encoding_meant_for_another_file(read, name):
+    assert [row.values for row in read(name, TEXTS[name], encoding="cp1252")] == ROWS

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import struct
 
 import pytest
@@ -132,3 +133,29 @@ ASKED = f"<s>{U}Q</s>{A}"
 def test_prompts_to_generate_from(prepare, row, label):
     (prompt,) = prepare(Prompts, [row], "rows.parquet")
     assert (tiny.tokenizer().decode(prompt.token_ids), prompt.label, prompt.columns) == (ASKED, label, row)
+
+
+def test_a_template_that_names_the_prompts_column_keeps_the_input(prepare):
+    rows = [{"instruction": "Q", "input": "I", "output": "R"}]
+    assert shown(prepare(Demonstrations, rows, input_template="({instruction})")) == [f"<s>{U}(Q\n\nI)</s>{A}«R</s>»"]
+
+
+@pytest.mark.parametrize("name", ["prompt", "question"])
+def test_a_history_of_pairs_is_read_beside_any_prompt(prepare, name):
+    def last(history):
+        rows = [{name: "S", "response": "T", "history": past} for past in ([], history)]
+        return shown(prepare(Demonstrations, rows))[-1]
+
+    assert last([["Q", "R"]]) == f"{ASKED}R</s>{U}S</s>{A}«T</s>»"
+    assert last(["edited"]) == last([[1, 2]]) == f"<s>{U}S</s>{A}«T</s>»"
+
+
+def test_blank_template_arguments_are_none(prepare):
+    assert shown(prepare(Demonstrations, [ROW | {"chat_template_kwargs": " "}])) == [f"{ASKED}«R</s>»"]
+
+
+@pytest.mark.parametrize("kind", [Demonstrations, Prompts])
+@pytest.mark.parametrize("prompt", [json.dumps(chat("Q")), "\n\nHuman: Q\n\nAssistant:"])
+def test_a_chat_that_is_read_as_plain_text_is_reported(prepare, caplog, kind, prompt):
+    prepare(kind, [ROW, ROW | {"question": prompt}])
+    assert re.search(r"1 of 2 .* read as plain text, the first at rows\.jsonl, line 2", caplog.text)

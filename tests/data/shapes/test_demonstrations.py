@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -71,7 +72,7 @@ def test_longer_rows(prepare, row, expected):
 def test_the_last_turn_alone_or_those_of_some_weight(prepare):
     expected, messages = [f"<s>{U}Q</s>{A}R</s>{U}S</s>{A}«T</s>»"], chat("Q", "R", "S", "T")
     assert shown(prepare(Demonstrations, [{"messages": messages}], is_last_alone=True)) == expected
-    for left_out in ({"weight": 0}, {"loss": False}):
+    for left_out in ({"weight": 0}, {"loss": False}, {"train": False}, {"training": False}):
         rows = [{"messages": [messages[0], messages[1] | left_out, *messages[2:]]}]
         assert shown(prepare(Demonstrations, rows)) == expected
 
@@ -171,3 +172,16 @@ def test_pieces_fit_any_limit(prepare, limit):
 def test_alpacas_input_is_no_document(prepare):
     with pytest.raises(UserError, match="no text column"):
         prepare(Documents, [{"instruction": "Q", "input": "I", "output": "R"}])
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"prompt": chat("Q", "R"), "completion": "R"}, "ends in an assistant's turn"),
+        ({"instruction": "Q", "output": "R" * 30, "prompt": "Q: " + "R" * 30}, "ends with its own reply"),
+        ({"prompt": "Q" * 30, "completion": "Q" * 30 + " R"}, "starts with its whole prompt"),
+    ],
+)
+def test_a_prompt_and_reply_that_overlap_are_reported(prepare, caplog, row, warning):
+    prepare(Demonstrations, [row, row | {"prompt": "S"}])
+    assert re.search(f"1 of 2 rows have a .*{warning}", caplog.text)

@@ -140,3 +140,10 @@ def test_a_classifier_never_leaves_out_a_reply_of_unknown_name(prepare):
 def test_a_label_that_is_no_verdict_is_refused(prepare, label):
     with pytest.raises(UserError, match="line 1: 'label'"):
         prepare(Labelled, [{"prompt": "Q", "completion": "R", "label": label}])
+
+
+def test_an_empty_side_is_reported(prepare, caplog):
+    assert len(prepare(Pairs, "prompt,chosen,rejected\nQ,,y\nQ,x,y\n", "rows.csv")) == 2
+    assert "1 of 2 pairs have an empty reply on one side" in caplog.text
+    prepare(Pairs, [{"chosen": chat("Q", "x"), "rejected": chat("Q", "")}])
+    assert "1 of 1 pairs have an empty reply on one side" in caplog.text

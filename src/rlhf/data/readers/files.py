@@ -66,7 +66,17 @@ class Text:
             for _ in range(0 if stream.seekable() else 3 * MAX_ROW_SIZE >> 20):
                 stream.read(1 << 20)
         marked = json.detect_encoding(file.start()[:4])
-        self._encoding = encoding if encoding and marked == "utf-8" else marked
+        self._encoding = encoding if encoding and marked == "utf-8" and not self._shows_utf8() else marked
+
+    def _shows_utf8(self) -> bool:
+        """One data.encoding covers every file of a run, and another encoding hardly ever passes for UTF-8."""
+        is_ascii = True
+        with self.file.open() as stream, io.TextIOWrapper(stream, "utf-8", "rlhf.mark") as text:
+            while chunk := text.read(1 << 20):
+                if _UNDECODED in chunk:
+                    return False
+                is_ascii &= chunk.isascii()
+        return not is_ascii
 
     def lines(self) -> Iterator[tuple[int, str]]:
         with self._open() as stream:

@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 def pick(splits: Mapping[str, T], split: str, location: str) -> T:
     if split not in splits:
-        raise UserError(f"{location} has no split {split}. It has {', '.join(map(str, splits))}.")
+        raise UserError(
+            f"{location} has no split {split}. It has {', '.join(map(str, splits))}. "
+            "Choose with data.split, or for data.eval with data.eval_split."
+        )
     return splits[split]
 
 

@@ -71,7 +71,7 @@ class Asking:
         template = settings.input_template
         self._template = None if template is None else _InputTemplate(template, columns, column)
         self._input = _input_of(columns, column, self._template.names if self._template else [])
-        self._history = columns.find("history") if column and column.name in ("instruction", "query") else None
+        self._history = _history_of(columns, column)
         self._system, self._tools = columns.find("system"), columns.find("tools")
         self._arguments = columns.find("chat_template_kwargs")
         if self._system_prompt and form is not None and form.template is None:
@@ -125,7 +125,8 @@ class Asking:
         own = values.structure(self._arguments(row)) if self._arguments else None
         if not values.is_blank(own) and not isinstance(own, dict):
             raise values.wrong(self._arguments, "an object", own)
-        arguments = {name: value for name, value in (own or {}).items() if value is not None}
+        given = own if isinstance(own, dict) else {}
+        arguments = {name: value for name, value in given.items() if value is not None}
         tools = tools_of(_cell(row, self._tools), self._tools) if self._tools else None
         return arguments | ({"tools": tools} if tools else {})
 
@@ -136,9 +137,10 @@ def _input_of(columns: Columns, prompt: Column | None, in_template: list[str]) -
         return columns.find("input")
     if prompt is None or not isinstance(prompt.example, str) or {"input", "context"} & set(in_template):
         return None
-    if prompt.name == "instruction":
-        return columns.find("input")
-    if (found := columns.find("input", ("input", "context"))) is not None:
+    if prompt.name == "instruction" and (found := columns.find("input")):
+        return found
+    usual = ["query"] if prompt.name == "instruction" and "query" not in in_template else ["input", "context"]
+    if (found := columns.find("input", usual)) is not None:
         del columns.taken["input"]
         columns.doubts.append(
             f"{found} isn't read as part of the prompt. Set data.columns.input={found.path[0]} to add it, "
@@ -147,15 +149,28 @@ def _input_of(columns: Columns, prompt: Column | None, in_template: list[str]) -
     return None
 
 
+def _history_of(columns: Columns, prompt: Column | None) -> Column | None:
+    """Beside other names than Alpaca's and ms-swift's, only the shape tells it from another kind of history."""
+    if prompt is None or not isinstance(prompt.example, str):
+        return None
+    example = values.structure(columns.peek("history"))
+    is_likely = _is_in_pairs(example) and all(isinstance(said, str) for pair in example for said in pair)
+    return columns.find("history") if is_likely or prompt.name in ("instruction", "query") else None
+
+
+def _is_in_pairs(past: Any) -> bool:
+    return isinstance(past, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in past)
+
+
 def _history(past: Any, column: Column) -> Chat:
-    if not isinstance(past, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in past):
+    if not _is_in_pairs(past):
         raise values.wrong(column, "a list of [question, answer] pairs", past)
     turns = (turn for pair in past for turn in zip(("user", "assistant"), pair, strict=True))
     return [{"role": role, "content": values.text(said, column)} for role, said in turns]
 
 
 class _InputTemplate:
-    """Python's format: {} or {prompt} is the prompt, and any other name a column. No value is read as a format."""
+    """Python's format: {}, {prompt} or its column's name is the prompt, and any other name a column's value."""
 
     def __init__(self, template: str, columns: Columns, prompt: Column | None) -> None:
         fix = "Write {} once for the prompt, {NAME} for a column, and {{ or }} for a brace."
@@ -164,14 +179,15 @@ class _InputTemplate:
         except ValueError as error:
             raise UserError(f"data.input_template: {error}. {fix}") from error
         self.names = names = [name for _, name, _, _ in self._parts if name is not None]
-        if names.count("") > 1 or not {"", "prompt", *(prompt.path if prompt else ())} & set(names):
+        self._places = {"", "prompt", *([".".join(prompt.path)] if prompt else [])}
+        if names.count("") > 1 or not self._places & set(names):
             raise UserError(f"data.input_template has {names.count('')} places for the prompt. {fix}")
-        if unknown := [name for name in names if name not in ("", "prompt", *columns.names)]:
+        if unknown := [name for name in names if name not in (*self._places, *columns.names)]:
             raise UserError(f"data.input_template: {columns.source.location} has no column {unknown[0]!r}. {fix}")
 
     def __call__(self, prompt: str, row: Row) -> str:
         return "".join(
-            literal + ("" if name is None else prompt if name in ("", "prompt") else _shown(row, name, spec))
+            literal + ("" if name is None else prompt if name in self._places else _shown(row, name, spec))
             for literal, name, spec, _ in self._parts
         )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rlhf.data.conversations import note_chat_as_text
 from rlhf.data.layouts import Layouts
 from rlhf.data.shapes.asking import Ids, as_chat
 from rlhf.data.shapes.base import Shape
@@ -17,6 +18,8 @@ from rlhf.types import Branch, Chat, Example
 
 _LIMIT = "The limit is data.max_tokens, or the model's context, and data.overlong says what happens past it."
 NOTHING_TO_LEARN = "have no token to learn from"
+_SWITCHES = ("weight", "loss", "train", "training")  # OpenAI's, xtuner's and Axolotl's ways to leave a turn out
+_TELLING = 30  # characters, which a prompt and its reply seldom share by chance
 
 
 class TooLong(Exception):
@@ -49,6 +52,9 @@ class Exchanges(Shape[Example]):
     def samples(self, exchange: Exchange, notes: Notes, is_last_alone: bool = False) -> list[Marked]:
         prompt, reply, arguments = exchange
         self._note_unused_framing(exchange, notes)
+        _note_doubtful_seam(exchange, notes)
+        for content in (prompt, reply):
+            note_chat_as_text(content, self.form.template is not None, notes)
         if isinstance(reply, Marked):
             found = [reply]
         elif isinstance(prompt, Ids) or isinstance(reply, Ids):
@@ -105,8 +111,7 @@ class Exchanges(Shape[Example]):
         spoken = spoken[sum(message["role"] == "assistant" for message in before) :]
         if not spoken:
             raise UserError("it has no assistant's turn. Mend the row, or name the reply with data.columns.completion.")
-        # OpenAI's and xtuner's ways to leave a turn out.
-        wanted = [turn for turn in spoken if turn and 0 not in (chat[turn].get("weight"), chat[turn].get("loss"))]
+        wanted = [turn for turn in spoken if turn and 0 not in map(chat[turn].get, _SWITCHES)]
         if not (trained := spoken[-1:] if self.is_for_scorer and spoken[-1] else wanted[-1 if is_last_alone else 0 :]):
             raise Unfit(NOTHING_TO_LEARN)
         if self.ending.token_id is None and not self.is_for_scorer:
@@ -136,6 +141,21 @@ class Exchanges(Shape[Example]):
 def read_at_the_end(ids: list[int], labels: Sequence[float] = ()) -> Branch:
     """A model's outputs lie where a next token would be predicted, so a stand-in follows the text. It is never fed."""
     return Branch([*ids, 0], mask=[False] * len(ids) + [True], labels=labels)
+
+
+def _note_doubtful_seam(exchange: Exchange, notes: Notes) -> None:
+    prompt, reply, _ = exchange
+    if not prompt or not reply or isinstance(prompt, Ids) or isinstance(reply, Ids | Marked):
+        return
+    last, first = as_chat(prompt, "user")[-1], as_chat(reply, "assistant")[0]
+    asked, said = last["content"].strip(), first["content"].strip()
+    fix = "If the columns are the wrong ones, name others in data.columns."
+    if last["role"] == first["role"] == "assistant":
+        notes.warn("have a prompt that ends in an assistant's turn, so the reply is a second one", fix)
+    elif len(said) >= _TELLING and asked.endswith(said):
+        notes.warn("have a prompt that ends with its own reply", fix)
+    elif len(asked) >= _TELLING and said.startswith(asked):
+        notes.warn("have a reply that starts with its whole prompt, which is then there twice", fix)
 
 
 def _words(reply: str | Chat) -> str:

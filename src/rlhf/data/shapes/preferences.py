@@ -1,11 +1,14 @@
 """Rows that judge replies: a better and a worse one, or one with a label."""
 
+import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from rlhf.data import values
+from rlhf.data.chat import decoded
 from rlhf.data.columns import Column, Columns
 from rlhf.data.conversations import transcript_of
-from rlhf.data.shapes.asking import Asking, Ids, content_of
+from rlhf.data.shapes.asking import Asking, Ids, as_chat, content_of
 from rlhf.data.shapes.base import Made, Reader
 from rlhf.data.shapes.exchanges import Exchanges, read_at_the_end
 from rlhf.data.shapes.replies import Exchange, exchange_reader
@@ -17,6 +20,8 @@ from rlhf.types import Example, Group, shared_length
 
 _SIDES = ("chosen", "rejected")
 _NAME_THE_PROMPT = "If a column holds it, set data.columns.prompt=NAME."
+_SENTENCES = re.compile(r"\W*+\w.*[\n.?!\u3002\uff1f\uff01]", re.DOTALL)
+_WORDS = re.compile(r"\s*\S+(\s+\S+){2,}")
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,17 @@ class Pairs(Exchanges):
         def read(row: Row, notes: Notes) -> Made[Example]:
             exchanges = self._exchanges(row, asking, sides)
             samples = [self.last_sample(exchange, notes) for exchange in exchanges]
+            if any(_is_empty(exchange.reply) for exchange in exchanges):
+                notes.warn("have an empty reply on one side")
             if samples[0].ids == samples[1].ids:
                 raise Unfit("have the same tokens on both sides")
-            if exchanges[0].prompt is None:  # it is what both start with
+            asked = exchanges[0].prompt
+            topic: object = as_chat(asked, "user") if isinstance(asked, str) else asked
+            if asked is None:  # it is what both start with
                 shared = min(shared_length(*(ids for ids, _ in samples)), *(len(ids) - 1 for ids, _ in samples))
                 if shared <= len(self.form.bare.opened([])):
                     notes.warn("have no prompt, in a column or as a start that both sides share", _NAME_THE_PROMPT)
+                topic = self._asked_in(samples[0].ids[:shared]) or samples[0].ids
                 samples = [Marked(ids, [at >= max(shared, 1) for at in range(len(ids))]) for ids, _ in samples]
             samples = self.within(samples, notes)
             if samples[0].ids == samples[1].ids:
@@ -54,10 +64,23 @@ class Pairs(Exchanges):
             if margin and not values.is_blank(given := margin(row)):
                 group.branches[0].numbers["margin"] = values.number(given, margin)
             example = Example(row.origin, [group], self.is_chat(exchanges[0]))
-            topic = exchanges[0].prompt or samples[0].ids
             return Made([(example, max(len(sample.ids) for sample in samples))], topic)
 
         return read
+
+    @cached_property
+    def _marks(self) -> frozenset[int]:
+        """The tokens that a template frames turns with."""
+        tokenizer = self.form.tokenizer
+        added = {number for token, number in tokenizer.get_added_vocab().items() if token.strip()}
+        return frozenset(added - {tokenizer.bos_token_id, tokenizer.unk_token_id})
+
+    def _asked_in(self, shared: list[int]) -> object:
+        """A shared start may reach into the replies, by more in one pair than in the next, so it is cut back."""
+        if marks := [at for at, token in enumerate(shared) if at and token in self._marks]:
+            return shared[: marks[-1]]
+        text = decoded(self.form.tokenizer, shared)
+        return (found := _SENTENCES.match(text) or _WORDS.match(text)) and found[0].rstrip()
 
     def _exchanges(self, row: Row, asking: Asking, sides: list[Column]) -> list[Exchange]:
         replies, arguments = [content_of(row, side) for side in sides], asking.arguments(row)
@@ -112,3 +135,10 @@ class Labelled(Exchanges):
             return Made([(Example(row.origin, [group], self.is_chat(exchange)), len(sample.ids))], topic)
 
         return read
+
+
+def _is_empty(reply: object) -> bool:
+    match reply:
+        case [{"content": words, **more}] if "tool_calls" not in more:
+            return values.is_blank(words)
+    return values.is_blank(reply)

@@ -7,7 +7,7 @@ from typing import Any
 from rlhf.data import values
 from rlhf.data.chat import PromptFormat, as_text, decoded
 from rlhf.data.columns import Column, Columns
-from rlhf.data.conversations import is_chat, transcript_of
+from rlhf.data.conversations import is_chat, note_chat_as_text, transcript_of
 from rlhf.data.shapes.asking import Asking, Content, Ids, as_chat, chat_in, is_named_for_chats
 from rlhf.data.shapes.base import Made, Reader, Shape
 from rlhf.data.skipping import Notes, Unfit
@@ -64,6 +64,7 @@ class Prompts(Shape[Prompt]):
             self.expect_known(content)
             return (text := decoded(form.tokenizer, content, special_too=True)), text, list(content)
         shown = content
+        note_chat_as_text(content, form.template is not None, notes)
         if form.is_formatted(content):
             notes.tell("are in the chat template already, and stay as they are")
             if form.shows_tools:

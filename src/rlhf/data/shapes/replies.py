@@ -14,6 +14,8 @@ from rlhf.data.sources import Row
 from rlhf.data.turns import Marked
 from rlhf.errors import UserError
 
+_REPLIES = ("completion", "response", "output", "answer", "target", "summary")
+
 
 class Exchange(NamedTuple):
     """Without a prompt, the reply is a whole chat, text or marked sequence."""
@@ -40,8 +42,14 @@ def exchange_reader(
     is_split = columns.is_named("prompt", "completion") or (columns.has("prompt") and columns.has("completion"))
     chat = columns.find("messages") if columns.is_named("messages") or not is_split else None
     if (prompt := chat or columns.find("prompt")) is None:
-        if (text := columns.find("text")) is None:
+        if columns.is_named("completion") or (text := columns.find("text")) is None:
             raise columns.lacking("prompt")
+        if not is_for_scorer and (reply := next(filter(columns.has, _REPLIES), None)):
+            columns.doubts.append(
+                f"{text} is trained whole, and {reply!r} isn't read. If that is the reply, set "
+                f"data.columns.prompt={text.path[0]} data.columns.completion={reply}, or else "
+                f"data.columns.text={text.path[0]}."
+            )
         return whole(text, _reply)
     example = values.structure(prompt.example)
     is_whole = chat and not is_split and (is_answered(example) or not is_chat(example))
