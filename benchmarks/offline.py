@@ -31,6 +31,7 @@ class Result:
 
     seconds: list[float]
     losses: list[float]
+    norms: list[float]  # of the gradients, before clipping
     peak_bytes: int
     moment: dict[str, torch.Tensor]
 
@@ -55,9 +56,10 @@ def run_side(side: str, algorithm: str, model: str, rows: Path, steps: int, *ext
 
 def agreement(ours: Result, theirs: Result) -> str:
     loss = max(abs(mine - other) for mine, other in zip(ours.losses, theirs.losses, strict=True))
+    norm = max(abs(mine / other - 1) for mine, other in zip(ours.norms, theirs.norms, strict=True))
     error = sum((ours.moment[name] - other).double().square().sum() for name, other in theirs.moment.items())
     size = sum(other.double().square().sum() for other in theirs.moment.values())
-    return f"losses differ by {loss:.1e}, gradients by {(error / size).sqrt():.1e}"
+    return f"losses differ by {loss:.1e}, norms by {norm:.1e}, clipped gradients by {(error / size).sqrt():.1e}"
 
 
 def with_random_head(folder: Path) -> str:
@@ -74,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help=f"holds {', '.join(offline_rows.FILES.values())}")
     parser.add_argument("--steps", type=int, default=2, help="all are timed, the first one too")
+    parser.add_argument("--rows", type=int, help="of a step, in place of each workload's own number")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--trl", nargs="*", help="settings to try, such as 1 2 4p; the fastest is compared")
     parser.add_argument("--rlhf", nargs="+", default=[], metavar="key=value", help="settings of our side")
@@ -82,10 +85,10 @@ def main() -> None:
     for workload in options.workloads:
         (algorithm, data), (count, settings) = workload.split(":"), WORKLOADS[workload]
         with tempfile.TemporaryDirectory() as scratch:
-            rows, tokens = offline_rows.one_step(options.folder, data, count)
+            rows, tokens = offline_rows.one_step(options.folder, data, options.rows or count)
             (path := Path(scratch, "rows.jsonl")).write_text("".join(json.dumps(row) + "\n" for row in rows))
             model = with_random_head(Path(scratch, "model")) if algorithm == "reward_model" else MODEL
-            print(f"{algorithm} on {count} rows of {data}, {tokens} tokens with each prompt once", flush=True)
+            print(f"{algorithm} on {len(rows)} rows of {data}, {tokens} tokens with each prompt once", flush=True)
             ours, theirs = run_side("rlhf", algorithm, model, path, options.steps, *options.rlhf), []
             print(f"  rlhf      {ours}", flush=True)
             for setting in settings if options.trl is None else options.trl:

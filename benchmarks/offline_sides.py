@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import workloads
 
-Outcome = tuple[list[float], list[float], int, dict[str, torch.Tensor]]
+Outcome = tuple[list[float], list[float], list[float], int, dict[str, torch.Tensor]]
 
 
 def rlhf_side(algorithm: str, model: str, rows: Path, folder: Path, steps: int, *overrides: str) -> Outcome:
@@ -37,7 +37,7 @@ def rlhf_side(algorithm: str, model: str, rows: Path, folder: Path, steps: int, 
         for name, tensor in torch.load(folder / "state.pt").items()
         if name.startswith("exp_avg/")
     }
-    return [line["time/step"] for line in lines], [line["loss"] for line in lines], peak_bytes, moment
+    return *([line[name] for line in lines] for name in ("time/step", "loss", "grad_norm")), peak_bytes, moment
 
 
 def trl_side(algorithm: str, model: str, rows: Path, folder: Path, steps: int, setting: str) -> Outcome:
@@ -78,13 +78,16 @@ def trl_side(algorithm: str, model: str, rows: Path, folder: Path, steps: int, s
     trainer = getattr(trl, f"{kind}Trainer")(model=model, args=settings, train_dataset=data, callbacks=[Stopwatch()])
     trainer.train()
     moment = {name: trainer.optimizer.state[weight]["exp_avg"] for name, weight in trainer.model.named_parameters()}
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return seconds, losses, workloads.peak_bytes(), moment
+    losses, norms = (
+        [line[name] for line in trainer.state.log_history if name in line] for name in ("loss", "grad_norm")
+    )
+    return seconds, losses, norms, workloads.peak_bytes(), moment
 
 
 if __name__ == "__main__":
     side, algorithm, model, rows, folder, steps, *more = sys.argv[1:]
     outcome = {"rlhf": rlhf_side, "trl": trl_side}[side](algorithm, model, Path(rows), Path(folder), int(steps), *more)
     torch.save(
-        dict(zip(("seconds", "losses", "peak_bytes", "moment"), outcome, strict=True)), Path(folder, "result.pt")
+        dict(zip(("seconds", "losses", "norms", "peak_bytes", "moment"), outcome, strict=True)),
+        Path(folder, "result.pt"),
     )

@@ -9,7 +9,6 @@ model:
 reward:
   model:
     path: outputs/reviews_reward_model/model
-    probability: true
 algorithm:
   update_epochs: 1
   kl:

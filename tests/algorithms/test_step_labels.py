@@ -72,3 +72,10 @@ def test_steps_stay_in_their_own_column_so_that_a_prm_finds_them(runner):
     labelled(runner, rows)
     run = runner.train("algorithm=prm", f"data.train={runner.path}/labels/outputs.jsonl", "train.steps=1")
     assert run.steps()[0]["targets"] == 7
+
+
+def test_a_blank_completion_is_one_bad_step(runner):
+    rows = [{"prompt": "One?", "completion": text} for text in ("1", " ", None)]
+    assert [line["labels"] for line in labelled(runner, rows)] == [[True], [False], [False]]
+    assert "2 of 3 rows have a blank solution" in runner.err
+    assert runner.train("algorithm=prm", f"data.train={runner.path}/labels/outputs.jsonl").steps()[0]["targets"] == 3

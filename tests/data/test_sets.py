@@ -44,6 +44,11 @@ def test_weights_share_out_an_epoch_and_no_row_repeats_early(source):
     assert counts == {f"x{n}": 1 for n in range(30)} | {f"y{n}": 9 for n in range(10)}
 
 
+def test_a_weight_too_small_for_one_row_is_refused(source):
+    with pytest.raises(UserError, match="source 2 would get none of 5 rows"):
+        epochs(load(train=[source("x", 3), source("y", 2)], weights=[100, 1]), 1)
+
+
 def test_each_source_has_its_own_shape_and_columns(source, tmp_path):
     table = written(tmp_path / "own.csv", "Q;R\n")
     listed = f"[{source('x', 1)},{{path:{table},header:[ask,say],columns:{{prompt:ask,completion:say}}}}]"

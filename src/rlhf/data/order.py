@@ -3,8 +3,10 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
+from rlhf.errors import UserError
 from rlhf.seeds import derive_seed
 
 
@@ -20,6 +22,10 @@ class RowOrder:
         self._batch_size = batch_size
         self._seed = seed
         self._blend = blend
+        if blend is not None and 0 in (shares := self._shares(blend)):
+            raise UserError(
+                f"data.weights: source {shares.index(0) + 1} would get none of {rows} rows. Raise its weight."
+            )
         self._shuffled: tuple[int, list[int]] | None = None
         self.steps_per_epoch = math.ceil(rows / batch_size)
         self.restore({"epoch": 0, "offset": 0})
@@ -49,12 +55,14 @@ class RowOrder:
             self._shuffled = epoch, self._mixed(rows, "order", epoch)
         return self._shuffled[1]
 
-    def _blended(self, blend: Sequence[tuple[int, float]], epoch: int) -> list[int]:
+    def _shares(self, blend: Sequence[tuple[int, float]]) -> list[int]:
         weights = [weight for _, weight in blend]
         ends = [round(self._rows * sum(weights[:count]) / sum(weights)) for count in range(len(weights) + 1)]
+        return [end - start for start, end in pairwise(ends)]
+
+    def _blended(self, blend: Sequence[tuple[int, float]], epoch: int) -> list[int]:
         rows, first = [], 0
-        for source, (size, _) in enumerate(blend):
-            share = ends[source + 1] - ends[source]
+        for source, ((size, _), share) in enumerate(zip(blend, self._shares(blend), strict=True)):
             start, stop = epoch * share, (epoch + 1) * share
             for lap in range(start // size, math.ceil(stop / size)):
                 mixed = self._mixed(list(range(first, first + size)), "source", source, lap)

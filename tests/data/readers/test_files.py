@@ -72,3 +72,8 @@ def test_what_cannot_be_read_is_named(read, name, content, options, message):
 @pytest.mark.parametrize("name", TEXTS)
 def test_utf8_is_not_garbled_by_an_encoding_meant_for_another_file(read, name):
     assert [row.values for row in read(name, TEXTS[name], encoding="cp1252")] == ROWS
+
+
+def test_json_lines_named_as_text_are_read_as_json(read):
+    assert [row.values for row in read("a.txt", TEXTS["a.jsonl"].encode())] == ROWS
+    assert [row.values for row in read("a.txt", b"{braces}: stay")] == [{"text": "{braces}: stay"}]

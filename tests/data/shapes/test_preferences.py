@@ -147,3 +147,8 @@ def test_an_empty_side_is_reported(prepare, caplog):
     assert "1 of 2 pairs have an empty reply on one side" in caplog.text
     prepare(Pairs, [{"chosen": chat("Q", "x"), "rejected": chat("Q", "")}])
     assert "1 of 1 pairs have an empty reply on one side" in caplog.text
+
+
+def test_sides_that_may_only_number_the_replies_are_reported(prepare, caplog):
+    prepare(Pairs, [PAIR, {"prompt": "Q", "chosen": 1, "rejected": 0}])
+    assert "1 of 2 pairs have only a digit" in caplog.text

@@ -11,6 +11,7 @@ from rlhf.data.readers.tables import read_table
 from rlhf.errors import UserError
 
 _SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather)(\.(gz|zstd?))?$", re.IGNORECASE)
+_JSON_LINE = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
 _FOREIGN = {
     b"PK\x03\x04": "a workbook or a zip archive. Save its sheet as CSV UTF-8, or unpack it",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save its sheet as CSV UTF-8",
@@ -45,7 +46,7 @@ def read_file(file: File, encoding: str | None, delimiter: str | None, header: t
     text = Text(file, encoding)
     if suffix in ("csv", "tsv") or (suffix in ("txt", None) and (delimiter or header)):
         return read_table(text, "," if suffix == "csv" else "\t", delimiter, header)
-    if suffix == "txt":
+    if suffix == "txt" and not _JSON_LINE.match(next(text.chunks(), "")):
         lines = ((number, line.removesuffix("\n")) for number, line in text.lines() if line.strip())
         return (Row(f"{file.name}, line {number}", {"text": line}) for number, line in lines)
     if suffix is None and next(text.chunks(), "").lstrip()[:1] not in "{[":

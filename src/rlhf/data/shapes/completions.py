@@ -56,9 +56,11 @@ class Solutions(Shape[tuple[Prompt, list[str]]]):
 
         def read(row: Row, notes: Notes) -> Made[tuple[Prompt, list[str]]]:
             [(prompt, length)], topic = prompt_of(row, notes)
+            if values.is_blank(column(row)):
+                notes.warn("have a blank solution, which counts as one step")
+                return Made([((prompt, [""]), length)], topic)
             parts = values.items(column(row), column) if listed else _text(row, column).split(self.separator)
-            if not (steps := [step for part in parts if (step := values.text(part, column)).strip()]):
-                raise values.wrong(column, "a solution", None)
+            steps = [step for part in parts if (step := values.text(part, column)).strip()] or [""]
             return Made([((prompt, steps), length)], topic)
 
         return read

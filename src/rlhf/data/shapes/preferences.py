@@ -20,6 +20,7 @@ from rlhf.types import Example, Group, shared_length
 
 _SIDES = ("chosen", "rejected")
 _NAME_THE_PROMPT = "If a column holds it, set data.columns.prompt=NAME."
+_NUMBERINGS = ("0", "1", "2", "true", "false")
 _SENTENCES = re.compile(r"\W*+\w.*[\n.?!\u3002\uff1f\uff01]", re.DOTALL)
 _WORDS = re.compile(r"\s*\S+(\s+\S+){2,}")
 
@@ -45,6 +46,10 @@ class Pairs(Exchanges):
             samples = [self.last_sample(exchange, notes) for exchange in exchanges]
             if any(_is_empty(exchange.reply) for exchange in exchanges):
                 notes.warn("have an empty reply on one side")
+            if all(str(exchange.reply).lower() in _NUMBERINGS for exchange in exchanges):
+                notes.warn(
+                    "have only a digit or a truth value as each reply", "If those name replies, convert the file."
+                )
             if samples[0].ids == samples[1].ids:
                 raise Unfit("have the same tokens on both sides")
             asked = exchanges[0].prompt
