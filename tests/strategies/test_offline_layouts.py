@@ -4,8 +4,9 @@ import pytest
 
 from support import tiny
 from support.layouts import case
+from support.offline import ROWS
 from support.replay import ADAM
-from support.runs import read_jsonl
+from support.runs import read_jsonl, write_jsonl
 
 # Step 4 ends the epoch with one row, so ranks are left idle.
 UNEVEN = ["train.batch_size=3", "train.micro_batch_tokens=64", "optimizer.weight_decay=0.1"]
@@ -31,6 +32,8 @@ CACHED = "algorithm.reference.cache=true"
 def test_every_layout_gives_the_run_of_one_process(runner, layout, algorithm):
     tiny.save("qwen2", runner.path / "other", seed=1)
     settings = [*algorithm.split(), *UNEVEN, *["algorithm.teacher.path=other"] * ("distill" in algorithm)]
+    others = json.loads(json.dumps(ROWS[settings[0]]).replace("Count to", "Go up to"))
+    settings += [f"data.eval={write_jsonl(runner.path / 'held_out.jsonl', others)}"]
     alone, run = runner.learn(*settings, name="alone"), runner.learn(*settings, *layout, train=runner.launch)
     assert run.steps()[-1]["rows"] == 1
     assert "Warning" not in runner.err
