@@ -13,13 +13,14 @@ from rlhf.data.generated import TASKS
 from rlhf.data.readers.files import File
 from rlhf.data.readers.folders import folder_files, pick
 from rlhf.data.readers.formats import is_mds_index, read_file, suffix_of
-from rlhf.data.readers.hubs import hub_files, modelscope_folder
+from rlhf.data.readers.hubs import hub_files
 from rlhf.data.readers.rows import Row
 from rlhf.errors import UserError, first_line, missing_file
+from rlhf.modelscope import MODELSCOPE, modelscope_folder
 
 __all__ = ["DataSource", "Row"]
 
-_GENERATED, _MODELSCOPE = "generated:", "modelscope:"
+_GENERATED = "generated:"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 _OTHER_FILE = re.compile(r".*\.(gz|zst|zip|xlsx?|pkl)", re.IGNORECASE)
 
@@ -82,8 +83,8 @@ class DataSource:
     def _files(self) -> list[File]:
         with self._explained(self.location, "Check the path, and the subset if it has any."):
             path = Path(self.location).expanduser()
-            if self.location.startswith(_MODELSCOPE):
-                path = modelscope_folder(self.location.removeprefix(_MODELSCOPE), self.revision)
+            if self.location.startswith(MODELSCOPE):
+                path = modelscope_folder(self.location, "dataset", self.revision)
             elif not path.exists() and self._is_hub_name():
                 return hub_files(self.location, self.subset, self.split or self.default_split, self.revision)
             is_folder = path.is_dir()

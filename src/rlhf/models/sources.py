@@ -1,42 +1,23 @@
 """Finds a model's files, in a folder, on the Hub or on ModelScope."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from transformers.utils.hub import cached_file
 
-from rlhf.errors import UserError, first_line, require
+from rlhf.errors import UserError, first_line
+from rlhf.modelscope import MODELSCOPE, modelscope_folder
 
 Source = dict[str, Any]  # arguments of `from_pretrained`
 
-_MODELSCOPE = "modelscope:"
-
 
 def source_of(path: str, revision: str | None) -> Source:
-    if path.startswith(_MODELSCOPE):  # here, since an adapter may name its base so
-        path, revision = _from_modelscope(path.removeprefix(_MODELSCOPE), revision), None
+    if path.startswith(MODELSCOPE):  # here, since an adapter may name its base so
+        path, revision = str(modelscope_folder(path, "model", revision)), None
     return {"pretrained_model_name_or_path": path, "revision": revision}
-
-
-@cache
-def _from_modelscope(name: str, revision: str | None) -> str:
-    require("modelscope_hub", "modelscope", "A model on ModelScope")
-    os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")  # or it asks a cloud's metadata service
-    from modelscope_hub import HubApi
-
-    unused = ["*.py", "*.pth", "*.gguf", "*.onnx", "*.h5", "*.msgpack"]
-    try:
-        return str(HubApi().download_repo(name, "model", revision=revision, ignore_patterns=unused))
-    except Exception as error:  # its own, those of requests and those of the disk
-        raise UserError(
-            f"Can't download the model {name} from ModelScope: {first_line(error)}\n"
-            "Check its namespace/name and revision. A private one needs MODELSCOPE_API_TOKEN."
-        ) from error
 
 
 def locate(key: str, path: str, revision: str | None) -> Source:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from rlhf.data.chat import PromptFormat, as_text
+from rlhf.data.shapes.asking import as_chat
 from rlhf.data.turns import ending_of
 from rlhf.errors import UserError, first_line
 from rlhf.models.classifier import ClassifierFiles
@@ -71,8 +72,7 @@ def _spoken(response: Response) -> str:
 
 
 def _chat(response: Response) -> Chat:
-    content = response.prompt.content
-    *earlier, last = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    *earlier, last = as_chat(response.prompt.content, "user")
     if last["role"] == "assistant":  # the response goes on with a turn that the prompt began
         first, *later = response.turns
         return [*earlier, last | {"content": (last["content"] or "") + first["content"]}, *later]

@@ -1,4 +1,4 @@
-"""Downloads a data set's own files from the Hub or ModelScope, to be read like any others."""
+"""Downloads a data set's own files from the Hub, to be read like any others."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 from rlhf.data.readers.files import File
 from rlhf.data.readers.folders import files_of, pick
-from rlhf.errors import UserError, first_line, require
+from rlhf.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -60,18 +60,3 @@ def _download(url: str) -> tuple[str, str]:
         raise ValueError(f"its card points outside the Hub, at {url}")
     file: Any = HfFileSystem().resolve_path(url)
     return hf_hub_download(file.repo_id, file.path, repo_type="dataset", revision=file.revision), file.path
-
-
-@cache
-def modelscope_folder(name: str, revision: str | None) -> Path:
-    require("modelscope_hub", "modelscope", "A data set on ModelScope")
-    os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")  # or it asks a cloud's metadata service
-    from modelscope_hub import HubApi
-
-    try:
-        return Path(HubApi().download_repo(name, "dataset", revision=revision, ignore_patterns=["*.py"]))
-    except Exception as error:  # its own, those of requests and those of the disk
-        raise UserError(
-            f"can't download {name} from ModelScope: {first_line(error)}\n"
-            "Check its namespace/name and revision. A private one needs MODELSCOPE_API_TOKEN."
-        ) from error
