@@ -1,15 +1,18 @@
 """Causal attention over a flat row of tokens, described as segments rather than by a square mask."""
 
 import inspect
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
+
+from .attention_cpu import Block, block_attention
 
 LARGE_MASK_ELEMENTS = 1 << 22
 # benchmarks/gpu.py runs on whatever torch a GPU machine has, and older ones take grouped heads unasked.
@@ -26,6 +29,10 @@ class AttentionOptions:
     window: int | None = None
     softcap: float | None = None
     backend: str = "torch"
+
+    def suits_cpu_kernel(self, key: Tensor, value: Tensor, most_keys: int) -> bool:
+        is_plain = self.softcap is None and (self.window is None or self.window >= most_keys)
+        return is_plain and key.is_cpu and key.shape[-1] == value.shape[-1]
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
@@ -53,6 +60,19 @@ class Segments:
         )
         return queries, keys, max(self.query_lengths), max(self.key_lengths)
 
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Each segment on itself, and then each run of earlier keys with all the neighbouring segments that read it."""
+        rows = [slice(*ends) for ends in pairwise(accumulate(self.query_lengths, initial=0))]
+        readers: dict[tuple[int, int], list[slice]] = defaultdict(list)
+        for row, keys in zip(rows, self.key_indices.split(self.key_lengths), strict=True):
+            earlier = keys[: len(keys) - (row.stop - row.start)]
+            for run in earlier.tensor_split((earlier.diff() != 1).nonzero()[:, 0] + 1) if len(earlier) else ():
+                spans = readers[int(run[0]), int(run[-1]) + 1]
+                spans.append(slice(spans.pop().start, row.stop) if spans and spans[-1].stop == row.start else row)
+        shared = [Block(span, slice(*run)) for run, spans in readers.items() for span in spans]
+        return [*(Block(row, row) for row in rows), *shared]
+
     def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
         """An additive mask, shared by all layers and by segments of one shape."""
         shape = (queries, keys, window, dtype)
@@ -72,6 +92,8 @@ def segment_attention(
     def by_segment(states: Tensor, lengths: list[int]) -> list[Tensor]:
         return [part.transpose(0, 1)[None] for part in states.split(lengths)]
 
+    if options.backend == "torch" and options.suits_cpu_kernel(key, value, max(segments.key_lengths)):
+        return block_attention(query, key, value, segments.blocks, options.scale)
     # One gather, then splits: indexing per segment would make a row-sized gradient for each.
     key, value = (states.index_select(0, segments.key_indices) for states in (key, value))
     if options.backend != "torch":

@@ -10,6 +10,7 @@ REFERENCE = "torch"
 
 # Best first. Liger's head is slower than the reference, since entropy costs it a pass of its own.
 PREFERRED = {"head": ["triton"], "attention": ["flash_attn", "varlen"], "layers": ["liger"], "decoding": ["triton"]}
+PREFERRED_ON_CPU = {"layers": ["cpu"]}
 
 _PACKAGES = {
     "triton": ("triton", "In the checkout: pip install -c constraints.txt -e '.[triton]'"),
@@ -35,6 +36,8 @@ def obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | No
     """Why a backend can't run here, as the end of a sentence that starts with its name."""
     if backend == REFERENCE:
         return None
+    if backend == "cpu":
+        return None if device.type == "cpu" else "is for CPUs. Choose auto."
     if backend in _PACKAGES and importlib.util.find_spec(_PACKAGES[backend][0]) is None:
         return "needs {}. {}".format(*_PACKAGES[backend])
     is_flash = backend in PREFERRED["attention"]

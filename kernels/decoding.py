@@ -1,6 +1,7 @@
 """Attention for one new token a row, where the rows of a group read a single copy of their prompt's keys."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .attention import AttentionOptions
+from .attention_cpu import Partial
 
 
 @dataclass(frozen=True)
@@ -18,17 +20,33 @@ class RowLayout:
     seat: Tensor
     seats: int
     prompt_length: Tensor
-    padding: Tensor  # [rows, 1, 1, longest prompt], true where there is no token
+    padding: Tensor  # [prompts, 1, 1, longest prompt], minus infinity where there is no token and else 0
 
     @staticmethod
     def of(prompt_lengths: list[int], rows_of_each: list[int], device: torch.device) -> "RowLayout":
         places = [(n, seat, prompt_lengths[n]) for n, rows in enumerate(rows_of_each) for seat in range(rows)]
         prompt, seat, length = torch.tensor(places, device=device).T.contiguous()
-        padding = torch.arange(max(prompt_lengths), 0, -1, device=device) > length[:, None, None, None]
+        is_absent = torch.arange(max(prompt_lengths), 0, -1) > torch.tensor(prompt_lengths)[:, None, None, None]
+        padding = torch.where(is_absent, -torch.inf, 0.0).to(device)
         return RowLayout(prompt, seat, max(rows_of_each), length, padding)
 
     def select(self, rows: Tensor) -> "RowLayout":
-        return RowLayout(self.prompt[rows], self.seat[rows], self.seats, self.prompt_length[rows], self.padding[rows])
+        return RowLayout(self.prompt[rows], self.seat[rows], self.seats, self.prompt_length[rows], self.padding)
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, Tensor]:
+        """Each row's place in the grid, and each place's row. An empty one has the first row, and nothing reads it."""
+        places = self.prompt * self.seats + self.seat
+        rows = torch.arange(len(places), device=places.device)
+        return places, places.new_zeros(len(self.padding) * self.seats).index_copy_(0, places, rows)
+
+    def by_prompt(self, rows: Tensor) -> Tensor:
+        """[rows, key heads, queries, ...] to [prompts, key heads, seats * queries, ...]."""
+        return torch.unflatten(rows.index_select(0, self._places[1]), 0, (-1, self.seats)).transpose(1, 2).flatten(2, 3)
+
+    def by_row(self, grid: Tensor) -> Tensor:
+        """The inverse."""
+        return torch.unflatten(grid, 2, (self.seats, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._places[0])
 
 
 class Written(NamedTuple):
@@ -69,17 +87,17 @@ def shared_prompt_attention(
     prompt_keys, prompt_values = cache.prompts
     own_keys, own_values = (states[: len(key), :, : written.on_host + 1] for states in cache.own)
     own_keys[:, :, -1], own_values[:, :, -1] = key, value
-    query = (query * options.scale).unflatten(1, (own_keys.shape[1], -1))
-    on_prompt = options.cap(_per_prompt(query, prompt_keys.mT, layout).float()).masked_fill_(layout.padding, -torch.inf)
-    scores = torch.cat([on_prompt, options.cap((query @ own_keys.mT).float())], dim=-1)
+    query, lengths = query.unflatten(1, (own_keys.shape[1], -1)), [prompt_keys.shape[2], own_keys.shape[2]]
+    if options.suits_cpu_kernel(key, value, sum(lengths)):
+        on_prompt = Partial.of(
+            layout.by_prompt(query), prompt_keys, prompt_values, options.scale, attn_mask=layout.padding
+        )
+        on_own = Partial.of(query, own_keys, own_values, options.scale)
+        return on_own.joined(Partial(*map(layout.by_row, on_prompt))).to(value.dtype).flatten(1, 2)
+    query = query * options.scale
+    prompt_scores = layout.by_row(options.cap((layout.by_prompt(query) @ prompt_keys.mT).float()) + layout.padding)
+    scores = torch.cat([prompt_scores, options.cap((query @ own_keys.mT).float())], dim=-1)
     if options.window is not None:
         scores[..., : -options.window].fill_(-torch.inf)
-    shares = scores.softmax(-1).to(own_values.dtype).split([prompt_keys.shape[2], own_keys.shape[2]], dim=-1)
-    return torch.flatten(_per_prompt(shares[0], prompt_values, layout) + shares[1] @ own_values, 1, 2)
-
-
-def _per_prompt(rows: Tensor, matrices: Tensor, layout: RowLayout) -> Tensor:
-    """Multiplies each row by its prompt's matrix, as one product a prompt."""
-    grid = rows.new_zeros(len(matrices), rows.shape[1], layout.seats, *rows.shape[2:])
-    grid[layout.prompt, :, layout.seat] = rows
-    return torch.unflatten(grid.flatten(2, 3) @ matrices, 2, (layout.seats, -1))[layout.prompt, :, layout.seat]
+    shares = scores.softmax(-1).to(own_values.dtype).split(lengths, dim=-1)
+    return torch.flatten(layout.by_row(layout.by_prompt(shares[0]) @ prompt_values) + shares[1] @ own_values, 1, 2)

@@ -1,7 +1,10 @@
-"""Matrix products whose fp32 accumulators aren't rounded to the operands' type, where the library can keep them."""
+"""Matrix products by the faster library, whose fp32 accumulators aren't rounded where it can keep them."""
 
 import torch
 from torch import Tensor
+
+_HAS_ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+SMALLEST_FOR_ONEDNN = 1 << 16  # elements of a weight; it compiles a kernel for each new shape
 
 
 def compute_dtype(states: Tensor) -> torch.dtype:
@@ -11,6 +14,19 @@ def compute_dtype(states: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_on else states.dtype
 
 
+def suits_onednn(weight: Tensor) -> bool:
+    """On x86, torch multiplies with MKL, which is the slower library on AMD's processors and with few rows."""
+    return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_FOR_ONEDNN
+
+
+def product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer without autograd. `weight` may be one that oneDNN has laid out."""
+    if weight.is_mkldnn or (suits_onednn(weight) and states.numel()):
+        result: Tensor = torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
+        return result
+    return torch.nn.functional.linear(states, weight, bias)
+
+
 def _keeps_fp32(left: Tensor) -> bool:
     return left.is_cuda and torch.version.hip is None and left.dtype != torch.float32 and left.numel() > 0
 
@@ -18,9 +34,9 @@ def _keeps_fp32(left: Tensor) -> bool:
 def linear_fp32(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """For use without autograd. `states` is [tokens, width], of the weight's type."""
     if not _keeps_fp32(states):
-        return torch.nn.functional.linear(states, weight, None if bias is None else bias.to(states.dtype)).float()
-    product = torch.mm(states, weight.T, out_dtype=torch.float32)
-    return product if bias is None else product.add_(bias)
+        return product(states, weight, None if bias is None else bias.to(states.dtype)).float()
+    result = torch.mm(states, weight.T, out_dtype=torch.float32)
+    return result if bias is None else result.add_(bias)
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -28,7 +44,7 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if _keeps_fp32(left):
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
-        total += left @ right
+        total += product(left, right.T)
 
 
 def write_product_(result: Tensor, left: Tensor, right: Tensor) -> None:

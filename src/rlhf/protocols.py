@@ -18,6 +18,7 @@ from rlhf.types import (
     Metrics,
     PackedBatch,
     Prompt,
+    Recomputation,
     Request,
     Response,
     Scores,
@@ -64,7 +65,7 @@ class Progress(Protocol):
 class Model(nn.Module):
     """Takes a packed batch and a temperature, and returns a tuple of tensors with a row for each target."""
 
-    recomputation: bool | Literal["selective"] = False
+    recomputation: Recomputation = False
 
     @abstractmethod
     def layers(self) -> Sequence[nn.Module]:

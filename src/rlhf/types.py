@@ -15,6 +15,7 @@ Chat = list[dict[str, Any]]
 Metrics = dict[str, float | None]
 Facts = dict[str, float]  # measured on a model as it is saved, and stored in its configuration
 StopReason = Literal["eos", "stop", "length"]
+Recomputation = bool | Literal["selective", "long"]  # "long": as True, but only in a long pass
 # Weights as names, types, shapes and NumPy arrays of bytes, which pickle and Ray move with the fewest copies.
 Bucket = list[tuple[str, torch.dtype, torch.Size, Any]]
 T = TypeVar("T")

@@ -30,14 +30,14 @@ def stand_ins(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", varlen)
 
 
-def test_auto_takes_what_is_installed_on_a_gpu_and_nothing_on_a_cpu(monkeypatch):
+def test_auto_takes_what_is_installed_on_a_gpu_and_our_own_layers_on_a_cpu(monkeypatch):
     def backends(device, dtype):
         return [each.backends for each in kernel_candidates(AUTO, torch.device(device), dtype).values()]
 
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "liger_kernel" else name)
     assert backends("cuda", torch.bfloat16) == [["triton"], ["flash_attn", "varlen"], [], ["triton"]]
     assert backends("cuda", torch.float32) == [["triton"], [], [], ["triton"]]
-    assert backends("cpu", torch.bfloat16) == [[], [], [], []]
+    assert backends("cpu", torch.bfloat16) == [[], [], ["cpu"], []]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from rlhf.kernels.attention import AttentionOptions
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.packing import pack
 from rlhf.models.probe import choose_paths, choose_recomputation
@@ -12,7 +13,7 @@ from support.memory import TensorShapes
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("recomputation", [False, "auto"])
+@pytest.mark.parametrize("recomputation", [False, True])
 def test_logprobs_and_gradients_equal_the_oracle_for_any_split(family, recomputation):
     model = tiny.language_model(family)
     assert model.paths.packed_attention == (family in tiny.PACKED)
@@ -78,6 +79,17 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(family, wanted):
     assert_equals_oracle(model, tiny.network(family), limits=[70])
 
 
+def test_a_cpu_recomputes_only_in_a_long_pass(monkeypatch):
+    monkeypatch.setattr("rlhf.models.recompute.LONGEST_KEPT", 70)
+    model, calls = tiny.language_model("llama"), []
+    model.network.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].shape[1]))
+    choose_recomputation(model, "long")
+    for length in (70, 71):
+        model(pack([Group([1] * length, [Branch([2])])], CPU), TEMPERATURE).logprobs.sum().backward()
+    assert calls == [70, 71, 71]
+    assert_equals_oracle(model, tiny.network("llama"))
+
+
 def test_selective_checkpointing_repeats_no_matrix_product():
     def flops(wanted):
         model = tiny.language_model("llama")
@@ -135,6 +147,7 @@ def test_bf16_compute_stays_close_and_leaves_fp32_gradients(family):
 
 def test_a_long_response_needs_no_mask(monkeypatch):
     monkeypatch.setattr("rlhf.kernels.attention.LARGE_MASK_ELEMENTS", 0)
+    monkeypatch.setattr(AttentionOptions, "suits_cpu_kernel", lambda *_: False)  # as on a GPU in fp32
     model, groups = tiny.language_model("llama"), [Group([5, 6, 7], [Branch(list(range(10, n))) for n in (31, 47)])]
     with TensorShapes() as shapes:
         found = model(pack(groups, CPU), TEMPERATURE).logprobs

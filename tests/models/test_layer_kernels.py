@@ -1,5 +1,6 @@
 import copy
 from collections import Counter
+from importlib import import_module
 
 import pytest
 import torch
@@ -12,15 +13,14 @@ from rlhf.types import Branch, Group
 from support import tiny
 from support.comparison import CPU, assert_equals_oracle, by_oracle
 
-pytestmark = pytest.mark.kernels
+pytestmark = pytest.mark.parametrize("backend", ["cpu", pytest.param("liger", marks=pytest.mark.kernels)])
 
-LIGER = Kernels(layers="liger")
 # Short, since the interpreter takes a token at a time.
 GROUPS = [Group([5, 9, 30], [Branch([7, 8, 40]), Branch([11, 50, 6, 9])]), Group([60], [Branch([61, 20, 33])])]
 
 
 def replaced(network):
-    return {type(module).__name__ for module in network.modules() if "forward" in vars(module)}
+    return {type(module).__name__ for module in network.modules() if "forward" in vars(module)} - {"Linear"}
 
 
 def with_random_norms(network):
@@ -43,31 +43,29 @@ def with_random_norms(network):
         ("gpt2", set()),
     ],
 )
-def test_what_is_replaced_equals_the_oracle_at_our_positions(family, expected):
-    model = tiny.language_model(family, LIGER)
+def test_what_is_replaced_equals_the_oracle_at_our_positions(backend, family, expected):
+    model = tiny.language_model(family, Kernels(layers=backend))
     assert replaced(with_random_norms(model.network)) == expected
     assert_equals_oracle(model, with_random_norms(tiny.network(family)), [100], GROUPS)
 
 
-def test_each_kernel_is_really_called(monkeypatch):
-    from rlhf.kernels import liger
-
-    calls = Counter()
-    for kernel in (liger.rms_norm, liger.rotary, liger.swiglu):
-        monkeypatch.setattr(liger, kernel.__name__, lambda *a, k=kernel, **b: calls.update([k.__name__]) or k(*a, **b))
-    tiny.language_model("llama", LIGER)(pack([Group([1], [Branch([2])])], CPU), 1.0)
+def test_each_kernel_is_really_called(backend, monkeypatch):
+    module, calls = import_module({"cpu": "rlhf.kernels.layers_cpu", "liger": "rlhf.kernels.liger"}[backend]), Counter()
+    for kernel in (module.rms_norm, module.rotary, module.swiglu):
+        monkeypatch.setattr(module, kernel.__name__, lambda *a, k=kernel, **b: calls.update([k.__name__]) or k(*a, **b))
+    tiny.language_model("llama", Kernels(layers=backend))(pack([Group([1], [Branch([2])])], CPU), 1.0)
     assert calls == {"rms_norm": 5, "rotary": 2, "swiglu": 2}
 
 
-def test_no_kernel_overwrites_what_selective_checkpointing_keeps():
-    model = tiny.language_model("llama", LIGER, num_hidden_layers=1)
+def test_no_kernel_overwrites_what_selective_checkpointing_keeps(backend):
+    model = tiny.language_model("llama", Kernels(layers=backend), num_hidden_layers=1)
     choose_recomputation(model, "selective")
     assert model.recomputation == "selective"
     assert_equals_oracle(model, tiny.network("llama", num_hidden_layers=1), [100], GROUPS)
 
 
-def test_a_copy_runs_its_own_weights_and_can_be_set_back_alone():
-    network = tiny.language_model("llama", LIGER, num_hidden_layers=1).network
+def test_a_copy_runs_its_own_weights_and_can_be_set_back_alone(backend):
+    network = tiny.language_model("llama", Kernels(layers=backend), num_hidden_layers=1).network
     twin = with_random_norms(copy.deepcopy(network))
     expected = by_oracle(with_random_norms(tiny.network("llama", num_hidden_layers=1)), GROUPS)
     twin.set_attn_implementation("eager")

@@ -71,10 +71,26 @@ def test_a_prompt_is_repeated_only_if_its_group_fits_in_no_row(groups, limit):
 
 
 @given(groups, st.integers(1, 40))
-def test_a_lower_fill_gives_shorter_rows_without_splitting_groups(groups, fill):
+def test_a_lower_fill_gives_shorter_rows_unless_a_start_would_be_repeated(groups, fill):
     rows = micro_batches(groups, 1000, fill)
-    assert [group for row in rows for group in row] == groups
-    assert all(row_length(row) <= fill or len(row) == 1 for row in rows)
+    assert [pair for row in rows for pair in sequences(row)] == sequences(groups)
+    for row in rows:
+        saved = row_length(row[:-1]) + row_length(row[-1:]) - row_length(row)
+        assert row_length(row) <= max(fill, 16 * saved) or len(row) == 1
+    whole = [piece for row in rows for piece in row]
+    assert all(group in whole for group in groups if row_length([group]) <= 2 * fill)
+
+
+def test_a_long_start_lengthens_a_row_as_far_as_the_limit():
+    def lengths(start, responses):
+        groups = [Group([*range(start), n], [Branch([1] * 101) for _ in range(responses)]) for n in range(4)]
+        return list(map(row_length, micro_batches(groups, 3000, 700)))
+
+    assert lengths(20, 5) == [521] * 4
+    assert lengths(400, 5) == [400 + 4 * 501]
+    assert lengths(400, 10) == [400 + 2 * 1001] * 2
+    assert lengths(20, 20) == [1321, 721] * 4
+    assert lengths(400, 20) == [2401] * 4
 
 
 @given(groups)
@@ -96,7 +112,7 @@ def test_segment_attention_equals_attention_token_by_token(groups, window, softc
     torch.manual_seed(0)
     query, key, value = torch.randn(100, 4, 3), torch.randn(100, 2, 3), torch.randn(100, 2, 3)
     batch = pack(groups, CPU)
-    states = (table[batch.input_ids] for table in (query, key, value))
+    states = (table.requires_grad_()[batch.input_ids] for table in (query, key, value))
     found = segment_attention(*states, batch.segments, AttentionOptions(0.7, window, softcap))[batch.predictors]
     expected = []
     for past, _ in pasts(groups):
@@ -105,3 +121,14 @@ def test_segment_attention_equals_attention_token_by_token(groups, window, softc
         scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
         expected.append(torch.einsum("ht,thw->hw", scores.softmax(-1), value[seen].repeat_interleave(2, dim=1)))
     torch.testing.assert_close(found, torch.stack(expected), atol=1e-5, rtol=1e-5)
+    pull = torch.randn_like(found)
+    gradients = (torch.autograd.grad(each, (query, key, value), pull) for each in (found, torch.stack(expected)))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_on_a_cpu_attention_keeps_no_copy_of_a_prompt_for_each_response():
+    batch, kept = pack([Group(list(range(50)), [Branch([1, 2]) for _ in range(30)])], CPU), []
+    states = torch.randn(80, 2, 4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()) or tensor, lambda t: t):
+        segment_attention(states, states, states, batch.segments, AttentionOptions(1.0))
+    assert sum(kept) < 5 * states.numel()

@@ -63,13 +63,19 @@ class HFGenerator:
             finally:
                 del self._model
 
-    @torch.no_grad()
     def generate(
         self, requests: Sequence[Request], advance: Advance, changes: Mapping[str, Any] | None = None
     ) -> list[list[Completion]]:
         settings = self._settings.model_copy(update=changes)
         completions: list[list[Completion]] = [[] for _ in requests]
-        with self._model.autocast(), prepacked_weights(self._model):
+        # A plain-path model may keep tensors that it makes, which autograd would then refuse. A GPU has its graphs.
+        is_untracked = self._model.paths.packed_attention and self._model.network.device.type == "cpu"
+        with (
+            torch.inference_mode(is_untracked),
+            torch.no_grad(),
+            self._model.autocast(),
+            prepacked_weights(self._model),
+        ):
             for wave in self._waves(requests, settings):
                 rows = iter(self._decode([piece for _, piece in wave], settings, advance))
                 for index, piece in wave:

@@ -16,10 +16,10 @@ from rlhf.models.language_model import LanguageModel, Paths
 from rlhf.models.lora import compute_quantized_in
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.probe import choose_paths, choose_recomputation
-from rlhf.models.recompute import Recomputation
 from rlhf.models.value_head import ValueHead
 from rlhf.protocols import Ranks
 from rlhf.seeds import derive_seed
+from rlhf.types import Recomputation
 
 log = logging.getLogger(__name__)
 
@@ -136,10 +136,9 @@ class LanguageBlueprint:
             str(compute_dtype).removeprefix("torch."),
             kernels,
         )
+        usual: Recomputation = "long" if destination.type == "cpu" else True
         wanted = settings.gradient_checkpointing
-        if wanted == "auto":
-            wanted = "selective" if destination.type == "cpu" else True
         # Only now are the kernels set: this probe may run on the host, where they can't.
-        choose_recomputation(model, wanted)
+        choose_recomputation(model, usual if wanted == "auto" else wanted)
         model.take(replace(paths, kernels=kernels))
         return model

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from rlhf.errors import UserError, first_line
 from rlhf.kernels.attention import AttentionOptions
-from rlhf.kernels.backends import PREFERRED, REFERENCE, Kernels, obstacle
+from rlhf.kernels.backends import PREFERRED, PREFERRED_ON_CPU, REFERENCE, Kernels, obstacle
 from rlhf.kernels.decoding import LayerCache, RowLayout, Written, shared_prompt_attention
 from rlhf.models.attention import IMPLEMENTATION
 from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
@@ -42,7 +42,8 @@ def kernel_candidates(wanted: Mapping[str, str], device: torch.device, dtype: to
     candidates = {}
     for part, backend in wanted.items():
         if backend == "auto":
-            present = [each for each in PREFERRED[part] if device.type == "cuda" and not obstacle(each, device, dtype)]
+            preferred = (PREFERRED if device.type == "cuda" else PREFERRED_ON_CPU).get(part, [])
+            present = [each for each in preferred if not obstacle(each, device, dtype)]
             candidates[part] = Candidates(present, is_named=False)
         elif problem := obstacle(backend, device, dtype):
             raise UserError(f"model.kernels.{part}={backend} {problem}")
@@ -60,10 +61,10 @@ def choose_kernels(
 ) -> Kernels:
     """`network` is in fp32, on any device, and stays as it is."""
     trial, chosen = _Trial(network, paths, device, dtype), Kernels()
-    is_used = {"head": paths.fused_head is not None, "layers": has_layer_kernels(network)}
     for part, each in candidates.items():
         for backend in each.backends:
             kernels = replace(chosen, **{part: backend})
+            is_used = {"head": paths.fused_head is not None, "layers": has_layer_kernels(network, kernels.layers)}
             is_needed = is_used.get(part, paths.packed_attention)
             complaint = trial.complaint(part, kernels) if is_needed else "the model has no part that it could run"
             if complaint is None:

@@ -16,9 +16,9 @@ from rlhf.kernels.logprobs import Head, LogitTransform, fused_logprobs
 from rlhf.models.adapted import adapted_layers, scale_adapter
 from rlhf.models.attention import Attend
 from rlhf.models.layer_kernels import set_layer_kernels
-from rlhf.models.recompute import Recomputation, recompute
+from rlhf.models.recompute import recompute
 from rlhf.protocols import Model
-from rlhf.types import PackedBatch, TokenScores
+from rlhf.types import PackedBatch, Recomputation, TokenScores
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from rlhf.kernels.attention import Segments
 from rlhf.types import Branch, Group, PackedBatch, shared_length
 
 _FEWEST_SHARED = 4  # tokens; fewer don't pay for the mask that attention then needs
+_ROW_PER_REPEATED_TOKEN = 16
 
 
 def _fed(branch: Branch) -> list[int]:
@@ -38,20 +39,26 @@ def micro_batches(
 ) -> list[list[Group]]:
     """Fills rows of at most `max_tokens`; a longer sequence gets a row to itself.
 
-    A group is split, and its prompt repeated, only if it can't fit in any row. Groups share a row only up to
-    `fill_tokens`, for a device on which a longer row is no faster.
+    A group is split, and its prompt repeated, only if it can't fit in any row. `fill_tokens` is for a device on which
+    a longer row is no faster: groups share a row up to that length, and one group may have twice as much. A row goes
+    further only to save the next one from repeating a long start.
     """
-    pieces = [piece for group in groups for piece in _pieces(group, max_tokens)] if may_split else groups
+    fill = fill_tokens or max_tokens
+
+    def limit(usual: int, repeated: int) -> int:
+        return min(max_tokens, max(usual, _ROW_PER_REPEATED_TOKEN * repeated))
+
+    pieces = [p for g in groups for p in _pieces(g, limit(2 * fill, len(g.prompt_ids)))] if may_split else groups
     rows: list[list[Group]] = []
-    room = 0
+    length = 0
     for piece in pieces:
-        length = row_length([piece])
-        if rows and (added := length - _shared(rows[-1][-1], piece)) <= room:
+        own, shared = row_length([piece]), _shared(rows[-1][-1], piece) if rows else 0
+        if rows and length + own - shared <= limit(fill, shared):
             rows[-1].append(piece)
-            room -= added
+            length += own - shared
         else:
             rows.append([piece])
-            room = (fill_tokens or max_tokens) - length
+            length = own
     return rows
 
 

@@ -31,7 +31,7 @@ READING = "rlhf_reading"  # in the configuration of a scorer that was trained he
 class KernelSettings(Settings):
     head: Literal["auto", "torch", "triton", "liger"]
     attention: Literal["auto", "torch", "varlen", "flash_attn"]
-    layers: Literal["auto", "torch", "liger"]
+    layers: Literal["auto", "torch", "liger", "cpu"]
     decoding: Literal["auto", "torch", "triton"]
 
 

@@ -18,9 +18,9 @@ from rlhf.kernels.logprobs import LogitTransform
 from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
 from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
 from rlhf.models.packing import pack
-from rlhf.models.recompute import EditedInPlace, Recomputation
+from rlhf.models.recompute import EditedInPlace
 from rlhf.models.twins import with_short_windows
-from rlhf.types import Branch, Group
+from rlhf.types import Branch, Group, Recomputation
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.attention.varlen
@@ -14,12 +14,15 @@ from torch.utils.checkpoint import (
     noop_context_fn,
 )
 
-Recomputation = bool | Literal["selective"]
+from rlhf.types import Recomputation
+
+LONGEST_KEPT = 3072  # tokens of a pass that "long" doesn't recompute
 
 _aten = torch.ops.aten
 _COSTLY = {
     _aten.mm.default,
     _aten.addmm.default,
+    *([torch.ops.mkldnn._linear_pointwise.default] if torch.backends.mkldnn.is_available() else []),
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
     _aten._scaled_dot_product_flash_attention.default,
     _aten._scaled_dot_product_efficient_attention.default,
@@ -40,7 +43,7 @@ def recompute(layer: nn.Module, recomputation: Recomputation) -> None:
     vars(layer).pop("forward", None)
     if recomputation:
         contexts = _selective_contexts if recomputation == "selective" else noop_context_fn
-        layer.forward = partial(_checkpointed, layer.forward, contexts)
+        layer.forward = partial(_checkpointed, layer.forward, contexts, LONGEST_KEPT if recomputation == "long" else 0)
 
 
 def _selective_contexts() -> Any:
@@ -60,7 +63,9 @@ def _selective_contexts() -> Any:
     return create_selective_checkpoint_contexts(keeps)
 
 
-def _checkpointed(forward: Callable[..., Any], contexts: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
+def _checkpointed(
+    forward: Callable[..., Any], contexts: Callable[[], Any], longest_kept: int, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled() or (args and args[0].shape[:-1].numel() <= longest_kept):
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)

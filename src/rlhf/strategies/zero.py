@@ -68,7 +68,7 @@ class ZeroStrategy(DistributedStrategy):
                 "stage3_max_reuse_distance": 0,
                 "stage3_param_persistence_threshold": 0,
                 # Like recomputing, it keeps autograd from holding gathered weights. It breaks the selective kind.
-                "memory_efficient_linear": not model.recomputation,
+                "memory_efficient_linear": model.recomputation in (False, "long"),
                 "sub_group_size": 2 * bucket,
             },
         }

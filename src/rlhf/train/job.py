@@ -28,6 +28,7 @@ from rlhf.settings import Settings, leaves
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.strategies.single import SingleSettings
+from rlhf.train.allocator import keeping_memory
 from rlhf.train.apart import Common, Elsewhere
 from rlhf.train.checkpoints import Checkpoints, CheckpointSettings, Position, differences
 from rlhf.train.console import LoggerSettings
@@ -134,7 +135,7 @@ def run(job: Job, config: str) -> None:
             # Under torchrun every rank has dated a folder of its own.
             path = ranks.first(lambda: Path(job.output_dir).expanduser())
             folder = ranks.each(lambda: RunFolder(path, has_adapter=job.model.lora.rank > 0))
-            with ExitStack() as resources:
+            with keeping_memory(ranks.device), ExitStack() as resources:
                 if isinstance(job.algorithm, InferenceSettings):
                     _infer(job, job.algorithm, config, ranks, folder, resources)
                     return

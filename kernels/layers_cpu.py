@@ -1,0 +1,98 @@
+"""A layer's parts for a CPU. They pass over memory less often than the models' own, and keep only their inputs."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .products import compute_dtype, product, suits_onednn
+
+
+def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if compute_dtype(weight) != torch.float32 or not suits_onednn(weight):
+        return F.linear(states, weight, bias)
+    return _applied(_Linear, states, weight, bias)
+
+
+def rms_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    """Multiplies by `offset + weight`."""
+    return _applied(_RMSNorm, states.float(), weight + offset if offset else weight, epsilon)
+
+
+def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes and returns [rows, heads, tokens, width]. `cos` and `sin` already follow the position ids."""
+    first, second = sin[:, None].chunk(2, dim=-1)
+    cos, signed = cos[:, None], torch.cat([-first, second], dim=-1)
+    query, key = (torch.addcmul(states * cos, states.roll(first.shape[-1], -1), signed) for states in (query, key))
+    return query, key
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return _applied(_SwiGLU, gate, up)
+
+
+def _applied(function: Any, *inputs: Any) -> Tensor:
+    """Autograd's bookkeeping would take longer than the work, at the few rows of decoding."""
+    result: Tensor = function.apply(*inputs) if torch.is_grad_enabled() else function.forward(*inputs)
+    return result
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return product(states, weight, bias)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[1] else None, inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (states, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, gradient.flatten(0, -2)
+        return (
+            product(gradient, weight.T) if needs[0] else None,
+            rows.T @ states.flatten(0, -2) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+        )
+
+
+def _inverse_rms(states: Tensor, epsilon: float) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    return norm.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return (states * _inverse_rms(states, epsilon)).mul_(weight)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.epsilon = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight = ctx.saved_tensors
+        inverse = _inverse_rms(states, ctx.epsilon)
+        normed = states * inverse
+        pulls = gradient * normed
+        along = (pulls @ weight.float())[..., None] / -len(weight)
+        return normed.mul_(along).addcmul_(gradient, weight).mul_(inverse), pulls.flatten(0, -2).sum(0), None
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        pulls = gradient * up
+        return torch.ops.aten.silu_backward(pulls, gate, grad_input=pulls), F.silu(gate).mul_(gradient)
