@@ -27,6 +27,15 @@ def pins_with(session: nox.Session, transformers: str) -> Path:
     return constraints
 
 
+def install_with_vllm(session: nox.Session, *groups: str, extras: str = "") -> None:
+    build, transformers = VLLM_FOR_CPUS
+    constraints = pins_with(session, transformers)
+    install(session, *groups, extras=extras, constraints=constraints)
+    session.install("--constraint", str(constraints), build)
+    # It brings CUDA builds of these, which fail to import beside torch's CPU build.
+    session.run_install("pip", "uninstall", "--yes", "--quiet", "torchvision", "torchaudio", "torchcodec")
+
+
 def run_isolated(session: nox.Session, marker: str) -> None:
     """It needs iproute2."""
     session.run("tests/support/isolated", "pytest", "-m", marker, *session.posargs, external=True)
@@ -67,12 +76,7 @@ def kernels(session: nox.Session) -> None:
 @nox.session
 def vllm(session: nox.Session) -> None:
     """Real vLLM engines on CPUs, also under Ray."""
-    build, transformers = VLLM_FOR_CPUS
-    constraints = pins_with(session, transformers)
-    install(session, "test", extras="lora,ray", constraints=constraints)
-    session.install("--constraint", str(constraints), build)
-    # It brings CUDA builds of these, which fail to import beside torch's CPU build.
-    session.run_install("pip", "uninstall", "--yes", "--quiet", "torchvision", "torchaudio", "torchcodec")
+    install_with_vllm(session, "test", extras="lora,ray")
     run_isolated(session, "vllm")
 
 
@@ -110,6 +114,13 @@ def benchmark(session: nox.Session) -> None:
     install(session, "benchmark")
     is_named = bool(session.posargs) and session.posargs[0].endswith(".py")
     session.run("python", *([] if is_named else ["benchmarks/grpo.py"]), *session.posargs)
+
+
+@nox.session
+def rollout(session: nox.Session) -> None:
+    """A rollout here, in transformers and in vLLM's build for CPUs. It needs iproute2."""
+    install_with_vllm(session)
+    session.run("python", "benchmarks/rollout.py", *session.posargs)
 
 
 @nox.session

@@ -81,7 +81,6 @@ def main() -> None:
     parser.add_argument("--trl", nargs="*", help="settings to try, such as 1 2 4p; the fastest is compared")
     parser.add_argument("--rlhf", nargs="+", default=[], metavar="key=value", help="settings of our side")
     options = parser.parse_args()
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     for workload in options.workloads:
         (algorithm, data), (count, settings) = workload.split(":"), WORKLOADS[workload]
         with tempfile.TemporaryDirectory() as scratch:

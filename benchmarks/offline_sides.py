@@ -20,7 +20,6 @@ def rlhf_side(algorithm: str, model: str, rows: Path, folder: Path, steps: int, 
     settings = {
         "algorithm": algorithm,
         "model.path": model,
-        "model.gradient_checkpointing": "false",
         "data.train": rows,
         "train.batch_size": len(rows.read_text().splitlines()),
         "train.steps": steps,

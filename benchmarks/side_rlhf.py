@@ -18,7 +18,7 @@ def main(prompts: Path, result: Path, steps: int, overrides: list[str]) -> None:
         "reward.function.path": "workloads:random_reward",
         "algorithm.group_size": workloads.GROUP_SIZE,
         "generator.max_new_tokens": workloads.MAX_NEW_TOKENS,
-        "train.batch_size": workloads.PROMPTS,
+        "train.batch_size": len(prompts.read_text().splitlines()),
         "train.steps": steps,
         "optimizer.lr": workloads.LEARNING_RATE,
         "output_dir": folder,

@@ -32,10 +32,9 @@ class Stopwatch(TrainerCallback):
         self.steps.append(workloads.Step(seconds, self.generated - self.started, self.response_tokens))
 
 
-def main(prompts: Path, result: Path, steps: int, micro_batch: int) -> None:
-    stopwatch = Stopwatch()
-    settings = GRPOConfig(
-        output_dir=str(result.with_suffix("")),
+def settings(folder: Path, steps: int, micro_batch: int, **others: Any) -> GRPOConfig:
+    return GRPOConfig(
+        output_dir=str(folder),
         model_init_kwargs={"dtype": "float32"},
         use_cpu=True,
         bf16=False,
@@ -43,17 +42,22 @@ def main(prompts: Path, result: Path, steps: int, micro_batch: int) -> None:
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workloads.PROMPTS * workloads.GROUP_SIZE // micro_batch,
         num_generations=workloads.GROUP_SIZE,
-        max_completion_length=workloads.MAX_NEW_TOKENS,
-        learning_rate=workloads.LEARNING_RATE,
         beta=0.0,
         max_steps=steps,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **others,
     )
+
+
+def main(prompts: Path, result: Path, steps: int, micro_batch: int) -> None:
+    stopwatch = Stopwatch()
+    own = {"max_completion_length": workloads.MAX_NEW_TOKENS, "learning_rate": workloads.LEARNING_RATE}
+    args = settings(result.with_suffix(""), steps, micro_batch, **own)
     rows = Dataset.from_list([json.loads(line) for line in prompts.read_text().splitlines()])
     GRPOTrainer(
-        model=workloads.MODEL, reward_funcs=stopwatch.reward, args=settings, train_dataset=rows, callbacks=[stopwatch]
+        model=workloads.MODEL, reward_funcs=stopwatch.reward, args=args, train_dataset=rows, callbacks=[stopwatch]
     ).train()
     workloads.write_result(result, stopwatch.steps)
 

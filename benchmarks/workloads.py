@@ -1,6 +1,7 @@
-"""What both sides of the GRPO benchmark are asked to do, and how they report it."""
+"""What the sides of the GRPO benchmarks are asked to do, and how they report it."""
 
 import json
+import os
 import random
 import resource
 import sys
@@ -13,6 +14,11 @@ GROUP_SIZE = 8
 MAX_NEW_TOKENS = 64
 LEARNING_RATE = 1e-6
 SOLVED_EXAMPLES = 3
+DATA_HELP = "GSM8K's training set as JSONL (default: openai/gsm8k from the Hub)"
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+Chat = list[dict[str, str]]
 
 _REWARDS = random.Random(0)
 
@@ -24,9 +30,20 @@ class Step:
     response_tokens: int
 
 
-def chats(problems: list[dict[str, str]], workload: str) -> list[list[dict[str, str]]]:
+def problems(file: str | None) -> list[dict[str, str]]:
+    from rlhf.data.sources import DataSource
+    from rlhf.errors import UserError
+
+    source = DataSource("--data", file or "openai/gsm8k", None if file else "main", None, "train")
+    try:
+        return [row.values for row in source.rows() if not row.fault]
+    except UserError as error:
+        sys.exit(str(error))
+
+
+def chats(problems: list[dict[str, str]], workload: str, count: int = PROMPTS) -> list[Chat]:
     """The prompts of one step. Every step repeats them, so both sides do the same work whatever their shuffle."""
-    examples, questions = problems[:SOLVED_EXAMPLES], problems[SOLVED_EXAMPLES : SOLVED_EXAMPLES + PROMPTS]
+    examples, questions = problems[:SOLVED_EXAMPLES], problems[SOLVED_EXAMPLES : SOLVED_EXAMPLES + count]
     solved = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in examples)
     preamble = f"{solved}Question: " if workload == "long" else ""
     return [[{"role": "user", "content": preamble + row["question"]}] for row in questions]
