@@ -47,6 +47,9 @@ class Evaluation(TrainerCallback):
     def __init__(self, folder: Path, every: int) -> None:
         self._folder, self._every = folder, every
 
+    def on_train_begin(self, *given: Any, **named: Any) -> None:
+        self.on_step_end(*given, **named)
+
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if state.global_step % self._every:
             return

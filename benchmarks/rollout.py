@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import workloads
@@ -62,10 +63,10 @@ def in_transformers(prompts: Prompts, repeats: int) -> list[float]:
     return timed(lambda: model.generate(**inputs, **sampling)[:, inputs["input_ids"].shape[1] :].numel(), repeats)
 
 
-def in_vllm(prompts: Prompts, repeats: int) -> list[float]:
+def in_vllm(prompts: Prompts, repeats: int, is_eager: bool = True) -> list[float]:
     from vllm import LLM, SamplingParams
 
-    llm = LLM(MODEL, dtype="float32", enforce_eager=True, enable_prefix_caching=True, max_model_len=1024)
+    llm = LLM(MODEL, dtype="float32", enforce_eager=is_eager, enable_prefix_caching=True, max_model_len=1024)
     sampling = SamplingParams(n=GROUP_SIZE, max_tokens=MAX_NEW_TOKENS, ignore_eos=True, logprobs=0, detokenize=False)
 
     def rollout() -> int:
@@ -77,6 +78,7 @@ def in_vllm(prompts: Prompts, repeats: int) -> list[float]:
 
 
 SIDES = {"rlhf": in_rlhf, "transformers": in_transformers, "vllm": in_vllm}
+SIDES["vllm-compiled"] = partial(in_vllm, is_eager=False)
 
 
 def run_side(side: str, prompts: Prompts, repeats: int) -> list[float]:
@@ -84,7 +86,7 @@ def run_side(side: str, prompts: Prompts, repeats: int) -> list[float]:
         result = Path(scratch, "result.json")
         command = [sys.executable, __file__, "--inside", json.dumps([side, prompts, repeats, str(result)])]
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        if side == "vllm":  # unbound, it would take one thread
+        if side.startswith("vllm"):  # bound, it would keep a core for its front end
             command, environment = [_ISOLATED, *command], environment | _FOR_VLLM
             environment["OMP_NUM_THREADS"] = str(os.cpu_count())
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
@@ -115,7 +117,7 @@ def main() -> None:
             seconds = run_side(side, prompts["input_ids"], options.repeats)
             medians.append(statistics.median(seconds))
             each = " ".join(f"{each:.1f}" for each in seconds)
-            print(f"{workload} {side:<12} {medians[-1]:5.1f} s ({each})   {medians[-1] / medians[0]:.2f}", flush=True)
+            print(f"{workload} {side:<13} {medians[-1]:5.1f} s ({each})   {medians[-1] / medians[0]:.2f}", flush=True)
 
 
 if __name__ == "__main__":

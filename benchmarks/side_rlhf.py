@@ -18,12 +18,13 @@ def main(prompts: Path, result: Path, steps: int, overrides: list[str]) -> None:
         "reward.function.path": "workloads:random_reward",
         "algorithm.group_size": workloads.GROUP_SIZE,
         "generator.max_new_tokens": workloads.MAX_NEW_TOKENS,
-        "train.batch_size": len(prompts.read_text().splitlines()),
+        "train.batch_size": workloads.PROMPTS,
         "train.steps": steps,
         "optimizer.lr": workloads.LEARNING_RATE,
         "output_dir": folder,
     }
-    if status := run.main([*(f"{key}={value}" for key, value in settings.items()), *overrides]):
+    settings |= dict(override.split("=", 1) for override in overrides)
+    if status := run.main([f"{key}={value}" for key, value in settings.items()]):
         sys.exit(status)
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     workloads.write_result(

@@ -42,7 +42,7 @@ def problems(file: str | None) -> list[dict[str, str]]:
 
 
 def chats(problems: list[dict[str, str]], workload: str, count: int = PROMPTS) -> list[Chat]:
-    """The prompts of one step. Every step repeats them, so both sides do the same work whatever their shuffle."""
+    """By default one step's. Every step then repeats them, so both sides do the same work whatever their shuffle."""
     examples, questions = problems[:SOLVED_EXAMPLES], problems[SOLVED_EXAMPLES : SOLVED_EXAMPLES + count]
     solved = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in examples)
     preamble = f"{solved}Question: " if workload == "long" else ""

@@ -14,11 +14,11 @@ defaults:
 model:
   path: ???  # Hub name or folder
   revision: null  # Hub branch, tag or commit
-  gradient_checkpointing: auto  # true, false, or selective (recompute all but matrix products); auto: true on a GPU, else selective
-  kernels:  # auto: on a GPU, the first named that is installed and agrees with the model's own forward pass; else torch
+  gradient_checkpointing: auto  # true, false, or selective (recompute all but matrix products); auto: true, but on a CPU only in passes too long to keep
+  kernels:  # auto: the first named that can run here and agrees with the model's own forward pass; else torch
     head: auto  # log-probs and entropy: triton, torch or liger
     attention: auto  # over packed rows: flash_attn, varlen (torch's own flash attention) or torch
-    layers: auto  # RMSNorm, RoPE and SwiGLU: liger or torch
+    layers: auto  # RMSNorm, RoPE and SwiGLU: liger (for a GPU), cpu or torch
     decoding: auto  # the HF generator's attention: triton, which allows CUDA graphs, or torch
   lora:
     rank: 0  # 0 trains every weight; above 0, only a LoRA adapter of this rank

@@ -30,6 +30,7 @@ class Partial(NamedTuple):
 
     @staticmethod
     def of(query: Tensor, key: Tensor, value: Tensor, scale: float, **masking: Any) -> "Partial":
+        """The kernel takes it for granted that the last dimensions are contiguous."""
         return Partial(*_forward(query, key, value, scale=scale, **masking))
 
     def joined(self, other: "Partial") -> Tensor:

@@ -89,6 +89,7 @@ def shared_prompt_attention(
     own_keys[:, :, -1], own_values[:, :, -1] = key, value
     query, lengths = query.unflatten(1, (own_keys.shape[1], -1)), [prompt_keys.shape[2], own_keys.shape[2]]
     if options.suits_cpu_kernel(key, value, sum(lengths)):
+        query = query.contiguous()
         on_prompt = Partial.of(
             layout.by_prompt(query), prompt_keys, prompt_values, options.scale, attn_mask=layout.padding
         )

@@ -17,15 +17,20 @@ def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
     """Multiplies by `offset + weight`."""
-    return _applied(_RMSNorm, states.float(), weight + offset if offset else weight, epsilon)
+    return _applied(_RMSNorm, states.float(), weight.float() + offset if offset else weight, epsilon)
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Takes and returns [rows, heads, tokens, width]. `cos` and `sin` already follow the position ids."""
     first, second = sin[:, None].chunk(2, dim=-1)
     cos, signed = cos[:, None], torch.cat([-first, second], dim=-1)
-    query, key = (torch.addcmul(states * cos, states.roll(first.shape[-1], -1), signed) for states in (query, key))
-    return query, key
+    return _rotated(query, cos, signed), _rotated(key, cos, signed)
+
+
+def _rotated(states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    if (width := cos.shape[-1]) < states.shape[-1]:
+        return torch.cat([_rotated(states[..., :width], cos, signed_sin), states[..., width:]], dim=-1)
+    return torch.addcmul(states * cos, states.roll(width // 2, -1), signed_sin)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -38,10 +43,14 @@ def _applied(function: Any, *inputs: Any) -> Tensor:
     return result
 
 
+def _rows(states: Tensor) -> Tensor:
+    return states.reshape(-1, states.shape[-1])
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return product(states, weight, bias)
+        return product(states, weight, bias).detach()  # autograd lets nobody edit a view that is made here
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -49,10 +58,10 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (states, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, gradient.flatten(0, -2)
+        (states, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, _rows(gradient)
         return (
             product(gradient, weight.T) if needs[0] else None,
-            rows.T @ states.flatten(0, -2) if needs[1] else None,
+            rows.T @ _rows(states) if needs[1] else None,
             rows.sum(0) if needs[2] else None,
         )
 
@@ -79,7 +88,7 @@ class _RMSNorm(torch.autograd.Function):
         normed = states * inverse
         pulls = gradient * normed
         along = (pulls @ weight.float())[..., None] / -len(weight)
-        return normed.mul_(along).addcmul_(gradient, weight).mul_(inverse), pulls.flatten(0, -2).sum(0), None
+        return normed.mul_(along).addcmul_(gradient, weight).mul_(inverse), _rows(pulls).sum(0), None
 
 
 class _SwiGLU(torch.autograd.Function):

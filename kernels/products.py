@@ -1,10 +1,15 @@
 """Matrix products by the faster library, whose fp32 accumulators aren't rounded where it can keep them."""
 
+import os
+
 import torch
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
 SMALLEST_FOR_ONEDNN = 1 << 16  # elements of a weight; it compiles a kernel for each new shape
+# Nearly every pass has a new shape, and the 1,024 that these caches would keep take 0.8 GB.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def compute_dtype(states: Tensor) -> torch.dtype:
@@ -22,6 +27,7 @@ def suits_onednn(weight: Tensor) -> bool:
 def product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer without autograd. `weight` may be one that oneDNN has laid out."""
     if weight.is_mkldnn or (suits_onednn(weight) and states.numel()):
+        bias = None if bias is None else bias.contiguous()  # its strides would be ignored
         result: Tensor = torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
         return result
     return torch.nn.functional.linear(states, weight, bias)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from rlhf.generators.prepacked import prepacked_weights
+from rlhf.kernels import layers_cpu
 from rlhf.kernels.backends import Kernels
 from rlhf.kernels.products import suits_onednn
 from rlhf.models.packing import pack
@@ -19,9 +20,15 @@ pytestmark = pytest.mark.skipif(not suits_onednn(torch.empty(512, 512)), reason=
 
 KERNELS = Kernels(layers="cpu")
 AT_ANY_SIZE = """
+import pathlib, torch
 from rlhf.kernels import products
 from rlhf.models import recompute
-products.SMALLEST_FOR_ONEDNN, recompute.LONGEST_KEPT = 1, 24
+products.SMALLEST_FOR_ONEDNN, recompute.MOST_KEPT = 1, 2 * {tokens} * 32
+def checkpointed(*given, real=recompute._checkpointed, **rest):
+    if torch.is_grad_enabled():
+        pathlib.Path("{folder}", "kept" if given[3].numel() <= given[2] else "recomputed").touch()
+    return real(*given, **rest)
+recompute._checkpointed = checkpointed
 """
 
 
@@ -66,6 +73,19 @@ def test_projections_of_one_input_are_one_product_and_of_several_are_still_right
     torch.testing.assert_close(found, list(map(nn.Linear.forward, layers, inputs)))
 
 
+@pytest.mark.parametrize(("model_type", "own"), [("olmo", {"clip_qkv": 0.5}), ("gpt_neox", {"rotary_pct": 0.5})])
+def test_a_product_may_be_edited_in_place_and_a_part_of_a_head_rotated(model_type, own, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, model_type, (model_type, tiny.FAMILIES["qwen2"][1] | own))
+    assert_equals_oracle(tiny.language_model(model_type, KERNELS), tiny.network(model_type), limits=[70])
+
+
+@pytest.mark.parametrize("rows", [(), (0,), (3,), (2, 3)])
+def test_a_linear_layer_takes_any_shape_and_strides(rows):
+    inputs = [torch.randn(*shape, 2, requires_grad=True)[..., 0] for shape in ((*rows, 6), (5, 6), (5,))]
+    results = [linear(*inputs) for linear in (layers_cpu.linear, nn.functional.linear)]
+    torch.testing.assert_close(*((each, torch.autograd.grad(each.sin().sum(), inputs)) for each in results))
+
+
 def test_selective_checkpointing_keeps_its_products():
     def products(wanted):
         model = tiny.language_model("llama", KERNELS)
@@ -86,4 +106,7 @@ def test_a_resumed_run_is_the_same_to_the_bit(runner, more):
 @layouts("single", "fsdp", "fsdp context", "zero2", "zero3", "zero3 context")
 def test_a_run_equals_the_oracle_though_only_some_passes_recompute(runner, model_folder, layout):
     settings = [*ADAM, "train.batch_size=3", "train.micro_batch_tokens=32", *layout]
-    replay(runner.launch(*settings, before=AT_ANY_SIZE), model_folder)
+    tokens = 14 if "strategy.context_parallel=2" in layout else 28
+    replay(runner.launch(*settings, before=AT_ANY_SIZE.format(tokens=tokens, folder=runner.path)), model_folder)
+    assert (runner.path / "kept").exists()
+    assert (runner.path / "recomputed").exists()

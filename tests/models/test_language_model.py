@@ -80,7 +80,7 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(family, wanted):
 
 
 def test_a_cpu_recomputes_only_in_a_long_pass(monkeypatch):
-    monkeypatch.setattr("rlhf.models.recompute.LONGEST_KEPT", 70)
+    monkeypatch.setattr("rlhf.models.recompute.MOST_KEPT", 2 * 70 * 32)
     model, calls = tiny.language_model("llama"), []
     model.network.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].shape[1]))
     choose_recomputation(model, "long")
@@ -88,6 +88,14 @@ def test_a_cpu_recomputes_only_in_a_long_pass(monkeypatch):
         model(pack([Group([1] * length, [Branch([2])])], CPU), TEMPERATURE).logprobs.sum().backward()
     assert calls == [70, 71, 71]
     assert_equals_oracle(model, tiny.network("llama"))
+
+
+@pytest.mark.parametrize(("family", "expected"), [("llama", "long"), ("lfm2, a convolutional hybrid", "selective")])
+def test_the_plain_path_always_recomputes_since_its_layers_see_one_sequence(runner, family, expected, monkeypatch):
+    asked = []
+    monkeypatch.setattr("rlhf.models.blueprint.choose_recomputation", lambda _, wanted: asked.append(wanted))
+    runner.train(f"model.path={tiny.save(family, runner.path / 'start')}", "train.steps=1")
+    assert asked == [expected]
 
 
 def test_selective_checkpointing_repeats_no_matrix_product():

@@ -136,7 +136,9 @@ class LanguageBlueprint:
             str(compute_dtype).removeprefix("torch."),
             kernels,
         )
-        usual: Recomputation = "long" if destination.type == "cpu" else True
+        # On the plain path a layer sees one sequence, and can't tell how long the pass is.
+        on_a_cpu: Recomputation = "long" if paths.packed_attention else "selective"
+        usual = on_a_cpu if destination.type == "cpu" else True
         wanted = settings.gradient_checkpointing
         # Only now are the kernels set: this probe may run on the host, where they can't.
         choose_recomputation(model, usual if wanted == "auto" else wanted)

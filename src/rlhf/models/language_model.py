@@ -60,8 +60,8 @@ class LanguageModel(Model):
 
     def recomputing(self, recomputation: Recomputation) -> Self:
         self.recomputation = recomputation
-        for layer in self.layers():
-            recompute(layer, recomputation)
+        for layer in (layers := self.layers()):
+            recompute(layer, recomputation, len(layers))
         return self
 
     def stored(self) -> dict[str, Tensor]:

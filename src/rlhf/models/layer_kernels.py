@@ -24,10 +24,11 @@ _ROTARY = "apply_rotary_pos_emb"
 
 def set_layer_kernels(network: nn.Module, backend: str) -> None:
     for module in network.modules():
-        if _stand_in(module, "cpu") is not None:  # that backend has every kernel
+        forward = _stand_in(module, backend)
+        if forward or type(module) is nn.Linear:
             vars(module).pop("forward", None)
-            if backend != REFERENCE and (forward := _stand_in(module, backend)):
-                module.forward = partial(forward, module)
+        if forward and backend != REFERENCE:
+            module.forward = partial(forward, module)
 
 
 def has_layer_kernels(network: nn.Module, backend: str) -> bool:

@@ -8,7 +8,7 @@ import torch
 from rlhf.kernels.attention import Segments
 from rlhf.types import Branch, Group, PackedBatch, shared_length
 
-_FEWEST_SHARED = 4  # tokens; fewer don't pay for the mask that attention then needs
+_FEWEST_SHARED = 4  # tokens; fewer don't pay for what attention then has to do
 _ROW_PER_REPEATED_TOKEN = 16
 
 
@@ -39,9 +39,9 @@ def micro_batches(
 ) -> list[list[Group]]:
     """Fills rows of at most `max_tokens`; a longer sequence gets a row to itself.
 
-    A group is split, and its prompt repeated, only if it can't fit in any row. `fill_tokens` is for a device on which
-    a longer row is no faster: groups share a row up to that length, and one group may have twice as much. A row goes
-    further only to save the next one from repeating a long start.
+    A group that is too long for a row is split, which repeats its prompt. `fill_tokens` is for a device on which a
+    longer row is no faster: groups share a row up to that length, and one group may have twice as much. A row then
+    goes further only to save the next one from repeating a long start.
     """
     fill = fill_tokens or max_tokens
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import (
 
 from rlhf.types import Recomputation
 
-LONGEST_KEPT = 3072  # tokens of a pass that "long" doesn't recompute
+MOST_KEPT = 54_000_000  # layers * tokens * width of a pass that "long" doesn't recompute: 3 to 5 GB of activations
 
 _aten = torch.ops.aten
 _COSTLY = {
@@ -35,15 +35,17 @@ class EditedInPlace(Exception):
     """A layer overwrites a result that selective checkpointing keeps, so recomputing would edit it twice."""
 
 
-def recompute(layer: nn.Module, recomputation: Recomputation) -> None:
-    """Sets whether a layer recomputes its activations in backward.
+def recompute(layer: nn.Module, recomputation: Recomputation, layers: int) -> None:
+    """Sets whether one of so many layers recomputes its activations in backward.
 
     A selective layer keeps the results of matrix products and attention, and recomputes only what is cheap.
     """
     vars(layer).pop("forward", None)
     if recomputation:
         contexts = _selective_contexts if recomputation == "selective" else noop_context_fn
-        layer.forward = partial(_checkpointed, layer.forward, contexts, LONGEST_KEPT if recomputation == "long" else 0)
+        layer.forward = partial(
+            _checkpointed, layer.forward, contexts, MOST_KEPT // layers if recomputation == "long" else 0
+        )
 
 
 def _selective_contexts() -> Any:
@@ -64,8 +66,8 @@ def _selective_contexts() -> Any:
 
 
 def _checkpointed(
-    forward: Callable[..., Any], contexts: Callable[[], Any], longest_kept: int, /, *args: Any, **kwargs: Any
+    forward: Callable[..., Any], contexts: Callable[[], Any], most_kept: int, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if not torch.is_grad_enabled() or (args and args[0].shape[:-1].numel() <= longest_kept):
+    if not torch.is_grad_enabled() or (args and args[0].numel() <= most_kept):
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)

@@ -5,7 +5,6 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from rlhf.models.passes import GPU_PASS_TOKENS, Passes
-from rlhf.models.recompute import LONGEST_KEPT
 from rlhf.protocols import Ranks
 from rlhf.settings import Settings
 
@@ -22,5 +21,5 @@ class TrainSettings(Settings):
         if self.micro_batch_tokens != "auto":
             return Passes(ranks, context_parallel, self.micro_batch_tokens)
         if ranks.device.type == "cpu":
-            return Passes(ranks, context_parallel, LONGEST_KEPT * context_parallel, fill_tokens=768 * context_parallel)
+            return Passes(ranks, context_parallel, 3072 * context_parallel, fill_tokens=768 * context_parallel)
         return Passes(ranks, context_parallel, GPU_PASS_TOKENS * context_parallel)
