@@ -32,15 +32,15 @@ def score(completions, trainer_state):
 IN_A_LAYER = """
 import itertools, os, signal, torch
 from transformers.models.llama.modeling_llama import LlamaMLP
-calls, forward = itertools.count(1), LlamaMLP.forward
+calls, call = itertools.count(1), LlamaMLP.__call__
 def fail(error):
     raise error
 def faulty(module, states):
     in_step_2 = os.path.exists("run/metrics.jsonl") and os.path.getsize("run/metrics.jsonl")
     if os.environ["RANK"] == "1" and in_step_2 and states.requires_grad and next(calls) == 1:
         {}
-    return forward(module, states)
-LlamaMLP.forward = faulty
+    return call(module, states)
+LlamaMLP.__call__ = faulty
 """
 MOVABLE_CLOCK = """
 import pathlib, time, types
