@@ -16,7 +16,7 @@ from rlhf.kernels.backends import PREFERRED, PREFERRED_ON_CPU, REFERENCE, Kernel
 from rlhf.kernels.decoding import LayerCache, RowLayout, Written, shared_prompt_attention
 from rlhf.models.attention import IMPLEMENTATION
 from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
-from rlhf.models.layer_kernels import has_layer_kernels
+from rlhf.models.layer_kernels import has_layer_kernels, set_layer_kernels
 from rlhf.models.packing import pack
 from rlhf.models.probe import probe_groups
 from rlhf.models.twins import first_layers, temper_head, with_short_windows
@@ -95,6 +95,8 @@ class _Trial:
                     return f"{name} differ from the model's own by {error:.2g}, where {allowed[name]:.2g} is allowed"
         except Exception as reason:
             return first_line(reason).rstrip(".")
+        finally:
+            set_layer_kernels(self._twin, REFERENCE)  # their cycles would hold its weights until a garbage collection
         return None
 
     @cached_property
