@@ -25,7 +25,7 @@ def _run_jobs(arguments: Sequence[str]) -> int:
     # These import torch, which help and mistyped keys shouldn't wait for.
     from rlhf.cluster.base import Launch
     from rlhf.config.validation import recorded, validate
-    from rlhf.train.job import run
+    from rlhf.train.assembly import run
 
     jobs = [validate(composition) for composition in compositions]
     launches = [

@@ -215,9 +215,9 @@ def test_a_second_run_in_the_folder_is_refused(runner):
 def test_a_signal_that_comes_as_the_ranks_finish_still_ends_a_sweep(runner):
     late = """
 import os, signal
-from rlhf.train import job
-run = job.run
-job.run = lambda *arguments: (run(*arguments), os.kill(os.getppid(), signal.SIGTERM)) and None
+from rlhf.train import assembly
+run = assembly.run
+assembly.run = lambda *arguments: (run(*arguments), os.kill(os.getppid(), signal.SIGTERM)) and None
 """
     launch = runner.start(TWO, "-m", "seed=0,1", before=late)
     assert launch.wait() == 128 + signal.SIGTERM

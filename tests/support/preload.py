@@ -10,7 +10,7 @@ from rlhf.config.groups import Groups
 
 for name in [
     *("rlhf.run", "rlhf.config.validation", "rlhf.algorithms.ppo", "rlhf.rewards.function", "rlhf.strategies.fsdp"),
-    *("rlhf.algorithms.supervised", "rlhf.algorithms.scorers", "rlhf.algorithms.rounds"),
+    *("rlhf.algorithms.supervised", "rlhf.algorithms.scorers", "rlhf.algorithms.rounds", "rlhf.train.assembly"),
     *("transformers.models.llama.modeling_llama", "pytest", "peft"),
     *("rlhf.strategies.zero", "deepspeed.runtime.zero.muon.muon_optimizer"),
 ]:

@@ -1,0 +1,67 @@
+"""What a run and its dry run both do before any weights load."""
+
+import logging
+from contextlib import ExitStack
+
+from rlhf.algorithms.base import Supplies
+from rlhf.errors import UserError
+from rlhf.protocols import Ranks
+from rlhf.strategies.base import StrategySettings
+from rlhf.train.apart import Common, Elsewhere
+from rlhf.train.checkpoints import Checkpoints, Position
+from rlhf.train.job import Job
+from rlhf.train.progress import ProgressDisplay
+from rlhf.train.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def supplies_for(
+    job: Job,
+    strategy: StrategySettings,
+    ranks: Ranks,
+    progress: ProgressDisplay,
+    folder: RunFolder,
+    resources: ExitStack,
+) -> Supplies:
+    hosts = job.cluster.hosts(ranks)
+    common = Common(job.strategy, job.optimizer, job.train, job.seed, job.deterministic)
+    return Supplies(
+        model=job.model,
+        data=job.data,
+        rewards=job.reward,
+        generator=ranks.each(lambda: job.generator.chosen(ranks.device)),
+        environment=job.environment,
+        evaluation=job.eval,
+        ranks=ranks,
+        hosts=hosts,
+        elsewhere=Elsewhere(common, hosts, progress, resources),
+        engines_are_apart=job.engines_are_apart,
+        strategy=strategy.build(ranks, job.optimizer),
+        compute_dtype=strategy.compute_dtype(ranks.device),
+        progress=progress,
+        batch_size=job.train.batch_size,
+        passes=job.train.passes(ranks, strategy.ranks_per_sequence),
+        seed=job.seed,
+        sample_groups=job.train.sample_groups,
+        keep_round=folder.keep_round,
+    )
+
+
+def resume_point(job: Job, steps: int, folder: RunFolder, checkpoints: Checkpoints) -> Position | None:
+    if folder.progress.exists() and folder.outputs.exists():
+        raise UserError(f"output_dir: {folder.path} holds the outputs of generate or score. Give a new folder.")
+    position = checkpoints.latest()
+    if position is None:
+        if folder.model.exists():
+            raise UserError(f"output_dir: {folder.path} holds a trained model, but no checkpoint. Give a new folder.")
+        return None
+    if position.step > steps:
+        raise UserError(
+            f"{folder.path} is at step {position.step}, past {steps}. Raise train.steps, or give a new output_dir."
+        )
+    if steps != position.planned_steps and job.optimizer.schedule != "constant":
+        log.warning(
+            "The %s schedule is recomputed for %d steps, not %d.", job.optimizer.schedule, steps, position.planned_steps
+        )
+    return position
