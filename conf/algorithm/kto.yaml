@@ -5,7 +5,7 @@ defaults:
 
 algorithm:
   _target_: rlhf.algorithms.preferences.KTOSettings
-  beta: 0.1
+  beta: 0.1  # scales the log-ratios; higher stays nearer the reference
   desirable_weight: 1.0  # of a good reply's loss
   undesirable_weight: 1.0  # of a bad one's
   reference:

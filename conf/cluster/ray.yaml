@@ -5,7 +5,7 @@ defaults:
 _target_: rlhf.cluster.ray.RaySettings
 address: null  # of a cluster to join, or auto; null: RAY_ADDRESS, or else a Ray of the run's own on this machine
 nodes: 1  # that the trainer runs on
-gpus_per_node: null  # that the run may use, which may be 0; on Ray, null goes by this machine
+gpus_per_node: null  # that the run may use, which may be 0; null: as many as this machine has
 max_restarts: 3  # from the last checkpoint, after a trainer dies
 wait_minutes: 10  # for resources that are in use
 apart:

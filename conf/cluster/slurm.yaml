@@ -5,7 +5,7 @@ defaults:
 _target_: rlhf.cluster.slurm.SlurmSettings
 nodes: 1  # that the trainer runs on
 spare_nodes: 0  # more nodes, for engines of their own and what is apart
-gpus_per_node: ???  # that the run may use, which may be 0; on Ray, null goes by this machine
+gpus_per_node: ???  # that the job asks for, which may be 0
 cpus_per_process: null  # null: 8 for each GPU, or 1
 partition: null  # null: the cluster's default
 account: null  # to charge

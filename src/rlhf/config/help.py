@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
-from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups, Tree
+from rlhf.config.groups import GROUPS, LIST_GROUPS, Choice, Groups, Tree
 from rlhf.config.layers import Composition
 from rlhf.config.recipes import named_recipes
 from rlhf.settings import leaves
@@ -19,6 +20,24 @@ examples:
   python -m rlhf.run model.path=./my-model data.train=prompts.jsonl reward=function reward.function.path=my.py:score
   python -m rlhf.run -m recipe=quickstart seed=0,1,2
   python -m rlhf.run reward=[math,format] --help"""
+
+
+@dataclass(frozen=True)
+class Line:
+    """A key of a YAML file. `default` is as it is written there, or None if the key holds others."""
+
+    key: str
+    default: str | None
+    comment: str
+
+
+@dataclass(frozen=True)
+class Option:
+    """What one file says: the options of its group that it starts from, its choices in other groups, and its keys."""
+
+    parents: list[str]
+    choices: dict[str, str | None]
+    lines: list[Line]
 
 
 def describe(composition: Composition, groups: Groups) -> str:
@@ -38,7 +57,7 @@ def describe_rewards(composition: Composition, groups: Groups) -> str:
 
 
 def _settings(values: Tree, composition: Composition, groups: Groups) -> Iterator[str]:
-    comments = {key: text for folder in groups.folders for key, text in _comments_in(folder)}
+    comments = descriptions(composition.choices | {group: groups.options(group) for group in LIST_GROUPS}, groups)
     for key, value in leaves(values):
         if not key.endswith("_target_"):
             setting = f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
@@ -51,19 +70,45 @@ def _general(key: str, composition: Composition) -> str:
     return f"reward.{composition.values['reward'][found[1]]['kind']}.{found[2]}" if found else key
 
 
-def _comments_in(folder: Path) -> Iterator[tuple[str, str]]:
-    files = dict.fromkeys(folder.glob("config.yaml"), "")
-    for group in GROUPS:
-        for path in folder.glob(f"{group}/*.yaml"):
-            files[path] = f"{group}.{path.stem}." if group in LIST_GROUPS else f"{group}."
-    for path, prefix in files.items():
-        text = path.read_text(encoding="utf-8")
-        is_global = text.startswith("# @package _global_")
-        yield from _comments(yaml.compose(text), text.splitlines(), "" if is_global else prefix)
+def descriptions(choices: Mapping[str, Choice], groups: Groups) -> dict[str, str]:
+    """Under these choices: algorithm.gamma is a discount in one option and a margin in another."""
+    lines = common_lines(groups)
+    for group, choice in choices.items():
+        for name in [choice] if isinstance(choice, str) else choice:
+            lines += _inherited(group, name, groups)
+    return {line.key: line.comment for line in lines if line.comment}
 
 
-def _comments(node: yaml.Node | None, lines: list[str], prefix: str) -> Iterator[tuple[str, str]]:
+def common_lines(groups: Groups) -> list[Line]:
+    return _read(groups.folders[0] / "config.yaml", "").lines
+
+
+def read_option(group: str, name: str, groups: Groups) -> Option:
+    """One from a search-path plugin has no file in these folders, and says nothing."""
+    prefix = f"{group}.{name}." if group in LIST_GROUPS else f"{group}."
+    paths = (folder / group / f"{name}.yaml" for folder in groups.folders)
+    return next((_read(path, prefix) for path in paths if path.is_file()), Option([], {}, []))
+
+
+def _inherited(group: str, name: str, groups: Groups) -> list[Line]:
+    option = read_option(group, name, groups)
+    parents = (parent for parent in option.parents if parent != name)  # a namesake is in another folder
+    return [line for parent in parents for line in _inherited(group, parent, groups)] + option.lines
+
+
+def _read(path: Path, prefix: str) -> Option:
+    text = path.read_text(encoding="utf-8")
+    defaults = (yaml.safe_load(text) or {}).get("defaults") or []
+    parents = [entry.rpartition("/")[2] for entry in defaults if isinstance(entry, str) and entry != "_self_"]
+    choices = {key.rpartition("/")[2]: entry[key] for entry in defaults if isinstance(entry, dict) for key in entry}
+    lines = _lines(yaml.compose(text), text, "" if text.startswith("# @package _global_") else prefix)
+    return Option(parents, choices, list(lines))
+
+
+def _lines(node: yaml.Node | None, text: str, prefix: str) -> Iterator[Line]:
     for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
-        if comment := lines[key.start_mark.line].partition("  # ")[2]:
-            yield prefix + key.value, comment
-        yield from _comments(value, lines, f"{prefix}{key.value}.")
+        if key.value not in ("defaults", "_target_"):
+            is_branch = isinstance(value, yaml.MappingNode) and value.value
+            default = None if is_branch else text[value.start_mark.index : value.end_mark.index]
+            yield Line(prefix + key.value, default, text.splitlines()[key.start_mark.line].partition("  # ")[2])
+            yield from _lines(value, text, f"{prefix}{key.value}.")
