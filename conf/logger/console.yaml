@@ -1,2 +1,2 @@
 # @package logger.console
-_target_: rlhf.train.console.ConsoleSettings
+_target_: rlhf.loggers.console.ConsoleSettings

@@ -307,4 +307,9 @@ class Follower(Stateful, Protocol):
 
 
 class Logger(Protocol):
-    def log(self, step: int, metrics: Metrics) -> None: ...
+    """It is built on the first rank, and called in one thread of its own."""
+
+    def log(self, step: int, metrics: Metrics, samples: Sequence[Mapping[str, Any]]) -> None:
+        """For a step or an evaluation. `samples` are its lines of samples.jsonl or outputs.jsonl."""
+
+    def close(self, has_failed: bool) -> None: ...

@@ -1,6 +1,7 @@
 """From the command line to the jobs that it asks for. Nothing here imports torch."""
 
 import argparse
+import os
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
@@ -12,6 +13,9 @@ from rlhf.config.groups import Groups
 from rlhf.config.help import describe
 from rlhf.config.layers import Composition, compose
 from rlhf.config.overrides import expand_sweep, read_overrides
+from rlhf.errors import UserError
+from rlhf.reporting.redaction import without_secrets
+from rlhf.settings import leaves
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,8 +45,27 @@ def plan(arguments: Sequence[str]) -> list[Composition]:
         return []
     for job in jobs.values():
         job.check_complete()
+        _refuse_secrets(job)
     dated = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
     for name, job in jobs.items():
         given = job.values["output_dir"]
         job.values["output_dir"] = str(Path(dated if given in (None, "") else str(given), name))
+    if flags.multirun:
+        _group_in_wandb(list(jobs.values()))
     return list(jobs.values())
+
+
+def _refuse_secrets(job: Composition) -> None:
+    for key, value in leaves(job.values):
+        if isinstance(value, str | list) and without_secrets(key, value) != value:
+            raise UserError(
+                f"{key} holds a password or key, which config.yaml would keep. Leave it in an environment variable, "
+                "for your code to read or a reward's api_key_env to name."
+            )
+
+
+def _group_in_wandb(sweep: Sequence[Composition]) -> None:
+    folder = os.path.commonpath([Path(job.values["output_dir"]).expanduser().resolve().parent for job in sweep])
+    for job in sweep:
+        if (entry := job.values["logger"].get("wandb")) and entry["group"] is None:
+            entry["group"] = Path(folder).name

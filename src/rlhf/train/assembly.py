@@ -13,6 +13,8 @@ import transformers
 from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, Start
 from rlhf.cluster.ranks import OneRank
 from rlhf.errors import UserError
+from rlhf.loggers.base import LoggedRun
+from rlhf.loggers.guard import Loggers
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.protocols import Ranks
 from rlhf.rewards.user_code import forget_user_code
@@ -27,6 +29,7 @@ from rlhf.train.learnt import Learnt
 from rlhf.train.loop import Loop
 from rlhf.train.preparation import resume_point, supplies_for
 from rlhf.train.progress import ProgressDisplay
+from rlhf.train.report import Report
 from rlhf.train.run_folder import RunFolder
 from rlhf.train.update import Updater
 
@@ -98,6 +101,9 @@ def _train(
     learnt = Learnt(policy, method)
     if resumed is not None:
         checkpoints.load(learnt, resumed)
+    resumed_step = None if resumed is None else resumed.step
+    evaluations = ranks.first(lambda: folder.open(config, resumed_step))
+    loggers, report = _monitors(job, LoggedRun(folder.path, config, steps, resumed_step), ranks, lock)
     Loop(
         settings=job.train,
         steps=steps,
@@ -109,11 +115,12 @@ def _train(
         learnt=learnt,
         folder=folder,
         checkpoints=checkpoints,
-        loggers=[logger.build(steps) for logger in job.logger.values() if ranks.index == 0],
+        loggers=loggers,
+        report=report,
         progress=progress,
         ranks=ranks,
         position=resumed or Position(0, steps, source.state()),
-        evaluations=ranks.first(lambda: folder.open(config, None if resumed is None else resumed.step)),
+        evaluations=evaluations,
     ).run()
     return checkpoints.path(steps), steps
 
@@ -130,10 +137,19 @@ def _infer(
     outputs = Outputs(folder, identity)
     mark = ranks.first(lambda: outputs.open(config, job.checkpoint.allow_changes))
     steps = steps_in_all(mark, len(work), job.train.batch_size, job.train.steps)
-    loggers = [folder, *(logger.build(steps) for logger in job.logger.values() if ranks.index == 0)]
+    loggers, _ = _monitors(job, LoggedRun(folder.path, config, steps, mark.step or None), ranks, resources)
     loop = InferenceLoop(work, outputs, mark, steps, job.train.batch_size, loggers, progress, ranks)
     loop.run()
     log.info("Done. %s holds the results of %d of %d rows.", folder.outputs, loop.mark.rows, len(work))
+
+
+def _monitors(job: Job, logged: LoggedRun, ranks: Ranks, ending: ExitStack) -> tuple[Loggers, Report]:
+    """However the run ends, the first rank brings the report up to date and then closes the loggers."""
+    loggers = ending.enter_context(Loggers({} if ranks.index else job.logger, logged))
+    report = Report(logged.folder)
+    if ranks.index == 0:
+        ending.callback(report.refresh)
+    return loggers, report
 
 
 def _expect_agreement(ranks: Ranks, own: dict[str, Any]) -> None:

@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rlhf.errors import UserError, first_line
-from rlhf.protocols import Inference, Logger, Ranks
+from rlhf.loggers.guard import Loggers
+from rlhf.protocols import Inference, Ranks
 from rlhf.train import durable
 from rlhf.train.checkpoints import FORMAT_VERSION, expect_same_run
 from rlhf.train.progress import ProgressDisplay
@@ -53,7 +54,8 @@ class Outputs:
         os.truncate(folder.outputs, mark.bytes)
         return mark
 
-    def add(self, lines: Sequence[Mapping[str, Any]], step: int, rows: int) -> Mark:
+    def add(self, lines: Sequence[Mapping[str, Any]], metrics: Metrics, step: int, rows: int) -> Mark:
+        self._folder.log(step, metrics)
         append_lines(self._folder.outputs, lines)
         durable.sync(self._folder.outputs)
         self._folder.sync()
@@ -87,7 +89,7 @@ class InferenceLoop:
     mark: Mark
     steps: int
     batch_size: int
-    loggers: Sequence[Logger]
+    loggers: Loggers
     progress: ProgressDisplay
     ranks: Ranks
 
@@ -103,12 +105,12 @@ class InferenceLoop:
         step, rows = self.mark.step + 1, range(len(self.work))[self.mark.rows :][: self.batch_size]
         self.progress.begin(f"step {step}/{self.steps}")
         lines, metrics = self.work.lines(rows, Clock(step - 1, self.steps))
-        times: Metrics = self.progress.phase_times() | {"time/step": self.progress.elapsed()}
+        metrics = {"rows": len(rows), **metrics, **self.progress.phase_times(), "time/step": self.progress.elapsed()}
 
         def write() -> Mark:
-            for logger in self.loggers:
-                logger.log(step, {"rows": len(rows), **metrics, **times})
-            return self.outputs.add(lines, step, rows.stop)
+            mark = self.outputs.add(lines, metrics, step, rows.stop)
+            self.loggers.log(step, metrics, lines)
+            return mark
 
         self.mark = self.ranks.first(write)
         self.ranks.meet()

@@ -10,6 +10,7 @@ from rlhf.data.settings import DataSettings
 from rlhf.environments.base import EnvironmentSettings, NoEnvironment
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings, SamplingSettings
+from rlhf.loggers.base import LoggerSettings
 from rlhf.models.pretrained import ModelSettings
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
@@ -17,7 +18,6 @@ from rlhf.settings import Settings, leaves
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.train.checkpoints import CheckpointSettings
-from rlhf.train.console import LoggerSettings
 from rlhf.train.settings import TrainSettings
 
 

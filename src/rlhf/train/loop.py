@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from rlhf.cluster.ranks import OneRank
 from rlhf.errors import UserError
-from rlhf.protocols import Annotator, Follower, Learner, Logger, Source
+from rlhf.loggers.guard import Loggers
+from rlhf.protocols import Annotator, Follower, Learner, Source
 from rlhf.train.checkpoints import Checkpoints, Evaluations, Position
 from rlhf.train.learnt import Learnt
 from rlhf.train.progress import ProgressDisplay
+from rlhf.train.report import Report
 from rlhf.train.run_folder import RunFolder
 from rlhf.train.settings import TrainSettings
 from rlhf.train.update import Updater
@@ -33,7 +35,8 @@ class Loop:
     learnt: Learnt
     folder: RunFolder
     checkpoints: Checkpoints
-    loggers: Sequence[Logger]
+    loggers: Loggers
+    report: Report
     progress: ProgressDisplay
     ranks: OneRank
     position: Position
@@ -87,9 +90,9 @@ class Loop:
                 self.ranks.first(lambda: self.checkpoints.expect_metric(metrics))
 
     def _log(self, step: int, metrics: Metrics, samples: Sequence[Group] = ()) -> None:
-        self.folder.log_samples(step, samples)
-        for logger in (self.folder, *self.loggers):
-            logger.log(step, metrics)
+        lines = self.folder.log_samples(step, samples)
+        self.folder.log(step, metrics)
+        self.loggers.log(step, metrics, lines)
 
     def _save(self, is_in_haste: bool = False) -> None:
         self.ranks.hold()
@@ -98,6 +101,7 @@ class Loop:
             self.ranks.first(self.folder.sync)
             facts = dict if is_in_haste else self.update.method.facts
             self.checkpoints.save(self.learnt, self.position, self.evaluations, facts)
+            self.ranks.first(self.report.refresh)
 
     @contextmanager
     def _saved_on_failure(self) -> Iterator[None]:

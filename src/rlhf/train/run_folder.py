@@ -115,17 +115,17 @@ class RunFolder:
     def log(self, step: int, metrics: Metrics) -> None:
         append_lines(self._metrics, [{"step": step, **metrics}])
 
-    def log_samples(self, step: int, groups: Sequence[Group]) -> None:
-        append_lines(
-            self._samples,
-            (
-                {"step": step, "group": index, **branch.record}
-                | {"prompt_ids": group.prompt_ids, "completion_ids": branch.token_ids}
-                | ({} if branch.mask is None else {"completion_mask": list(map(int, branch.mask))})
-                for index, group in enumerate(groups)
-                for branch in group.branches
-            ),
-        )
+    def log_samples(self, step: int, groups: Sequence[Group]) -> list[dict[str, Any]]:
+        """Returns the lines."""
+        lines = [
+            {"step": step, "group": index, **branch.record}
+            | {"prompt_ids": group.prompt_ids, "completion_ids": branch.token_ids}
+            | ({} if branch.mask is None else {"completion_mask": list(map(int, branch.mask))})
+            for index, group in enumerate(groups)
+            for branch in group.branches
+        ]
+        append_lines(self._samples, lines)
+        return lines
 
     def keep_round(self, step: int, lines: Sequence[Mapping[str, Any]]) -> None:
         self._rounds.mkdir(exist_ok=True)

@@ -1,26 +1,21 @@
-"""The `logger` group's base, and its console option: one line a step."""
+"""logger=console: one line a step."""
 
-from abc import abstractmethod
 from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tqdm import tqdm
 
-from rlhf.protocols import Logger
-from rlhf.settings import Settings
+from rlhf.loggers.base import LoggedRun, LoggerSettings
 from rlhf.types import Metrics
 
 _SHOWN = ("reward", "accuracy", "loss", "kl", "grad_norm", "response_length", "constant_groups")
 _STEPS_AVERAGED = 10
 
 
-class LoggerSettings(Settings):
-    @abstractmethod
-    def build(self, steps: int) -> Logger: ...
-
-
 class ConsoleSettings(LoggerSettings):
-    def build(self, steps: int) -> "ConsoleLogger":
-        return ConsoleLogger(steps)
+    def build(self, run: LoggedRun) -> "ConsoleLogger":
+        return ConsoleLogger(run.steps)
 
 
 class ConsoleLogger:
@@ -28,7 +23,7 @@ class ConsoleLogger:
         self._steps = steps
         self._recent: deque[float] = deque(maxlen=_STEPS_AVERAGED)
 
-    def log(self, step: int, metrics: Metrics) -> None:
+    def log(self, step: int, metrics: Metrics, samples: Sequence[Mapping[str, Any]]) -> None:
         parts = [f"step {step}/{self._steps}"]
         for name, value in metrics.items():
             if (name.rpartition("/")[2] if name.startswith("eval/") else name) in _SHOWN:
@@ -38,3 +33,6 @@ class ConsoleLogger:
             left = (self._steps - step) * sum(self._recent) / len(self._recent)
             parts.append(f"{seconds:.1f} s, {tqdm.format_interval(left)} left")
         print("  ".join(parts), flush=True)
+
+    def close(self, has_failed: bool) -> None:
+        """Every line is flushed."""

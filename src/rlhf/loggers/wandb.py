@@ -1,0 +1,129 @@
+"""logger=wandb. The library runs in a process of its own, clear of the run's signals, output and command line."""
+
+import json
+import logging
+import os
+import secrets
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from rlhf.errors import UserError, require
+from rlhf.loggers.base import LoggedRun, LoggerSettings
+from rlhf.reporting.redaction import presentable, settings_in
+from rlhf.reporting.samples import texts
+from rlhf.types import Metrics
+
+log = logging.getLogger(__name__)
+
+_WORKER = Path(__file__).with_name("wandb_worker.py")
+_TEXTS = ("prompt", "completion", "label", "answer")
+_NUMBERS = {"group": int, "reward": float, "advantage": float, "finished": bool}
+
+
+class WandbSettings(LoggerSettings):
+    project: str | None
+    entity: str | None
+    name: str | None
+    group: str | None
+    every: PositiveInt
+    samples_every: PositiveInt
+    samples: NonNegativeInt
+    finish_seconds: PositiveFloat
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        require("wandb", "wandb", "logger=wandb")
+        if self.project is not None and (len(self.project) > 128 or set(self.project) & set("/\\#?%:")):
+            raise UserError("logger.wandb.project takes up to 128 characters, and none of / \\ # ? % :. Rename it.")
+        return self
+
+    @property
+    def seconds_to_close(self) -> float:
+        return self.finish_seconds
+
+    def build(self, run: LoggedRun) -> "WandbLogger":
+        return WandbLogger(self, run)
+
+
+class WandbLogger:
+    def __init__(self, settings: WandbSettings, run: LoggedRun) -> None:
+        self._settings, self._run = settings, run
+        opening = {"arguments": _arguments(settings, run), "trainer": os.getpid(), "seconds": settings.finish_seconds}
+        # WANDB_SERVICE would tie the worker to a wandb that the user's own code has started.
+        variables = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+        self._worker = subprocess.Popen(
+            [sys.executable, "-P", _WORKER],  # -P, or `import wandb` would find this file
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={"WANDB_ERROR_REPORTING": "false"} | variables,
+            start_new_session=True,  # with no terminal to prompt at
+        )
+        self._send(opening)
+        start = self._answer()
+        if start["trouble"]:
+            log.warning("logger.wandb can't go online: %s.", presentable(start["trouble"]).rstrip("."))
+        if start["is_offline"]:
+            log.info("wandb is offline. To upload the run: wandb sync %s", run.folder / "wandb")
+        elif start["url"]:
+            log.info("wandb: %s", presentable(start["url"]))
+
+    def log(self, step: int, metrics: Metrics, samples: Sequence[Mapping[str, Any]]) -> None:
+        settings = self._settings
+        numbers = self._run.due_numbers(step, settings.every, metrics)
+        rows = list(map(_row, samples[: settings.samples])) if self._run.is_due(step, settings.samples_every) else []
+        if numbers or rows:
+            self._send({"metrics": numbers | {"step": step}, "rows": rows})
+
+    def close(self, has_failed: bool) -> None:
+        self._send({"exit_code": int(has_failed)})
+        self._answer()
+        self._worker.communicate()
+
+    def _send(self, letter: Mapping[str, Any]) -> None:
+        assert self._worker.stdin is not None
+        try:
+            self._worker.stdin.write(json.dumps(letter, default=str).encode() + b"\n")
+            self._worker.stdin.flush()
+        except BrokenPipeError:
+            self._answer()  # raises the cause
+
+    def _answer(self) -> dict[str, Any]:
+        assert self._worker.stdout is not None
+        answer: dict[str, Any] = json.loads(self._worker.stdout.readline() or '{"error": "its process has ended"}')
+        if "error" in answer:
+            with suppress(OSError):
+                self._worker.communicate()
+            raise RuntimeError(answer["error"])
+        return answer
+
+
+def _arguments(settings: WandbSettings, run: LoggedRun) -> dict[str, Any]:
+    """For `wandb.init`. A run that starts again from step 0 is a new one."""
+    folder = run.folder.resolve()
+    (identifier := folder / "wandb" / "id.txt").parent.mkdir(exist_ok=True)
+    if run.resumed_step is None or not (identifier.exists() and identifier.read_text().strip()):
+        identifier.write_text(secrets.token_hex(8))
+    return {
+        "id": identifier.read_text().strip(),
+        "dir": str(folder),
+        "project": settings.project or os.environ.get("WANDB_PROJECT") or "rlhf",
+        "entity": settings.entity,
+        "name": presentable(settings.name or os.environ.get("WANDB_NAME") or folder.name),
+        "group": settings.group and presentable(settings.group),
+        "config": settings_in(run.config),
+    }
+
+
+def _row(line: Mapping[str, Any]) -> dict[str, Any]:
+    """A column keeps one type, as wandb requires."""
+    shown = texts(line)
+    return {name: shown.get(name) for name in _TEXTS} | {
+        name: kind(line[name]) if isinstance(line.get(name), int | float) else None for name, kind in _NUMBERS.items()
+    }
