@@ -3,6 +3,7 @@ import os
 
 # Before any Hugging Face library is imported: tests use no network.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 ON_GPU = os.environ.get("RLHF_TEST_GPU") == "1"
 if not ON_GPU:
     os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", TRITON_INTERPRET="1")
@@ -24,7 +25,8 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if bool(item.get_closest_marker("gpu")) != ON_GPU:
         pytest.skip("RLHF_TEST_GPU=1 runs the tests marked gpu, and no others")
-    if any(map(item.get_closest_marker, ("vllm", "ray", "slurm"))) and "RLHF_TEST_ISOLATED" not in os.environ:
+    looks_far = any(map(item.get_closest_marker, ("vllm", "ray", "slurm", "monitoring")))
+    if looks_far and "RLHF_TEST_ISOLATED" not in os.environ:
         pytest.skip("these look past loopback unless they run under tests/support/isolated")
     if item.get_closest_marker("kernels"):
         prepare_for_liger()

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -55,14 +56,12 @@ class WandbLogger:
     def __init__(self, settings: WandbSettings, run: LoggedRun) -> None:
         self._settings, self._run = settings, run
         opening = {"arguments": _arguments(settings, run), "trainer": os.getpid(), "seconds": settings.finish_seconds}
-        # WANDB_SERVICE would tie the worker to a wandb that the user's own code has started.
-        variables = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
         self._worker = subprocess.Popen(
             [sys.executable, "-P", _WORKER],  # -P, or `import wandb` would find this file
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={"WANDB_ERROR_REPORTING": "false"} | variables,
+            env=_variables(),
             start_new_session=True,  # with no terminal to prompt at
         )
         self._send(opening)
@@ -119,6 +118,14 @@ def _arguments(settings: WandbSettings, run: LoggedRun) -> dict[str, Any]:
         "group": settings.group and presentable(settings.group),
         "config": settings_in(run.config),
     }
+
+
+def _variables() -> dict[str, str]:
+    variables = {"WANDB_ERROR_REPORTING": "false", **os.environ}
+    variables.pop("WANDB_SERVICE", None)  # it would tie the worker to a wandb that the user's own code has started
+    if url := variables.get("WANDB_BASE_URL"):  # wandb signs in with its key, and copies this URL to its logs
+        variables["WANDB_BASE_URL"] = re.sub(r"(?<=://)[^/]*@", "", url)
+    return variables
 
 
 def _row(line: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,57 @@
+import pytest
+
+from rlhf.config.command_line import plan
+from rlhf.errors import UserError
+from rlhf.report import report
+from rlhf.reporting.redaction import presentable
+from support.reports import sample, write_run
+
+SECRET = "hf_plantedForThisTest"
+FUNCTION = ["reward=function", "reward.function.path=a.py:b", "data=gsm8k"]
+
+
+@pytest.fixture(autouse=True)
+def _planted(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        (f"Bearer {SECRET}.", "Bearer [hidden]."),
+        ("at https://me:p@ss@host.test/a@b now", "at https://[hidden]@host.test/a@b now"),
+        ("https://abc@host.test", "https://[hidden]@host.test"),
+        ("postgres://me:pass@host.test:5/db", "postgres://[hidden]@host.test:5/db"),
+        ("http://host.test/?a=1&api_key=abc&b=2", "http://host.test/?a=1&api_key=[hidden]&b=2"),
+        *((text, text) for text in ("none", "ssh://git@host.test:22/a", r".*?key=(\w+)", "http://host.test:1 me@a")),
+    ],
+)
+def test_secrets_are_hidden_and_other_text_is_left(text, shown):
+    assert presentable(text) == shown
+
+
+def test_a_report_hides_the_secrets_that_its_run_holds(tmp_path):
+    samples = [sample(1, 0, f"HF_TOKEN={SECRET}", 1, prompt="https://me:hunter2@host.test")]
+    kwargs = {"api_key": "typed-out-hunter2", "hosts": ["http://me:hunter2@host.test"], "eos_token": "<|end_of_text|>"}
+    text = report([write_run(tmp_path / "run", {"reward": [1]}, samples, kwargs=kwargs)]).read_text()
+    assert SECRET not in text
+    assert "hunter2" not in text
+    assert text.count("[hidden]") == 4
+    assert "end_of_text" in text
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "reward.function.kwargs.mine=${oc.env:HF_TOKEN}",
+        "reward.function.kwargs.api_key=typed-out-hunter2",
+        "reward.function.kwargs.hosts=[http://me:hunter2@host.test]",
+        "model.path=https://me:hunter2@host.test/model",
+    ],
+)
+def test_a_setting_that_holds_a_secret_is_refused_without_repeating_it(setting):
+    with pytest.raises(UserError, match=f"{setting.partition('=')[0]} holds a password or key") as caught:
+        plan([*FUNCTION, setting])
+    assert SECRET not in str(caught.value)
+    assert "hunter2" not in str(caught.value)
