@@ -10,6 +10,17 @@ from rlhf.loggers.console import ConsoleLogger, ConsoleSettings
 from rlhf.loggers.guard import Loggers
 from support.processes import wait_until
 
+OWN_LOGGER = """
+from rlhf.loggers.base import LoggerSettings
+
+class Mine(LoggerSettings):
+    def build(self, run):
+        return self
+    def log(self, step, metrics, samples):
+        print(step, metrics["reward"], len(samples))
+    def close(self, has_failed):
+        print(has_failed)
+"""
 PLACES = [(ConsoleSettings, "build"), (ConsoleLogger, "log"), (ConsoleLogger, "close")]
 
 
@@ -63,6 +74,15 @@ def test_a_logger_that_failed_once_gets_the_later_steps_and_hears_how_the_run_en
     with pytest.raises(KeyError), loggers:
         raise KeyError
     assert calls == [2, "failed: True"]
+
+
+def test_a_logger_of_the_users_own_gets_the_lines_of_the_run(runner, monkeypatch):
+    (runner.path / "conf/logger").mkdir(parents=True)
+    (runner.path / "conf/logger/mine.yaml").write_text("# @package logger.mine\n_target_: own_logger.Mine\n")
+    (runner.path / "own_logger.py").write_text(OWN_LOGGER)
+    monkeypatch.syspath_prepend(runner.path)
+    run = runner.train("--config-dir=conf", "logger=mine")
+    assert runner.out.splitlines() == [*(f"{line['step']} {line['reward']} 16" for line in run.steps()), "False"]
 
 
 @pytest.mark.parametrize("name", ["wandb", "tensorboard"])

@@ -31,11 +31,11 @@ def test_the_steps_that_are_due_and_every_evaluation_are_written(runner):
     assert "step 2/5" in runner.out
 
 
-@pytest.mark.parametrize("lost", [["checkpoints/step-4"], ["checkpoints"]])
+@pytest.mark.parametrize("lost", ["checkpoints/step-4", "checkpoints"])
 def test_no_step_is_shown_twice_after_a_crash(runner, lost):
     settings = ["logger=tensorboard", "checkpoint.every=2", f"data.eval={runner.data}"]
     run = runner.train(*settings, "train.steps=4")
-    for name in ("model", *lost):
+    for name in ("model", lost):
         shutil.rmtree(run.path / name)
     (events,) = (run.path / "tensorboard").iterdir()
     events.write_bytes(events.read_bytes()[:-5])

@@ -45,6 +45,7 @@ def found(tmp_path):
         ({"finished": [1] * 16 + [0.6] * 4}, "Responses cut off", "40%"),
         ({"entropy": [1.5] * 10 + [0.2] * 10}, "Entropy collapse", "from 1.5 to 0.2"),
         ({"kl": [0.01] * 16 + [0.5] * 4}, "KL rising", "from 0.01 to 0.5"),
+        ({"kl": [0] + [3] * 19}, "KL rising", "to 3 "),
         ({"sampler_gap": [0.01] * 16 + [0.04] * 4}, "Sampler gap rising", "from 0.01 to 0.04"),
         ({"skipped_updates": [1, 2] + [0] * 18}, "Updates skipped", "in 3 "),
     ],

@@ -46,10 +46,10 @@ def findings(run: Run) -> Iterator[Finding]:
             advice("Lower optimizer.lr.", entropy_coef="Or raise algorithm.entropy_coef or algorithm.clip_high."),
         )
     # It starts at 0, so the first steps are no yardstick.
-    if (kl := trend("kl")) and kl[1] > max(0.1, 2 * _first_half(run, "kl")):
+    if (kl := trend("kl")) and kl[1] > min(1.0, max(0.1, 2 * _first_half(run, "kl"))):
         yield Finding(
             "KL rising",
-            f"The KL from the reference rose from {kl[0]:.3g} to {kl[1]:.3g} a token.",
+            f"The KL from the reference went from {kl[0]:.3g} to {kl[1]:.3g} a token.",
             "Raise algorithm.kl.coef, or lower optimizer.lr.",
         )
     if (gap := trend("sampler_gap")) and gap[1] > max(0.005, 2 * gap[0]):

@@ -31,10 +31,11 @@ def _escaped(content: Content) -> str:
     return "".join(map(_escaped, content))
 
 
-def colour(number: int) -> str:
+def colour(number: int, is_muted: bool = False) -> str:
     """A style. Past the chosen hues, the golden angle keeps neighbours apart."""
-    return f"color:hsl({_HUES[number] if number < len(_HUES) else number * 137 % 360} 70% var(--tone))"
+    hue = _HUES[number] if number < len(_HUES) else number * 137 % 360
+    return f"color:hsl({hue} 32% 62%)" if is_muted else f"color:hsl({hue} 70% var(--tone))"
 
 
-def swatch(number: int, label: str) -> Html:
-    return tag("span.key", tag("i", style=colour(number)), label)
+def swatch(style: str, label: Content) -> Html:
+    return tag("span.key", tag("i", style=style), label)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -42,7 +43,7 @@ def page(runs: Sequence[Run]) -> str:
     sections: dict[str, Iterable[Html]] = {
         "Warnings": _warnings(runs),
         "Settings that differ": _differences(runs),
-        "Curves": _curves(runs),
+        "Curves, by step": _curves(runs),
         "Where the time went": _times(runs),
         "Responses": _responses(runs),
         "Settings": _shared_settings(runs),
@@ -59,7 +60,9 @@ def page(runs: Sequence[Run]) -> str:
 
 
 def _names(runs: Sequence[Run]) -> list[Html]:
-    return [swatch(number, run.name) for number, run in enumerate(runs)]
+    """A long one wraps between its swept values."""
+    parts = [[tag("span.whole", part) for part in re.split("(?<=,)", run.name)] for run in runs]
+    return [swatch(colour(number), name) for number, name in enumerate(parts)]
 
 
 def _table(rows: Iterable[Sequence[Content]], header: Sequence[Content] = ()) -> Html:
@@ -114,7 +117,8 @@ def _summary(runs: Sequence[Run]) -> Iterator[Html]:
         yield _table(rows, ["", *columns])
     if any("→" in figure for each in figures for figure in each.values()):
         yield tag(
-            "p.quiet", "From the first fifth of the steps to the last, and from the first evaluation to the last."
+            "p.quiet",
+            "Arrows go from the first fifth of the steps to the last fifth, or from first to last evaluation.",
         )
 
 
@@ -125,7 +129,7 @@ def _warnings(runs: Sequence[Run]) -> Iterator[Html]:
         for found in findings(run):
             evidence[found.title, found.advice].append(tag("p", name if runs[1:] else "", found.evidence))
     for (title, advice), lines in evidence.items():
-        yield tag("div.warning", tag("h3", title), lines, tag("p", advice))
+        yield tag("div.warning", tag("h3", title), lines, tag("p.advice", advice))
 
 
 def _curves(runs: Sequence[Run]) -> Iterator[Html]:
@@ -164,13 +168,14 @@ def _seconds(run: Run) -> dict[str, float]:
 
 def _times(runs: Sequence[Run]) -> Iterator[Html]:
     splits = list(map(_seconds, runs))
-    parts = list(dict.fromkeys(part for split in splits for part in split))
+    parts = dict.fromkeys(part for split in splits for part in split)
+    styles = {part: colour(number, is_muted=True) for number, part in enumerate(parts)}  # the bright ones are runs
     longest = max(sum(split.values()) for split in splits)
     for name, split in zip(_names(runs), splits, strict=True):
         if total := sum(split.values()):
-            shares = [(parts.index(p), s, f"{p} {_duration(s)} ({s / total:.0%})") for p, s in split.items()]
-            bar = (tag("i", style=f"{colour(at)};width:{s / longest:.2%}", title=text) for at, s, text in shares)
-            keys = (swatch(at, text) for at, _, text in shares)
+            shares = [(styles[p], s, f"{p} {_duration(s)} ({s / total:.0%})") for p, s in split.items()]
+            bar = (tag("i", style=f"{style};width:{s / longest:.2%}", title=text) for style, s, text in shares)
+            keys = (swatch(style, text) for style, _, text in shares)
             yield tag("div.split", tag("h3", name) if runs[1:] else "", tag("div.bar", bar), tag("p.quiet", keys))
 
 
