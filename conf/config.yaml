@@ -113,6 +113,12 @@ checkpoint:
   lower_is_better: null  # of keep_best; null: if its name ends in loss
   allow_changes: false  # resume although settings or data that shape the run have changed
 
+memory:
+  hardware: null  # the GPU that a dry run plans for, such as h100 or a100-40gb; null: this machine's
+  gigabytes: null  # of each device; null: as the hardware has
+  check: true  # refuse a run that is estimated not to fit; false tries it all the same
+
+dry_run: false  # check everything, show the data and estimate the memory, but load no weights and submit nothing
 seed: 0  # decides the order of the data and every sample
 deterministic: false  # use only reproducible kernels, which on a GPU are slower
 output_dir: null  # null: a new, dated folder under outputs/. The same command with the same folder resumes

@@ -32,6 +32,14 @@ class Kernels:
         return " ".join(f"{part}={backend}" for part, backend in vars(self).items())
 
 
+def has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def dtype_of(precision: str, is_bf16_native: bool) -> torch.dtype:
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and is_bf16_native) else torch.float32
+
+
 def obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a backend can't run here, as the end of a sentence that starts with its name."""
     if backend == REFERENCE:

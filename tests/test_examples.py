@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from rlhf.agent import Task
+from support.offline import PAIRS
+from support.runs import write_jsonl
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 calculate = runpy.run_path(str(EXAMPLES / "calculator.py"))["calculate"]
@@ -37,3 +39,33 @@ def test_code_earns_only_by_passing_its_tests_within_the_limits(code, complaint)
     step = environment.step(f"Here:\n```python\n{code}\n```")
     assert (step.reward, step.done) == ((1, True) if complaint is None else (0, False))
     assert (complaint or "") in step.observation
+
+
+def test_the_reward_pays_for_a_right_and_short_answer(runner, model_folder):
+    score = runpy.run_path(str(EXAMPLES / "brevity.py"))["score"]
+    assert score(["25", "17 + 8 = 25", "a b c d e f g h 25", "25 or 26", ""], [25] * 5) == [1.4375, 1.1875, 1, 0, 0]
+    given = ["recipe=quickstart", "reward=function", f"reward.function.path={EXAMPLES}/brevity.py:score"]
+    given += [f"model.path={model_folder}", "train.steps=1", "data.eval_rows=2", "output_dir=run"]
+    assert runner.main(given) == 0, runner.err
+    samples = runner.folder().samples()
+    assert [line["reward"] for line in samples] == score(
+        *([s[key] for s in samples] for key in ("completion", "label"))
+    )
+
+
+def test_the_environment_plays_in_a_run(runner):
+    data = write_jsonl(runner.path / "tasks.jsonl", [{"prompt": "Write f.", "tests": "assert f() == 1"}])
+    given = ["environment=custom", f"environment.path={EXAMPLES}/code_tests.py:CodeTests", "reward=environment"]
+    given += ["environment.max_turns=2", "environment.max_turn_tokens=4", "generator.max_new_tokens=200"]
+    samples = runner.train(*given, f"data.train={data}", "train.steps=1").samples()
+    assert {line["reward"] for line in samples} == {0}
+    assert any([turn["role"] for turn in line["turns"]] == ["assistant", "user", "assistant"] for line in samples)
+
+
+def test_the_algorithm_widens_the_margin(runner, model_folder):
+    given = ["algorithm=custom_offline", f"algorithm.path={EXAMPLES}/hinge.py:loss", "algorithm.needs_reference=true"]
+    given += [f"data.train={write_jsonl(runner.path / 'pairs.jsonl', PAIRS)}", f"model.path={model_folder}"]
+    assert runner.main([*given, "train.steps=3", "optimizer.lr=1e-3", "output_dir=run"]) == 0, runner.err
+    first, _, last = runner.folder().steps()
+    assert (first["loss"], first["margin"]) == pytest.approx((1, 0), abs=1e-5)
+    assert last["margin"] > 0.1

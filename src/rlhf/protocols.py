@@ -3,10 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rlhf.types import (
@@ -21,6 +24,7 @@ from rlhf.types import (
     Recomputation,
     Request,
     Response,
+    Rollout,
     Scores,
     Sum,
     T,
@@ -239,6 +243,34 @@ class Reward(Protocol):
     def close(self) -> None: ...
 
 
+class Rewards(Reward, Protocol):
+    """All of a run's, as one."""
+
+    def load(self) -> None:
+        """Loads their models."""
+
+    def trial(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
+        """The scores of each that is cheap."""
+
+
+class Rows(Protocol):
+    @property
+    def lengths(self) -> NDArray[np.int64]: ...
+
+    @property
+    def dropped(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a run will work on. It is known before any weights load."""
+
+    sets: Mapping[str, Rows]
+    rows: Sequence[Any]  # those that it will take, longest first: examples, prompts, or prompts with their completion
+    rollouts: Sequence[Rollout] = ()  # a step's, and then each evaluation's
+    rewards: Rewards | None = None
+
+
 class Source(Protocol):
     """Where a step's groups come from. Every rank gets all of them."""
 
@@ -248,6 +280,11 @@ class Source(Protocol):
     @property
     def fingerprint(self) -> str:
         """Changes when the training data's content does."""
+
+    def workload(self, steps: int) -> Workload: ...
+
+    def load(self) -> None:
+        """Loads its own models, once it is known that they fit."""
 
     def collect(self, clock: Clock) -> tuple[list[Group], Metrics]: ...
 
@@ -272,6 +309,8 @@ class Inference(Protocol):
 
     @property
     def fingerprint(self) -> str: ...
+
+    def workload(self) -> Workload: ...
 
     def load(self) -> None:
         """Loads the models, once it is known that rows are left."""

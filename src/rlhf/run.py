@@ -1,6 +1,5 @@
 """The entry point: python -m rlhf.run --help"""
 
-import itertools
 import logging
 import os
 import sys
@@ -22,23 +21,10 @@ def main(arguments: Sequence[str]) -> int:
 def _run_jobs(arguments: Sequence[str]) -> int:
     if not (compositions := plan(arguments)):
         return 0
-    # These import torch, which help and mistyped keys shouldn't wait for.
-    from rlhf.cluster.base import Launch
-    from rlhf.config.validation import recorded, validate
-    from rlhf.train.assembly import run
+    from rlhf.config.starting import start  # it imports torch, which help and mistyped keys shouldn't wait for
 
-    jobs = [validate(composition) for composition in compositions]
-    launches = [
-        (job.cluster, Launch(partial(run, job, recorded(composition, job)), job.processes, job.output_dir))
-        for job, composition in zip(jobs, compositions, strict=True)
-    ]
-    failed = [
-        launch.output_dir
-        for cluster, alike in itertools.groupby(launches, lambda pair: pair[0])
-        for launch in cluster.run([launch for _, launch in alike])
-    ]
-    if failed and len(jobs) > 1:
-        log.error("%d of %d jobs failed: %s", len(failed), len(jobs), " ".join(failed))
+    if (failed := start(compositions)) and len(compositions) > 1:
+        log.error("%d of %d jobs failed: %s", len(failed), len(compositions), " ".join(failed))
     return 1 if failed else 0
 
 

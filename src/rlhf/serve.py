@@ -88,6 +88,7 @@ def _serve(composition: Composition, listener: socket.socket, max_request_mb: in
     ranks = OneRank(Seat(), HashStore(), stall_minutes=float("inf"))
     interruptions = Interruptions(allowed=True)
     with closing(WeightedRewards(entries, ranks, RewardSupplies(None, ranks.device))) as reward:
+        reward.load()
         server = RewardServer(reward, token, max_request_mb * 2**20)
         with interruptions.catching_signals(), server.listening(listener):
             log.info(

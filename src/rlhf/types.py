@@ -52,6 +52,16 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Rollout:
+    """The most that is generated in one call. Without `new_tokens`, the generator's own limit holds."""
+
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    new_tokens: int | None = None
+
+
+@dataclass(frozen=True)
 class Episode:
     """What an environment made of a completion. `mask` marks the sampled tokens, and `logprobs` are of those alone."""
 

@@ -63,7 +63,7 @@ def test_a_run_stopped_by_a_hang_resumes_with_a_fallback(runner):
 
 def test_only_keys_that_shape_the_scores_are_part_of_a_runs_identity():
     settings = ["data=gsm8k", "reward=[function,remote,math]", "reward.function.path=a.py:f"]
-    identity = job(*settings, "reward.remote.url=http://127.0.0.1:1", "reward.function.kwargs.n=2").identity()
+    identity = job(*settings, "reward.remote.url=http://127.0.0.1:1", "reward.function.kwargs.n=2").identity("")
     assert {key.removeprefix("reward.") for key in identity if key.startswith("reward.")} == {
         *("function.kind", "function.weight", "function.path", "function.kwargs.n", "remote.kind", "remote.weight"),
         *("math.kind", "math.weight", "math.require_finished", "math.timeout_seconds"),

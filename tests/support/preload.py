@@ -9,8 +9,8 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from rlhf.config.groups import Groups
 
 for name in [
-    *("rlhf.run", "rlhf.config.validation", "rlhf.algorithms.ppo", "rlhf.rewards.function", "rlhf.strategies.fsdp"),
-    *("rlhf.algorithms.supervised", "rlhf.algorithms.scorers", "rlhf.algorithms.rounds", "rlhf.train.assembly"),
+    *("rlhf.run", "rlhf.config.starting", "rlhf.algorithms.ppo", "rlhf.rewards.function", "rlhf.strategies.fsdp"),
+    *("rlhf.algorithms.supervised", "rlhf.algorithms.scorers", "rlhf.algorithms.rounds"),
     *("transformers.models.llama.modeling_llama", "pytest", "peft"),
     *("rlhf.strategies.zero", "deepspeed.runtime.zero.muon.muon_optimizer"),
 ]:

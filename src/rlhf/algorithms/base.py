@@ -140,6 +140,19 @@ class Method:
     followers: Mapping[str, Follower] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Demands:
+    """What an algorithm holds beside the policy, by role, and how it cuts a step up."""
+
+    frozen: Mapping[str, Pretrained] = field(default_factory=dict)
+    trained: Mapping[str, Pretrained] = field(default_factory=dict)
+    is_reference_the_start: bool = False  # so that under LoRA it is the policy with its adapter off
+    has_average: bool = False
+    mini_batches: int = 1
+    kept_responses: int | None = None  # of a prompt's, if only some are trained on
+    splits_groups: bool = False
+
+
 class AlgorithmSettings(Settings):
     generates: ClassVar[bool] = True
 
@@ -155,6 +168,9 @@ class AlgorithmSettings(Settings):
     @property
     def heads(self) -> Heads:
         return "tokens"
+
+    def demands(self, policy: Pretrained) -> Demands:
+        return Demands()
 
     @abstractmethod
     def source(self, supplies: Supplies) -> Source:

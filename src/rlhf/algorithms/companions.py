@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from rlhf.algorithms.base import Supplies
+from rlhf.algorithms.base import Demands, Supplies
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
@@ -29,6 +29,10 @@ class ReferenceSettings(FrozenSettings):
     @property
     def is_the_start(self) -> bool:
         return self.path is None and self.revision is None
+
+    def demands(self, policy: Pretrained, is_held: bool) -> Demands:
+        frozen = {"reference": self.find(policy)} if is_held else {}
+        return Demands(frozen, is_reference_the_start=self.is_the_start)
 
     def annotator(self, supplies: Supplies, policy: Learner, temperature: float) -> Annotator:
         """Never from a copy of the policy, which may have been resumed from a checkpoint."""

@@ -17,11 +17,11 @@ from rlhf.data.shapes.completions import Completions, response_of
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
-from rlhf.protocols import Inference, Reward
+from rlhf.protocols import Inference, Rewards, Workload
 from rlhf.rewards.base import RewardSupplies
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.sampler import PooledSampler, Sampler, measures, turns_of
-from rlhf.rollout.source import scored
+from rlhf.rollout.source import rollout_of, scored
 from rlhf.strategies.single import SingleStrategy
 from rlhf.types import Clock, Metrics, Prompt, Scores
 
@@ -57,7 +57,9 @@ def own_sampler(supplies: Supplies, resources: ExitStack) -> tuple[Sampler, Prom
     return sampler, form
 
 
-def load_generator(supplies: Supplies, sampler: Sampler) -> None:
+def load_models(supplies: Supplies, sampler: Sampler, reward: Rewards | None) -> None:
+    if reward is not None:
+        supplies.ranks.each(reward.load)
     if isinstance(sampler, PooledSampler) and not supplies.pretrained.is_an_adapter:
         return  # the engines read the model's files
     strategy, blueprint = supplies.strategy, LanguageBlueprint(supplies.pretrained)
@@ -82,14 +84,19 @@ class _Generation:
     prompts: Records[Prompt]
     limit: int
     sampler: Sampler
-    reward: Reward | None
+    reward: Rewards | None
     fingerprint: str
 
     def __len__(self) -> int:
         return len(self.prompts)
 
+    def workload(self) -> Workload:
+        rows = self.prompts[self.prompts.lengths <= self.limit].longest_first()
+        rollout = rollout_of(rows[: self.supplies.batch_size], self.settings.group_size)
+        return Workload({"train": self.prompts}, rows, [rollout], self.reward)
+
     def load(self) -> None:
-        load_generator(self.supplies, self.sampler)
+        load_models(self.supplies, self.sampler, self.reward)
 
     def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
         size, keeps_all = self.settings.group_size, self.settings.keep == "all"
@@ -137,14 +144,17 @@ class _Scoring:
     supplies: Supplies
     rows: Records[tuple[Prompt, str | None]]
     form: PromptFormat | None
-    reward: Reward
+    reward: Rewards
     fingerprint: str
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    def workload(self) -> Workload:
+        return Workload({"train": self.rows}, self.rows.longest_first(), rewards=self.reward)
+
     def load(self) -> None:
-        """A reward has loaded whatever it needs."""
+        self.supplies.ranks.each(self.reward.load)
 
     def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
         given = {row: self.rows[row] for row in rows}

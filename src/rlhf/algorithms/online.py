@@ -9,15 +9,17 @@ from rlhf.algorithms.rollouts import rewards_apart, rewards_of_tokens, sampler_a
 from rlhf.data.sets import load_sets
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
-from rlhf.protocols import Reward
+from rlhf.protocols import Rewards
 from rlhf.rewards.length import LengthPenaltySettings
 from rlhf.rollout.ahead import AheadSource
 from rlhf.rollout.source import RolloutSource
+from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
 
 # Rows that a reward is shown beforehand, so that a start stays quick. It still raises at any that it can't score.
 MOST_CHECKED = 20_000
+_GAP_AHEAD = 0.5
 
 
 def rollout_source(
@@ -37,7 +39,7 @@ def rollout_source(
     if penalize_overlong and len(merits) == len(entries):
         entries.setdefault("length_penalty", LengthPenaltySettings(kind="length_penalty", weight=1, buffer_tokens=None))
     sampler, form = sampler_and_format(supplies, entries if max_staleness else None)
-    reward: Reward = rewards_of_tokens(supplies, entries, supplies.ranks.device, supplies.ranks)
+    reward: Rewards = rewards_of_tokens(supplies, entries, supplies.ranks.device, supplies.ranks)
     shape = Prompts(form, supplies.data, prompt_limit(supplies, added_tokens), supplies.pretrained.vocabulary_size)
     prompts = load_sets(shape, supplies.progress)
     for prompt_set in (prompts.train, *prompts.eval.values()):
@@ -69,3 +71,20 @@ def prompt_limit(supplies: Supplies, added_tokens: int = 0) -> int | None:
         )
     room = None if context is None else context - max_new_tokens - added_tokens
     return min(filter(None, (supplies.data.max_prompt_tokens, room)), default=None)
+
+
+def gap_check(supplies: Supplies, runs_ahead: bool) -> Callable[[Metrics], None] | None:
+    """Only an engine has weights of its own. One that runs ahead differs by the steps between, too."""
+    has_engines = supplies.engines_are_apart or supplies.generator.name != "hf"
+    is_loosened = runs_ahead and supplies.generator.max_gap == "auto"
+    limit = _GAP_AHEAD if is_loosened else supplies.generator.gap_limit(supplies.compute_dtype)
+    return partial(_check_gap, limit) if has_engines and limit is not None else None
+
+
+def _check_gap(limit: float, update: Metrics) -> None:
+    if (gap := update.get("sampler_gap") or 0) > limit:
+        raise UserError(
+            f"The sampler's log-probs differ from the trainer's by {gap:.3g} a token, more than {limit:g}, "
+            "so its weights are stale or wrong.\nTry generator.transfer=host or generator=hf. If rounding or "
+            "algorithm.max_staleness explains it, raise generator.max_gap."
+        )

@@ -1,18 +1,19 @@
 """GRPO and its kin. Each is a YAML file that picks an advantage, a surrogate loss and a reduction."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlhf.algorithms.averaging import MovingAverage
-from rlhf.algorithms.base import AVERAGE, AlgorithmSettings, Method, Start, Supplies
+from rlhf.algorithms.base import AVERAGE, AlgorithmSettings, Demands, Method, Start, Supplies
 from rlhf.algorithms.companions import ReferenceSettings, outputs
 from rlhf.algorithms.kl import KLController, KLSettings
-from rlhf.algorithms.online import rollout_source
+from rlhf.algorithms.online import gap_check, rollout_source
 from rlhf.algorithms.pretraining import MixedPretraining
 from rlhf.errors import UserError
+from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.kl import ESTIMATORS, KLTerm
 from rlhf.objectives.policy_gradient import Correction, CorrectionName, PolicyGradient, Surrogate, SurrogateName
 from rlhf.objectives.reductions import Reduction, ReductionName
@@ -21,7 +22,6 @@ from rlhf.rollout.advantages import Advantages, ConstantGroups
 from rlhf.types import Metrics
 
 Share = Annotated[float, Field(ge=0, le=1)]
-_GAP_AHEAD = 0.5
 
 
 class PolicyGradientSettings(AlgorithmSettings):
@@ -69,6 +69,10 @@ class PolicyGradientSettings(AlgorithmSettings):
     def runs_ahead(self) -> bool:
         return self.max_staleness > 0
 
+    def demands(self, policy: Pretrained) -> Demands:
+        demands, has_average = self.reference.demands(policy, bool(self.kl.coef)), self.ema_decay is not None
+        return replace(demands, has_average=has_average, mini_batches=self.mini_batches, splits_groups=True)
+
     def source(self, supplies: Supplies) -> Source:
         if self.mini_batches > (responses := supplies.batch_size * self.group_size):
             raise UserError(f"algorithm.mini_batches: a step has only {responses} responses to share out. Lower it.")
@@ -107,7 +111,7 @@ class PolicyGradientSettings(AlgorithmSettings):
             update_epochs=self.update_epochs,
             mini_batches=self.mini_batches,
             is_far_enough=None if self.max_update_kl is None else self._is_far_enough,
-            check=self._gap_check(supplies),
+            check=gap_check(supplies, self.runs_ahead),
             mixed_in=self.pretrain.mixed_in(supplies, start.source),
             followers=followers,
         )
@@ -130,21 +134,5 @@ class PolicyGradientSettings(AlgorithmSettings):
     def _gae_lambda(self) -> float | None:
         return None
 
-    def _gap_check(self, supplies: Supplies) -> Callable[[Metrics], None] | None:
-        """Only an engine has weights of its own. One that runs ahead differs by the steps between, too."""
-        has_engines = supplies.engines_are_apart or supplies.generator.name != "hf"
-        is_loosened = self.runs_ahead and supplies.generator.max_gap == "auto"
-        limit = _GAP_AHEAD if is_loosened else supplies.generator.gap_limit(supplies.compute_dtype)
-        return partial(_check_gap, limit) if has_engines and limit is not None else None
-
     def _is_far_enough(self, epoch: Metrics) -> bool:
         return self.max_update_kl is not None and (epoch.get("update_kl") or 0) > self.max_update_kl
-
-
-def _check_gap(limit: float, update: Metrics) -> None:
-    if (gap := update.get("sampler_gap") or 0) > limit:
-        raise UserError(
-            f"The sampler's log-probs differ from the trainer's by {gap:.3g} a token, more than {limit:g}, "
-            "so its weights are stale or wrong.\nTry generator.transfer=host or generator=hf. If rounding or "
-            "algorithm.max_staleness explains it, raise generator.max_gap."
-        )

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from rlhf.algorithms.base import Method, Start, Supplies, Trainee, Training
+from rlhf.algorithms.base import Demands, Method, Start, Supplies, Trainee, Training
 from rlhf.algorithms.companions import companion, outputs
 from rlhf.algorithms.policy_gradient import PolicyGradientSettings, Share
 from rlhf.errors import UserError
@@ -54,6 +54,10 @@ class PPOSettings(PolicyGradientSettings):
     @property
     def _gae_lambda(self) -> float:
         return self.gae_lambda
+
+    def demands(self, policy: Pretrained) -> Demands:
+        trained = {} if self.critic.shared else {"critic": self.critic.find(policy)}
+        return replace(super().demands(policy), trained=trained)
 
     def source(self, supplies: Supplies) -> Source:
         if not self.critic.shared:

@@ -10,11 +10,12 @@ from typing import Annotated, Self
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from rlhf.algorithms.base import Method, Start, Supplies
+from rlhf.algorithms.base import Demands, Method, Start, Supplies
 from rlhf.algorithms.companions import ReferenceSettings, outputs
 from rlhf.algorithms.offline import OfflineSettings, expect_companion, row_limit, shaped
 from rlhf.data.shapes.preferences import Labelled, Pairs
 from rlhf.errors import UserError
+from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.preferences import PairLoss, PairLossName, PairPreference, UnpairedPreference
 from rlhf.protocols import Annotator, Scorer
 from rlhf.rollout.examples import ExampleSource
@@ -112,6 +113,9 @@ class DPOSettings(PairSettings, OfflineSettings):
             raise UserError(f"algorithm.reference.cache would go unused under algorithm.loss={self.loss}. Drop it.")
         return self
 
+    def demands(self, policy: Pretrained) -> Demands:
+        return self.reference.demands(policy, "reference" in self.roles)
+
     def shape(self, supplies: Supplies) -> Pairs:
         if self.pair_loss.has_reference:
             expect_companion(self.reference, supplies)
@@ -130,6 +134,9 @@ class KTOSettings(OfflineSettings):
     @property
     def roles(self) -> list[str]:
         return ["reference"] * (not self.reference.cache)
+
+    def demands(self, policy: Pretrained) -> Demands:
+        return self.reference.demands(policy, "reference" in self.roles)
 
     def shape(self, supplies: Supplies) -> Labelled:
         if supplies.batch_size < 2:

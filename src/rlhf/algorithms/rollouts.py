@@ -67,6 +67,7 @@ def _engines_worker(settings: RolloutSettings, plan: EnginePlan) -> Worker:
     episodes, form = _episodes_and_format(settings)
     engine = settings.generator.engine(plan, settings.pretrained, settings.eos_token_ids)
     reward = rewards_of_tokens(settings, settings.rewards, torch.device("cuda" if plan.gpus else "cpu"), None)
+    reward.load()
     return Worker(engine, episodes, form.tokenizer, settings.generator.max_new_tokens, reward)
 
 

@@ -7,11 +7,12 @@ from typing import Self
 
 from pydantic import PositiveInt, model_validator
 
-from rlhf.algorithms.base import AlgorithmSettings, Method, Start, Supplies
+from rlhf.algorithms.base import AlgorithmSettings, Demands, Method, Start, Supplies
 from rlhf.algorithms.online import rollout_source
 from rlhf.algorithms.preferences import PairSettings
 from rlhf.algorithms.rollouts import prompt_format
 from rlhf.errors import UserError
+from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.imitation import CrossEntropy
 from rlhf.protocols import Source
 from rlhf.rollout.references import Summed
@@ -47,6 +48,10 @@ class RejectionSamplingSettings(RoundSettings):
             raise UserError("algorithm.min_reward would go unused: algorithm.condition_on trains on every response.")
         return self
 
+    def demands(self, policy: Pretrained) -> Demands:
+        kept = 1 if self.condition_on is None else None
+        return Demands(mini_batches=self.mini_batches, kept_responses=kept, splits_groups=True)
+
     def source(self, supplies: Supplies) -> Source:
         if self.condition_on is None:
             return self.rounds(supplies, partial(best, self.min_reward))
@@ -62,6 +67,10 @@ class IterativeDPOSettings(PairSettings, RoundSettings):
     @property
     def roles(self) -> list[str]:
         return ["reward"] + ["reference"] * self.pair_loss.has_reference
+
+    def demands(self, policy: Pretrained) -> Demands:
+        demands = self.reference.demands(policy, self.pair_loss.has_reference)
+        return replace(demands, mini_batches=self.mini_batches, kept_responses=2)
 
     def source(self, supplies: Supplies) -> Source:
         if self.group_size < 2:

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from rlhf.algorithms.base import InferenceSettings, Supplies
-from rlhf.algorithms.inference import Line, line_of, load_generator, own_sampler
+from rlhf.algorithms.inference import Line, line_of, load_models, own_sampler
 from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
 from rlhf.algorithms.rollouts import rewards_of_tokens
 from rlhf.data.chat import PromptFormat
@@ -17,10 +17,10 @@ from rlhf.data.records import Records
 from rlhf.data.sets import load_every_row
 from rlhf.data.shapes.completions import Solutions, response_of
 from rlhf.errors import UserError
-from rlhf.protocols import Inference, Reward
+from rlhf.protocols import Inference, Rewards, Workload
 from rlhf.rollout.sampler import Sampler, measures
 from rlhf.rollout.source import scored
-from rlhf.types import Clock, Metrics, Prompt, Response
+from rlhf.types import Clock, Metrics, Prompt, Response, Rollout
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +52,22 @@ class _Labelling:
     form: PromptFormat
     limit: int | None
     sampler: Sampler
-    reward: Reward
+    reward: Rewards
     fingerprint: str
 
     def __len__(self) -> int:
         return len(self.solutions)
 
+    def workload(self) -> Workload:
+        """Each step but the last starts a prompt, which has at most the whole solution in it."""
+        rows = self.solutions.longest_first()
+        batch = list(rows[: self.supplies.batch_size])
+        longest = max(len(p.token_ids) + len(self.form.encode_part("".join(steps))) for p, steps in batch)
+        rollout = Rollout(sum(len(steps) for _, steps in batch), self.settings.group_size, longest)
+        return Workload({"train": self.solutions}, rows, [rollout], self.reward)
+
     def load(self) -> None:
-        load_generator(self.supplies, self.sampler)
+        load_models(self.supplies, self.sampler, self.reward)
 
     def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
         solutions = {row: self.solutions[row] for row in rows}

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from rlhf.algorithms.base import Method, Start, Supplies
+from rlhf.algorithms.base import Demands, Method, Start, Supplies
 from rlhf.algorithms.companions import FrozenSettings
 from rlhf.algorithms.offline import OfflineSettings, expect_companion, shaped
 from rlhf.algorithms.policy_gradient import Share
 from rlhf.data.shapes.demonstrations import Demonstrations
 from rlhf.errors import UserError
+from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.imitation import CrossEntropy, Distillation
 
 _TEACHER = "algorithm.teacher"
@@ -26,6 +27,9 @@ class SFTSettings(OfflineSettings):
 class DistillSettings(SFTSettings):
     teacher: FrozenSettings
     teacher_coef: Share
+
+    def demands(self, policy: Pretrained) -> Demands:
+        return Demands({"teacher": self.teacher.find(policy, _TEACHER)})
 
     def shape(self, supplies: Supplies) -> Demonstrations:
         if self.teacher.path is None:

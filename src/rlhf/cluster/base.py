@@ -33,8 +33,11 @@ class ClusterSettings(Settings):
     timeout_minutes: PositiveFloat | None
 
     @abstractmethod
-    def size(self, default: Callable[[int], int], engines_are_apart: bool) -> int:
+    def size(self, default: Callable[[int], int], engines_are_apart: bool, visible_gpus: int) -> int:
         """The number of processes on all nodes. `default` gives a node's for a number of GPUs."""
+
+    def check(self) -> None:
+        """Refuses a machine that lacks what it takes to start a job."""
 
     @abstractmethod
     def run(self, launches: Sequence[Launch]) -> list[Launch]:
@@ -46,8 +49,9 @@ class ClusterSettings(Settings):
         return OneRank(Seat(), dist.HashStore(), self.stall_minutes, self.timeout_minutes)
 
     @property
-    def roles_apart(self) -> list[str]:
-        return []
+    def roles_apart(self) -> dict[str, int]:
+        """With the processes of each."""
+        return {role: processes for role, processes in getattr(self, "apart", []) if processes}
 
     def hosts(self, ranks: Ranks) -> Hosts:
         return NodeHosts(ranks)

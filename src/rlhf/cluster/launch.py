@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from rlhf.cluster.interruptions import SIGNALS, handling
 from rlhf.cluster.seat import STORE, job_store
-from rlhf.cluster.watch import STOP
+from rlhf.cluster.watch import MEMORY_ADVICE, STOP
 from rlhf.errors import Killed, Reported, Stopped
 from rlhf.messages import exit_status
 
@@ -61,7 +61,7 @@ def start_ranks(processes: int, work: Callable[[], None], node: Node | None = No
                 rank.join()
     killed = {index: -status for index, status in enumerate(statuses) if status and status < 0 and -status not in stops}
     for index, number in killed.items():
-        hint = " That is often the system running out of memory." if number == signal.SIGKILL else ""
+        hint = f" That is often the system running out of memory.\n{MEMORY_ADVICE}" if number == signal.SIGKILL else ""
         log.error("Rank %d was killed by %s.%s", node.index * processes + index, signal.Signals(number).name, hint)
     if stops and 128 + stops[0] not in statuses:  # the ranks ended some other way, but a sweep must not go on
         raise Stopped(signal.Signals(stops[0]))

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 
-import torch
-
 from rlhf.cluster.base import ClusterSettings, Launch, in_turn
 from rlhf.cluster.launch import start_ranks
 from rlhf.cluster.seat import Seat
@@ -12,13 +10,13 @@ from rlhf.errors import UserError
 
 
 class LocalSettings(ClusterSettings):
-    def size(self, default: Callable[[int], int], engines_are_apart: bool) -> int:
+    def size(self, default: Callable[[int], int], engines_are_apart: bool, visible_gpus: int) -> int:
         if "LOCAL_WORLD_SIZE" in os.environ or Seat.given():
             here = os.environ.get("LOCAL_WORLD_SIZE", self.processes)
             if self.processes is not None and str(here) != str(self.processes):
                 raise UserError(f"cluster.processes={self.processes}, but the launcher started {here}. Set it to null.")
             return (Seat.given() or Seat()).size
-        return self._on_a_node(torch.cuda.device_count(), default, engines_are_apart)
+        return self._on_a_node(visible_gpus, default, engines_are_apart)
 
     def run(self, launches: Sequence[Launch]) -> list[Launch]:
         return in_turn(launches, _start)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from rlhf.cluster.interruptions import Interruptions
@@ -38,8 +37,10 @@ class OneRank:
         with self._interruptions.catching_signals(), self._watch.running():
             try:
                 yield
-            except torch.OutOfMemoryError as error:
-                raise explained(error) from error
+            except Exception as error:
+                if (advice := explained(error)) is error:
+                    raise
+                raise advice from error
 
     def each(self, work: Callable[[], T]) -> T:
         return work()

@@ -44,16 +44,16 @@ class RaySettings(ClusterSettings):
     def node_gpus(self) -> int:
         return torch.cuda.device_count() if self.gpus_per_node is None else self.gpus_per_node
 
-    @property
-    def roles_apart(self) -> list[str]:
-        return [role for role, processes in self.apart if processes]
-
-    def size(self, default: Callable[[int], int], engines_are_apart: bool) -> int:
+    def size(self, default: Callable[[int], int], engines_are_apart: bool, visible_gpus: int) -> int:
         """Engines may be on any node, so a trainer that was asked to fill its own may."""
-        return self.nodes * self._on_a_node(self.node_gpus, default, engines_are_apart and self.processes is None)
+        gpus = visible_gpus if self.gpus_per_node is None else self.gpus_per_node
+        return self.nodes * self._on_a_node(gpus, default, engines_are_apart and self.processes is None)
+
+    def check(self) -> None:
+        require("ray", "ray", "cluster=ray")
 
     def run(self, launches: Sequence[Launch]) -> list[Launch]:
-        require("ray", "ray", "cluster=ray")
+        self.check()
         address = self.address or os.environ.get("RAY_ADDRESS")
         prepare_for_ray(is_one_machine=not address)
         from rlhf.cluster.ray_nodes import connected, run_on_nodes

@@ -62,10 +62,6 @@ class SlurmSettings(ClusterSettings):
         return given
 
     @property
-    def roles_apart(self) -> list[str]:
-        return [role for role, processes in self.apart if processes]
-
-    @property
     def ray(self) -> RaySettings | None:
         """Of a Ray inside the allocation, if the job needs one."""
         if not (self.spare_nodes or self.roles_apart):
@@ -76,7 +72,7 @@ class SlurmSettings(ClusterSettings):
     def hosts(self, ranks: Ranks) -> Hosts:
         return super().hosts(ranks) if self.ray is None else self.ray.hosts(ranks)
 
-    def size(self, default: Callable[[int], int], engines_are_apart: bool) -> int:
+    def size(self, default: Callable[[int], int], engines_are_apart: bool, visible_gpus: int) -> int:
         if self.save_seconds + 60 >= 60 * self.time:  # Slurm may signal a minute early
             raise UserError(f"cluster.time leaves no time before cluster.save_seconds={self.save_seconds}. Raise it.")
         size = self.nodes * self._on_a_node(self.gpus_per_node, default, engines_are_apart and not self.spare_nodes)
@@ -91,15 +87,19 @@ class SlurmSettings(ClusterSettings):
             )
         return size
 
-    def run(self, launches: Sequence[Launch]) -> list[Launch]:
+    def check(self) -> None:
         require("submitit", "slurm", "cluster=slurm")
         if self.ray is not None:
             require("ray", "ray", "cluster.spare_nodes or cluster.apart")
+        if shutil.which("sbatch") is None:
+            raise UserError("cluster=slurm: there is no sbatch here. Run this on the cluster's login node.")
+
+    def run(self, launches: Sequence[Launch]) -> list[Launch]:
+        self.check()
+        if self.ray is not None:
             # Slurm hands the environment to every node, so they share a token that is in no file of the run.
             os.environ.setdefault("RAY_AUTH_MODE", "token")
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
-        if shutil.which("sbatch") is None:
-            raise UserError("cluster=slurm: there is no sbatch here. Run this on the cluster's login node.")
         jobs = [
             job for _, alike in itertools.groupby(launches, lambda each: each.processes) for job in self._submit(alike)
         ]

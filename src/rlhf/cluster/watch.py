@@ -23,19 +23,22 @@ from rlhf.errors import Reported, Stopped, UserError, first_line
 log = logging.getLogger(__name__)
 
 STOP = "stop"  # holds a signal's number
+MEMORY_ADVICE = (
+    "Lower train.micro_batch_tokens for the update, or generator.max_cache_tokens (with vLLM, "
+    "generator.options.gpu_memory_utilization) for generation. Neither changes the result. dry_run=true shows what "
+    "takes the memory."
+)
 _CRASH = "crash"
 _SECONDS_BETWEEN_POLLS = 0.5
 _SECONDS_TO_MEET = 30.0
 
 
 def explained(error: BaseException) -> BaseException:
-    if not isinstance(error, torch.OutOfMemoryError):
-        return error
-    return UserError(
-        f"{first_line(error)}\nLower train.micro_batch_tokens for the update, or generator.max_cache_tokens (with "
-        "vLLM, generator.options.gpu_memory_utilization) for generation. Neither changes the result. The model "
-        "itself takes 16 bytes a parameter, which strategy=fsdp divides among the processes."
-    )
+    """torch has no class for a CPU's memory running out."""
+    on_a_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    if on_a_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return UserError(f"{first_line(error)}\n{MEMORY_ADVICE}")
+    return error
 
 
 class Watch:

@@ -3,7 +3,7 @@
 import argparse
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -43,6 +43,11 @@ def plan(arguments: Sequence[str]) -> list[Composition]:
     if flags.cfg:
         print("---\n".join(OmegaConf.to_yaml(job.values) for job in jobs.values()), end="")
         return []
+    return placed(jobs)
+
+
+def placed(jobs: Mapping[str, Composition]) -> list[Composition]:
+    """Checks the jobs and gives each its folder. Those of a sweep have names."""
     for job in jobs.values():
         job.check_complete()
         _refuse_secrets(job)
@@ -50,7 +55,7 @@ def plan(arguments: Sequence[str]) -> list[Composition]:
     for name, job in jobs.items():
         given = job.values["output_dir"]
         job.values["output_dir"] = str(Path(dated if given in (None, "") else str(given), name))
-    if flags.multirun:
+    if any(jobs):
         _group_in_wandb(list(jobs.values()))
     return list(jobs.values())
 

@@ -33,7 +33,7 @@ class Override:
         text = self.text or ""
         if _PROSE.fullmatch(self.key) and text != "null":
             prose = _with_newlines(_unquoted(text)) if _TAKES_NEWLINES.fullmatch(self.key) else _unquoted(text)
-            return re.sub(r"(\\*)\$\{", r"\1\1\\${", prose)
+            return escaped(prose)
         if _TAKES_NEWLINES.fullmatch(self.key) and "\\n" in text:
             value = _collection(text) if text[0] + text[-1] == "[]" else _unquoted(text)
             return list(map(_with_newlines, value if isinstance(value, list) else [value]))
@@ -63,6 +63,29 @@ class Override:
         if not parsed.is_discrete_sweep() or self.text.startswith("glob("):
             raise UserError(f"{self.key}={self.text}: list the values to sweep, or give a range().")
         return [Override(self.key, text) for text in parsed.sweep_string_iterator()]
+
+
+@dataclass(frozen=True)
+class Given(Override):
+    """A value from Python, which needs no parsing."""
+
+    given: Any
+
+    @classmethod
+    def of(cls, key: str, value: Any) -> "Given":
+        return cls(key, str(value), value)
+
+    def value(self, current: Any = None) -> Any:
+        return escaped(self.given)
+
+
+def escaped(value: Any) -> Any:
+    """So that a `${` in it is text."""
+    if isinstance(value, dict):
+        return {name: escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _parse(text: str) -> Parsed | None:

@@ -1,6 +1,5 @@
 """Turns composed values into typed settings, and those into the text of a run's config.yaml."""
 
-import re
 from typing import Any
 
 from hydra.utils import get_class
@@ -9,6 +8,7 @@ from pydantic import ValidationError
 
 from rlhf.config.groups import Tree
 from rlhf.config.layers import Composition
+from rlhf.config.overrides import escaped
 from rlhf.errors import UserError, first_line
 from rlhf.rewards.base import RewardSettings
 from rlhf.settings import Settings
@@ -68,14 +68,5 @@ def _explained(error: ValidationError, values: Tree, prefix: str) -> str:
 def recorded(composition: Composition, job: Job) -> str:
     """A recipe that gives this job again. Classes are named by the choices, so that they are free to move."""
     defaults = [{group: choice} for group, choice in composition.choices.items()]
-    values = _escaped(job.model_dump(mode="json", serialize_as_any=True))
+    values = escaped(job.model_dump(mode="json", serialize_as_any=True))
     return OmegaConf.to_yaml({"defaults": defaults, **values})
-
-
-def _escaped(value: Any) -> Any:
-    """Values are resolved already, so a `${` in one is text."""
-    if isinstance(value, dict):
-        return {name: _escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Generic
 
@@ -65,7 +65,7 @@ class Preparation(Generic[T]):
         for doubt in summary["doubts"]:
             log.warning("%s: %s", key, doubt)
         tally.report(key, summary["rows"], self.shape.noun, is_any_left=len(records) > 0)
-        return records, summary["fingerprint"]
+        return replace(records, dropped=tally.dropped), summary["fingerprint"]
 
     def _key(self) -> str:
         shape, form = self.shape, self.shape.form

@@ -78,6 +78,7 @@ def writing(path: Path, summary: dict[str, Any]) -> Iterator[pa.RecordBatchFileW
 class Records(Sequence[T]):
     _table: pa.Table
     _places: NDArray[np.int64]
+    dropped: int = 0  # rows of the sources that were bad or unfit
 
     @classmethod
     def open(cls, path: Path) -> tuple[Self, dict[str, Any]]:
@@ -90,7 +91,7 @@ class Records(Sequence[T]):
     def joined(cls, parts: Sequence[Self]) -> Self:
         starts = np.cumsum([0, *(len(part._table) for part in parts)])
         places = np.concatenate([part._places + start for part, start in zip(parts, starts, strict=False)])
-        return cls(pa.concat_tables(part._table for part in parts), places)
+        return cls(pa.concat_tables(part._table for part in parts), places, sum(part.dropped for part in parts))
 
     def __len__(self) -> int:
         return len(self._places)
@@ -104,7 +105,7 @@ class Records(Sequence[T]):
     def __getitem__(self, place: int | slice | NDArray[Any]) -> T | Self:
         """A record is made anew each time, so whoever gets it may change it."""
         if isinstance(place, slice | np.ndarray):
-            return type(self)(self._table, self._places[place])
+            return type(self)(self._table, self._places[place], self.dropped)
         packed = self._table["record"][int(self._places[place])].as_py()
         try:
             record: T = _Reader(io.BytesIO(packed)).load()
@@ -123,6 +124,9 @@ class Records(Sequence[T]):
     def _numbers(self, name: str) -> NDArray[np.int64]:
         numbers: NDArray[np.int64] = self._table[name].to_numpy()[self._places]
         return numbers
+
+    def longest_first(self) -> Self:
+        return self[np.argsort(-self.lengths, kind="stable")]
 
     def spread(self, most: int) -> Self:
         """At most so many, from the whole range."""

@@ -1,7 +1,7 @@
 """The training set and the evaluation sets, from the sources that the `data` keys name."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic
 
 import numpy as np
@@ -29,6 +29,16 @@ class Sets(Generic[T]):
     def order(self, batch_size: int, seed: int) -> RowOrder:
         return RowOrder(len(self.train), batch_size, seed, self.blend)
 
+    @property
+    def by_name(self) -> dict[str, Records[T]]:
+        return {"train": self.train} | {prefix.rstrip("/"): records for prefix, records in self.eval.items()}
+
+    def longest_taken(self, order: RowOrder, steps: int) -> Records[T]:
+        """The rows of a run of so many steps, longest first."""
+        if steps >= order.steps_per_epoch:
+            return self.train.longest_first()
+        return self.train[np.concatenate([order.at(step) for step in range(steps)])].longest_first()
+
 
 def load_sets(shape: Shape[T], progress: Progress, key: str = "data.train") -> Sets[T]:
     settings = shape.settings
@@ -40,7 +50,7 @@ def load_sets(shape: Shape[T], progress: Progress, key: str = "data.train") -> S
         given[eval_key] = held_out[f"eval/{name}/" if name else "eval/"] = Records.joined(own)[: settings.eval_rows]
     if settings.holdout is not None:
         is_held = _held_out(whole := Records.joined(parts), settings.holdout)
-        held_out["eval/holdout/" if named else "eval/"] = whole[is_held][: settings.eval_rows]
+        held_out["eval/holdout/" if named else "eval/"] = replace(whole[is_held][: settings.eval_rows], dropped=0)
         masks = np.split(is_held, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
         parts = [part[~mask] for part, mask in zip(parts, masks, strict=True)]
         if not all(parts):

@@ -42,6 +42,10 @@ class Tally:
         fault = fault.removeprefix(f"{origin}: ")
         self.add("bad", re.split(r"\. |, but | \(|\n", fault)[0][:100], fault, origin)
 
+    @property
+    def dropped(self) -> int:
+        return sum(count for kind, *_, count in self.entries if kind in ("bad", "unfit"))
+
     def join(self, other: Self) -> None:
         for entry in other.entries:
             self.add(*entry)

@@ -44,7 +44,7 @@ class VLLMSettings(GeneratorSettings):
         if self.tensor_parallel is not None:
             return self.tensor_parallel
         heads = pretrained.config.get_text_config().num_attention_heads
-        size = 2 * pretrained.hollow_network(pretrained.config).num_parameters()
+        size = 2 * pretrained.size.parameters
         possible = [count for count in range(1, most + 1) if most % count == 0 and heads % count == 0] or [1]
         return next((count for count in possible if size / count <= _WEIGHTS_SHARE * room), possible[-1])
 

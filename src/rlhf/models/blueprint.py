@@ -16,6 +16,7 @@ from rlhf.models.language_model import LanguageModel, Paths
 from rlhf.models.lora import compute_quantized_in
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.probe import choose_paths, choose_recomputation
+from rlhf.models.recompute import recomputation_for
 from rlhf.models.value_head import ValueHead
 from rlhf.protocols import Ranks
 from rlhf.seeds import derive_seed
@@ -136,11 +137,8 @@ class LanguageBlueprint:
             str(compute_dtype).removeprefix("torch."),
             kernels,
         )
-        # On the plain path a layer sees one sequence, and can't tell how long the pass is.
-        on_a_cpu: Recomputation = "long" if paths.packed_attention else "selective"
-        usual = on_a_cpu if destination.type == "cpu" else True
-        wanted = settings.gradient_checkpointing
+        wanted = recomputation_for(settings.gradient_checkpointing, destination, paths.packed_attention)
         # Only now are the kernels set: this probe may run on the host, where they can't.
-        choose_recomputation(model, usual if wanted == "auto" else wanted)
+        choose_recomputation(model, wanted)
         model.take(replace(paths, kernels=kernels))
         return model

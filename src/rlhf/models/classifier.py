@@ -1,5 +1,6 @@
 """A model that scores whole texts: a sequence classifier, or a reward model as OpenRLHF or Compose-RL saves it."""
 
+import copy
 import json
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     AutoTokenizer,
@@ -25,8 +27,8 @@ _COMPOSE_RL_BODY = "lm_backbone."
 _COMPOSE_RL_HEAD = ["value_head.dense.weight", "value_head.score.weight"]
 
 
-class ClassifierFiles:
-    """Its configuration and tokenizer, which are quick to get. Its weights load only when asked for."""
+class ClassifierOutline:
+    """Its configuration and tokenizer, which are quick to get."""
 
     def __init__(self, key: str, path: str, revision: str | None) -> None:
         self._name = f"{key}.path: {path}"
@@ -45,6 +47,18 @@ class ClassifierFiles:
             self.tokenizer = AutoTokenizer.from_pretrained(**self._source, config=self.config, trust_remote_code=False)
             if not self.tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("its files are missing")
+
+    def count_parameters(self) -> int:
+        """Of the body."""
+        with self._explained("configuration"), torch.device("meta"):
+            return int(AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False).num_parameters())
+
+
+class ClassifierFiles(ClassifierOutline):
+    """It fetches the weights' files too, since only they may show its head."""
+
+    def __init__(self, key: str, path: str, revision: str | None) -> None:
+        super().__init__(key, path, revision)
         with self._explained("weights"):
             self._weights = WeightFiles(partial(find_file, self._source))
         self._head = self._peers_head()

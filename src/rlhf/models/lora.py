@@ -41,7 +41,7 @@ class LoraSettings(Settings):
             modules_to_save=[head] if head else None,
             r=self.rank,
             lora_alpha=self.alpha,  # type: ignore[arg-type]
-            target_modules=[name for name in self._targets(network) if name != head],
+            target_modules=[name for name in self.targets(network) if name != head],
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
         )
         with torch.random.fork_rng(devices=[]):
@@ -53,7 +53,7 @@ class LoraSettings(Settings):
             )
         return adapted
 
-    def _targets(self, network: PreTrainedModel) -> list[str]:
+    def targets(self, network: PreTrainedModel) -> list[str]:
         """Never the head: it may be tied to the embeddings, and the fused head reads its weight directly."""
         linears = [
             name

@@ -4,12 +4,24 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
 
 from rlhf.models.packing import micro_batches, pack, row_length
 from rlhf.protocols import Advance, Ranks
 from rlhf.types import Group, PackedBatch, branches_of
 
 GPU_PASS_TOKENS = 16384
+
+
+def pass_limits(tokens: int | Literal["auto"], device: torch.device, context_parallel: int) -> tuple[int, int | None]:
+    """A pass's `max_tokens` and `fill_tokens`."""
+    if tokens != "auto":
+        return tokens, None
+    if device.type == "cpu":
+        return 3072 * context_parallel, 768 * context_parallel
+    return GPU_PASS_TOKENS * context_parallel, None
 
 
 def balanced(costs: Sequence[int], count: int) -> list[list[int]]:

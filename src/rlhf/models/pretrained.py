@@ -1,7 +1,8 @@
 """A model's files, in the layout of transformers."""
 
+import copy
 import json
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from transformers import (
 from rlhf.errors import UserError, require
 from rlhf.models import lora
 from rlhf.models.lora import LoraSettings
+from rlhf.models.size import Size
 from rlhf.models.sources import explained, find_file, locate, source_of
 from rlhf.models.weight_files import WeightFiles
 from rlhf.settings import Settings
@@ -102,6 +104,12 @@ class Pretrained:
     @property
     def vocabulary_size(self) -> int:
         return int(self.config.get_text_config().vocab_size)
+
+    @cached_property
+    def size(self) -> Size:
+        with self._explained("configuration"):
+            network = self.hollow_network(copy.deepcopy(self.config))
+        return Size.of(network, self.settings.lora)
 
     def eos_token_ids(self) -> list[int]:
         """Every id that the model's files say ends a reply."""

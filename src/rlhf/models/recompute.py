@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.attention.varlen
@@ -33,6 +33,15 @@ _COSTLY = {
 
 class EditedInPlace(Exception):
     """A layer overwrites a result that selective checkpointing keeps, so recomputing would edit it twice."""
+
+
+def recomputation_for(
+    setting: bool | Literal["auto", "selective"], device: torch.device, is_packed: bool
+) -> Recomputation:
+    """On the plain path a layer sees one sequence, and can't tell how long the pass is."""
+    if setting != "auto":
+        return setting
+    return True if device.type != "cpu" else "long" if is_packed else "selective"
 
 
 def recompute(layer: nn.Module, recomputation: Recomputation, layers: int) -> None:

@@ -15,6 +15,12 @@ class RewardApart:
     def check(self, prompts: Sequence[Prompt]) -> None:
         """The ranks have, before any process was started."""
 
+    def load(self) -> None:
+        """The team starts when it is first needed."""
+
+    def trial(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
+        return {}
+
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
         self._team = self._team or self._hosts.team("reward", self._make)
         scores: Scores = self._team.submit("score", list(responses), clock)()

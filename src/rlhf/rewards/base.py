@@ -35,6 +35,9 @@ class RewardSettings(Settings):
     operational: ClassVar[frozenset[str]] = frozenset()
     # Where such a reward isn't 0, the others don't count.
     replaces_others: ClassVar[bool] = False
+    # A dry run calls only those that need no model, server or episode.
+    is_cheap: ClassVar[bool] = True
+    has_weights: ClassVar[bool] = False
 
     kind: str
     weight: float

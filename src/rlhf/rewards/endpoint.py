@@ -23,6 +23,7 @@ class EndpointSettings(GuardedSettings):
     """What may be a secret is refused with a UserError, since the report of a ValueError repeats the value."""
 
     operational = GuardedSettings.operational | {"url", "api_key_env", "retries", "concurrency"}
+    is_cheap = False
 
     api_key_env: str | None
     retries: NonNegativeInt

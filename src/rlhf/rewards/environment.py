@@ -8,6 +8,8 @@ from rlhf.types import Clock, Prompt, Response, Scores
 
 
 class EnvironmentRewardSettings(RewardSettings):
+    is_cheap = False
+
     def build(self, name: str, supplies: RewardSupplies) -> "EnvironmentReward":
         if not supplies.has_episodes:
             raise UserError(f"reward.{name} needs episodes. Add environment=custom, or choose another reward.")

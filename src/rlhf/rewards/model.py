@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, PositiveInt, model_validator
 
 from rlhf.errors import UserError
+from rlhf.kernels.backends import dtype_of, has_bf16
 from rlhf.models.classifier import ClassifierFiles, Reading
 from rlhf.rewards.base import RewardSettings, RewardSupplies
 from rlhf.rewards.process import COMBINATIONS, CombinationName, StepReader
@@ -18,6 +19,8 @@ from rlhf.types import Clock, Metrics, Prompt, Response, Scores, shared_length
 
 class ModelRewardSettings(RewardSettings):
     operational = frozenset({"precision", "micro_batch_tokens", "offload"})
+    is_cheap = False
+    has_weights = True
 
     path: str
     revision: str | None
@@ -54,12 +57,10 @@ class ModelReward:
             supplies.token_limit(name)
             if supplies.has_episodes:
                 raise UserError(f"{self._key}.granularity: an episode is scored as a whole. Choose response.")
-        has_bf16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        is_bf16 = has_bf16 if settings.precision == "auto" else settings.precision == "bf16"
         if settings.standardize is True and not self._files.has_statistics:
             raise UserError(f"{self._key}.standardize: {settings.path} stores no mean and std. Use normalize=true.")
         is_standardized = self._files.is_from_a_peer if settings.standardize == "auto" else settings.standardize
-        self._classifier = self._files.load(torch.bfloat16 if is_bf16 else torch.float32, is_standardized)
+        self._classifier = self._files.load(dtype_of(settings.precision, has_bf16(self._device)), is_standardized)
         self._label = self._chosen_label()
         text = self._files.reading.get("text", "auto") if settings.text == "auto" else settings.text
         shares_tokens = bool(supplies.tokenizer and supplies.tokenizer.get_vocab() == tokenizer.get_vocab())

@@ -19,10 +19,20 @@ class WeightedRewards:
     """A response to which no part applies has no reward, which is not a reward of 0."""
 
     def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks | None, supplies: RewardSupplies) -> None:
-        """Without ranks it gives only `parts`."""
+        """Without ranks it gives only `parts`. Reward models wait for `load`, or for their first use."""
         self._ranks = ranks
-        self._parts = {name: entry.build(name, supplies) for name, entry in entries.items()}
+        self._parts = {name: entry.build(name, supplies) for name, entry in entries.items() if not entry.has_weights}
         self._entries = entries
+        self._supplies = supplies
+
+    def load(self) -> None:
+        for name, entry in self._entries.items():
+            if name not in self._parts:
+                self._parts[name] = entry.build(name, self._supplies)
+
+    def trial(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
+        cheap = [name for name, entry in self._entries.items() if entry.is_cheap]
+        return {name: self._parts[name].score(responses, clock) for name in cheap}
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         for part in self._parts.values():
@@ -37,14 +47,15 @@ class WeightedRewards:
         return self.combined(self._ranks.gather(partial(self.parts, share, clock)), responses)
 
     def parts(self, share: Sequence[Response], clock: Clock) -> dict[str, Scores]:
-        return {name: part.score(share, clock) for name, part in self._parts.items() if share}
+        self.load()
+        return {name: self._parts[name].score(share, clock) for name in self._entries if share}
 
     def combined(self, shares: Sequence[Mapping[str, Scores]], responses: Sequence[Response]) -> Scores:
         """The metrics are from before normalising, which would make every step's mean 0, and every evaluation's."""
         is_paid = any(isinstance(part, EnvironmentReward) for part in self._parts.values())
         if not is_paid and any(earned(response) for response in responses):
             log.warning("The environment's rewards are left out. To count them, add environment to reward=[...].")
-        given = {name: _joined([share[name] for share in shares if share]) for name in self._parts}
+        given = {name: _joined([share[name] for share in shares if share]) for name in self._entries}
         parts = {name: clipped(name, part, self._entries[name].clip) for name, part in given.items()}
         trained = {
             name: normalized(name, part) if self._entries[name].normalize else part for name, part in parts.items()

@@ -9,7 +9,7 @@ from rlhf.data.chat import PromptFormat, decoded
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
 from rlhf.data.sets import Sets
-from rlhf.protocols import Assess, Learner, Progress
+from rlhf.protocols import Assess, Learner, Progress, Workload
 from rlhf.types import Clock, Example, Group, Metrics, branches_of
 
 
@@ -36,6 +36,12 @@ class ExampleSource:
     @property
     def fingerprint(self) -> str:
         return self.sets.fingerprint
+
+    def workload(self, steps: int) -> Workload:
+        return Workload(self.sets.by_name, self.sets.longest_taken(self.order, steps))
+
+    def load(self) -> None:
+        """It has no model."""
 
     def collect(self, clock: Clock) -> tuple[list[Group], Metrics]:
         examples = [self.sets.train[row] for row in self.order.take()]

@@ -19,8 +19,8 @@ from rlhf.rollout.worker import Work, Worker
 
 log = logging.getLogger(__name__)
 
-_OWN_MEMORY_SHARE = 0.85
-_FREE_MEMORY_SHARE = 0.8  # beside a trainer, whose memory at rest still grows a little
+OWN_MEMORY_SHARE = 0.85
+FREE_MEMORY_SHARE = 0.8  # beside a trainer, whose memory at rest still grows a little
 
 
 @dataclass
@@ -119,11 +119,11 @@ class Pool:
         self._is_current = True
 
     def _planned(self) -> EnginePlan:
-        gpus, count, share = 0, self.settings.engines or self.ranks.size, _OWN_MEMORY_SHARE
+        gpus, count, share = 0, self.settings.engines or self.ranks.size, OWN_MEMORY_SHARE
         if self.ranks.device.type == "cuda":
             torch.cuda.empty_cache()
             free, total = min(self.ranks.gather(partial(torch.cuda.mem_get_info, self.ranks.device)))
-            share = _FREE_MEMORY_SHARE * free / total if self.is_shared else share
+            share = FREE_MEMORY_SHARE * free / total if self.is_shared else share
             in_all, on_a_node = self.hosts.gpus(self.is_shared)
             gpus = self.ranks.each(
                 lambda: self.settings.gpus_for_an_engine(self.pretrained, int(share * total), on_a_node)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from rlhf.data.order import RowOrder
+from rlhf.data.records import Records
 from rlhf.data.sets import Sets
-from rlhf.protocols import Assess, Learner, Progress, Reward
+from rlhf.protocols import Assess, Learner, Progress, Reward, Rewards, Workload
 from rlhf.rollout.advantages import is_constant
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.rollout.sampler import Sampler, measures, turns_of
-from rlhf.types import Branch, Clock, Example, Group, Metrics, Prompt, Response, Scores
+from rlhf.types import Branch, Clock, Example, Group, Metrics, Prompt, Response, Rollout, Scores
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,10 @@ def scored(responses: Sequence[Response], reward: Reward, clock: Clock, progress
         scores = reward.score(responses, clock)
         advance(len(responses))
     return report_unscored(scores)
+
+
+def rollout_of(prompts: Records[Any], samples: int, new_tokens: int | None = None) -> Rollout:
+    return Rollout(len(prompts), samples, int(prompts.lengths.max()), new_tokens)
 
 
 def report_unscored(scores: Scores) -> Scores:
@@ -38,7 +43,7 @@ class RolloutSource:
     prompts: Sets[Prompt]
     order: RowOrder
     sampler: Sampler
-    reward: Reward
+    reward: Rewards
     group_size: int
     resample_rounds: int
     merits: Sequence[str]
@@ -52,6 +57,15 @@ class RolloutSource:
     @property
     def fingerprint(self) -> str:
         return "; ".join(sets.fingerprint for sets in (self.prompts, self.documents) if sets)
+
+    def workload(self, steps: int) -> Workload:
+        rows, settings = self.prompts.longest_taken(self.order, steps), self.evaluation
+        rollouts = [rollout_of(rows[: len(self.order.at(0))], self.group_size)]
+        rollouts += [rollout_of(each, settings.samples, settings.max_new_tokens) for each in self.prompts.eval.values()]
+        return Workload(self.prompts.by_name, rows, rollouts, self.reward)
+
+    def load(self) -> None:
+        self.reward.load()
 
     def publish(self, policy: Learner) -> None:
         self.sampler.load_weights(policy)

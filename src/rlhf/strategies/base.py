@@ -1,13 +1,25 @@
 """What every option of the `strategy` group provides."""
 
 from abc import abstractmethod
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 
+from rlhf.kernels.backends import dtype_of, has_bf16
 from rlhf.protocols import Ranks, Strategy
 from rlhf.settings import Settings
 from rlhf.strategies.optimizer import OptimizerSettings
+
+
+class Footprint(NamedTuple):
+    """The bytes that one parameter takes on each device."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    base: float  # in a linear layer under an adapter
+    frozen: float  # in a model that isn't trained
+    gathered: int = 0  # while a sharded one is in use
 
 
 class StrategySettings(Settings):
@@ -39,6 +51,7 @@ class StrategySettings(Settings):
         return False
 
     def compute_dtype(self, device: torch.device) -> torch.dtype:
-        native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        bf16 = native_bf16 if self.precision == "auto" else self.precision == "bf16"
-        return torch.bfloat16 if bf16 else torch.float32
+        return dtype_of(self.precision, has_bf16(device))
+
+    def footprint(self, processes: int, compute_bytes: int, can_offload: bool) -> Footprint:
+        return Footprint(weights=4, gradients=4, optimizer=8, base=compute_bytes, frozen=compute_bytes)

@@ -4,6 +4,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlhf.protocols import Blueprint, Ranks
+from rlhf.strategies.base import Footprint
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.strategies.placed import TorchLearner, lower_frozen
@@ -14,6 +15,9 @@ class DDPSettings(DistributedSettings):
 
     def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> "DDPStrategy":
         return DDPStrategy(self, ranks, optimizer)
+
+    def footprint(self, processes: int, compute_bytes: int, can_offload: bool) -> Footprint:
+        return super().footprint(processes, compute_bytes, can_offload)._replace(frozen=4 / processes)
 
 
 class DDPStrategy(DistributedStrategy):

@@ -7,6 +7,7 @@ from pydantic import model_validator
 
 from rlhf.errors import UserError, require
 from rlhf.protocols import Ranks, Strategy
+from rlhf.strategies.base import Footprint
 from rlhf.strategies.distributed import DistributedSettings
 from rlhf.strategies.optimizer import OptimizerSettings
 
@@ -28,6 +29,14 @@ class DeepSpeedSettings(DistributedSettings):
     @property
     def shards_weights(self) -> bool:
         return self.stage == 3
+
+    def footprint(self, processes: int, compute_bytes: int, can_offload: bool) -> Footprint:
+        """Below stage 3 the optimizer works on a copy of its share of the weights."""
+        optimized = 0 if self.offload_optimizer and can_offload else 4 / processes
+        sharded = 0 if self.offload_parameters and can_offload else 4 / processes
+        if self.stage == 3:
+            return Footprint(sharded, optimized, 2 * optimized, sharded, sharded, gathered=4)
+        return Footprint(4, optimized if self.stage == 2 else 4, 3 * optimized, 4, sharded)
 
     def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> Strategy:
         os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)  # read as DeepSpeed is imported

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rlhf.protocols import Blueprint, Model, Ranks
-from rlhf.strategies.base import StrategySettings
+from rlhf.strategies.base import Footprint, StrategySettings
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy, expect_divisor
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.strategies.placed import TorchLearner
@@ -36,6 +36,10 @@ class FSDPSettings(DistributedSettings):
         return FSDPStrategy(
             self, ranks, optimizer, shard_size=self.shard_size, offload=self.offload, weight_dtype=dtype
         )
+
+    def footprint(self, processes: int, compute_bytes: int, can_offload: bool) -> Footprint:
+        share = 0 if self.offload and can_offload else 1 / (self.shard_size or processes)
+        return Footprint(4 * share, 4 * share, 8 * share, compute_bytes * share, compute_bytes * share, compute_bytes)
 
 
 class AutoSettings(FSDPSettings):

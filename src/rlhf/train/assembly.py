@@ -27,6 +27,7 @@ from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.learnt import Learnt
 from rlhf.train.loop import Loop
+from rlhf.train.memory import check_memory
 from rlhf.train.preparation import resume_point, supplies_for
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.report import Report
@@ -72,9 +73,11 @@ def _train(
     strategy = job.strategy.chosen(ranks.size)
     supplies = supplies_for(job, strategy, ranks, progress, folder, resources)
     source = ranks.each(lambda: resources.enter_context(closing(algorithm.source(supplies))))
-    steps = job.train.steps or job.train.epochs * source.steps_per_epoch
-    identity = job.identity() | {"content of data.train and chat template": source.fingerprint}
+    steps = job.train.length(source.steps_per_epoch)
+    identity = job.identity(source.fingerprint)
     _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
+    ranks.first(lambda: check_memory(job, supplies, source.workload(steps)))
+    ranks.each(source.load)
     mark = ranks.first(lambda: lock.enter_context(folder.locked()))
     ranks.each(lambda: folder.expect_shared(mark) if ranks.index else None)
     describe = partial(algorithm.describe, supplies, source)
@@ -131,8 +134,10 @@ def _infer(
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
     supplies = supplies_for(job, SingleSettings(precision=job.strategy.precision), ranks, progress, folder, resources)
     work = ranks.each(lambda: algorithm.inference(supplies, resources))
-    identity = job.identity() | {"content of data.train and chat template": work.fingerprint}
+    identity = job.identity(work.fingerprint)
     _expect_agreement(ranks, identity | job.train.model_dump(include={"batch_size", "steps"}))
+    ranks.first(lambda: check_memory(job, supplies, work.workload()))
+    ranks.each(work.load)
     ranks.first(lambda: resources.enter_context(folder.locked()))
     outputs = Outputs(folder, identity)
     mark = ranks.first(lambda: outputs.open(config, job.checkpoint.allow_changes))

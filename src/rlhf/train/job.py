@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import torch
 from pydantic import model_validator
 
 from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings
@@ -9,6 +10,7 @@ from rlhf.cluster.base import ClusterSettings
 from rlhf.data.settings import DataSettings
 from rlhf.environments.base import EnvironmentSettings, NoEnvironment
 from rlhf.errors import UserError
+from rlhf.fitting.hardware import MemorySettings
 from rlhf.generators.base import GeneratorSettings, SamplingSettings
 from rlhf.loggers.base import LoggerSettings
 from rlhf.models.pretrained import ModelSettings
@@ -35,13 +37,16 @@ class Job(Settings):
     cluster: ClusterSettings
     checkpoint: CheckpointSettings
     logger: dict[str, LoggerSettings]
+    memory: MemorySettings
     seed: int
     deterministic: bool
+    dry_run: bool
     output_dir: str
 
     @property
     def processes(self) -> int:
-        return self.cluster.size(self.strategy.default_processes, self.engines_are_apart)
+        gpus = 0 if self.dry_run and self.memory.hardware else torch.cuda.device_count()
+        return self.cluster.size(self.strategy.default_processes, self.engines_are_apart, gpus)
 
     @property
     def engines_are_apart(self) -> bool:
@@ -81,8 +86,8 @@ class Job(Settings):
                 raise UserError(f"{unused[0]} would go unused: this algorithm learns from its data alone. Drop it.")
         return self
 
-    def identity(self) -> dict[str, Any]:
-        """The settings that decide what is learnt. The others may change when a run resumes."""
+    def identity(self, fingerprint: str) -> dict[str, Any]:
+        """The settings that decide what is learnt, and the data. The others may change when a run resumes."""
         shaping: dict[str, Any] = {
             "model": {"path", "revision", *(["lora"] if self.model.lora.rank else [])},
             "data": {name for name in DataSettings.model_fields if not name.startswith("eval")} - self.data.operational,
@@ -97,4 +102,5 @@ class Job(Settings):
         if isinstance(self.algorithm, InferenceSettings):
             del shaping["train"], shaping["optimizer"]
         values = self.model_dump(mode="json", include=shaping, exclude_defaults=True, serialize_as_any=True)
-        return {key: value for key, value in leaves(values) if value != {}}
+        data = {"content of data.train and chat template": fingerprint}
+        return {key: value for key, value in leaves(values) if value != {}} | data

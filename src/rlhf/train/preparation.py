@@ -5,7 +5,8 @@ from contextlib import ExitStack
 
 from rlhf.algorithms.base import Supplies
 from rlhf.errors import UserError
-from rlhf.protocols import Ranks
+from rlhf.generators.base import GeneratorSettings
+from rlhf.protocols import Hosts, Ranks
 from rlhf.strategies.base import StrategySettings
 from rlhf.train.apart import Common, Elsewhere
 from rlhf.train.checkpoints import Checkpoints, Position
@@ -23,14 +24,17 @@ def supplies_for(
     progress: ProgressDisplay,
     folder: RunFolder,
     resources: ExitStack,
+    generator: GeneratorSettings | None = None,
+    hosts: Hosts | None = None,
 ) -> Supplies:
-    hosts = job.cluster.hosts(ranks)
+    """A dry run gives the last two, since it isn't where the run will be."""
+    hosts = hosts or job.cluster.hosts(ranks)
     common = Common(job.strategy, job.optimizer, job.train, job.seed, job.deterministic)
     return Supplies(
         model=job.model,
         data=job.data,
         rewards=job.reward,
-        generator=ranks.each(lambda: job.generator.chosen(ranks.device)),
+        generator=generator or ranks.each(lambda: job.generator.chosen(ranks.device)),
         environment=job.environment,
         evaluation=job.eval,
         ranks=ranks,

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from rlhf.models.passes import GPU_PASS_TOKENS, Passes
+from rlhf.models.passes import Passes, pass_limits
 from rlhf.protocols import Ranks
 from rlhf.settings import Settings
 
@@ -17,9 +17,8 @@ class TrainSettings(Settings):
     eval_every: PositiveInt | None
     sample_groups: NonNegativeInt
 
+    def length(self, steps_per_epoch: int) -> int:
+        return self.steps or self.epochs * steps_per_epoch
+
     def passes(self, ranks: Ranks, context_parallel: int) -> Passes:
-        if self.micro_batch_tokens != "auto":
-            return Passes(ranks, context_parallel, self.micro_batch_tokens)
-        if ranks.device.type == "cpu":
-            return Passes(ranks, context_parallel, 3072 * context_parallel, fill_tokens=768 * context_parallel)
-        return Passes(ranks, context_parallel, GPU_PASS_TOKENS * context_parallel)
+        return Passes(ranks, context_parallel, *pass_limits(self.micro_batch_tokens, ranks.device, context_parallel))

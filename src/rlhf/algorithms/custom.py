@@ -1,0 +1,74 @@
+"""`custom` and `custom_offline`: a loss of the user's own, on rollouts or on a data set."""
+
+import inspect
+from functools import partial
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from rlhf.algorithms.base import AlgorithmSettings, Demands, Method, Start, Supplies
+from rlhf.algorithms.companions import ReferenceSettings
+from rlhf.algorithms.offline import OfflineSettings, expect_companion, shaped
+from rlhf.algorithms.online import gap_check, rollout_source
+from rlhf.data.shapes.demonstrations import Demonstrations
+from rlhf.data.shapes.preferences import Pairs
+from rlhf.errors import UserError
+from rlhf.models.pretrained import Pretrained
+from rlhf.objectives.custom import CustomLoss
+from rlhf.protocols import Annotator, Source
+from rlhf.rewards.user_code import load_callable
+from rlhf.rollout.advantages import ConstantGroups
+
+
+class _OwnLoss(AlgorithmSettings):
+    path: str
+    kwargs: dict[str, Any]
+    needs_reference: bool
+    reference: ReferenceSettings
+
+    @property
+    def roles(self) -> list[str]:
+        return ["reference"] * self.needs_reference + ["reward"] * self.generates
+
+    def demands(self, policy: Pretrained) -> Demands:
+        return self.reference.demands(policy, self.needs_reference)
+
+    def _objective(self, replies: int, temperature: float) -> CustomLoss:
+        if not (self.needs_reference or self.reference.is_the_start):
+            raise UserError("algorithm.reference would go unused. Set algorithm.needs_reference=true, or drop it.")
+        function, title = load_callable("algorithm.path", self.path), f"algorithm.path ({self.path})"
+        try:
+            inspect.signature(function).bind([], **self.kwargs)
+        except TypeError as error:
+            raise UserError(f"{title} can't be called with the replies and algorithm.kwargs: {error}.") from error
+        return CustomLoss(title, partial(function, **self.kwargs), replies, temperature)
+
+    def _annotators(self, supplies: Supplies, start: Start, temperature: float) -> list[Annotator]:
+        return [self.reference.annotator(supplies, start.policy, temperature)] if self.needs_reference else []
+
+
+class CustomSettings(_OwnLoss):
+    group_size: PositiveInt
+
+    def source(self, supplies: Supplies) -> Source:
+        self._objective(self.group_size, supplies.generator.temperature)
+        return rollout_source(supplies, self.group_size)
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        objective = self._objective(self.group_size, supplies.generator.temperature)
+        annotators = self._annotators(supplies, start, objective.temperature)
+        annotators += [ConstantGroups()] * (self.group_size > 1)
+        return Method(annotators, objective, check=gap_check(supplies, runs_ahead=False))
+
+
+class CustomOfflineSettings(_OwnLoss, OfflineSettings):
+    rows: Literal["pairs", "demonstrations"]
+
+    def shape(self, supplies: Supplies) -> Pairs | Demonstrations:
+        self._objective(1, 1.0)
+        if self.needs_reference:
+            expect_companion(self.reference, supplies)
+        return shaped(Pairs, supplies) if self.rows == "pairs" else shaped(Demonstrations, supplies)
+
+    def method(self, supplies: Supplies, start: Start) -> Method:
+        return Method(self._annotators(supplies, start, 1.0), self._objective(2 if self.rows == "pairs" else 1, 1.0))

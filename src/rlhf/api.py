@@ -1,0 +1,161 @@
+"""Runs from Python: `run(compose("recipe=quickstart", {"optimizer.lr": 1e-5}))`. docs/python.md describes it."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read as the Hub's client is imported
+
+from rlhf.config.command_line import placed
+from rlhf.config.groups import Groups
+from rlhf.config.layers import Composition
+from rlhf.config.layers import compose as compose_layers
+from rlhf.config.overrides import Given, Override, read_overrides
+from rlhf.config.starting import start
+from rlhf.config.validation import validate
+from rlhf.errors import UserError, did_you_mean
+from rlhf.messages import exit_status
+from rlhf.objectives.custom import Reply
+from rlhf.settings import leaves
+
+__all__ = ["Config", "Reply", "Result", "UserError", "compose", "run"]
+
+
+class Config(Mapping[str, Any]):
+    """A run's settings under their dotted keys, as `compose` made them."""
+
+    def __init__(self, composition: Composition) -> None:
+        self._composition = composition
+        values = validate(composition).model_dump(mode="json", serialize_as_any=True)
+        self._values = dict(leaves(values))
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._values:
+            raise KeyError(f"There is no setting {key}.{did_you_mean(key, self._values)}")
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"Config({self._values!r})"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run's folder. Its files are read when they are asked for, and one that isn't there has no lines."""
+
+    output_dir: Path
+
+    @property
+    def model(self) -> Path | None:
+        return self.output_dir / "model" if (self.output_dir / "model").is_dir() else None
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return self._lines("metrics.jsonl")
+
+    def samples(self) -> list[dict[str, Any]]:
+        return self._lines("samples.jsonl")
+
+    def outputs(self) -> list[dict[str, Any]]:
+        return self._lines("outputs.jsonl")
+
+    def _lines(self, name: str) -> list[dict[str, Any]]:
+        path = self.output_dir / name
+        whole_lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        return list(map(json.loads, whole_lines))
+
+
+def compose(*settings: str | Mapping[str, object], config_dir: str | os.PathLike[str] | None = None) -> Config:
+    """Each is `key=value` as on the command line, or a mapping from such keys to Python values. The later wins."""
+    overrides: list[Override] = []
+    for each in settings:
+        if isinstance(each, str):
+            overrides += read_overrides([each])
+        elif isinstance(each, Mapping):
+            overrides += [Given.of(*leaf) for leaf in leaves({key: _plain(key, each[key]) for key in each})]
+        else:
+            raise UserError(
+                f"compose takes key=value texts and mappings, not a {type(each).__name__}. Unpack it with *."
+            )
+    groups = Groups(None if config_dir is None else Path(config_dir).expanduser())
+    (composition,) = placed({"": compose_layers(overrides, groups)})
+    return Config(composition)
+
+
+def run(config: Config) -> Result:
+    """Returns once the work is done. The same `config` again resumes it."""
+    errors = _Errors()
+
+    def work() -> int:
+        logging.getLogger("rlhf").addHandler(errors)
+        return len(start([config._composition]))
+
+    with _outside_the_event_loop():
+        status = exit_status(work)
+    if status == 128 + signal.SIGINT:
+        raise KeyboardInterrupt
+    if status > 128:
+        raise SystemExit(status)
+    if status:
+        raise UserError(errors.first or "The run failed. Its processes have written the cause to stderr.")
+    return Result(Path(config["output_dir"]).expanduser().absolute())
+
+
+def _plain(key: str, value: object) -> Any:
+    """As config.yaml can hold it. A function or class goes by its name, under which each process finds it."""
+    if isinstance(value, Mapping):
+        return {str(name): _plain(key, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(key, item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if callable(value):
+        module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+        if getattr(sys.modules.get(module), name, None) is not value:
+            raise UserError(
+                f"{key}: {value!r} has no name to find it by. Define it at the top level, with def or class."
+            )
+        return f"{module}:{name}"
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(f"{key}: a {type(value).__name__} can't be a setting. Data goes in a file, given by its path.")
+
+
+class _Errors(logging.Handler):
+    first = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            self.first = self.first or record.getMessage()
+
+
+@contextmanager
+def _outside_the_event_loop() -> Iterator[None]:
+    """A notebook's cell runs in one, where rewards couldn't start theirs. Another thread would get no signals."""
+    if (loop := asyncio._get_running_loop()) is None:
+        yield
+        return
+    if task := asyncio.current_task():
+        asyncio._leave_task(loop, task)
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio.set_event_loop(loop)
+        asyncio._set_running_loop(loop)
+        if task:
+            asyncio._enter_task(loop, task)

@@ -1,0 +1,156 @@
+"""Overrides with which a run would fit. Each is found by estimating the run again."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlhf.fitting.estimate import estimate
+from rlhf.fitting.hardware import named_gpu
+from rlhf.fitting.plan import Plan
+from rlhf.generators.hf import HFGeneratorSettings
+from rlhf.strategies.deepspeed import DeepSpeedSettings
+from rlhf.strategies.fsdp import FSDPSettings
+
+ROOMY = 0.9  # of the memory; an estimate above it is too near to trust
+_LORA_RANK = 16
+_GPUS_PER_NODE = 8
+_MOST_PROCESSES = 1024
+_PRESETS = {"qwen7b": 7.62e9, "qwen1_5b": 1.54e9, "qwen0_5b": 0.494e9, "smollm135m": 0.135e9}
+
+
+@dataclass(frozen=True)
+class Route:
+    plan: Plan
+    overrides: tuple[str, ...] = ()
+
+    def then(self, *overrides: str, **changes: Any) -> "Route":
+        return Route(replace(self.plan, **changes), (*self.overrides, *overrides))
+
+    @property
+    def excess(self) -> float:
+        return estimate(self.plan).excess(self.plan, ROOMY)
+
+
+Variation = Callable[[Route], Iterator[Route]]  # the mildest first
+
+
+def advice(plan: Plan) -> dict[str, Route]:
+    """By what each does. If the run fits with the same models on the same devices, that is all."""
+    start = Route(plan)
+    if same := _fitting(start, lambda route: iter([route])):
+        return {"With the same result": same}
+    variations: dict[str, Variation] = {
+        "On more GPUs": _more_gpus,
+        "With offloading, which is slower": _offloaded,
+        "With LoRA": _adapted,
+        "With a smaller model": _smaller,
+    }
+    found = {title: route for title, vary in variations.items() if (route := _fitting(start, vary))}
+    if plan.hardware.is_cpu and (route := _fitting(start, _on_gpus)):
+        found["On GPUs of 80 GB"] = route
+    return found
+
+
+def _fitting(start: Route, vary: Variation) -> Route | None:
+    for route in vary(start):
+        for lever in (_recomputing, _shorter_passes, _smaller_cache, _shared_sequences):
+            if route.excess:
+                route = min([route, *lever(route)], key=lambda each: each.excess)
+        if not route.excess:
+            return route
+    return None
+
+
+def _recomputing(route: Route) -> Iterator[Route]:
+    model = route.plan.model.model_copy(update={"gradient_checkpointing": True})
+    yield route.then("model.gradient_checkpointing=true", model=model)
+
+
+def _shorter_passes(route: Route) -> Iterator[Route]:
+    for tokens in (8192, 4096, 2048, 1024, 512, 256):
+        yield route.then(f"train.micro_batch_tokens={tokens}", micro_batch_tokens=tokens)
+
+
+def _smaller_cache(route: Route) -> Iterator[Route]:
+    for tokens in (32768, 16384, 8192, 4096, 2048) if isinstance(route.plan.generator, HFGeneratorSettings) else ():
+        generator = route.plan.generator.model_copy(update={"max_cache_tokens": tokens})
+        yield route.then(f"generator.max_cache_tokens={tokens}", generator=generator)
+
+
+def _shared_sequences(route: Route) -> Iterator[Route]:
+    plan = route.plan
+    for ranks in (2, 4, 8):
+        if plan.demands and plan.processes % ranks == 0 and plan.strategy.ranks_per_sequence < ranks:
+            yield _with_strategy(route, context_parallel=ranks)
+
+
+def _with_strategy(route: Route, **keys: Any) -> Route:
+    overrides = (f"strategy.{key}={'null' if value is None else str(value).lower()}" for key, value in keys.items())
+    return route.then(*overrides, strategy=route.plan.strategy.model_copy(update=keys))
+
+
+def _sharding(route: Route) -> Route:
+    strategy = route.plan.strategy
+    if isinstance(strategy, DeepSpeedSettings):
+        return route if strategy.stage == 3 else _with_strategy(route, stage=3)
+    if isinstance(strategy, FSDPSettings):
+        return _with_strategy(route, shard_size=None) if strategy.shard_size else route
+    kept = {"precision": strategy.precision, "context_parallel": strategy.ranks_per_sequence}
+    return route.then("strategy=fsdp", strategy=FSDPSettings(**kept, shard_size=None, offload=False))
+
+
+def _can_shard(plan: Plan) -> bool:
+    return plan.demands is not None and not plan.hardware.is_cpu and not plan.model.lora.quantize
+
+
+def _more_gpus(route: Route) -> Iterator[Route]:
+    if not _can_shard(plan := route.plan):
+        return
+    sharded, here = _sharding(route), plan.processes_per_node
+    if plan.processes > 1 and sharded != route:
+        yield sharded
+    most_here = _GPUS_PER_NODE // 2 if plan.engines_are_apart else _GPUS_PER_NODE
+    while not plan.can_add_nodes and 2 * here <= most_here:
+        here *= 2
+        yield sharded.then(f"cluster.processes={here}", processes_per_node=here)
+    slurm = ["cluster=slurm", f"cluster.gpus_per_node={_GPUS_PER_NODE}", f"cluster.processes={here}"]
+    nodes = plan.nodes
+    while (nodes := 2 * nodes) * here <= _MOST_PROCESSES:
+        overrides = [*([] if plan.can_add_nodes else slurm), f"cluster.nodes={nodes}"]
+        yield sharded.then(*overrides, nodes=nodes, processes_per_node=here)
+
+
+def _offloaded(route: Route) -> Iterator[Route]:
+    if _can_shard(route.plan) and isinstance((route := _sharding(route)).plan.strategy, DeepSpeedSettings):
+        yield (route := _with_strategy(route, offload_optimizer=True))
+        yield _with_strategy(route, offload_parameters=True)
+    elif _can_shard(route.plan):
+        yield _with_strategy(route, offload=True)
+
+
+def _adapted(route: Route) -> Iterator[Route]:
+    def with_lora(route: Route, override: str, **keys: Any) -> Route:
+        lora = route.plan.model.lora.model_copy(update=keys)
+        return route.then(override, model=route.plan.model.model_copy(update={"lora": lora}))
+
+    if (plan := route.plan).demands is None or plan.policy is None:
+        return
+    if not plan.model.lora.rank:
+        yield (route := with_lora(route, f"model.lora.rank={_LORA_RANK}", rank=_LORA_RANK))
+    is_sharded = plan.strategy.chosen(plan.processes).shards_weights
+    if not (is_sharded or plan.model.lora.quantize or plan.policy.is_an_adapter):
+        yield with_lora(route, "model.lora.quantize=true", quantize=True)
+
+
+def _smaller(route: Route) -> Iterator[Route]:
+    """A preset's files aren't fetched: the model at hand is scaled down to its size."""
+    parameters = route.plan.policy.size.parameters if route.plan.policy else 0
+    for name, smaller in _PRESETS.items():
+        if smaller < ROOMY * parameters:
+            yield route.then(f"model={name}", scale=smaller / parameters)
+
+
+def _on_gpus(route: Route) -> Iterator[Route]:
+    route = route.then(hardware=named_gpu("h100"))
+    yield route
+    yield from _more_gpus(route)

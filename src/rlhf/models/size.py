@@ -1,0 +1,58 @@
+"""The counts that a model's memory follows from, read off a network without weights."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlhf.models.lora import LoraSettings
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: float
+    linear: float  # in the body's linear layers
+    active: float  # in the layers' weights that one token passes through
+    head: float  # also where it is tied to the embeddings
+    largest_layer: float
+    adapter_per_rank: float
+    layers: float
+    width: float
+    cached_per_token: float  # numbers in its keys and values, over all layers
+
+    @classmethod
+    def of(cls, network: PreTrainedModel, lora: LoraSettings) -> Self:
+        config, head = network.config.get_text_config(), network.get_output_embeddings()
+        layers = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
+        count, width = len(layers) or _stated(config, "num_hidden_layers") or 1, head.weight.shape[1]
+        heads = _stated(config, "num_attention_heads")
+        head_width = _stated(config, "head_dim") or width // (heads or 1)
+        body = [w for w in network.parameters() if w.ndim > 1 and w.shape != head.weight.shape]
+        chosen = _stated(config, "num_experts_per_tok")  # experts' matrices are stacked in one tensor
+        linears = [module for module in network.modules() if isinstance(module, nn.Linear) and module is not head]
+        targets = (lora if lora.rank else lora.model_copy(update={"target_modules": None})).targets(network)
+        return cls(
+            parameters=network.num_parameters(),
+            linear=sum(linear.weight.numel() for linear in linears),
+            active=sum(w[0].numel() * min(chosen, len(w)) if chosen and w.ndim == 3 else w.numel() for w in body),
+            head=head.weight.numel(),
+            largest_layer=max((sum(w.numel() for w in layer.parameters()) for layer in layers), default=0),
+            adapter_per_rank=sum(sum(network.get_parameter(f"{name}.weight").shape) for name in targets),
+            layers=count,
+            width=width,
+            cached_per_token=2 * count * (_stated(config, "num_key_value_heads") or heads) * head_width,
+        )
+
+    def scaled_to(self, parameters: float) -> Self:
+        """A rough likeness, which is as much shallower as it is narrower."""
+        side = (parameters / self.parameters) ** (1 / 3)
+        powers = {"layers": 1, "width": 1, "head": 1, "largest_layer": 2, "adapter_per_rank": 2, "cached_per_token": 2}
+        return type(self)(*(getattr(self, each.name) * side ** powers.get(each.name, 3) for each in fields(self)))
+
+
+def _stated(config: Any, name: str) -> int:
+    """The greatest, where layers differ."""
+    value = getattr(config, name, None) or 0
+    return int(max(value) if isinstance(value, list | tuple) else value)

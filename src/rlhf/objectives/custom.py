@@ -1,0 +1,89 @@
+"""A loss of the user's own, which is asked about one prompt's replies at a time."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from rlhf.errors import UserError, user_code_error
+from rlhf.objectives.reductions import EveryBranch, by_response
+from rlhf.protocols import Scorer
+from rlhf.types import Branch, PackedBatch, Sum
+
+_TAKEN = ("step", "lr", "grad_norm", "reward", "sampler_gap")
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Each tensor has a number for each trained token. Only the first two carry a gradient."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    reference_logprobs: Tensor | None
+    sampler_logprobs: Tensor | None
+    reward: float | None
+
+
+@dataclass(frozen=True)
+class CustomLoss(EveryBranch):
+    """A step's loss is the mean over its prompts. Each has `replies` branches, which stay together in a pass."""
+
+    title: str
+    function: Callable[[list[Reply]], Any]
+    replies: int
+    temperature: float
+
+    @property
+    def unit(self) -> Literal["response", "group"]:
+        return "group"
+
+    def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
+        return super().counts(branches, computed) | {"prompts": len(branches) // self.replies}
+
+    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+        scores = policy(batch, self.temperature)
+        parts = zip(by_response(scores.logprobs, batch), by_response(scores.entropy, batch), strict=True)
+        totals: dict[str, Tensor] = defaultdict(lambda: scores.logprobs.new_zeros(()))
+        totals["loss"] = 0 * scores.logprobs.sum()  # every rank needs a backward pass, whatever the function returns
+        is_sampled = "sampler_logprobs" in batch.groups[0].branches[0].per_token
+        for group in batch.groups:
+            replies = list(map(_reply, group.branches, itertools.islice(parts, len(group.branches))))
+            if scored := [reply for reply in replies if reply.reward is not None or not is_sampled]:
+                for name, value in self._asked(scored).items():
+                    totals[name] = totals[name] + value
+        sums = {name: Sum(total, "prompts") for name, total in totals.items()}
+        if is_sampled:
+            gaps = scores.logprobs.detach() - batch.per_token("sampler_logprobs")
+            sums["sampler_gap"] = Sum(gaps.abs().sum(), "tokens")
+        return sums
+
+    def _asked(self, replies: list[Reply]) -> Mapping[str, Tensor | float]:
+        try:
+            returned = self.function(replies)
+        except Exception as error:
+            raise user_code_error(f"{self.title} failed", error) from error
+        named = returned if isinstance(returned, Mapping) else {"loss": returned}
+        if not all(_is_number(value) for value in [named.get("loss"), *named.values()]):
+            raise UserError(
+                f"{self.title} must return the loss as a tensor of no dimensions, or a dict of `loss` and other such "
+                f"numbers. It returned {returned!r:.200}"
+            )
+        is_tracked = isinstance(named["loss"], Tensor) and named["loss"].requires_grad
+        if torch.is_grad_enabled() and not is_tracked and named["loss"] != 0:
+            raise UserError(f"{self.title} returned a loss without a gradient. Compute it from the replies' logprobs.")
+        if taken := [name for name in named if name in _TAKEN]:
+            raise UserError(f"{self.title} returned `{taken[0]}`, which the run logs itself. Give it another name.")
+        return named
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim == 0)
+
+
+def _reply(branch: Branch, scores: tuple[Tensor, Tensor]) -> Reply:
+    known = {name: values.to(scores[0].device) for name, values in branch.per_token.items()}
+    return Reply(*scores, known.get("reference_logprobs"), known.get("sampler_logprobs"), branch.reward)

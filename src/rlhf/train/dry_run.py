@@ -1,0 +1,148 @@
+"""`dry_run=true`: all of a run that comes before its weights, and a page on what would follow."""
+
+import logging
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import torch
+from torch.distributed import HashStore
+
+from rlhf.algorithms.base import InferenceSettings, Supplies
+from rlhf.algorithms.rollouts import prompt_format
+from rlhf.cluster.hosts import NodeHosts
+from rlhf.cluster.ranks import OneRank
+from rlhf.cluster.seat import Seat
+from rlhf.data.shapes.completions import response_of
+from rlhf.errors import UserError
+from rlhf.fitting.hardware import UNNAMED_GPU, Hardware, named_gpu, this_machine
+from rlhf.fitting.plan import Plan
+from rlhf.kernels.backends import dtype_of
+from rlhf.models.kernel_choice import kernel_candidates
+from rlhf.protocols import Workload
+from rlhf.rewards.user_code import forget_user_code
+from rlhf.strategies.single import SingleSettings
+from rlhf.train import preview
+from rlhf.train.checkpoints import Checkpoints
+from rlhf.train.inference import Mark, steps_in_all
+from rlhf.train.job import Job
+from rlhf.train.memory import expect_room, plan_of
+from rlhf.train.preparation import resume_point, supplies_for
+from rlhf.train.progress import ProgressDisplay
+from rlhf.train.run_folder import RunFolder
+from rlhf.types import Clock, Prompt, Response
+
+log = logging.getLogger(__name__)
+
+
+def dry_run(job: Job) -> None:
+    """It fills the caches of data and of configurations, and writes nothing else. Faults wait for the page's end."""
+    forget_user_code()
+    ranks, faults = OneRank(Seat(), HashStore(), stall_minutes=math.inf), list[str]()
+    hardware, generator = _hardware(job, ranks.device), job.generator
+    folder = RunFolder(Path(job.output_dir).expanduser(), has_adapter=job.model.lora.rank > 0)
+    with _noting(faults):
+        job.cluster.check()
+    with _noting(faults):
+        generator = generator.chosen(hardware.device)
+    with _noting(faults):
+        dtype = dtype_of(job.strategy.precision, hardware.has_bf16)
+        kernel_candidates(job.model.kernels.model_dump(), hardware.device, dtype)
+    with _noting(faults):
+        _expect_writable(folder.path)
+    with ExitStack() as resources:
+        progress, strategy = ProgressDisplay(ranks.note, is_shown=True), SingleSettings(precision="fp32")
+        supplies = supplies_for(job, strategy, ranks, progress, folder, resources, generator, NodeHosts(ranks))
+        workload, steps = _work(job, supplies, folder, resources, faults)
+        plan = plan_of(job, supplies, workload, hardware, job.processes)
+        _show(preview.lengths(workload.sets))
+        _show(preview.examples(workload.rows, plan.policy and plan.policy.tokenizer))
+        with _noting(faults):
+            _try_rewards(job, supplies, workload, steps)
+        _show(_summary(job, plan, steps))
+        _show(preview.memory(plan))
+        with _noting(faults):
+            expect_room(plan, job.memory.check)
+    if faults:
+        raise UserError("\n".join(faults))
+    if math.isinf(plan.capacity):
+        log.warning("To learn whether that fits, name the cluster's GPU, as in memory.hardware=h100.")
+    log.info("The dry run found no fault.")
+
+
+@contextmanager
+def _noting(faults: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        faults.append(str(error))
+
+
+def _show(lines: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(["", *lines]).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _hardware(job: Job, device: torch.device) -> Hardware:
+    """A cluster's GPUs needn't be like this machine's."""
+    if job.memory.hardware:
+        return named_gpu(job.memory.hardware)
+    if (gpus := getattr(job.cluster, "gpus_per_node", None)) is None:
+        return this_machine(device)
+    return UNNAMED_GPU if gpus else this_machine(torch.device("cpu"))
+
+
+def _expect_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UserError(f"output_dir: {nearest} is no folder that you can write to. Give another.")
+
+
+def _work(
+    job: Job, supplies: Supplies, folder: RunFolder, resources: ExitStack, faults: list[str]
+) -> tuple[Workload, int]:
+    """And its steps."""
+    if isinstance(job.algorithm, InferenceSettings):
+        work = job.algorithm.inference(supplies, resources)
+        return work.workload(), steps_in_all(Mark(), len(work), job.train.batch_size, job.train.steps)
+    source = resources.enter_context(closing(job.algorithm.source(supplies)))
+    steps = job.train.length(source.steps_per_epoch)
+    identity = job.identity(source.fingerprint)
+    checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity, lambda *_: None, supplies.ranks)
+    with _noting(faults):
+        if position := resume_point(job, steps, folder, checkpoints):
+            log.info("The run would resume after step %d.", position.step)
+    return source.workload(steps), steps
+
+
+def _try_rewards(job: Job, supplies: Supplies, workload: Workload, steps: int) -> None:
+    if workload.rewards is not None and (responses := _trial_responses(job, supplies, workload)):
+        _show(preview.scores(list(job.reward), responses, workload.rewards.trial(responses, Clock(0, steps))))
+
+
+def _trial_responses(job: Job, supplies: Supplies, workload: Workload) -> list[Response]:
+    """A completion of the data's if they are to be scored, else one that gives the label and one that doesn't."""
+    form = prompt_format(supplies) if getattr(job.algorithm, "tokenize", True) else None
+    if not workload.rollouts:
+        given = next(([row] for row in workload.rows if row[1] is not None), [])
+        return [response_of(prompt, text, form) for prompt, text in given]
+    row = workload.rows[len(workload.rows) // 2]
+    prompt = row if isinstance(row, Prompt) else row[0]
+    answer = str(0 if prompt.label is None else prompt.label).rpartition("####")[2].strip()
+    return [response_of(prompt, text, form) for text in (f"The answer is \\boxed{{{answer}}}.", "I can't say.")]
+
+
+def _summary(job: Job, plan: Plan, steps: int) -> Iterator[str]:
+    yield "Run"
+    if plan.policy is not None:
+        trained = f", of which {plan.trained_parameters(plan.policy):,.0f} are trained" if plan.demands else ""
+        adapter = plan.trained_parameters(plan.policy) if job.model.lora.rank else 0
+        yield f"  {job.model.path} has {plan.policy.size.parameters + adapter:,.0f} parameters{trained}."
+    responses = f", with {plan.workload.rollouts[0].samples} responses each" if plan.workload.rollouts else ""
+    yield f"  {steps:,} steps of {job.train.batch_size:,} rows{responses}."
+    chosen = [f"strategy={job.strategy.chosen(plan.processes).name}"] * (plan.demands is not None)
+    chosen += [f"generator={plan.generator.name}"] * bool(plan.workload.rollouts)
+    yield "  " + ", ".join([f"{plan.processes} process{'es' * (plan.processes > 1)}", *chosen]) + "."

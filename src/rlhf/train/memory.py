@@ -1,0 +1,70 @@
+"""Holds a job's estimated memory against its hardware's."""
+
+import logging
+import os
+
+from rlhf.algorithms.base import AlgorithmSettings, Supplies
+from rlhf.errors import UserError
+from rlhf.fitting.advice import ROOMY, advice
+from rlhf.fitting.estimate import estimate
+from rlhf.fitting.hardware import GB, Hardware, this_machine
+from rlhf.fitting.plan import Plan, RewardModel
+from rlhf.models.classifier import ClassifierOutline
+from rlhf.protocols import Workload
+from rlhf.rewards.model import ModelRewardSettings
+from rlhf.strategies.ddp import DDPSettings
+from rlhf.train.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def plan_of(job: Job, supplies: Supplies, workload: Workload, hardware: Hardware, processes: int) -> Plan:
+    algorithm, nodes = job.algorithm, getattr(job.cluster, "nodes", 0)
+    demands = algorithm.demands(supplies.pretrained) if isinstance(algorithm, AlgorithmSettings) else None
+    per_node = processes // nodes if nodes else min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
+    return Plan(
+        hardware=job.memory.limited(hardware),
+        nodes=processes // per_node,
+        processes_per_node=per_node,
+        can_add_nodes=nodes > 0,
+        apart=job.cluster.roles_apart,
+        strategy=job.strategy if demands else DDPSettings(precision=job.strategy.precision, context_parallel=1),
+        model=job.model,
+        policy=supplies.pretrained if demands or workload.rollouts else None,
+        demands=demands,
+        reward_models={
+            name: RewardModel(
+                ClassifierOutline(f"reward.{name}", entry.path, entry.revision).count_parameters(),
+                *(entry.precision, entry.offload),
+            )
+            for name, entry in job.reward.items()
+            if isinstance(entry, ModelRewardSettings)
+        },
+        generator=supplies.generator,
+        engines_are_apart=job.engines_are_apart,
+        batch_size=job.train.batch_size,
+        micro_batch_tokens=job.train.micro_batch_tokens,
+        workload=workload,
+    )
+
+
+def check_memory(job: Job, supplies: Supplies, workload: Workload) -> None:
+    """For a real run, on the device that it has."""
+    if job.memory.check:
+        hardware = this_machine(supplies.ranks.device)
+        expect_room(plan_of(job, supplies, workload, hardware, supplies.ranks.size), is_binding=True)
+
+
+def expect_room(plan: Plan, is_binding: bool) -> None:
+    if not (needs := estimate(plan)).excess(plan, ROOMY):
+        return
+    hardware = plan.hardware
+    if needs.peak / plan.capacity >= needs.host / hardware.host_bytes:
+        need = f"{needs.peak / GB:.3g} GB a process, and {hardware.name} has {plan.capacity / GB:.3g}"
+    else:
+        need = f"{needs.host / GB:.3g} GB of the node's own memory, which is {hardware.host_bytes / GB:.3g}"
+    routes = [f"  {title}: {' '.join(route.overrides)}" for title, route in advice(plan).items()]
+    lines = "\n".join(["These would fit:", *routes] if routes else ["It needs smaller models, or shorter rows."])
+    if is_binding and needs.excess(plan):
+        raise UserError(f"This run won't fit: it needs about {need}. {lines}\nTo try all the same: memory.check=false")
+    log.warning("This run may not fit: it needs about %s. %s", need, lines)

@@ -1,0 +1,105 @@
+import asyncio
+import re
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rlhf import api
+from rlhf.api import UserError, compose, run
+
+
+def digits(completions, **_):
+    return [sum(map(str.isdigit, text)) / 6 for text in completions]
+
+
+async def digits_later(completions, **_):
+    await asyncio.sleep(0)
+    return digits(completions)
+
+
+def interrupting(completions, **_):
+    signal.raise_signal(signal.SIGINT)
+
+
+def test_a_run_from_python_is_the_command_lines(runner):
+    config = compose(
+        *runner.arguments(name="python"), {"reward.function.path": digits, "train": {"steps": np.int64(3)}}
+    )
+    assert (config["train.steps"], config["algorithm.group_size"]) == (3, 4)
+    result = run(config)
+    runner.folder("python").assert_same_run(runner.train("train.steps=3"))
+    assert [line["step"] for line in result.metrics()] == [1, 2, 3]
+    assert (result.samples(), result.outputs()) == (runner.folder().samples(), [])
+    assert result.model == runner.path / "python/model"
+
+
+def test_generating_gives_outputs_and_no_model(runner):
+    result = run(compose(*runner.arguments("algorithm=generate")))
+    assert [line["answer"] for line in result.outputs()] == list(range(10))
+    assert result.model is None
+
+
+def test_one_config_keeps_its_dated_folder_and_so_resumes(runner):
+    config = compose(*runner.arguments(), {"output_dir": None})
+    first, second = run(config), run(config)
+    assert first == second
+    assert first.output_dir.parent == runner.path / "outputs"
+    assert [line["step"] for line in second.metrics()] == [1, 2]
+
+
+def test_values_from_python_are_not_parsed():
+    texts = {
+        "data.system_prompt": "${oc.env:HOME}, [a] \\n",
+        "generator.stop": ["${x}", "a,b"],
+        "model.revision": "1.50",
+    }
+    config = compose(texts | {"data.train": Path("a,b.jsonl"), "reward": ["math", "format"]})
+    assert {key: config[key] for key in texts} == texts
+    assert (config["data.train"], config["reward.format.kind"]) == ("a,b.jsonl", "format")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"optimzer.lr": 1}, "Did you mean optimizer.lr?"),
+        ({"optimizer.lr": -1}, "optimizer.lr=-1"),
+        ({"reward.function.path": lambda completions: 0}, "Define it at the top level"),
+        ({"data.train": {1, 2}}, "Data goes in a file"),
+        (["seed=1"], "Unpack it"),
+    ],
+)
+def test_composing_refuses_mistakes(setting, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        compose(setting)
+
+
+def test_a_failed_run_raises_its_cause(runner):
+    with pytest.raises(UserError, match=r"there is no file .*absent\.jsonl"):
+        run(compose(*runner.arguments(f"data.train={runner.path}/absent.jsonl")))
+
+
+def test_ctrl_c_stays_an_interrupt(runner):
+    with pytest.raises(KeyboardInterrupt):
+        run(compose(*runner.arguments(), {"reward.function.path": interrupting}))
+
+
+def test_async_rewards_run_inside_a_notebooks_event_loop(runner):
+    async def cell():
+        task = asyncio.current_task()
+        result = run(compose(*runner.arguments(name="cell"), {"reward.function.path": digits_later}))
+        await asyncio.sleep(0)
+        assert asyncio.current_task() is task
+        return result
+
+    assert asyncio.run(cell()).samples() == runner.train().samples()
+
+
+def test_the_manuals_first_example_runs(runner, model_folder, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    smaller = {"model.path": model_folder, "train.steps": 2, "data.eval_rows": 2}
+    monkeypatch.setattr(api, "compose", lambda *given: compose(*given, smaller))
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    assert names["result"].metrics()[-1]["step"] == 2
+    assert (names["result"].model / "model.safetensors").exists()
