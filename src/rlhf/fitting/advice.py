@@ -95,8 +95,10 @@ def _sharding(route: Route) -> Route:
         return route if strategy.stage == 3 else _with_strategy(route, stage=3)
     if isinstance(strategy, FSDPSettings):
         return _with_strategy(route, shard_size=None) if strategy.shard_size else route
-    kept = {"precision": strategy.precision, "context_parallel": strategy.ranks_per_sequence}
-    return route.then("strategy=fsdp", strategy=FSDPSettings(**kept, shard_size=None, offload=False))
+    fsdp = FSDPSettings(
+        precision=strategy.precision, context_parallel=strategy.ranks_per_sequence, shard_size=None, offload=False
+    )
+    return route.then("strategy=fsdp", strategy=fsdp)
 
 
 def _can_shard(plan: Plan) -> bool:
@@ -151,6 +153,7 @@ def _smaller(route: Route) -> Iterator[Route]:
 
 
 def _on_gpus(route: Route) -> Iterator[Route]:
-    route = route.then(hardware=named_gpu("h100"))
+    unlimited = ["memory.gigabytes=null"] * route.plan.hardware.is_size_given
+    route = route.then("memory.hardware=h100", *unlimited, hardware=named_gpu("h100"))
     yield route
     yield from _more_gpus(route)

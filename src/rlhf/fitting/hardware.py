@@ -43,6 +43,7 @@ class Hardware:
     has_bf16: bool
     device_bytes: float
     host_bytes: float = float("inf")
+    is_size_given: bool = False
 
     @property
     def is_cpu(self) -> bool:
@@ -97,4 +98,5 @@ class MemorySettings(Settings):
         if self.gigabytes is None:
             return hardware
         limit = self.gigabytes * GB
-        return replace(hardware, device_bytes=limit, host_bytes=limit if hardware.is_cpu else hardware.host_bytes)
+        host = limit if hardware.is_cpu else hardware.host_bytes
+        return replace(hardware, device_bytes=limit, host_bytes=host, is_size_given=True)

@@ -137,7 +137,6 @@ def _infer(
     identity = job.identity(work.fingerprint)
     _expect_agreement(ranks, identity | job.train.model_dump(include={"batch_size", "steps"}))
     ranks.first(lambda: check_memory(job, supplies, work.workload()))
-    ranks.each(work.load)
     ranks.first(lambda: resources.enter_context(folder.locked()))
     outputs = Outputs(folder, identity)
     mark = ranks.first(lambda: outputs.open(config, job.checkpoint.allow_changes))

@@ -59,7 +59,7 @@ def dry_run(job: Job) -> None:
         workload, steps = _work(job, supplies, folder, resources, faults)
         plan = plan_of(job, supplies, workload, hardware, job.processes)
         _show(preview.lengths(workload.sets))
-        _show(preview.examples(workload.rows, plan.policy and plan.policy.tokenizer))
+        _show(preview.examples(workload.rows, plan.policy.tokenizer if plan.policy else None))
         with _noting(faults):
             _try_rewards(job, supplies, workload, steps)
         _show(_summary(job, plan, steps))
