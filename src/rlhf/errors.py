@@ -55,7 +55,10 @@ def first_line(error: BaseException) -> str:
 
 def require(package: str, extra: str, needed_by: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise UserError(f"{needed_by} needs {package}. In the checkout: pip install -c constraints.txt -e '.[{extra}]'")
+        raise UserError(
+            f"{needed_by} needs {package}. In the checkout: pip install -c constraints.txt -e '.[{extra}]'. "
+            f"If you installed from a wheel or a URL: pip install 'rlhf-trainer[{extra}]'"
+        )
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

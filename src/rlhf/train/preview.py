@@ -87,5 +87,5 @@ def memory(plan: Plan) -> Iterator[str]:
     table = [[name, *(f"{parts[name] / GB:.2f}" if parts.get(name) else "" for parts in phases)] for name in names]
     totals = ["total", *(f"{sum(parts.values()) / GB:.2f}" for parts in phases)]
     yield from _table([["", *needs.phases], *table, totals])
-    if plan.demands is not None:
+    if plan.demands is not None and not plan.hardware.is_cpu:
         yield f"  A node needs {needs.host / GB:.3g} GB of its own memory to load, offload and export."
