@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlhf.errors import UserError
+from rlhf.messages import exit_status
 
 
 def export(checkpoint: Path, folder: Path) -> None:
@@ -27,6 +28,7 @@ def export(checkpoint: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory(durable.PARTIAL, f"{folder.name}.", folder.parent) as scratch:
         write_model(checkpoint, draft := durable.draft_of(Path(scratch, "model")))
         durable.publish(draft, folder)
+    print(f"The model is in {folder}.")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,13 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("checkpoint", type=Path, help="such as RUN/checkpoints/step-100")
     parser.add_argument("folder", type=Path, help="where the model goes; it must be new or empty")
     options = parser.parse_args(arguments)
-    try:
-        export(options.checkpoint.expanduser(), options.folder.expanduser())
-    except (UserError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    print(f"The model is in {options.folder}.")
-    return 0
+    return exit_status(lambda: export(options.checkpoint.expanduser(), options.folder.expanduser()))
 
 
 if __name__ == "__main__":

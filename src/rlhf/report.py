@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlhf.errors import UserError
+from rlhf.messages import exit_status
 from rlhf.reporting.page import REPORT, may_write, page
 from rlhf.reporting.runs import find_runs
 from rlhf.train import durable
@@ -30,13 +31,12 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="the output_dir of a run or a sweep")
     parser.add_argument("-o", "--output", type=Path, help=f"by default DIR/{REPORT}, or for several, comparison.html")
     options = parser.parse_args(arguments)
-    try:
+
+    def work() -> None:
         output = report([each.expanduser() for each in options.folders], options.output and options.output.expanduser())
-    except (UserError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    print(f"The report is in {str(output).encode(errors='backslashreplace').decode()}.")
-    return 0
+        print(f"The report is in {str(output).encode(errors='backslashreplace').decode()}.")
+
+    return exit_status(work)
 
 
 if __name__ == "__main__":

@@ -109,3 +109,13 @@ def test_a_critic_that_stalls_alone_leaves_no_checkpoint_with_the_policy_a_step_
     monkeypatch.setattr("rlhf.objectives.values.value_loss", lambda values, *_: (values * torch.nan, values > 0))
     assert "was not finite" in runner.error("algorithm=ppo", "train.steps=5", "checkpoint.every=5")
     assert (len(runner.folder().steps()), runner.folder().checkpoints()) == (2, [])
+
+
+@pytest.mark.parametrize("setting", ["ppo reference", "ppo critic", "iterative_dpo reference"])
+def test_rollouts_must_fit_the_context_of_the_other_model(runner, setting):
+    short = tiny.save("gpt2", runner.path / "short", n_positions=64)
+    settings = "algorithm={} algorithm.{}.path={}".format(*setting.split(), short).split()
+    error = runner.error(*settings, "generator.max_new_tokens=60")
+    assert f"algorithm.{setting.split()[1]}.path: this model reads at most 64 tokens" in error
+    assert "Loaded" not in error
+    assert len(runner.train(*settings, "train.steps=1").steps()) == 1

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf import export
-from rlhf.train.checkpoints import FORMAT_VERSION
+from rlhf.train.manifests import FORMAT_VERSION
 from support.layouts import layouts
 from support.processes import Launch
 

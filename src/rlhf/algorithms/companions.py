@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from rlhf.algorithms.base import Demands, Supplies
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
-from rlhf.models.pretrained import Pretrained
+from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.protocols import Annotator, Learner, Scorer
 from rlhf.rollout.annotators import Outputs
 from rlhf.settings import Settings
@@ -17,8 +17,7 @@ class FrozenSettings(Settings):
     revision: str | None
 
     def find(self, policy: Pretrained, key: str = "algorithm.reference") -> Pretrained:
-        whole = policy.settings.lora.model_copy(update={"rank": 0, "quantize": False})
-        return companion(key, self.path, self.revision, policy, lora=whole, gradient_checkpointing=False)
+        return companion(key, self.path, self.revision, policy, policy.settings.frozen())
 
     def blueprint(self, supplies: Supplies, key: str = "algorithm.reference") -> LanguageBlueprint:
         files = supplies.ranks.each(lambda: self.find(supplies.pretrained, key))
@@ -44,11 +43,13 @@ class ReferenceSettings(FrozenSettings):
         return outputs(supplies, model, temperature, reference_logprobs="logprobs")
 
 
-def companion(key: str, path: str | None, revision: str | None, policy: Pretrained, **changes: object) -> Pretrained:
-    """Another model that reads the policy's tokens: by default the one that it started from, with its settings."""
+def companion(
+    key: str, path: str | None, revision: str | None, policy: Pretrained, settings: ModelSettings
+) -> Pretrained:
+    """Another model that reads the policy's tokens: by default the one that it started from."""
     if path is not None or revision is not None:
-        changes |= {"path": path or policy.settings.path, "revision": revision}
-    other = Pretrained(policy.settings.model_copy(update=changes), key)
+        settings = settings.model_copy(update={"path": path or settings.path, "revision": revision})
+    other = Pretrained(settings, key)
     if other.tokenizer.get_vocab() != policy.tokenizer.get_vocab() or other.vocabulary_size < policy.vocabulary_size:
         raise UserError(
             f"{key}.path: {other.settings.path} has another vocabulary than the policy. Give a model that shares it."

@@ -52,7 +52,7 @@ class CustomSettings(_OwnLoss):
 
     def source(self, supplies: Supplies) -> Source:
         self._objective(self.group_size, supplies.generator.temperature)
-        return rollout_source(supplies, self.group_size)
+        return rollout_source(supplies, self.demands(supplies.pretrained), self.group_size)
 
     def method(self, supplies: Supplies, start: Start) -> Method:
         objective = self._objective(self.group_size, supplies.generator.temperature)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from rlhf.algorithms.base import Supplies
+from rlhf.algorithms.base import Demands, Supplies
 from rlhf.algorithms.rollouts import rewards_apart, rewards_of_tokens, sampler_and_format
 from rlhf.data.sets import load_sets
 from rlhf.data.shapes.prompts import Prompts
@@ -24,6 +24,7 @@ _GAP_AHEAD = 0.5
 
 def rollout_source(
     supplies: Supplies,
+    demands: Demands,
     group_size: int,
     resample_rounds: int = 0,
     penalize_overlong: bool = False,
@@ -44,6 +45,13 @@ def rollout_source(
     prompts = load_sets(shape, supplies.progress)
     for prompt_set in (prompts.train, *prompts.eval.values()):
         reward.check(list(prompt_set.spread(MOST_CHECKED)))
+    longest = int(prompts.train.lengths.max()) + added_tokens + supplies.generator.max_new_tokens
+    for other in (*demands.frozen.values(), *demands.trained.values()):
+        if longest > (other.context_length or longest):
+            raise UserError(
+                f"{other.key}.path: this model reads at most {other.context_length} tokens, and a prompt with its "
+                f"response may have {longest}. Lower data.max_prompt_tokens or generator.max_new_tokens."
+            )
     supplies.evaluation.check(prompts.eval.values(), supplies.pretrained.context_length)
     if supplies.hosts.is_apart("reward"):
         reward.close()

@@ -76,12 +76,11 @@ class PolicyGradientSettings(AlgorithmSettings):
     def source(self, supplies: Supplies) -> Source:
         if self.mini_batches > (responses := supplies.batch_size * self.group_size):
             raise UserError(f"algorithm.mini_batches: a step has only {responses} responses to share out. Lower it.")
-        if self.kl.coef:
-            self.reference.find(supplies.pretrained)
-        elif self.reference.path is not None:
+        if not self.kl.coef and self.reference.path is not None:
             raise UserError("algorithm.reference.path would go unused. Set algorithm.kl.coef above 0, or drop it.")
+        demands = self.demands(supplies.pretrained)
         source = rollout_source(
-            supplies, self.group_size, self.resample_rounds, self.penalize_overlong, self.max_staleness
+            supplies, demands, self.group_size, self.resample_rounds, self.penalize_overlong, self.max_staleness
         )
         source.documents = self.pretrain.documents(supplies)
         return source

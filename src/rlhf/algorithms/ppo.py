@@ -13,7 +13,6 @@ from rlhf.models.blueprint import Heads, LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.objectives.values import ValueRegression
-from rlhf.protocols import Source
 from rlhf.settings import Settings
 
 
@@ -36,7 +35,7 @@ class CriticSettings(Settings):
         return self
 
     def find(self, policy: Pretrained) -> Pretrained:
-        return companion("algorithm.critic", self.path, self.revision, policy)
+        return companion("algorithm.critic", self.path, self.revision, policy, policy.settings)
 
 
 class PPOSettings(PolicyGradientSettings):
@@ -58,11 +57,6 @@ class PPOSettings(PolicyGradientSettings):
     def demands(self, policy: Pretrained) -> Demands:
         trained = {} if self.critic.shared else {"critic": self.critic.find(policy)}
         return replace(super().demands(policy), trained=trained)
-
-    def source(self, supplies: Supplies) -> Source:
-        if not self.critic.shared:
-            self.critic.find(supplies.pretrained)
-        return super().source(supplies)
 
     def method(self, supplies: Supplies, start: Start) -> Method:
         method = super().method(supplies, start)

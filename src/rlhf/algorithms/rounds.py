@@ -35,7 +35,8 @@ class RoundSettings(AlgorithmSettings):
             supplies.ranks.first(lambda: supplies.keep_round(step, lines))
 
         kind = partial(RoundSource, select=select, keep=keep)
-        return rollout_source(supplies, self.group_size, kind=kind, added_tokens=added_tokens)
+        demands = self.demands(supplies.pretrained)
+        return rollout_source(supplies, demands, self.group_size, kind=kind, added_tokens=added_tokens)
 
 
 class RejectionSamplingSettings(RoundSettings):
@@ -75,8 +76,6 @@ class IterativeDPOSettings(PairSettings, RoundSettings):
     def source(self, supplies: Supplies) -> Source:
         if self.group_size < 2:
             raise UserError("algorithm.group_size: a pair is the best and the worst response, so it needs at least 2.")
-        if self.pair_loss.has_reference:
-            self.reference.find(supplies.pretrained)
         return self.rounds(supplies, best_and_worst)
 
     def method(self, supplies: Supplies, start: Start) -> Method:

@@ -14,18 +14,16 @@ _WAKE = signal.SIGURG  # ignored by default, so one that comes late does no harm
 
 @contextmanager
 def handling(numbers: Sequence[signal.Signals], handler: Any) -> Iterator[None]:
-    can_catch = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in numbers if can_catch}
-    try:
+    caught = numbers if threading.current_thread() is threading.main_thread() else ()
+    with keeping(caught):
+        for number in caught:
+            signal.signal(number, handler)
         yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
 
 
 @contextmanager
 def keeping(numbers: Sequence[signal.Signals]) -> Iterator[None]:
-    """Undoes the handlers that a library puts in."""
+    """Undoes the handlers that are put in meanwhile."""
     before = {number: signal.getsignal(number) for number in numbers}
     try:
         yield

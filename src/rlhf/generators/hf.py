@@ -126,8 +126,7 @@ class HFEngine(HFGenerator):
         self, settings: HFGeneratorSettings, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]
     ) -> None:
         super().__init__(settings, pretrained.tokenizer, eos_token_ids)
-        whole = pretrained.settings.lora.model_copy(update={"rank": 0, "quantize": False})
-        files = Pretrained(pretrained.settings.model_copy(update={"lora": whole, "gradient_checkpointing": False}))
+        files = Pretrained(pretrained.settings.frozen())
         self._model = LanguageBlueprint(files).load(torch.device("cuda" if plan.gpus else "cpu"), plan.dtype)
 
     def begin_weights(self) -> None:

@@ -4,7 +4,7 @@ import copy
 import json
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import transformers
@@ -43,6 +43,11 @@ class ModelSettings(Settings):
     gradient_checkpointing: bool | Literal["auto", "selective"]
     kernels: KernelSettings
     lora: LoraSettings
+
+    def frozen(self) -> Self:
+        """For a copy that isn't trained."""
+        whole = self.lora.model_copy(update={"rank": 0, "quantize": False})
+        return self.model_copy(update={"lora": whole, "gradient_checkpointing": False})
 
 
 def untie(config: PreTrainedConfig) -> None:

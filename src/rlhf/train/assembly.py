@@ -20,13 +20,14 @@ from rlhf.protocols import Ranks
 from rlhf.rewards.user_code import forget_user_code
 from rlhf.strategies.single import SingleSettings
 from rlhf.train.allocator import keeping_memory
-from rlhf.train.checkpoints import Checkpoints, Position, differences
+from rlhf.train.checkpoints import Checkpoints, Position
 from rlhf.train.determinism import reproducible
 from rlhf.train.exporting import write_model
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.learnt import Learnt
 from rlhf.train.loop import Loop
+from rlhf.train.manifests import differences
 from rlhf.train.memory import check_memory
 from rlhf.train.preparation import resume_point, supplies_for
 from rlhf.train.progress import ProgressDisplay

@@ -1,6 +1,5 @@
 """Saves, finds and rotates checkpoints."""
 
-import json
 import logging
 import math
 import re
@@ -8,7 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,12 @@ from rlhf.errors import UserError, did_you_mean, first_line
 from rlhf.protocols import Ranks
 from rlhf.settings import Settings
 from rlhf.strategies.state import load_tensors, save_tensors
-from rlhf.train import durable
+from rlhf.train import durable, manifests
 from rlhf.train.learnt import Learnt
 from rlhf.types import Facts, Metrics
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STATE = "state"
 DESCRIPTION = "description"
@@ -56,40 +54,8 @@ class Position:
 def read_manifest(checkpoint: Path) -> tuple[Position, dict[str, Any]]:
     if not (checkpoint / MANIFEST).is_file():
         raise UserError(f"{checkpoint} is no checkpoint: it has no {MANIFEST}. Give a run's checkpoints/step-N.")
-    try:
-        manifest = json.loads((checkpoint / MANIFEST).read_text(encoding="utf-8"))
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{checkpoint} has format version {manifest['format_version']}. Upgrade rlhf to read it.")
-        return Position(**manifest["position"]), dict(manifest["identity"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{checkpoint / MANIFEST} is damaged: {first_line(error)}\n"
-            "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
-        ) from error
-
-
-def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    """A line for each key, to follow a colon."""
-
-    def shown(settings: Mapping[str, Any], key: str) -> str:
-        return json.dumps(settings[key], ensure_ascii=False) if key in settings else "unset"
-
-    return "".join(
-        f"\n  {key}: {shown(before, key)} -> {shown(after, key)}"
-        for key in {**before, **after}
-        if shown(before, key) != shown(after, key)
-    )
-
-
-def expect_same_run(saved: Mapping[str, Any], identity: Mapping[str, Any], path: Path, allow_changes: bool) -> None:
-    changes = differences(saved, identity)
-    if changes and not allow_changes:
-        raise UserError(
-            f"{path} belongs to a run that differs from this one:{changes}\n"
-            "Give a new output_dir to start afresh, or checkpoint.allow_changes=true to resume all the same."
-        )
-    if changes:
-        log.warning("Resuming with changes:%s", changes)
+    fix = "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
+    return manifests.read(checkpoint / MANIFEST, Position, fix)
 
 
 class Checkpoints:
@@ -126,7 +92,7 @@ class Checkpoints:
             return None
         path = self.path(steps[-1])
         position, identity = read_manifest(path)
-        expect_same_run(identity, self._identity, path, self._settings.allow_changes)
+        manifests.expect_same_run(identity, self._identity, path, self._settings.allow_changes)
         return position
 
     def load(self, learnt: Learnt, position: Position) -> None:
@@ -193,8 +159,7 @@ class Checkpoints:
         @_explained(path)
         def finish() -> None:
             self._describe(facts, draft / DESCRIPTION)
-            manifest = {"format_version": FORMAT_VERSION, "position": asdict(position), "identity": self._identity}
-            (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+            (draft / MANIFEST).write_text(manifests.text_of(position, self._identity), encoding="utf-8")
             durable.publish(draft, path)
 
         draft = self._ranks.first(begin)

@@ -1,18 +1,16 @@
 """Works through the data of a job that trains nothing, and writes outputs.jsonl as it goes."""
 
-import json
 import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError
 from rlhf.loggers.guard import Loggers
 from rlhf.protocols import Inference, Ranks
-from rlhf.train import durable
-from rlhf.train.checkpoints import FORMAT_VERSION, expect_same_run
+from rlhf.train import durable, manifests
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder, append_lines
 from rlhf.types import Clock, Metrics
@@ -40,8 +38,9 @@ class Outputs:
         if folder.model.exists() or folder.checkpoints.exists():
             raise UserError(f"output_dir: {folder.path} holds a training run. Give a new folder.")
         if folder.progress.exists():
-            mark, identity = self._read()
-            expect_same_run(identity if mark.rows else self._identity, self._identity, folder.outputs, allow_changes)
+            mark, identity = manifests.read(folder.progress, Mark, "Give a new output_dir.")
+            if mark.rows:
+                manifests.expect_same_run(identity, self._identity, folder.outputs, allow_changes)
         elif folder.outputs.exists():
             raise UserError(f"output_dir: {folder.outputs} is no run's, and would be overwritten. Give another folder.")
         if (folder.outputs.stat().st_size if folder.outputs.exists() else 0) < mark.bytes:
@@ -63,18 +62,7 @@ class Outputs:
         return mark
 
     def _write(self, mark: Mark) -> None:
-        progress = {"format_version": FORMAT_VERSION, "position": asdict(mark), "identity": self._identity}
-        durable.write_text(self._folder.progress, json.dumps(progress, indent=1))
-
-    def _read(self) -> tuple[Mark, dict[str, Any]]:
-        path = self._folder.progress
-        try:
-            progress = json.loads(path.read_text(encoding="utf-8"))
-            if progress["format_version"] > FORMAT_VERSION:
-                raise UserError(f"{path} has format version {progress['format_version']}. Upgrade rlhf to read it.")
-            return Mark(**progress["position"]), dict(progress["identity"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} is damaged: {first_line(error)}\nGive a new output_dir.") from error
+        durable.write_text(self._folder.progress, manifests.text_of(mark, self._identity))
 
 
 def steps_in_all(mark: Mark, rows: int, batch_size: int, most: int | None) -> int:
