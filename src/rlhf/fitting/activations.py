@@ -51,6 +51,8 @@ def activation_bytes(plan: Plan, size: Size, tokens: int, residual_bytes: int) -
     whole = each * (inner + 3 * stream) + 2 * residual_bytes * stream
     if plan.model.kernels.layers == REFERENCE or (device.type != "cpu" and obstacle("liger", device, plan.dtype)):
         whole += each * inner / 3 + 12 * stream
+    if plan.model.lora.rank and device.type == "cpu":
+        whole += each * inner  # an adapter's small saved tensors split the heap's holes that its outputs could reuse
     recomputation = recomputation_for(plan.model.gradient_checkpointing, device, is_packed=True)
     if not recomputation or (recomputation == "long" and tokens * stream <= MOST_KEPT):
         return tokens * whole
