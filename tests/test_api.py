@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rlhf import api
-from rlhf.api import UserError, compose, run
+from rlhf.api import Result, UserError, compose, run
 
 
 def digits(completions, **_):
@@ -47,6 +47,27 @@ def test_one_config_keeps_its_dated_folder_and_so_resumes(runner):
     assert first == second
     assert first.output_dir.parent == runner.path / "outputs"
     assert [line["step"] for line in second.metrics()] == [1, 2]
+
+
+def test_a_config_can_be_varied():
+    config = compose("recipe=quickstart", {"seed": 3})
+    varied = compose(config, {"train.steps": 5})
+    assert {key for key in config if varied[key] != config[key]} == {"train.steps", "output_dir"}
+
+
+def test_a_result_opens_any_runs_folder(runner):
+    samples = runner.train().samples()
+    assert (Result("run").samples(), Result("run").model) == (samples, runner.path / "run/model")
+
+
+def test_only_a_config_runs():
+    with pytest.raises(UserError, match=re.escape("run(compose(...))")):
+        run("recipe=quickstart")
+
+
+def test_the_callers_root_logger_repeats_no_line(runner, caplog):
+    run(compose(*runner.arguments()))
+    assert [record for record in caplog.records if record.name.startswith("rlhf")] == []
 
 
 def test_values_from_python_are_not_parsed():

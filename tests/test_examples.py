@@ -67,5 +67,5 @@ def test_the_algorithm_widens_the_margin(runner, model_folder):
     given += [f"data.train={write_jsonl(runner.path / 'pairs.jsonl', PAIRS)}", f"model.path={model_folder}"]
     assert runner.main([*given, "train.steps=3", "optimizer.lr=1e-3", "output_dir=run"]) == 0, runner.err
     first, _, last = runner.folder().steps()
-    assert (first["loss"], first["margin"]) == pytest.approx((1, 0), abs=1e-5)
-    assert last["margin"] > 0.1
+    assert (first["loss"], first["custom/margin"]) == pytest.approx((1, 0), abs=1e-5)
+    assert last["custom/margin"] > 0.1

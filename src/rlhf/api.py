@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,6 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read as the Hub's clie
 
 from rlhf.config.command_line import placed
 from rlhf.config.groups import Groups
-from rlhf.config.layers import Composition
 from rlhf.config.layers import compose as compose_layers
 from rlhf.config.overrides import Given, Override, read_overrides
 from rlhf.config.starting import start
@@ -32,9 +31,10 @@ __all__ = ["Config", "Reply", "Result", "UserError", "compose", "run"]
 class Config(Mapping[str, Any]):
     """A run's settings under their dotted keys, as `compose` made them."""
 
-    def __init__(self, composition: Composition) -> None:
-        self._composition = composition
-        values = validate(composition).model_dump(mode="json", serialize_as_any=True)
+    def __init__(self, overrides: Sequence[Override], groups: Groups) -> None:
+        self._overrides, self._groups = overrides, groups
+        (self._composition,) = placed({"": compose_layers(overrides, groups)})
+        values = validate(self._composition).model_dump(mode="json", serialize_as_any=True)
         self._values = dict(leaves(values))
 
     def __getitem__(self, key: str) -> Any:
@@ -52,11 +52,14 @@ class Config(Mapping[str, Any]):
         return f"Config({self._values!r})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Result:
     """A run's folder. Its files are read when they are asked for, and one that isn't there has no lines."""
 
     output_dir: Path
+
+    def __init__(self, output_dir: str | os.PathLike[str]) -> None:
+        object.__setattr__(self, "output_dir", Path(output_dir).expanduser().absolute())
 
     @property
     def model(self) -> Path | None:
@@ -78,31 +81,34 @@ class Result:
 
 
 def compose(*settings: str | Mapping[str, object], config_dir: str | os.PathLike[str] | None = None) -> Config:
-    """Each is `key=value` as on the command line, or a mapping from such keys to Python values. The later wins."""
+    """Each is `key=value` as on the command line, a mapping of keys to Python values, or a Config. The later wins."""
     overrides: list[Override] = []
+    groups = Groups()
     for each in settings:
         if isinstance(each, str):
             overrides += read_overrides([each])
+        elif isinstance(each, Config):
+            overrides, groups = [*overrides, *each._overrides], each._groups
         elif isinstance(each, Mapping):
             overrides += [Given.of(*leaf) for leaf in leaves({key: _plain(key, each[key]) for key in each})]
         else:
             raise UserError(
                 f"compose takes key=value texts and mappings, not a {type(each).__name__}. Unpack it with *."
             )
-    groups = Groups(None if config_dir is None else Path(config_dir).expanduser())
-    (composition,) = placed({"": compose_layers(overrides, groups)})
-    return Config(composition)
+    return Config(overrides, groups if config_dir is None else Groups(Path(config_dir).expanduser()))
 
 
 def run(config: Config) -> Result:
     """Returns once the work is done. The same `config` again resumes it."""
+    if not isinstance(config, Config):
+        raise UserError(f"run takes a Config, not a {type(config).__name__}. Write run(compose(...)).")
     errors = _Errors()
 
     def work() -> int:
         logging.getLogger("rlhf").addHandler(errors)
         return len(start([config._composition]))
 
-    with _outside_the_event_loop():
+    with _outside_the_event_loop(), _logged_once():
         status = exit_status(work)
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
@@ -110,7 +116,7 @@ def run(config: Config) -> Result:
         raise SystemExit(status)
     if status:
         raise UserError(errors.first or "The run failed. Its processes have written the cause to stderr.")
-    return Result(Path(config["output_dir"]).expanduser().absolute())
+    return Result(config["output_dir"])
 
 
 def _plain(key: str, value: object) -> Any:
@@ -141,6 +147,17 @@ class _Errors(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
             self.first = self.first or record.getMessage()
+
+
+@contextmanager
+def _logged_once() -> Iterator[None]:
+    """The run shows its own lines, which the caller's root logger would repeat."""
+    log = logging.getLogger("rlhf")
+    earlier, log.propagate = log.propagate, False
+    try:
+        yield
+    finally:
+        log.propagate = earlier
 
 
 @contextmanager

@@ -269,6 +269,7 @@ class Workload:
     rows: Sequence[Any]  # those that it will take, longest first: examples, prompts, or prompts with their completion
     rollouts: Sequence[Rollout] = ()  # a step's, and then each evaluation's
     rewards: Rewards | None = None
+    documents: Sequence[Any] = ()  # the examples whose loss is mixed in, longest first
 
 
 class Source(Protocol):

@@ -26,7 +26,7 @@ def leave_one_out(replies):
 
 def each_token(replies): return replies[0].logprobs
 def detached(replies): return replies[0].logprobs.sum().detach()
-def misnamed(replies): return {"loss": replies[0].logprobs.sum(), "step": 1}
+def namesakes(replies): return {"loss": replies[0].logprobs.sum(), "step": 7, "response_length": 1000}
 def broken(replies): return 1 / 0
 """
 
@@ -65,7 +65,7 @@ def test_demonstrations_are_averaged_over_rows(runner, model_folder, own):
         runner, model_folder, CHATS, "algorithm=custom_offline", own("imitation"), "algorithm.rows=demonstrations"
     )
     first, sft = ours.steps()[0], offline(runner, model_folder, CHATS, "algorithm=sft", name="sft").steps()[0]
-    assert first["loss"] / first["tokens"] == pytest.approx(sft["loss"], rel=1e-5)
+    assert first["loss"] / first["custom/tokens"] == pytest.approx(sft["loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.ranks)])
@@ -82,7 +82,22 @@ def test_responses_without_a_reward_are_left_out(runner, own):
     runner.set_reward(
         "def score(completions, **_): return [[None, 1.0, 0.0, 0.5][n % 4] for n in range(len(completions))]"
     )
-    assert runner.train("algorithm=custom", own("leave_one_out")).steps()[0]["replies"] == 3
+    assert runner.train("algorithm=custom", own("leave_one_out")).steps()[0]["custom/replies"] == 3
+
+
+def test_its_numbers_never_replace_the_runs(runner, own):
+    first = runner.train("algorithm=custom", own("namesakes")).steps()[0]
+    assert (first["step"], first["custom/step"], first["custom/response_length"]) == (1, 7, 1000)
+    assert first["response_length"] <= 6
+
+
+def test_a_dry_run_calls_it_with_the_fields_that_the_run_would(runner, own):
+    dry = ["algorithm=custom", "dry_run=true"]
+    dpo = [*dry, own("dpo"), "algorithm.kwargs.beta=0.1", "algorithm.group_size=2"]
+    assert runner.main(runner.arguments(*dpo)) == 1
+    assert "'Tensor' and 'NoneType'" in runner.err
+    for given in ([*dpo, "algorithm.needs_reference=true"], [*dry, own("leave_one_out")]):
+        assert runner.main(runner.arguments(*given)) == 0, runner.err
 
 
 @pytest.mark.parametrize(
@@ -90,7 +105,6 @@ def test_responses_without_a_reward_are_left_out(runner, own):
     [
         ("each_token", [], "a tensor of no dimensions"),
         ("detached", [], "without a gradient"),
-        ("misnamed", [], "`step`, which the run logs itself"),
         ("broken", [], "return 1 / 0"),
         ("dpo", [], "missing a required argument: 'beta'"),
         ("imitation", ["algorithm.kwargs.bta=1"], "unexpected keyword argument 'bta'"),

@@ -10,6 +10,7 @@ from rlhf.fitting import hardware
 from rlhf.models.pretrained import Pretrained
 from rlhf.strategies.placed import TorchLearner
 from support import tiny
+from support.runs import write_jsonl
 from support.settings import job
 
 SHAPES = {  # of Qwen2.5: width, inner width, layers, heads, key heads, and whether the head is tied
@@ -36,9 +37,13 @@ def presets(tmp_path_factory):
 
 @pytest.fixture
 def tried(runner, presets):
+    """The presets' paths lead to their stand-ins, so that advice can be followed as it is written."""
+    for name, folder in presets.items():
+        (link := runner.path / job(f"model={name}").model.path).parent.mkdir(exist_ok=True)
+        link.symlink_to(folder)
+
     def tried(*overrides):
-        named = [f"model.path={presets[o[6:]]}" if o.startswith("model=") else o for o in ("model=qwen7b", *overrides)]
-        return runner.main(runner.arguments("dry_run=true", *named))
+        return runner.main(runner.arguments("dry_run=true", f"model.path={presets['qwen7b']}", *overrides))
 
     return tried
 
@@ -89,21 +94,27 @@ def test_the_cache_holds_each_prompt_once_up_to_its_limit(runner, tried):
 
 
 LONG = ["generator.max_new_tokens=4000", "train.batch_size=10", "algorithm.group_size=8"]
+CRITIC_APART = ["algorithm=ppo", "cluster=ray", "cluster.gpus_per_node=8", "cluster.nodes=4", "cluster.apart.critic=2"]
 
 
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        ([H100], ["cluster.processes=2", "strategy.offload=true", "model.lora.rank=16", "model=qwen1_5b"]),
+        ([H100], ["cluster.processes=2", "strategy.offload=true", "model.lora.rank=16", "Qwen2.5-1.5B"]),
         (["memory.hardware=l4", "strategy=single"], ["strategy=fsdp", "model.lora.quantize=true"]),
         (["memory.hardware=l4", "algorithm=ppo"], ["cluster=slurm"]),
         ([H100, "cluster.processes=4", "model.gradient_checkpointing=false", *LONG], ["same result"]),
-        (["memory.gigabytes=16"], ["model=qwen0_5b", "memory.hardware=h100"]),
-        (["memory.hardware=t4", "algorithm=generate"], ["model=qwen1_5b"]),
+        (["memory.gigabytes=16", "model.revision=v1"], ["0.5B-Instruct model.revision=null", "dry_run=true memory."]),
+        (["memory.hardware=rtx4090", "algorithm=sft", "model.lora.rank=16"], ["same result: strategy=fsdp"]),
+        (["memory.hardware=t4", "cluster.processes=8", "model.lora.rank=16"], ["generator=vllm"]),
+        (["memory.hardware=a100-40gb", *CRITIC_APART], ["cluster.apart.critic=8"]),
+        (["memory.hardware=t4", "algorithm=generate"], ["Qwen2.5-1.5B", "generator=vllm cluster.processes="]),
     ],
 )
 def test_what_does_not_fit_is_refused_with_overrides_that_do(runner, tried, monkeypatch, overrides, expected):
     monkeypatch.setattr("rlhf.cluster.slurm.SlurmSettings.check", lambda _: None)
+    monkeypatch.setattr("rlhf.cluster.ray.RaySettings.check", lambda _: None)
+    monkeypatch.setattr("rlhf.generators.vllm.require", lambda *_: None)
     assert tried(*overrides) == 1
     message = runner.err.partition("Error: ")[2]
     assert all(each in message for each in ("won't fit", "memory.check=false", *expected)), message
@@ -113,10 +124,31 @@ def test_what_does_not_fit_is_refused_with_overrides_that_do(runner, tried, monk
 
 
 def test_a_real_run_is_refused_before_its_weights_or_folder_unless_overruled(runner, presets):
-    assert "model=qwen0_5b" in runner.error(f"model.path={presets['qwen7b']}", "memory.gigabytes=16")
+    assert "model.path=Qwen/Qwen2.5-0.5B" in runner.error(f"model.path={presets['qwen7b']}", "memory.gigabytes=16")
     assert not (runner.path / "run").exists()
     assert "won't fit" in runner.error("algorithm=generate", "memory.gigabytes=0.1")
     assert len(runner.train("memory.gigabytes=0.1", "memory.check=false").steps()) == 2
+
+
+def test_a_real_run_says_that_it_is_not_on_the_named_gpu(runner):
+    runner.train(H100)
+    assert "memory.hardware is for dry runs" in runner.err
+
+
+def test_generating_holds_its_linear_layers_in_the_type_it_computes_in(runner, tried):
+    assert tried("algorithm=generate", H100) == 0
+    loading, rollout = map(float, re.search(r"^  weights +(.*)", runner.out, re.MULTILINE)[1].split())
+    assert (loading / BILLIONS, rollout / BILLIONS) == pytest.approx((4, 2 + 2 * 0.0716), abs=0.005)
+
+
+def test_documents_that_are_mixed_in_count(runner, tried):
+    documents = write_jsonl(runner.path / "documents.jsonl", [{"input_ids": [5] * 4000}])
+    given = [H100, "cluster.processes=8", f"algorithm.pretrain.data={documents}", "algorithm.pretrain.max_tokens=4000"]
+    assert tried(*given) == 0, runner.err
+    mixed = runner.out
+    assert tried(*given[:2], "algorithm=pretrain", f"data.train={documents}", "data.max_tokens=4000") == 0, runner.err
+    assert gigabytes(mixed, "activations") == gigabytes(runner.out, "activations") > 1
+    assert re.search(r"^  pretrain +1 +0 +4,000", mixed, re.MULTILINE)
 
 
 def test_a_near_fit_only_warns(runner):
@@ -145,3 +177,11 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
 def test_running_out_of_a_cpus_memory_names_the_keys_to_lower(runner, monkeypatch):
     monkeypatch.setattr(TorchLearner, "backward", lambda *_: torch.empty(1 << 55))
     assert "train.micro_batch_tokens" in runner.error()
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "generate"])
+def test_running_out_while_loading_names_what_can_help_there(runner, monkeypatch, algorithm):
+    monkeypatch.setattr(Pretrained, "network", lambda *_, **__: torch.empty(1 << 55))
+    error = runner.error(f"algorithm={algorithm}")
+    assert "The models themselves don't fit" in error
+    assert "micro_batch_tokens" not in error

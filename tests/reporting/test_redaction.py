@@ -34,6 +34,7 @@ def test_secrets_are_hidden_and_other_text_is_left(text, shown):
 def test_a_report_hides_the_secrets_that_its_run_holds(tmp_path):
     samples = [sample(1, 0, f"HF_TOKEN={SECRET}", 1, prompt="https://me:hunter2@host.test")]
     kwargs = {"api_key": "typed-out-hunter2", "hosts": ["http://me:hunter2@host.test"], "eos_token": "<|end_of_text|>"}
+    kwargs["label_key"] = "gsm8k_ground_truth_answer"
     text = report([write_run(tmp_path / "run", {"reward": [1]}, samples, kwargs=kwargs)]).read_text()
     assert SECRET not in text
     assert "hunter2" not in text
@@ -46,6 +47,9 @@ def test_a_report_hides_the_secrets_that_its_run_holds(tmp_path):
     [
         "reward.function.kwargs.mine=${oc.env:HF_TOKEN}",
         "reward.function.kwargs.api_key=typed-out-hunter2",
+        "reward.function.kwargs.client_secret=typed-out-hunter2",
+        "reward.function.kwargs.token=hf_hunter2hunter2hunter2",
+        "reward.function.kwargs.openai_key=sk-hunter2hunter2hunter2",
         "reward.function.kwargs.hosts=[http://me:hunter2@host.test]",
         "model.path=https://me:hunter2@host.test/model",
     ],

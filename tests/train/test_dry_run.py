@@ -103,7 +103,15 @@ def test_it_tells_whether_a_folder_would_resume(runner):
     assert runner.folder().lines() == before
 
 
+def test_it_tells_whether_generating_would_resume(runner):
+    runner.train("algorithm=generate", "train.steps=1")
+    page(runner, "algorithm=generate")
+    assert "would resume after row 4" in runner.err
+    assert "seed: 0 -> 1" in runner.error(DRY, "algorithm=generate", "seed=1")
+
+
 def test_a_sweep_is_tried_job_by_job(runner):
     assert runner.main(runner.arguments("-m", DRY, "memory.gigabytes=0.1,100")) == 1
     assert runner.out.count("Memory in GB") == 2
+    assert re.findall(r"^Dry run for .*=(.*)", runner.out, re.MULTILINE) == ["0.1", "100"]
     assert "1 of 2 jobs failed" in runner.err

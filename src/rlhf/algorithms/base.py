@@ -151,6 +151,7 @@ class Demands:
     mini_batches: int = 1
     kept_responses: int | None = None  # of a prompt's, if only some are trained on
     splits_groups: bool = False
+    documents: int = 0  # that are mixed into an update
 
 
 class AlgorithmSettings(Settings):
@@ -171,6 +172,9 @@ class AlgorithmSettings(Settings):
 
     def demands(self, policy: Pretrained) -> Demands:
         return Demands()
+
+    def trial(self, supplies: Supplies) -> None:
+        """For a dry run: calls the user's own code once."""
 
     @abstractmethod
     def source(self, supplies: Supplies) -> Source:

@@ -1,6 +1,7 @@
 """`custom` and `custom_offline`: a loss of the user's own, on rollouts or on a data set."""
 
 import inspect
+from abc import abstractmethod
 from functools import partial
 from typing import Any, Literal
 
@@ -33,7 +34,14 @@ class _OwnLoss(AlgorithmSettings):
     def demands(self, policy: Pretrained) -> Demands:
         return self.reference.demands(policy, self.needs_reference)
 
-    def _objective(self, replies: int, temperature: float) -> CustomLoss:
+    @property
+    @abstractmethod
+    def _replies(self) -> int: ...
+
+    def trial(self, supplies: Supplies) -> None:
+        self._objective(supplies).trial(self.needs_reference, self.generates)
+
+    def _objective(self, supplies: Supplies) -> CustomLoss:
         if not (self.needs_reference or self.reference.is_the_start):
             raise UserError("algorithm.reference would go unused. Set algorithm.needs_reference=true, or drop it.")
         function, title = load_callable("algorithm.path", self.path), f"algorithm.path ({self.path})"
@@ -41,7 +49,8 @@ class _OwnLoss(AlgorithmSettings):
             inspect.signature(function).bind([], **self.kwargs)
         except TypeError as error:
             raise UserError(f"{title} can't be called with the replies and algorithm.kwargs: {error}.") from error
-        return CustomLoss(title, partial(function, **self.kwargs), replies, temperature)
+        temperature = supplies.generator.temperature if self.generates else 1.0
+        return CustomLoss(title, partial(function, **self.kwargs), self._replies, temperature)
 
     def _annotators(self, supplies: Supplies, start: Start, temperature: float) -> list[Annotator]:
         return [self.reference.annotator(supplies, start.policy, temperature)] if self.needs_reference else []
@@ -50,12 +59,16 @@ class _OwnLoss(AlgorithmSettings):
 class CustomSettings(_OwnLoss):
     group_size: PositiveInt
 
+    @property
+    def _replies(self) -> int:
+        return self.group_size
+
     def source(self, supplies: Supplies) -> Source:
-        self._objective(self.group_size, supplies.generator.temperature)
+        self._objective(supplies)
         return rollout_source(supplies, self.demands(supplies.pretrained), self.group_size)
 
     def method(self, supplies: Supplies, start: Start) -> Method:
-        objective = self._objective(self.group_size, supplies.generator.temperature)
+        objective = self._objective(supplies)
         annotators = self._annotators(supplies, start, objective.temperature)
         annotators += [ConstantGroups()] * (self.group_size > 1)
         return Method(annotators, objective, check=gap_check(supplies, runs_ahead=False))
@@ -64,11 +77,15 @@ class CustomSettings(_OwnLoss):
 class CustomOfflineSettings(_OwnLoss, OfflineSettings):
     rows: Literal["pairs", "demonstrations"]
 
+    @property
+    def _replies(self) -> int:
+        return 2 if self.rows == "pairs" else 1
+
     def shape(self, supplies: Supplies) -> Pairs | Demonstrations:
-        self._objective(1, 1.0)
+        self._objective(supplies)
         if self.needs_reference:
             expect_companion(self.reference, supplies)
         return shaped(Pairs, supplies) if self.rows == "pairs" else shaped(Demonstrations, supplies)
 
     def method(self, supplies: Supplies, start: Start) -> Method:
-        return Method(self._annotators(supplies, start, 1.0), self._objective(2 if self.rows == "pairs" else 1, 1.0))
+        return Method(self._annotators(supplies, start, 1.0), self._objective(supplies))

@@ -70,8 +70,13 @@ class PolicyGradientSettings(AlgorithmSettings):
         return self.max_staleness > 0
 
     def demands(self, policy: Pretrained) -> Demands:
-        demands, has_average = self.reference.demands(policy, bool(self.kl.coef)), self.ema_decay is not None
-        return replace(demands, has_average=has_average, mini_batches=self.mini_batches, splits_groups=True)
+        return replace(
+            self.reference.demands(policy, bool(self.kl.coef)),
+            has_average=self.ema_decay is not None,
+            mini_batches=self.mini_batches,
+            splits_groups=True,
+            documents=self.pretrain.batch_size,
+        )
 
     def source(self, supplies: Supplies) -> Source:
         if self.mini_batches > (responses := supplies.batch_size * self.group_size):

@@ -38,7 +38,7 @@ class OneRank:
             try:
                 yield
             except Exception as error:
-                if (advice := explained(error)) is error:
+                if (advice := explained(error, self._stalls.activity)) is error:
                     raise
                 raise advice from error
 

@@ -21,18 +21,18 @@ class Stalls:
         self._seat = seat
         self._warn_after = 60 * warn_minutes
         self._stop_after = 60 * (stop_minutes or math.inf)
-        self._activity = self._published = ""
+        self.activity = self._published = ""
         self._next_look = self._refreshed = 0.0
         self.note("start-up")
 
     def note(self, activity: str) -> None:
         """Called at every sign of progress."""
-        is_new, self._activity, self._moved = activity != self._activity, activity, time.time()
+        is_new, self.activity, self._moved = activity != self.activity, activity, time.time()
         if is_new:
             self._publish()
 
     def _publish(self) -> None:
-        status = json.dumps([self._activity, self.is_waiting, self._moved])
+        status = json.dumps([self.activity, self.is_waiting, self._moved])
         if status != self._published:
             self._published = status
             self._store.set(f"status/{self._seat.rank}", status)

@@ -28,16 +28,21 @@ MEMORY_ADVICE = (
     "generator.options.gpu_memory_utilization) for generation. Neither changes the result. dry_run=true shows what "
     "takes the memory."
 )
+LOADING = "loading the models"
+_LOADING_ADVICE = (
+    "The models themselves don't fit. Spread them with strategy=fsdp and more cluster.processes, or set "
+    "strategy.offload=true, model.lora.rank or a smaller model.path. dry_run=true shows what takes the memory."
+)
 _CRASH = "crash"
 _SECONDS_BETWEEN_POLLS = 0.5
 _SECONDS_TO_MEET = 30.0
 
 
-def explained(error: BaseException) -> BaseException:
+def explained(error: BaseException, activity: str = "") -> BaseException:
     """torch has no class for a CPU's memory running out."""
     on_a_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     if on_a_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return UserError(f"{first_line(error)}\n{MEMORY_ADVICE}")
+        return UserError(f"{first_line(error)}\n{_LOADING_ADVICE if activity == LOADING else MEMORY_ADVICE}")
     return error
 
 
@@ -104,7 +109,7 @@ class Watch:
             self._store.compare_set(STOP, "", str(cause.exit_status - 128))
         if isinstance(cause, Stopped | Reported):
             return cause.exit_status
-        cause = explained(cause)
+        cause = explained(cause, self._stalls.activity)
         text = str(cause) if isinstance(cause, UserError | OSError) else "".join(traceback.format_exception(cause))
         self._claim(f"Rank {self._seat.rank}: {text.rstrip()}")
         return 1

@@ -25,6 +25,8 @@ def pass_lengths(plan: Plan, demands: Demands) -> list[int]:
     for places in (range(count), range(0, len(rows), len(rows) // count)[:count]):
         groups = (group for place in places for group in _groups(rows[place], plan, demands))
         passes += micro_batches(list(_filling(groups, _PASSES_TRIED * most)), most, fill, demands.splits_groups)
+    documents = plan.workload.documents[: math.ceil(demands.documents * sharers / plan.processes)]
+    passes += micro_batches([group for document in documents for group in document.groups], most, fill)
     return [math.ceil(row_length(one) / sharers) for one in passes]
 
 

@@ -7,7 +7,9 @@ from typing import Any
 from rlhf.fitting.estimate import estimate
 from rlhf.fitting.hardware import named_gpu
 from rlhf.fitting.plan import Plan
+from rlhf.generators.base import GeneratorSettings
 from rlhf.generators.hf import HFGeneratorSettings
+from rlhf.generators.vllm import VLLMSettings
 from rlhf.strategies.deepspeed import DeepSpeedSettings
 from rlhf.strategies.fsdp import FSDPSettings
 
@@ -15,7 +17,13 @@ ROOMY = 0.9  # of the memory; an estimate above it is too near to trust
 _LORA_RANK = 16
 _GPUS_PER_NODE = 8
 _MOST_PROCESSES = 1024
-_PRESETS = {"qwen7b": 7.62e9, "qwen1_5b": 1.54e9, "qwen0_5b": 0.494e9, "smollm135m": 0.135e9}
+# By their paths, since a model.path that the user has set would win over the name of a preset.
+_PRESETS = {
+    "Qwen/Qwen2.5-7B-Instruct": 7.62e9,
+    "Qwen/Qwen2.5-1.5B-Instruct": 1.54e9,
+    "Qwen/Qwen2.5-0.5B-Instruct": 0.494e9,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 0.135e9,
+}
 
 
 @dataclass(frozen=True)
@@ -41,19 +49,21 @@ def advice(plan: Plan) -> dict[str, Route]:
         return {"With the same result": same}
     variations: dict[str, Variation] = {
         "On more GPUs": _more_gpus,
+        "With more GPUs for what is apart": _larger_teams,
+        "With vLLM, which needs its extra": _with_vllm,
         "With offloading, which is slower": _offloaded,
-        "With LoRA": _adapted,
+        "With LoRA, which needs its extra": _adapted,
         "With a smaller model": _smaller,
     }
     found = {title: route for title, vary in variations.items() if (route := _fitting(start, vary))}
     if plan.hardware.is_cpu and (route := _fitting(start, _on_gpus)):
-        found["On GPUs of 80 GB"] = route
+        found["On another machine, with GPUs of 80 GB, as this shows"] = route
     return found
 
 
 def _fitting(start: Route, vary: Variation) -> Route | None:
     for route in vary(start):
-        for lever in (_recomputing, _shorter_passes, _smaller_cache, _shared_sequences):
+        for lever in (_recomputing, _shorter_passes, _smaller_cache, _shared_sequences, _loaded_by_layers):
             if route.excess:
                 route = min([route, *lever(route)], key=lambda each: each.excess)
         if not route.excess:
@@ -84,6 +94,12 @@ def _shared_sequences(route: Route) -> Iterator[Route]:
             yield _with_strategy(route, context_parallel=ranks)
 
 
+def _loaded_by_layers(route: Route) -> Iterator[Route]:
+    """Also on one GPU, FSDP never holds a whole frozen model in fp32."""
+    if _can_shard(plan := route.plan) and plan.processes == 1 and not plan.strategy.chosen(1).shards_weights:
+        yield _with_fsdp(route)
+
+
 def _with_strategy(route: Route, **keys: Any) -> Route:
     overrides = (f"strategy.{key}={'null' if value is None else str(value).lower()}" for key, value in keys.items())
     return route.then(*overrides, strategy=route.plan.strategy.model_copy(update=keys))
@@ -95,6 +111,11 @@ def _sharding(route: Route) -> Route:
         return route if strategy.stage == 3 else _with_strategy(route, stage=3)
     if isinstance(strategy, FSDPSettings):
         return _with_strategy(route, shard_size=None) if strategy.shard_size else route
+    return _with_fsdp(route)
+
+
+def _with_fsdp(route: Route) -> Route:
+    strategy = route.plan.strategy
     fsdp = FSDPSettings(
         precision=strategy.precision, context_parallel=strategy.ranks_per_sequence, shard_size=None, offload=False
     )
@@ -106,9 +127,11 @@ def _can_shard(plan: Plan) -> bool:
 
 
 def _more_gpus(route: Route) -> Iterator[Route]:
-    if not _can_shard(plan := route.plan):
+    plan = route.plan
+    has_only_engines = plan.demands is None and isinstance(plan.generator, VLLMSettings)
+    if not (has_only_engines or _can_shard(plan)):
         return
-    sharded, here = _sharding(route), plan.processes_per_node
+    sharded, here = route if has_only_engines else _sharding(route), plan.processes_per_node
     if plan.processes > 1 and sharded != route:
         yield sharded
     most_here = _GPUS_PER_NODE // 2 if plan.engines_are_apart else _GPUS_PER_NODE
@@ -120,6 +143,24 @@ def _more_gpus(route: Route) -> Iterator[Route]:
     while (nodes := 2 * nodes) * here <= _MOST_PROCESSES:
         overrides = [*([] if plan.can_add_nodes else slurm), f"cluster.nodes={nodes}"]
         yield sharded.then(*overrides, nodes=nodes, processes_per_node=here)
+
+
+def _larger_teams(route: Route) -> Iterator[Route]:
+    for factor in (2, 4, 8, 16) if route.plan.apart.keys() - {"reward"} and not route.plan.hardware.is_cpu else ():
+        larger = {role: factor * count for role, count in route.plan.apart.items() if role != "reward"}
+        overrides = (f"cluster.apart.{role}={count}" for role, count in larger.items())
+        yield route.then(*overrides, apart={**route.plan.apart, **larger})
+
+
+def _with_vllm(route: Route) -> Iterator[Route]:
+    """Its engines spread a model over a node's GPUs, where `hf` needs it whole on each."""
+    plan = route.plan
+    if plan.hardware.is_cpu or not (plan.workload.rollouts and isinstance(plan.generator, HFGeneratorSettings)):
+        return
+    common = plan.generator.model_dump(include=set(GeneratorSettings.model_fields))
+    generator = VLLMSettings(**common, tensor_parallel=None, transfer="auto", options={})
+    yield (route := route.then("generator=vllm", generator=generator))
+    yield from _more_gpus(route)
 
 
 def _offloaded(route: Route) -> Iterator[Route]:
@@ -147,13 +188,14 @@ def _adapted(route: Route) -> Iterator[Route]:
 def _smaller(route: Route) -> Iterator[Route]:
     """A preset's files aren't fetched: the model at hand is scaled down to its size."""
     parameters = route.plan.policy.size.parameters if route.plan.policy else 0
-    for name, smaller in _PRESETS.items():
+    unpinned = ["model.revision=null"] * (route.plan.model.revision is not None)
+    for path, smaller in _PRESETS.items():
         if smaller < ROOMY * parameters:
-            yield route.then(f"model={name}", scale=smaller / parameters)
+            yield route.then(f"model.path={path}", *unpinned, scale=smaller / parameters)
 
 
 def _on_gpus(route: Route) -> Iterator[Route]:
     unlimited = ["memory.gigabytes=null"] * route.plan.hardware.is_size_given
-    route = route.then("memory.hardware=h100", *unlimited, hardware=named_gpu("h100"))
+    route = route.then("dry_run=true", "memory.hardware=h100", *unlimited, hardware=named_gpu("h100"))
     yield route
     yield from _more_gpus(route)

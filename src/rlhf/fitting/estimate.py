@@ -51,7 +51,7 @@ def estimate(plan: Plan) -> Estimate:
             phases["update"] = rest | _update(plan, policy, plan.demands)
             phases |= {f"{role} apart": process | parts for role, parts in _apart(plan, plan.demands).items()}
         elif not _has_engines(plan):
-            rest |= {"weights": _frozen(size, _footprint(plan, strategy, 1).frozen, is_whole=True)}
+            rest |= {"weights": _frozen(size, plan.dtype.itemsize, is_whole=True)}
         if plan.workload.rollouts:
             beside = process if plan.engines_are_apart else rest
             phases["engine" if plan.engines_are_apart else "rollout"] = beside | _generation(plan, policy, beside)

@@ -53,6 +53,10 @@ class Hardware:
 UNNAMED_GPU = Hardware("a GPU that isn't named", torch.device("cuda"), True, float("inf"))
 
 
+def in_gigabytes(size: float) -> str:
+    return f"{size / GB:,.0f}" if size >= 100 * GB else f"{size / GB:.3g}"
+
+
 def named_gpu(name: str) -> Hardware:
     return Hardware(name, torch.device("cuda"), not name.startswith(_WITHOUT_BF16), _GPUS[name] * GB)
 

@@ -14,7 +14,8 @@ from rlhf.objectives.reductions import EveryBranch, by_response
 from rlhf.protocols import Scorer
 from rlhf.types import Branch, PackedBatch, Sum
 
-_TAKEN = ("step", "lr", "grad_norm", "reward", "sampler_gap")
+_PREFIX = "custom/"  # so that none of the function's numbers can take the place of one of the run's
+_TRIAL_TOKENS = (5, 3)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,15 @@ class CustomLoss(EveryBranch):
             sums["sampler_gap"] = Sum(gaps.abs().sum(), "tokens")
         return sums
 
+    def trial(self, has_reference: bool, is_sampled: bool) -> None:
+        """With made-up replies, which have the fields that the run's will."""
+        replies = []
+        for number, tokens in zip(range(self.replies), itertools.cycle(_TRIAL_TOKENS)):
+            known = -torch.linspace(0.5, 2, tokens)
+            own = (known.clone().requires_grad_(), known.abs().requires_grad_(), known if has_reference else None)
+            replies.append(Reply(*own, *((known, float(number % 2)) if is_sampled else (None, None))))
+        self._asked(replies)
+
     def _asked(self, replies: list[Reply]) -> Mapping[str, Tensor | float]:
         try:
             returned = self.function(replies)
@@ -75,9 +85,7 @@ class CustomLoss(EveryBranch):
         is_tracked = isinstance(named["loss"], Tensor) and named["loss"].requires_grad
         if torch.is_grad_enabled() and not is_tracked and named["loss"] != 0:
             raise UserError(f"{self.title} returned a loss without a gradient. Compute it from the replies' logprobs.")
-        if taken := [name for name in named if name in _TAKEN]:
-            raise UserError(f"{self.title} returned `{taken[0]}`, which the run logs itself. Give it another name.")
-        return named
+        return {name if name == "loss" else f"{_PREFIX}{name}": value for name, value in named.items()}
 
 
 def _is_number(value: object) -> bool:

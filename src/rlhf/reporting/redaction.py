@@ -10,9 +10,12 @@ _HIDDEN = "[hidden]"
 _SHORTEST_SECRET = 12  # hiding a dummy such as "x" or "postgres" would garble other text
 _SECRET_VARIABLE = re.compile(r"(?:_KEY|APIKEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 _SECRET_SETTING = re.compile(
-    r"(?:(?:api|access|secret|private)[_-]?key|(?:access|api|auth|hf|hub)[_-]?token|password|authorization)$",
+    r"(?:(?:api|access|secret|private)[_-]?key|(?:access|api|auth|hf|hub)[_-]?token|secret|password|authorization)$",
     re.IGNORECASE,
 )
+# These also name columns and special tokens, so the value must look like a key too.
+_DOUBTFUL_SETTING = re.compile(r"(?:\b|_)(?:key|token)$", re.IGNORECASE)
+_LIKE_A_KEY = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}-[0-9a-f]{4}-")
 _URL = re.compile(r"(?:https?)?://\S+", re.IGNORECASE)
 # Outside HTTP a bare name before the @ is no token: ssh://git@host.
 _SECRET_IN_URL = re.compile(
@@ -41,7 +44,8 @@ def without_secrets(name: str, value: Any) -> Any:
     if isinstance(value, list):
         return [without_secrets(name, item) for item in value]
     if isinstance(value, str):
-        return _HIDDEN if len(value) >= _SHORTEST_SECRET and _SECRET_SETTING.search(name) else _hidden(value)
+        is_secret = _SECRET_SETTING.search(name) or (_DOUBTFUL_SETTING.search(name) and _LIKE_A_KEY.search(value))
+        return _HIDDEN if is_secret and len(value) >= _SHORTEST_SECRET else _hidden(value)
     return value
 
 

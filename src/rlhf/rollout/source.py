@@ -10,7 +10,7 @@ import torch
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
 from rlhf.data.sets import Sets
-from rlhf.protocols import Assess, Learner, Progress, Reward, Rewards, Workload
+from rlhf.protocols import Assess, Learner, Progress, Reward, Rewards, Rows, Workload
 from rlhf.rollout.advantages import is_constant
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.rollout.sampler import Sampler, measures, turns_of
@@ -62,7 +62,10 @@ class RolloutSource:
         rows, settings = self.prompts.longest_taken(self.order, steps), self.evaluation
         rollouts = [rollout_of(rows[: len(self.order.at(0))], self.group_size)]
         rollouts += [rollout_of(each, settings.samples, settings.max_new_tokens) for each in self.prompts.eval.values()]
-        return Workload(self.prompts.by_name, rows, rollouts, self.reward)
+        if self.documents is None:
+            return Workload(self.prompts.by_name, rows, rollouts, self.reward)
+        sets: dict[str, Rows] = {**self.prompts.by_name, "pretrain": self.documents.train}
+        return Workload(sets, rows, rollouts, self.reward, self.documents.train.longest_first())
 
     def load(self) -> None:
         self.reward.load()

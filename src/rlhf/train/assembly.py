@@ -12,11 +12,13 @@ import transformers
 
 from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, Start
 from rlhf.cluster.ranks import OneRank
+from rlhf.cluster.watch import LOADING
 from rlhf.errors import UserError
 from rlhf.loggers.base import LoggedRun
 from rlhf.loggers.guard import Loggers
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.protocols import Ranks
+from rlhf.reporting.page import REPORT
 from rlhf.rewards.user_code import forget_user_code
 from rlhf.strategies.single import SingleSettings
 from rlhf.train.allocator import keeping_memory
@@ -57,7 +59,7 @@ def run(job: Job, config: str) -> None:
             gc.collect()  # the model that is exported takes the place of the one that was trained
             ranks.note("the export")
             ranks.first(lambda: folder.save_model(step, partial(write_model, checkpoint)))
-    log.info("Done. The trained model is in %s.", folder.model)
+    log.info("Done. The trained model is in %s, and the report is %s.", folder.model, folder.path / REPORT)
 
 
 def _train(
@@ -92,7 +94,7 @@ def _train(
         f" generator={supplies.generator.name}" if algorithm.generates else "",
         f", {ranks.size} processes" if ranks.size > 1 else "",
     )
-    ranks.note("loading the models")
+    ranks.note(LOADING)
     policy = supplies.strategy.train(
         LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence, algorithm.heads)
     )

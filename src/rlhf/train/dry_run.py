@@ -27,7 +27,7 @@ from rlhf.rewards.user_code import forget_user_code
 from rlhf.strategies.single import SingleSettings
 from rlhf.train import preview
 from rlhf.train.checkpoints import Checkpoints
-from rlhf.train.inference import Mark, steps_in_all
+from rlhf.train.inference import Mark, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.memory import expect_room, plan_of
 from rlhf.train.preparation import resume_point, supplies_for
@@ -58,6 +58,7 @@ def dry_run(job: Job) -> None:
         supplies = supplies_for(job, strategy, ranks, progress, folder, resources, generator, NodeHosts(ranks))
         workload, steps = _work(job, supplies, folder, resources, faults)
         plan = plan_of(job, supplies, workload, hardware, job.processes)
+        _show([f"Dry run for {job.output_dir}"])
         _show(preview.lengths(workload.sets))
         _show(preview.examples(workload.rows, plan.policy.tokenizer if plan.policy else None))
         with _noting(faults):
@@ -107,7 +108,11 @@ def _work(
     """And its steps."""
     if isinstance(job.algorithm, InferenceSettings):
         work = job.algorithm.inference(supplies, resources)
-        return work.workload(), steps_in_all(Mark(), len(work), job.train.batch_size, job.train.steps)
+        mark = Mark()
+        with _noting(faults):
+            if (mark := Outputs(folder, job.identity(work.fingerprint)).written(job.checkpoint.allow_changes)).rows:
+                log.info("The run would resume after row %d.", mark.rows)
+        return work.workload(), steps_in_all(mark, len(work), job.train.batch_size, job.train.steps)
     source = resources.enter_context(closing(job.algorithm.source(supplies)))
     steps = job.train.length(source.steps_per_epoch)
     identity = job.identity(source.fingerprint)
@@ -115,6 +120,8 @@ def _work(
     with _noting(faults):
         if position := resume_point(job, steps, folder, checkpoints):
             log.info("The run would resume after step %d.", position.step)
+    with _noting(faults):
+        job.algorithm.trial(supplies)
     return source.workload(steps), steps
 
 
@@ -141,8 +148,13 @@ def _summary(job: Job, plan: Plan, steps: int) -> Iterator[str]:
         trained = f", of which {plan.trained_parameters(plan.policy):,.0f} are trained" if plan.demands else ""
         adapter = plan.trained_parameters(plan.policy) if job.model.lora.rank else 0
         yield f"  {job.model.path} has {plan.policy.size.parameters + adapter:,.0f} parameters{trained}."
-    responses = f", with {plan.workload.rollouts[0].samples} responses each" if plan.workload.rollouts else ""
-    yield f"  {steps:,} steps of {job.train.batch_size:,} rows{responses}."
+    responses = [f"with {_counted(rollout.samples, 'response')} each" for rollout in plan.workload.rollouts[:1]]
+    rows = min(job.train.batch_size, len(plan.workload.sets["train"].lengths))
+    yield "  " + ", ".join([f"{_counted(steps, 'step')} of {_counted(rows, 'row')}", *responses]) + "."
     chosen = [f"strategy={job.strategy.chosen(plan.processes).name}"] * (plan.demands is not None)
     chosen += [f"generator={plan.generator.name}"] * bool(plan.workload.rollouts)
-    yield "  " + ", ".join([f"{plan.processes} process{'es' * (plan.processes > 1)}", *chosen]) + "."
+    yield "  " + ", ".join([_counted(plan.processes, "process", "es"), *chosen]) + "."
+
+
+def _counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count:,} {noun}{plural * (count != 1)}"

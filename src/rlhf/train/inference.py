@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rlhf.cluster.watch import LOADING
 from rlhf.errors import UserError
 from rlhf.loggers.guard import Loggers
 from rlhf.protocols import Inference, Ranks
@@ -32,8 +33,8 @@ class Outputs:
         self._folder = folder
         self._identity = identity
 
-    def open(self, config: str, allow_changes: bool) -> Mark:
-        """Drops whatever a crash left after the last whole batch."""
+    def written(self, allow_changes: bool) -> Mark:
+        """Refuses a folder that the run can't go on in."""
         folder, mark = self._folder, Mark()
         if folder.model.exists() or folder.checkpoints.exists():
             raise UserError(f"output_dir: {folder.path} holds a training run. Give a new folder.")
@@ -47,6 +48,11 @@ class Outputs:
             raise UserError(
                 f"{folder.outputs} has lost lines that were written. Put it back, or give a new output_dir."
             )
+        return mark
+
+    def open(self, config: str, allow_changes: bool) -> Mark:
+        """Drops whatever a crash left after the last whole batch."""
+        folder, mark = self._folder, self.written(allow_changes)
         folder.open(config, mark.step or None)
         self._write(mark)
         folder.outputs.touch()
@@ -85,6 +91,7 @@ class InferenceLoop:
         if self.mark.step < self.steps:
             if self.mark.rows:
                 log.info("Resuming after row %d.", self.mark.rows)
+            self.progress.begin(LOADING)
             self.work.load()
         while self.mark.step < self.steps:
             self._step()

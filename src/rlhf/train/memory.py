@@ -7,7 +7,7 @@ from rlhf.algorithms.base import AlgorithmSettings, Supplies
 from rlhf.errors import UserError
 from rlhf.fitting.advice import ROOMY, advice
 from rlhf.fitting.estimate import estimate
-from rlhf.fitting.hardware import GB, Hardware, this_machine
+from rlhf.fitting.hardware import Hardware, in_gigabytes, this_machine
 from rlhf.fitting.plan import Plan, RewardModel
 from rlhf.models.classifier import ClassifierOutline
 from rlhf.protocols import Workload
@@ -50,8 +50,10 @@ def plan_of(job: Job, supplies: Supplies, workload: Workload, hardware: Hardware
 
 def check_memory(job: Job, supplies: Supplies, workload: Workload) -> None:
     """For a real run, on the device that it has."""
+    hardware = this_machine(supplies.ranks.device)
+    if job.memory.hardware and hardware.is_cpu:
+        log.warning("memory.hardware is for dry runs. This run is on %s.", hardware.name)
     if job.memory.check:
-        hardware = this_machine(supplies.ranks.device)
         expect_room(plan_of(job, supplies, workload, hardware, supplies.ranks.size), is_binding=True)
 
 
@@ -60,9 +62,9 @@ def expect_room(plan: Plan, is_binding: bool) -> None:
         return
     hardware = plan.hardware
     if needs.peak / plan.capacity >= needs.host / hardware.host_bytes:
-        need = f"{needs.peak / GB:.3g} GB a process, and {hardware.name} has {plan.capacity / GB:.3g}"
+        need = f"{in_gigabytes(needs.peak)} GB a process, and {hardware.name} has {in_gigabytes(plan.capacity)}"
     else:
-        need = f"{needs.host / GB:.3g} GB of the node's own memory, which is {hardware.host_bytes / GB:.3g}"
+        need = f"{in_gigabytes(needs.host)} GB of the node's own memory, which is {in_gigabytes(hardware.host_bytes)}"
     routes = [f"  {title}: {' '.join(route.overrides)}" for title, route in advice(plan).items()]
     lines = "\n".join(["These would fit:", *routes] if routes else ["It needs smaller models, or shorter rows."])
     if is_binding and needs.excess(plan):

@@ -10,13 +10,13 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.chat import decoded
 from rlhf.fitting.estimate import estimate
-from rlhf.fitting.hardware import GB
+from rlhf.fitting.hardware import GB, in_gigabytes
 from rlhf.fitting.plan import Plan
 from rlhf.protocols import Rows
 from rlhf.types import Branch, Example, Prompt, Response, Scores
 
 _PERCENTILES = {"least": 0, "50%": 50, "90%": 90, "99%": 99, "most": 100}
-_CHARACTERS_SHOWN = 200  # of a stretch of text
+_CHARACTERS_SHOWN = 600  # of a stretch of text
 _PARTS_FIRST = ("process", "weights", "gradients", "optimizer", "activations")
 
 
@@ -79,7 +79,7 @@ def scores(names: Sequence[str], responses: Sequence[Response], found: Mapping[s
 
 def memory(plan: Plan) -> Iterator[str]:
     needs, dtype = estimate(plan), str(plan.dtype).removeprefix("torch.")
-    limit = f", which has {plan.capacity / GB:.3g}" if math.isfinite(plan.capacity) else ""
+    limit = f", which has {in_gigabytes(plan.capacity)}" if math.isfinite(plan.capacity) else ""
     yield f"Memory in GB for each process, computing in {dtype} on {plan.hardware.name}{limit}"
     phases = needs.phases.values()
     used = [name for parts in phases for name, size in parts.items() if size]
@@ -88,4 +88,4 @@ def memory(plan: Plan) -> Iterator[str]:
     totals = ["total", *(f"{sum(parts.values()) / GB:.2f}" for parts in phases)]
     yield from _table([["", *needs.phases], *table, totals])
     if plan.demands is not None and not plan.hardware.is_cpu:
-        yield f"  A node needs {needs.host / GB:.3g} GB of its own memory to load, offload and export."
+        yield f"  A node needs {in_gigabytes(needs.host)} GB of its own memory to load, offload and export."
