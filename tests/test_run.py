@@ -37,6 +37,7 @@ def test_the_run_folder(runner):
         "config.yaml",
         "metrics.jsonl",
         "model",
+        "report.html",
         "samples.jsonl",
     ]
 

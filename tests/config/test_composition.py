@@ -13,6 +13,8 @@ from rlhf.errors import UserError
 from support.settings import job
 
 NEEDED = {
+    "algorithm=custom": ["algorithm.path=a.py:B"],
+    "algorithm=custom_offline": ["algorithm.path=a.py:B"],
     "algorithm=distill": ["algorithm.teacher.path=large"],
     "recipe=llama8b_dpo_long": ["data.train=pairs.jsonl"],
     "reward=function": ["reward.function.path=a.py:f", "data=gsm8k"],
