@@ -99,7 +99,7 @@ def slurm(session: nox.Session) -> None:
 @nox.session
 def monitoring(session: nox.Session) -> None:
     """The real wandb and TensorBoard, and the report in a browser. It needs Chromium, as `chromium` on the PATH."""
-    install(session, "test", "browser", extras="tensorboard,wandb")
+    install(session, "test", "browser", extras="lora,tensorboard,wandb")
     run_isolated(session, "monitoring")
 
 
