@@ -41,7 +41,7 @@ def run_side(script: str, chats: list[workloads.Chat], steps: int, *extra: str) 
 
 
 def matmul_rate() -> float:
-    """The best fp32 FLOP/s of large square products, by torch's default library or by oneDNN."""
+    """The best fp32 FLOP/s of large square products, by torch's default library or by the one that rlhf picks."""
     import torch
 
     from rlhf.kernels.products import product

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .products import compute_dtype, product, suits_onednn
+from .products import compute_dtype, prefers_onednn, product
 
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if compute_dtype(weight) != torch.float32 or not suits_onednn(weight):
+    if compute_dtype(weight) != torch.float32 or not prefers_onednn(weight):
         return F.linear(states, weight, bias)
     return _applied(_Linear, states, weight, bias)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+IS_AMD = bool(torch.cpu.get_capabilities().get("sse4a"))  # no processor of Intel's has it
 SMALLEST_FOR_ONEDNN = 1 << 16  # elements of a weight; it compiles a kernel for each new shape
 # Nearly every pass has a new shape, and the 1,024 that these caches would keep take 0.8 GB.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
@@ -20,13 +21,18 @@ def compute_dtype(states: Tensor) -> torch.dtype:
 
 
 def suits_onednn(weight: Tensor) -> bool:
-    """On x86, torch multiplies with MKL, which is the slower library on AMD's processors and with few rows."""
+    """On x86, torch multiplies with MKL, which is slower with few rows than oneDNN on a weight that it has laid out."""
     return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_FOR_ONEDNN
+
+
+def prefers_onednn(weight: Tensor) -> bool:
+    """For a weight as it lies, and many rows. MKL is then the faster on Intel's processors and the slower on AMD's."""
+    return IS_AMD and suits_onednn(weight)
 
 
 def product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer without autograd. `weight` may be one that oneDNN has laid out."""
-    if weight.is_mkldnn or (suits_onednn(weight) and states.numel()):
+    if weight.is_mkldnn or (prefers_onednn(weight) and states.numel()):
         bias = None if bias is None else bias.contiguous()  # its strides would be ignored
         result: Tensor = torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
         return result

@@ -1,4 +1,4 @@
-"""Tiny models are too small for oneDNN, so these tests lower its threshold."""
+"""Tiny models are too small for oneDNN, so these tests lower its threshold, and take any processor for AMD's."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ AT_ANY_SIZE = """
 import pathlib, torch
 from rlhf.kernels import products
 from rlhf.models import recompute
-products.SMALLEST_FOR_ONEDNN, recompute.MOST_KEPT = 1, 2 * {tokens} * 32
+products.IS_AMD, products.SMALLEST_FOR_ONEDNN, recompute.MOST_KEPT = True, 1, 2 * {tokens} * 32
 def checkpointed(*given, real=recompute._checkpointed, **rest):
     if torch.is_grad_enabled():
         pathlib.Path("{folder}", "kept" if given[3].numel() <= given[2] else "recomputed").touch()
@@ -35,6 +35,7 @@ recompute._checkpointed = checkpointed
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
     monkeypatch.setattr("rlhf.kernels.products.SMALLEST_FOR_ONEDNN", 1)
+    monkeypatch.setattr("rlhf.kernels.products.IS_AMD", True)
 
 
 def products_in(work):
@@ -59,6 +60,15 @@ def test_prepacked_weights_change_no_result_and_leave_the_model_as_it_was(family
         found = model(pack(some_groups(), CPU), 0.7).logprobs
     torch.testing.assert_close(found, by_oracle(tiny.network(family), some_groups()), rtol=1e-4, atol=1e-5)
     assert [vars(module).get("forward") for module in model.modules()] == before
+
+
+@torch.no_grad()
+def test_on_intel_only_prepacked_weights_go_through_it(monkeypatch):
+    monkeypatch.setattr("rlhf.kernels.products.IS_AMD", False)
+    model, batch = tiny.language_model("llama", KERNELS), pack(some_groups(), CPU)
+    assert products_in(lambda: model(batch, 1.0)) == 0
+    with prepacked_weights(model):
+        assert products_in(lambda: model(batch, 1.0)) > 0
 
 
 @torch.no_grad()
