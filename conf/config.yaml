@@ -14,6 +14,7 @@ defaults:
 model:
   path: ???  # Hub name or folder
   revision: null  # Hub branch, tag or commit
+  save_dtype: fp32  # of the exported model/: fp32, bf16, or original (the type that the model came in)
   gradient_checkpointing: auto  # true, false, or selective (recompute all but matrix products); auto: true, but on a CPU only in passes too long to keep
   kernels:  # auto: the first named that can run here and agrees with the model's own forward pass; else torch
     head: auto  # log-probs and entropy: triton, torch or liger

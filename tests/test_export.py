@@ -1,11 +1,14 @@
+import json
+import math
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from rlhf.export import main
+from rlhf.train import exporting
 from support import tiny
 from support.layouts import layouts
 from support.replay import ADAM, replay
@@ -62,3 +65,92 @@ def test_a_trained_weight_is_never_left_out(runner, capsys):
     assert main(["run/checkpoints/step-2", "out"]) == 1
     assert "no place for the trained network.model.layers.1." in capsys.readouterr().err
     assert [path.name for path in runner.path.glob("out*")] == ["out.partial"]
+
+
+def saved_in(dtype, folder, family="llama"):
+    tiny.network(family).to(dtype).save_pretrained(tiny.save(family, folder))
+    return folder
+
+
+def dtypes(folder):
+    """The type that config.json states, and those of the weights."""
+    weights = load_file(folder / "model.safetensors").values()
+    return json.loads((folder / "config.json").read_text())["dtype"], {weight.dtype for weight in weights}
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [("bfloat16", []), ("float16", ["model.lora.rank=2"]), ("bfloat16", ["algorithm.ema_decay=0.5"])]
+)
+def test_a_model_keeps_its_original_type_and_size(runner, name, more):
+    start = saved_in(getattr(torch, name), runner.path / "start")
+    run = runner.train(f"model.path={start}", "model.save_dtype=original", *more)
+    assert main(["run/checkpoints/step-2", "out"]) == 0
+    for folder in (run.path / "model", runner.path / "out", *run.path.glob("model/ema")):
+        assert dtypes(folder) == (name, {getattr(torch, name)})
+        assert (folder / "model.safetensors").stat().st_size == (start / "model.safetensors").stat().st_size
+        assert not (folder / "save_dtype.txt").exists()
+
+
+def test_the_original_type_is_that_of_the_weights_where_the_configuration_states_none(runner):
+    config = saved_in(torch.bfloat16, runner.path / "start") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": None}))
+    run = runner.train("model.path=start", "model.save_dtype=original")
+    assert dtypes(run.path / "model") == ("bfloat16", {torch.bfloat16})
+
+
+def test_the_type_may_change_in_a_finished_or_resumed_run(runner):
+    saved_in(torch.float16, runner.path / "start")
+    run = runner.train("model.path=start")
+    exact, model = run.weights(), run.path / "model"
+    assert dtypes(model) == ("float32", {torch.float32})
+    for setting, dtype in [("bf16", torch.bfloat16), ("original", torch.float16), ("fp32", torch.float32)]:
+        runner.train("model.path=start", f"model.save_dtype={setting}")
+        torch.testing.assert_close(run.weights(), {k: v.to(dtype) for k, v in exact.items()}, rtol=0, atol=0)
+    runner.train("model.path=start", "model.save_dtype=bf16", "train.steps=3")
+    assert dtypes(model) == ("bfloat16", {torch.bfloat16})
+    written = (model / "model.safetensors").stat().st_mtime_ns
+    runner.train("model.path=start", "model.save_dtype=bf16", "train.steps=3")
+    assert (model / "model.safetensors").stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_scorer_keeps_its_original_type(runner, rank):
+    saved_in(torch.bfloat16, runner.path / "start")
+    run = runner.train(
+        "algorithm=reward_model", "model.path=start", "model.save_dtype=original", f"model.lora.rank={rank}"
+    )
+    assert dtypes(run.path / "model") == ("bfloat16", {torch.bfloat16})
+    assert AutoModelForSequenceClassification.from_pretrained(run.path / "model").score.weight.any()
+
+
+def test_what_transformers_keeps_in_fp32_is_not_rounded(runner, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, "deepseek", WITH_A_STORED_BUFFER)
+    tiny.save("deepseek", runner.path / "start")
+    run = runner.train("algorithm=sft", "model.path=start", "model.save_dtype=bf16")
+    wide = [name for name, weight in run.weights().items() if weight.dtype != torch.bfloat16]
+    assert wide == ["model.layers.1.mlp.gate.e_score_correction_bias"]
+
+
+@pytest.mark.parametrize(
+    ("value", "rank", "cause"),
+    [(math.nan, 0, "as trained"), (math.inf, 2, "as trained"), (1e5, 0, "in float16"), (1e5, 2, "in float16")],
+)
+def test_weights_that_are_not_finite_are_never_exported(runner, monkeypatch, capsys, value, rank, cause):
+    saved_in(torch.float16, runner.path / "start")
+    settings = ["algorithm=sft", "model.path=start", "model.save_dtype=original", f"model.lora.rank={rank}"]
+    run = runner.train(*settings)
+
+    def exported():
+        return {path: path.read_bytes() for name in ("model", "adapter") for path in run.path.glob(f"{name}*/*")}
+
+    def diverged(tensors, folder):
+        for tensor in tensors.values():
+            tensor.fill_(value)
+
+    before = exported()
+    monkeypatch.setattr(exporting, "load_tensors", diverged)
+    assert f"isn't finite {cause}" in runner.error(*settings, "train.steps=3")
+    assert exported() == before
+    assert main(["run/checkpoints/step-3", "out"]) == 1
+    assert f"isn't finite {cause}" in capsys.readouterr().err
+    assert not list(runner.path.glob("out*"))

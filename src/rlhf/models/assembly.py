@@ -11,14 +11,22 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 from rlhf.errors import UserError
 from rlhf.models.language_model import LanguageModel, Paths
 from rlhf.models.pretrained import LORA_START, READING, ModelSettings, Pretrained, untie
+from rlhf.models.save_dtype import SAVE_DTYPE_FILE, cast_for_export
 from rlhf.models.scorers import ScorerExport
 
 
 def assemble(
-    description: Path, names: Set[str], fill: Callable[[LanguageModel], None], folder: Path, adapter_folder: Path
+    description: Path,
+    names: Set[str],
+    fill: Callable[[LanguageModel], None],
+    dtype: torch.dtype,
+    folder: Path,
+    adapter_folder: Path,
 ) -> None:
-    """`fill` has the weights of these `names`. An adapter goes to `adapter_folder`, and is merged in as well."""
+    """Writes the model to `folder` in `dtype`. `fill` copies the trained weights, which have these `names`, into it.
 
+    An adapter is merged into the model, and is also written alone to `adapter_folder`, in fp32.
+    """
     config = AutoConfig.from_pretrained(description, trust_remote_code=False)
     start = _lora_start(description / LORA_START)
     network = _empty(config, names) if start is None else _loaded(start, description / LORA_START, config)
@@ -47,7 +55,8 @@ def assemble(
         adapter.base_model_name_or_path, adapter.revision = start.path, start.revision
         adapted.save_pretrained(str(adapter_folder), save_embedding_layers=False)
         whole = adapted.merge_and_unload()
-    shutil.copytree(description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(LORA_START))
+    cast_for_export(whole, dtype)
+    shutil.copytree(description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(LORA_START, SAVE_DTYPE_FILE))
     if not scorer:
         whole.generation_config = GenerationConfig.from_pretrained(description)
     whole.save_pretrained(folder)

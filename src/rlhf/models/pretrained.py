@@ -21,6 +21,7 @@ from transformers import (
 from rlhf.errors import UserError, require
 from rlhf.models import lora
 from rlhf.models.lora import LoraSettings
+from rlhf.models.save_dtype import SAVE_DTYPE_FILE, SaveDtype, stated_dtype
 from rlhf.models.size import Size
 from rlhf.models.sources import explained, find_file, locate, source_of
 from rlhf.models.weight_files import WeightFiles
@@ -43,6 +44,7 @@ class ModelSettings(Settings):
     gradient_checkpointing: bool | Literal["auto", "selective"]
     kernels: KernelSettings
     lora: LoraSettings
+    save_dtype: SaveDtype = "fp32"
 
     def frozen(self) -> Self:
         """For a copy that isn't trained."""
@@ -144,6 +146,8 @@ class Pretrained:
                 f"{', '.join(missing[:3])}{' and more' if missing[3:] else ''}, which would be random. "
                 "Give a whole causal language model."
             )
+        if stated_dtype(self.config) is None:  # `describe` records it, for model.save_dtype=original
+            self.config.dtype = self.weight_files().dtype()
         for adapter in self._adapters:
             with self._explained("adapter"):
                 network = lora.merged(network, adapter["pretrained_model_name_or_path"], adapter["revision"])
@@ -172,6 +176,8 @@ class Pretrained:
         self.config.save_pretrained(folder)
         self._generation_config(eos_token_ids).save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+        if self.settings.save_dtype != "fp32":
+            (folder / SAVE_DTYPE_FILE).write_text(self.settings.save_dtype, encoding="utf-8")
         if self.settings.lora.rank:
             start = self.settings.model_copy(update={"path": self.location})
             (folder / LORA_START).write_text(start.model_dump_json(indent=1), encoding="utf-8")

@@ -35,6 +35,11 @@ class WeightFiles:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
+    def dtype(self) -> torch.dtype | None:
+        """Returns the type of the first floating-point tensor, which is how transformers tells a model's type."""
+        dtypes = (self[name].dtype for name in self._files)
+        return next((dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1), None)
+
 
 def _names(path: str) -> list[str]:
     if not path.endswith(".safetensors"):

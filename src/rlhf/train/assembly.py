@@ -24,7 +24,7 @@ from rlhf.strategies.single import SingleSettings
 from rlhf.train.allocator import keeping_memory
 from rlhf.train.checkpoints import Checkpoints, Position
 from rlhf.train.determinism import reproducible
-from rlhf.train.exporting import write_model
+from rlhf.train.exporting import has_dtype, write_model
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.learnt import Learnt
@@ -58,7 +58,9 @@ def run(job: Job, config: str) -> None:
                 checkpoint, step = _train(job, job.algorithm, config, ranks, folder, lock, resources)
             gc.collect()  # the model that is exported takes the place of the one that was trained
             ranks.note("the export")
-            ranks.first(lambda: folder.save_model(step, partial(write_model, checkpoint)))
+            export = partial(write_model, checkpoint, save_dtype=job.model.save_dtype)
+            is_of_type = partial(has_dtype, checkpoint, save_dtype=job.model.save_dtype)
+            ranks.first(lambda: folder.save_model(step, export, is_of_type))
     log.info("Done. The trained model is in %s, and the report is %s.", folder.model, folder.path / REPORT)
 
 

@@ -1,28 +1,46 @@
 """From a checkpoint to a model folder."""
 
+import json
 from pathlib import Path
+
+import torch
 
 from rlhf.algorithms.base import AVERAGE
 from rlhf.models.assembly import assemble
+from rlhf.models.save_dtype import SaveDtype, export_dtype
 from rlhf.strategies.state import load_tensors, weight_names, weights_of
 from rlhf.train.checkpoints import DESCRIPTION, STATE
 
 ADAPTER = "adapter"
 
 
-def write_model(checkpoint: Path, folder: Path) -> None:
-    """A LoRA run's adapter and a moving average each go in a folder of their own inside."""
-    _write(checkpoint, "", folder)
+def write_model(checkpoint: Path, folder: Path, save_dtype: SaveDtype | None = None) -> None:
+    """Exports a checkpoint, by default with the `model.save_dtype` that its run had when the checkpoint was saved.
+
+    A LoRA run's adapter and a moving average each go in a folder of their own inside `folder`.
+    """
+    dtype = export_dtype(checkpoint / DESCRIPTION, save_dtype)
+    _write(checkpoint, "", dtype, folder)
     if weight_names(checkpoint / STATE, f"{AVERAGE}/"):
-        _write(checkpoint, f"{AVERAGE}/", folder / AVERAGE)
+        _write(checkpoint, f"{AVERAGE}/", dtype, folder / AVERAGE)
 
 
-def _write(checkpoint: Path, prefix: str, folder: Path) -> None:
+def has_dtype(checkpoint: Path, folder: Path, save_dtype: SaveDtype) -> bool:
+    """Tells whether the model in `folder` states the type that an export of this checkpoint would have."""
+    try:
+        stated = json.loads((folder / "config.json").read_text(encoding="utf-8")).get("dtype")
+    except (FileNotFoundError, ValueError):
+        return False
+    return f"torch.{stated}" == str(export_dtype(checkpoint / DESCRIPTION, save_dtype))
+
+
+def _write(checkpoint: Path, prefix: str, dtype: torch.dtype, folder: Path) -> None:
     state = checkpoint / STATE
     assemble(
         checkpoint / DESCRIPTION,
         weight_names(state, prefix),
         lambda model: load_tensors({prefix + key: weight for key, weight in weights_of(model).items()}, state),
+        dtype,
         folder,
         folder / ADAPTER,
     )

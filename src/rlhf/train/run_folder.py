@@ -99,10 +99,10 @@ class RunFolder:
                 path.rename(aside / path.name)
             log.warning("A run with other settings ended here before its first checkpoint. Its logs are in %s.", aside)
 
-    def save_model(self, step: int, export: Callable[[Path], None]) -> None:
-        """Leaves a model of this step alone, and keeps whatever the user added to an earlier one."""
+    def save_model(self, step: int, export: Callable[[Path], None], has_dtype: Callable[[Path], bool]) -> None:
+        """Writes model/, unless it is of this step and type already. Files that the user added to it are kept."""
         marker = self.model / _STEP_FILE
-        if marker.exists() and marker.read_text() == str(step):
+        if marker.exists() and marker.read_text() == str(step) and has_dtype(self.model):
             return
         with durable.new_folder(self.model) as draft:
             export(draft)
