@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
 from rlhf.kernels.logprobs import Head
+from rlhf.reasoning import split_reasoning, tag_left_open
 
 Chat = list[dict[str, Any]]
 Metrics = dict[str, float | None]
@@ -70,6 +71,7 @@ class Episode:
     reward: float
     metrics: Mapping[str, float]
     opening: tuple[str | Chat, str] | None = None  # the content and text that took the prompt's place
+    open_tag: str | None = None  # of the reasoning that the last turn began in. None leaves it to the prompt
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,22 @@ class Response:
     completion: Completion
     text: str
     decode: Callable[[list[int]], str] | None = None  # keeps special tokens. Few rewards need it, so it waits for them
+
+    @property
+    def open_tag(self) -> str:
+        """The tag, such as `<think>`, with which the chat template began the reasoning before `text`, if it did."""
+        episode = self.completion.episode
+        return tag_left_open(self.prompt.text) if episode is None or episode.open_tag is None else episode.open_tag
+
+    @property
+    def reasoning(self) -> str:
+        """The part of `text` that is reasoning, without its tags."""
+        return split_reasoning(self.text, self.open_tag).reasoning
+
+    @property
+    def answer(self) -> str:
+        """The part of `text` outside the reasoning. It is empty if the reasoning was never closed."""
+        return split_reasoning(self.text, self.open_tag).answer
 
     @property
     def turns(self) -> Chat:

@@ -30,5 +30,15 @@ def test_the_prompt_may_open_the_think_tag():
     assert fits("a</think>c", "think", prompt="Question?<think>\n") == 1
 
 
+def test_reasoning_that_the_prompt_opened_and_the_reply_never_closed_is_no_answer():
+    for style, text in {"boxed": r"maybe \boxed{7}, but let me check", "gsm8k": "#### 7", "think": "7"}.items():
+        assert fits(text, style, prompt="Question?<think>\n") == 0
+        assert fits(f"a</think>{text}", style, prompt="Question?<think>\n") == 1
+
+
+def test_another_familys_tags_are_a_think_block_too():
+    assert [fits(text, "think") for text in ("[THINK]a[/THINK]b", "[THINK]a</think>b")] == [1, 0]
+
+
 def test_a_pattern_replaces_the_style():
     assert [fits(text, pattern=r"^A.*\d{2}$") for text in ("A\n12", r"\boxed{12}")] == [1, 0]

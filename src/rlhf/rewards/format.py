@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from rlhf.rewards.answers import after_thinking, last_boxed
+from rlhf.reasoning import TAGS
+from rlhf.rewards.answers import last_boxed
 from rlhf.rewards.base import RewardSettings, RewardSupplies
 from rlhf.types import Clock, Prompt, Response, Scores
 
@@ -44,18 +45,16 @@ class FormatReward:
         if self._settings.pattern is not None:
             return re.search(self._settings.pattern, response.text, re.DOTALL) is not None
         if self._settings.style == "boxed":
-            return last_boxed(after_thinking(response.text)) is not None
+            return last_boxed(response.answer) is not None
         if self._settings.style == "gsm8k":
-            return _ENDS_LIKE_GSM8K.search(response.text) is not None
-        # Some chat templates open the tag themselves.
-        opened = "<think>" if response.prompt.text.rstrip().endswith("<think>") else ""
-        return _thinks_then_answers(opened + response.text.strip())
+            return _ENDS_LIKE_GSM8K.search(response.answer) is not None
+        return _thinks_then_answers(response)
 
     def close(self) -> None:
         """Nothing is held."""
 
 
-def _thinks_then_answers(text: str) -> bool:
-    if not text.startswith("<think>") or text.count("<think>") != 1 or text.count("</think>") != 1:
-        return False
-    return all(part.strip() for part in text.removeprefix("<think>").split("</think>"))
+def _thinks_then_answers(response: Response) -> bool:
+    text = response.open_tag + response.text.lstrip()
+    has_one_block = any(text.startswith(tag) and text.count(tag) == text.count(end) == 1 for tag, end in TAGS.items())
+    return has_one_block and bool(response.reasoning and response.answer)

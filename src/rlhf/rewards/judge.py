@@ -11,7 +11,7 @@ from pydantic import field_validator
 
 from rlhf.data.chat import as_text
 from rlhf.errors import UserError, missing_file
-from rlhf.rewards.answers import after_thinking
+from rlhf.reasoning import split_reasoning
 from rlhf.rewards.base import RewardSupplies
 from rlhf.rewards.endpoint import Endpoint, EndpointSettings, check_url
 from rlhf.rewards.guard import Guard
@@ -75,7 +75,7 @@ class JudgeReward:
         messages = [{"role": "user", "content": self._question(response)}]
         text = self._text(await self._endpoint.post(self._parameters | {"messages": messages}))
         try:
-            score = float(self._pattern.findall(after_thinking(text))[-1])
+            score = float(self._pattern.findall(split_reasoning(text).answer)[-1])
         except (IndexError, ValueError):
             raise Failure(
                 f"gave no score for a completion to {response.prompt.origin}. Its reply ends {text[-200:]!r}.\n"
