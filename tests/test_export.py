@@ -62,7 +62,7 @@ def test_a_trained_weight_is_never_left_out(runner, capsys):
         runner.train().path / "checkpoints/step-2/description"
     )
     (runner.path / "out.partial").mkdir()
-    assert main(["run/checkpoints/step-2", "out"]) == 1
+    assert main(["run/checkpoints/step-2", "out", "--ignore-checksums"]) == 1
     assert "no place for the trained network.model.layers.1." in capsys.readouterr().err
     assert [path.name for path in runner.path.glob("out*")] == ["out.partial"]
 

@@ -127,15 +127,11 @@ def test_a_failed_save_leaves_the_checkpoint_before_it(runner, monkeypatch):
     run.assert_same_run(unbroken)
 
 
-def test_a_damaged_or_newer_checkpoint_is_named(runner):
-    checkpoint = runner.train().path / "checkpoints/step-2"
-    (tensors,) = checkpoint.glob("state/*.distcp")
-    tensors.write_bytes(tensors.read_bytes()[:1000])
-    assert "Move that checkpoint away" in runner.error("train.steps=3")
-    (checkpoint / "manifest.json").write_text(json.dumps({"format_version": 2}))
+def test_a_checkpoint_of_a_newer_format_is_refused_and_not_taken_for_a_damaged_one(runner):
+    run = runner.train("checkpoint.every=1")
+    (run.path / "checkpoints/step-2/manifest.json").write_text(json.dumps({"format_version": 2}))
     assert "format version 2" in runner.error("train.steps=3")
-    (checkpoint / "manifest.json").write_text("{")
-    assert "manifest.json is damaged" in runner.error("train.steps=3")
+    assert run.checkpoints() == ["step-1", "step-2"]
 
 
 def test_nothing_is_overwritten_that_cannot_be_resumed(runner):

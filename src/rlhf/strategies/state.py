@@ -1,31 +1,86 @@
 """A checkpoint's tensors, keyed by parameter name so that they don't depend on how a model was placed."""
 
+import io
+import os
 import pickle
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
+from torch.distributed.tensor import DTensor
 
 from rlhf.errors import UserError, first_line
 from rlhf.protocols import Model
 
+_INDEX = ".metadata"
 WEIGHT = "weight"
+RESUME_FROM_EARLIER = "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
 
 
 def weights_of(model: Model) -> dict[str, Tensor]:
     return {f"{WEIGHT}/{name}": tensor.detach() for name, tensor in model.stored().items()}
 
 
+def _first_not_finite(state: Mapping[str, Tensor]) -> str | None:
+    """Returns the key of a tensor whose part on this rank isn't finite, if there is one.
+
+    A weight that has no optimizer state may be infinite, since some models store limits or masks in such buffers.
+    """
+    trained = {key.rpartition("/")[2] for key in state if "step" in key.split("/")[:-1]}
+    for key, tensor in state.items():
+        own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        if own.is_floating_point() and own.numel():
+            *parts, name = key.split("/")
+            extremes = torch.stack(own.aminmax())  # they carry any NaN, and need no copy of the tensor
+            is_buffer = WEIGHT in parts and name not in trained
+            if extremes.isnan().any() or (extremes.isinf().any() and not is_buffer):
+                return key
+    return None
+
+
+def expect_finite_to_save(state: Mapping[str, Tensor]) -> None:
+    if key := _first_not_finite(state):
+        raise UserError(
+            f"Training has diverged: {key} isn't finite. Nothing was saved, and earlier checkpoints are untouched.\n"
+            "Try strategy.precision=fp32, or a lower optimizer.lr (to resume with it, checkpoint.allow_changes=true)."
+        )
+
+
+def expect_finite_to_resume(state: Mapping[str, Tensor], checkpoint: Path) -> None:
+    if key := _first_not_finite(state):
+        raise UserError(f"Can't resume from {checkpoint}: its {key} isn't finite.\n{RESUME_FROM_EARLIER}")
+
+
+class _ExplainingFileSystem(FileSystem):
+    """Raises the system's own error for a failed write, which torch.save would hide behind "unexpected pos"."""
+
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:
+        try:
+            with super().create_stream(path, mode) as stream:
+                yield stream
+        except (OSError, RuntimeError) as error:
+            cause = error if isinstance(error, OSError) else error.__context__
+            if not isinstance(cause, OSError):
+                raise
+            raise OSError(cause.errno, cause.strerror, os.fspath(path)) from error
+
+
 def save_tensors(tensors: dict[str, Tensor], folder: Path, alone: bool) -> None:
     """Each rank writes its part. A failure on one is raised on all."""
+    writer = FileSystemWriter(folder)
+    writer.fs = _ExplainingFileSystem()
     try:
         with _quiet():
-            dcp.save(tensors, checkpoint_id=folder, no_dist=alone)  # type: ignore[attr-defined]
+            dcp.save(tensors, storage_writer=writer, no_dist=alone)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        raise OSError(_cause(error)) from error
+        raise _cause(error) from None
 
 
 def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
@@ -39,17 +94,28 @@ def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
 
 def weight_names(folder: Path, prefix: str = "") -> set[str]:
     try:
-        keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
+        keys = FileSystemReader(folder).read_metadata().state_dict_metadata
     except (OSError, EOFError, pickle.UnpicklingError) as error:
-        raise _unreadable(folder, first_line(error)) from error
+        raise _unreadable(folder, error) from error
     return {key.removeprefix(f"{prefix}{WEIGHT}/") for key in keys if key.startswith(f"{prefix}{WEIGHT}/")}
 
 
-def _unreadable(folder: Path, cause: str) -> UserError:
-    return UserError(
-        f"Can't load {folder}: {cause}\n"
-        "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
-    )
+def incomplete_file(folder: Path) -> str | None:
+    """Returns the name of a file that is shorter than the folder's index says, or of the index if that is damaged."""
+    try:
+        places = FileSystemReader(folder).read_metadata().storage_data.values()
+        ends = sorted((place.offset + place.length, place.relative_path) for place in places)
+    except OSError:
+        raise
+    except Exception:  # a damaged pickle can raise anything
+        return _INDEX
+    sizes = {name: end for end, name in ends}
+    return next((name for name, size in sizes.items() if (folder / name).stat().st_size < size), None)
+
+
+def _unreadable(folder: Path, cause: Exception) -> UserError:
+    retry = "Run the same command again once it can be read. If it never can: " if isinstance(cause, OSError) else ""
+    return UserError(f"Can't load {folder}: {first_line(cause)}\n{retry}{RESUME_FROM_EARLIER}")
 
 
 def _quiet() -> AbstractContextManager[Any]:
@@ -57,9 +123,11 @@ def _quiet() -> AbstractContextManager[Any]:
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
-def _cause(error: dcp.api.CheckpointException) -> str:
-    """torch wraps whatever is raised, a request to stop included, which is passed on as it was."""
+def _cause(error: dcp.api.CheckpointException) -> Exception:
+    """Returns the first rank's failure. torch wraps a request to stop too, which is raised as it was."""
+    causes = []
     for cause, _ in error.failures.values():
         if not isinstance(cause, Exception):
             raise cause
-    return "; ".join(first_line(cause) for cause, _ in error.failures.values())
+        causes.append(cause)
+    return causes[0]

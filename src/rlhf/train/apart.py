@@ -16,7 +16,8 @@ from rlhf.protocols import Annotator, Hosts, Learner, Progress, Ranks, Scorer, T
 from rlhf.rollout.annotators import Outputs
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.strategies.state import load_tensors, save_tensors
+from rlhf.strategies.state import expect_finite_to_resume, expect_finite_to_save, load_tensors, save_tensors
+from rlhf.train import durable
 from rlhf.train.determinism import reproducible
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.settings import TrainSettings
@@ -70,10 +71,14 @@ class _Member:
         )
 
     def save(self, folder: Path) -> None:
-        save_tensors(self._named(self._learner.state()), folder, self._ranks.size == 1)
+        state = self._named(self._learner.state())
+        self._ranks.each(lambda: expect_finite_to_save(state))
+        with durable.writing(folder):
+            save_tensors(state, folder, self._ranks.size == 1)
 
     def load(self, folder: Path) -> None:
         load_tensors(self._named(state := self._learner.state()), folder)
+        self._ranks.each(lambda: expect_finite_to_resume(self._named(state), folder.parent))
         self._learner.restore(state)
 
     def _named(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

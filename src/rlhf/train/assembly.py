@@ -87,7 +87,8 @@ def _train(
     ranks.each(lambda: folder.expect_shared(mark) if ranks.index else None)
     describe = partial(algorithm.describe, supplies, source)
     checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity, describe, ranks)
-    resumed = ranks.first(lambda: resume_point(job, steps, folder, checkpoints))
+    ranks.note("verifying the checkpoint")
+    resumed = resume_point(job, steps, folder, checkpoints)
     log.info(
         "Training for %d steps in %s: strategy=%s%s%s.",
         steps,
@@ -110,6 +111,7 @@ def _train(
     if resumed is not None:
         checkpoints.load(learnt, resumed)
     resumed_step = None if resumed is None else resumed.step
+    ranks.first(checkpoints.set_aside_damaged)
     evaluations = ranks.first(lambda: folder.open(config, resumed_step))
     loggers, report = _monitors(job, LoggedRun(folder.path, config, steps, resumed_step), ranks, lock)
     Loop(

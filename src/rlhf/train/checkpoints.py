@@ -1,32 +1,40 @@
-"""Saves, finds and rotates checkpoints."""
+"""Saves, finds and rotates checkpoints, and sets damaged ones aside."""
 
+import itertools
 import logging
 import math
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rlhf.errors import UserError, did_you_mean, first_line
+from rlhf.errors import UserError, did_you_mean
 from rlhf.protocols import Ranks
 from rlhf.settings import Settings
-from rlhf.strategies.state import load_tensors, save_tensors
-from rlhf.train import durable, manifests
+from rlhf.strategies.state import (
+    RESUME_FROM_EARLIER,
+    expect_finite_to_resume,
+    expect_finite_to_save,
+    load_tensors,
+    save_tensors,
+)
+from rlhf.train import checksums, durable, manifests
 from rlhf.train.learnt import Learnt
+from rlhf.train.verification import DESCRIPTION as DESCRIPTION
+from rlhf.train.verification import MANIFEST, find_damage
+from rlhf.train.verification import STATE as STATE
 from rlhf.types import Facts, Metrics
 
 log = logging.getLogger(__name__)
 
-MANIFEST = "manifest.json"
-STATE = "state"
-DESCRIPTION = "description"
 BEST = "best"
+_DAMAGED = "damaged-"
 _NAME = re.compile(r"step-(\d+)")
 
 Evaluations = dict[int, Metrics]  # by step
@@ -51,13 +59,6 @@ class Position:
     stalled_steps: int = 0  # the latest steps in a row without a finite gradient
 
 
-def read_manifest(checkpoint: Path) -> tuple[Position, dict[str, Any]]:
-    if not (checkpoint / MANIFEST).is_file():
-        raise UserError(f"{checkpoint} is no checkpoint: it has no {MANIFEST}. Give a run's checkpoints/step-N.")
-    fix = "Move that checkpoint away to resume from an earlier one, or give a new output_dir."
-    return manifests.read(checkpoint / MANIFEST, Position, fix)
-
-
 class Checkpoints:
     """`identity` holds whatever must stay the same for a resumed run to be the same run.
 
@@ -72,12 +73,13 @@ class Checkpoints:
         describe: Callable[[Facts, Path], None],
         ranks: Ranks,
     ) -> None:
-        self._ranks = ranks
+        self.ranks = ranks
         self._describe = describe
         self._folder = folder
         self._settings = settings
         self._identity = dict(identity)
         self._saved_at = time.monotonic()
+        self._damaged: list[Path] = []
 
     def _steps(self) -> list[int]:
         found = (_NAME.fullmatch(manifest.parent.name) for manifest in self._folder.glob(f"step-*/{MANIFEST}"))
@@ -86,14 +88,52 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
+    def _names(self) -> list[str]:
+        """Lists the folder. A glob would take a failed listing for an empty one, and the run would start afresh."""
+        with durable.reading(self._folder):
+            try:
+                return sorted(path.name for path in self._folder.iterdir())
+            except FileNotFoundError:
+                return []
+
     def latest(self) -> Position | None:
-        """Refuses a checkpoint that belongs to another run."""
-        if not (steps := self._steps()):
-            return None
-        path = self.path(steps[-1])
-        position, identity = read_manifest(path)
+        """Finds the newest sound checkpoint, and refuses it if it belongs to another run. All ranks must call this.
+
+        It changes no file: `set_aside_damaged` moves the checkpoints that were passed over.
+        """
+        names = self.ranks.first(self._names)
+        for step in sorted((int(found[1]) for name in names if (found := _NAME.fullmatch(name))), reverse=True):
+            path = self.path(step)
+            log.info("Verifying %s.", path)
+            if (damage := find_damage(path, self.ranks)) is None:
+                return self.ranks.first(partial(self._position_in, path))
+            log.warning("Can't resume from %s: %s.", path, damage)
+            self._damaged.append(path)
+        if self._damaged or any(name.startswith(_DAMAGED) for name in names):
+            self.ranks.first(self._refuse_to_start_afresh)
+        return None
+
+    def _position_in(self, path: Path) -> Position:
+        position, identity = manifests.read(path / MANIFEST, Position, RESUME_FROM_EARLIER)
         manifests.expect_same_run(identity, self._identity, path, self._settings.allow_changes)
         return position
+
+    def _refuse_to_start_afresh(self) -> None:
+        raise UserError(
+            f"Every checkpoint in {self._folder} is damaged, so the run can't resume. Nothing was changed.\n"
+            "Put back a sound copy of one, or give a new output_dir to start afresh."
+        )
+
+    def set_aside_damaged(self) -> None:
+        """Renames the checkpoints that `latest` passed over, so that they are neither rotated nor overwritten."""
+        for path in self._damaged:
+            names = (f"{_DAMAGED}{path.name}" + f".{number}" * (number > 1) for number in itertools.count(1))
+            aside = next(self._folder / name for name in names if not (self._folder / name).exists())
+            with durable.writing(aside):
+                if (best := self._folder / BEST).is_symlink() and best.resolve() == path.resolve():
+                    best.unlink()
+                path.rename(aside)
+            log.warning("Moved %s to %s, which is kept until you delete it.", path, aside)
 
     def load(self, learnt: Learnt, position: Position) -> None:
         state, path = learnt.state(), self.path(position.step)
@@ -108,8 +148,9 @@ class Checkpoints:
                 load_tensors(
                     {k: tensor for k, tensor in state.items() if holders[k.partition("/")[0]] == folder}, folder
                 )
+            expect_finite_to_resume(state, path)
 
-        self._ranks.each(load)
+        self.ranks.each(load)
         learnt.restore(state)
         for name, model in learnt.apart.items():
             model.load(holder(name))
@@ -122,7 +163,7 @@ class Checkpoints:
             is_best = step in evaluations and self._best([*self._steps(), step], evaluations) == step
             return by_time or is_best or (every is not None and step % every == 0)
 
-        return self._ranks.first(decide)
+        return self.ranks.first(decide)
 
     def expect_metric(self, evaluation: Metrics) -> None:
         if (name := self._settings.keep_best) is not None and name not in evaluation:
@@ -143,31 +184,37 @@ class Checkpoints:
 
     def save(self, learnt: Learnt, position: Position, evaluations: Evaluations, facts: Callable[[], Facts]) -> None:
         """A step that is saved already stays as it is. Older checkpoints go only once the new one is whole."""
-        if position.step not in self._ranks.first(self._steps):
+        if position.step not in self.ranks.first(self._steps):
             self._write(learnt, position, facts())
-        self._ranks.first(lambda: self._rotate(evaluations))
+        self.ranks.first(lambda: self._rotate(evaluations))
 
     def _write(self, learnt: Learnt, position: Position, facts: Facts) -> None:
         path, state = self.path(position.step), learnt.state()
+        self.ranks.each(lambda: expect_finite_to_save(state))
 
-        @_explained(path)
+        @durable.writing(path)
         def begin() -> Path:
             for leftover in self._folder.glob(f"step-*{durable.PARTIAL}"):
                 shutil.rmtree(leftover)
             return durable.draft_of(path)
 
-        @_explained(path)
-        def finish() -> None:
+        @durable.writing(path / DESCRIPTION)
+        def describe() -> list[str]:
             self._describe(facts, draft / DESCRIPTION)
-            (draft / MANIFEST).write_text(manifests.text_of(position, self._identity), encoding="utf-8")
+            return [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
+
+        @durable.writing(path)
+        def finish() -> None:
+            (draft / MANIFEST).write_text(manifests.text_of(position, self._identity, files), encoding="utf-8")
             durable.publish(draft, path)
 
-        draft = self._ranks.first(begin)
+        draft = self.ranks.first(begin)
         try:
-            self._ranks.each(_explained(path)(lambda: save_tensors(state, draft / STATE, self._ranks.size == 1)))
+            self.ranks.each(durable.writing(path)(lambda: save_tensors(state, draft / STATE, self.ranks.size == 1)))
             for name, model in learnt.apart.items():
                 model.save(draft / f"{STATE}-{name}")
-            self._ranks.first(finish)
+            files = checksums.of_files(draft, self.ranks.first(describe), self.ranks)
+            self.ranks.first(finish)
         except BaseException:
             shutil.rmtree(draft, ignore_errors=True)
             raise
@@ -188,14 +235,3 @@ class Checkpoints:
         for step in steps[: -self._settings.keep] if self._settings.keep else []:
             if step != best:
                 durable.remove(self.path(step))
-
-
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Can't write {path}: {first_line(error)}\n"
-            "Earlier checkpoints are untouched. Make room, then run the same command again."
-        ) from error

@@ -12,6 +12,7 @@ from rlhf.errors import UserError
 from rlhf.loggers.guard import Loggers
 from rlhf.protocols import Inference, Ranks
 from rlhf.train import durable, manifests
+from rlhf.train.checksums import RunningChecksum
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder, append_lines
 from rlhf.types import Clock, Metrics
@@ -32,6 +33,7 @@ class Outputs:
     def __init__(self, folder: RunFolder, identity: Mapping[str, Any]) -> None:
         self._folder = folder
         self._identity = identity
+        self._checksum = RunningChecksum(folder.outputs)
 
     def written(self, allow_changes: bool) -> Mark:
         """Refuses a folder that the run can't go on in."""
@@ -48,6 +50,14 @@ class Outputs:
             raise UserError(
                 f"{folder.outputs} has lost lines that were written. Put it back, or give a new output_dir."
             )
+        if mark.bytes and (saved := manifests.checksums_in(folder.progress)):
+            with durable.reading(folder.outputs):
+                found = self._checksum.up_to(mark.bytes)
+            if found != saved[folder.outputs.name]:
+                raise UserError(
+                    f"{folder.outputs} was damaged or edited after it was written. "
+                    "Put it back, or give a new output_dir."
+                )
         return mark
 
     def open(self, config: str, allow_changes: bool) -> Mark:
@@ -55,20 +65,24 @@ class Outputs:
         folder, mark = self._folder, self.written(allow_changes)
         folder.open(config, mark.step or None)
         self._write(mark)
-        folder.outputs.touch()
-        os.truncate(folder.outputs, mark.bytes)
+        with durable.writing(folder.outputs):
+            folder.outputs.touch()
+            os.truncate(folder.outputs, mark.bytes)
         return mark
 
     def add(self, lines: Sequence[Mapping[str, Any]], metrics: Metrics, step: int, rows: int) -> Mark:
         self._folder.log(step, metrics)
         append_lines(self._folder.outputs, lines)
-        durable.sync(self._folder.outputs)
+        with durable.writing(self._folder.outputs):
+            durable.sync(self._folder.outputs)
         self._folder.sync()
         self._write(mark := Mark(step, rows, self._folder.outputs.stat().st_size))
         return mark
 
     def _write(self, mark: Mark) -> None:
-        durable.write_text(self._folder.progress, manifests.text_of(mark, self._identity))
+        files = {self._folder.outputs.name: self._checksum.up_to(mark.bytes)} if mark.bytes else {}
+        with durable.writing(self._folder.progress):
+            durable.write_text(self._folder.progress, manifests.text_of(mark, self._identity, files))
 
 
 def steps_in_all(mark: Mark, rows: int, batch_size: int, most: int | None) -> int:

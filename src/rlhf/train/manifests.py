@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import UserError, first_line
+from rlhf.train import checksums
+from rlhf.train.checksums import Checksums
 from rlhf.types import T
 
 log = logging.getLogger(__name__)
@@ -15,18 +17,44 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-def text_of(position: Any, identity: Mapping[str, Any]) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, "position": asdict(position), "identity": identity}, indent=1)
+class Damaged(Exception):
+    """A manifest isn't as it was written."""
+
+
+def text_of(position: Any, identity: Mapping[str, Any], files: Checksums) -> str:
+    """The text of a manifest, which holds the checksums of `files` and one of its own content."""
+    content = {"format_version": FORMAT_VERSION, "position": asdict(position), "identity": identity, "files": files}
+    return json.dumps(content | {"checksum": checksums.of_text(json.dumps(content))}, indent=1)
 
 
 def read(path: Path, position: Callable[..., T], fix: str) -> tuple[T, dict[str, Any]]:
+    """Returns the position and the identity."""
     try:
-        manifest = json.loads(path.read_text(encoding="utf-8"))
+        manifest = _verified(path)
+        return position(**manifest["position"]), dict(manifest["identity"])
+    except (Damaged, ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}\n{fix}") from error
+
+
+def checksums_in(path: Path) -> Checksums | None:
+    """Returns None for a manifest that was written before there were checksums."""
+    return _verified(path).get("files")
+
+
+def _verified(path: Path) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = dict(json.loads(path.read_text(encoding="utf-8")))
+        has_checksum = "checksum" in manifest
+        if has_checksum and manifest.pop("checksum") != checksums.of_text(json.dumps(manifest)):
+            raise Damaged("it doesn't match its own checksum")
         if manifest["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} has format version {manifest['format_version']}. Upgrade rlhf to read it.")
-        return position(**manifest["position"]), dict(manifest["identity"])
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged: {first_line(error)}\n{fix}") from error
+        raise Damaged(first_line(error)) from error
+    # Otherwise damage to the word "checksum" would make the manifest pass for an old one.
+    if not has_checksum and manifest.keys() != {"format_version", "position", "identity"}:
+        raise Damaged("its keys aren't those of a manifest")
+    return manifest
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:

@@ -53,13 +53,19 @@ def supplies_for(
 
 
 def resume_point(job: Job, steps: int, folder: RunFolder, checkpoints: Checkpoints) -> Position | None:
+    """Returns where the run goes on from, or None for a new run. All ranks must call it, and it changes no file."""
+    position = checkpoints.latest()
+    checkpoints.ranks.first(lambda: _expect_to_go_on(job, steps, folder, position))
+    return position
+
+
+def _expect_to_go_on(job: Job, steps: int, folder: RunFolder, position: Position | None) -> None:
     if folder.progress.exists() and folder.outputs.exists():
         raise UserError(f"output_dir: {folder.path} holds the outputs of generate or score. Give a new folder.")
-    position = checkpoints.latest()
     if position is None:
         if folder.model.exists():
             raise UserError(f"output_dir: {folder.path} holds a trained model, but no checkpoint. Give a new folder.")
-        return None
+        return
     if position.step > steps:
         raise UserError(
             f"{folder.path} is at step {position.step}, past {steps}. Raise train.steps, or give a new output_dir."
@@ -68,4 +74,3 @@ def resume_point(job: Job, steps: int, folder: RunFolder, checkpoints: Checkpoin
         log.warning(
             "The %s schedule is recomputed for %d steps, not %d.", job.optimizer.schedule, steps, position.planned_steps
         )
-    return position

@@ -16,8 +16,9 @@ from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.train import durable
-from rlhf.train.checkpoints import MANIFEST, Evaluations
+from rlhf.train.checkpoints import Evaluations
 from rlhf.train.exporting import ADAPTER
+from rlhf.train.verification import MANIFEST
 from rlhf.types import Group, Metrics
 
 log = logging.getLogger(__name__)
@@ -55,8 +56,10 @@ class RunFolder:
 
         It yields a mark by which the other ranks can tell that they see the same folder.
         """
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock.open("a") as lock:
+        with durable.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = self._lock.open("ab", buffering=0)
+        with lock:
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError) as error:
@@ -65,9 +68,11 @@ class RunFolder:
                 ) from error
             except OSError as error:
                 log.warning("Can't lock %s (%s), so take care to start no second run in it.", self.path, error.strerror)
-            lock.truncate(0)
-            print(mark := secrets.token_hex(), end="", file=lock, flush=True)
-            os.fsync(lock)
+            mark = secrets.token_hex()
+            with durable.writing(self._lock):
+                lock.truncate(0)
+                lock.write(mark.encode())
+                os.fsync(lock)
             yield mark
 
     def expect_shared(self, mark: str) -> None:
@@ -82,13 +87,21 @@ class RunFolder:
         """Drops whatever was logged after the resumed step, and returns the evaluations that stay."""
         if resumed_step is None:
             self._set_aside_another_run(_HEADER + config)
-        durable.write_text(self._config, _HEADER + config)
+        with durable.writing(self._config):
+            durable.write_text(self._config, _HEADER + config)
         last_step = -1 if resumed_step is None else resumed_step
+        self._outdate_model_after(last_step)
         _cut_after(self._samples, last_step)
         for path in self._rounds.glob("round-*.jsonl"):
             if (number := path.stem.removeprefix("round-")).isdecimal() and int(number) > last_step:
                 path.unlink()
         return {line["step"]: line for line in _cut_after(self._metrics, last_step)}
+
+    def _outdate_model_after(self, step: int) -> None:
+        """A model of a step that will be trained again loses its step.txt, so that the run's end replaces it."""
+        marker = self.model / _STEP_FILE
+        if marker.exists() and (saved := marker.read_text()).isdecimal() and int(saved) > step:
+            marker.unlink()
 
     def _set_aside_another_run(self, config: str) -> None:
         """The same settings will write the same lines again, but others won't."""
@@ -128,13 +141,15 @@ class RunFolder:
         return lines
 
     def keep_round(self, step: int, lines: Sequence[Mapping[str, Any]]) -> None:
-        self._rounds.mkdir(exist_ok=True)
-        durable.write_text(self._rounds / f"round-{step}.jsonl", _jsonl(lines))
+        with durable.writing(path := self._rounds / f"round-{step}.jsonl"):
+            self._rounds.mkdir(exist_ok=True)
+            durable.write_text(path, _jsonl(lines))
 
     def sync(self) -> None:
         """A checkpoint must not outlast the lines that lead up to it."""
-        durable.sync(self._metrics)
-        durable.sync(self._samples)
+        for path in (self._metrics, self._samples):
+            with durable.writing(path):
+                durable.sync(path)
 
 
 def _carry_over(folder: Path, draft: Path) -> None:
@@ -149,7 +164,7 @@ def _jsonl(records: Iterable[Mapping[str, Any]]) -> str:
 
 def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     lines = _jsonl(records)
-    with path.open("a", encoding="utf-8") as file:
+    with durable.writing(path), path.open("a", encoding="utf-8") as file:
         file.write(lines)
 
 
@@ -170,7 +185,8 @@ def _cut_after(path: Path, step: int) -> list[dict[str, Any]]:
     """Also cuts a line that a crash left unfinished. Returns the evaluations that stay."""
     evaluations = []
     kept = 0
-    path.touch()
+    with durable.writing(path):
+        path.touch()
     with path.open("r+b") as file:
         for number, line in enumerate(file, 1):
             if step < 0 or not line.endswith(b"\n"):
