@@ -14,6 +14,7 @@ from rlhf.data.settings import DataSettings
 from rlhf.environments.base import EnvironmentSettings, NoEnvironment
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
+from rlhf.hub import ANSWERS
 from rlhf.models.blueprint import Heads, LanguageBlueprint
 from rlhf.models.passes import Passes
 from rlhf.models.pretrained import ModelSettings, Pretrained
@@ -47,6 +48,14 @@ class RolloutSettings:
     rewards: Mapping[str, RewardSettings]
     generator: GeneratorSettings
     environment: EnvironmentSettings | NoEnvironment
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[Any, Any]]:
+        """The Hub's answers travel with the settings, so that an engine uses the same commits as the ranks."""
+        return vars(self), ANSWERS.known
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[Any, Any]]) -> None:
+        vars(self).update(state[0])
+        ANSWERS.adopt(state[1])
 
     @property
     def has_episodes(self) -> bool:

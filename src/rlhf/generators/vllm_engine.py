@@ -10,6 +10,7 @@ from rlhf.errors import UserError, did_you_mean
 from rlhf.generators.base import EnginePlan, stop_reason
 from rlhf.generators.vllm import VLLMSettings
 from rlhf.models.pretrained import Pretrained
+from rlhf.models.sources import as_folder, source_of
 from rlhf.protocols import Advance
 from rlhf.types import Bucket, Completion, Request
 
@@ -18,7 +19,7 @@ def engine_arguments(settings: VLLMSettings, plan: EnginePlan, pretrained: Pretr
     known = {*inspect.signature(EngineArgs).parameters, *inspect.signature(LLM).parameters}
     if unknown := sorted(settings.options.keys() - known):
         raise UserError(f"generator.options: vLLM has no argument {unknown[0]}.{did_you_mean(unknown[0], known)}")
-    model, revision = pretrained.base
+    model, revision = as_folder(source_of(*pretrained.base), needs_weights=plan.is_tied is None)
     workers = plan.gpus or settings.tensor_parallel or 1
     arguments: dict[str, Any] = {
         "model": model,

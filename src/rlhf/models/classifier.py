@@ -20,7 +20,7 @@ from transformers import (
 
 from rlhf.errors import UserError
 from rlhf.models.pretrained import READING
-from rlhf.models.sources import explained, find_file, locate
+from rlhf.models.sources import explained, find_file, locate, with_weights
 from rlhf.models.weight_files import WeightFiles
 
 _COMPOSE_RL_BODY = "lm_backbone."
@@ -111,7 +111,7 @@ class ClassifierFiles(ClassifierOutline):
         renamed: Any = {"key_mapping": {f"^{_COMPOSE_RL_BODY}": ""}} if self._is_compose_rl else {}
         with self._explained("weights"):
             loaded: Any = kind.from_pretrained(
-                **self._source,
+                **with_weights(self._source),
                 **renamed,
                 config=self.config,
                 dtype=dtype,

@@ -23,7 +23,7 @@ from rlhf.models import lora
 from rlhf.models.lora import LoraSettings
 from rlhf.models.save_dtype import SAVE_DTYPE_FILE, SaveDtype, stated_dtype
 from rlhf.models.size import Size
-from rlhf.models.sources import explained, find_file, locate, source_of
+from rlhf.models.sources import as_folder, explained, find_file, locate, source_of, with_weights
 from rlhf.models.weight_files import WeightFiles
 from rlhf.settings import Settings
 
@@ -132,7 +132,7 @@ class Pretrained:
         """In fp32 and in host memory, or with 4-bit linear layers on the given device."""
         with self._explained("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                **self._base,
+                **with_weights(self._base),
                 **self._build_options(),
                 **({} if quantized_on is None else lora.quantization(quantized_on)),
                 output_loading_info=True,
@@ -150,7 +150,7 @@ class Pretrained:
             self.config.dtype = self.weight_files().dtype()
         for adapter in self._adapters:
             with self._explained("adapter"):
-                network = lora.merged(network, adapter["pretrained_model_name_or_path"], adapter["revision"])
+                network = lora.merged(network, *as_folder(adapter, needs_weights=True))
         # transformers unties a head that the files hold separately, but leaves the configuration as it was.
         if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
             untie(network.config)

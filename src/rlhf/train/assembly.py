@@ -25,6 +25,7 @@ from rlhf.train.allocator import keeping_memory
 from rlhf.train.checkpoints import Checkpoints, Position
 from rlhf.train.determinism import reproducible
 from rlhf.train.exporting import has_dtype, write_model
+from rlhf.train.hub_sharing import share_hub_answers
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.learnt import Learnt
@@ -51,6 +52,7 @@ def run(job: Job, config: str) -> None:
             # Under torchrun every rank has dated a folder of its own.
             path = ranks.first(lambda: Path(job.output_dir).expanduser())
             folder = ranks.each(lambda: RunFolder(path, has_adapter=job.model.lora.rank > 0))
+            share_hub_answers(job, ranks)
             with keeping_memory(ranks.device), ExitStack() as resources:
                 if isinstance(job.algorithm, InferenceSettings):
                     _infer(job, job.algorithm, config, ranks, folder, resources)

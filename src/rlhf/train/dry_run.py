@@ -27,6 +27,7 @@ from rlhf.rewards.user_code import forget_user_code
 from rlhf.strategies.single import SingleSettings
 from rlhf.train import preview
 from rlhf.train.checkpoints import Checkpoints
+from rlhf.train.hub_sharing import share_hub_answers
 from rlhf.train.inference import Mark, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.memory import expect_room, plan_of
@@ -53,6 +54,7 @@ def dry_run(job: Job) -> None:
         kernel_candidates(job.model.kernels.model_dump(), hardware.device, dtype)
     with _noting(faults):
         _expect_writable(folder.path)
+    share_hub_answers(job, ranks)
     with ExitStack() as resources:
         progress, strategy = ProgressDisplay(ranks.note, is_shown=True), SingleSettings(precision="fp32")
         supplies = supplies_for(job, strategy, ranks, progress, folder, resources, generator, NodeHosts(ranks))

@@ -2,60 +2,103 @@
 
 import hashlib
 import json
-import logging
 import os
+import re
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import HfFileSystem, cached_assets_path, hf_hub_download
+from huggingface_hub.errors import RevisionNotFoundError
 
 from rlhf.data.readers.files import File
 from rlhf.data.readers.folders import files_of, pick
 from rlhf.errors import UserError
+from rlhf.hub import ANSWERS, Commit, describe_failure, download_lock, is_outage, request_commit
 
-log = logging.getLogger(__name__)
+_COMMIT_IN_A_PATH = re.compile(r"/snapshots/([0-9a-f]{40})/")
 
 
-@cache  # so that every pass sees one revision
 def hub_files(name: str, subset: str | None, split: str, revision: str | None) -> list[File]:
-    import datasets  # slow to import, and files don't need it
-    from huggingface_hub import cached_assets_path
+    # Offline, datasets finds only what it has converted itself, so a split's list of files is kept here.
+    key = hashlib.sha256(repr((name, subset, split, revision)).encode()).hexdigest()
+    record = cached_assets_path("rlhf", "data") / f"{key}.json"
+    commit = ANSWERS.get(("dataset", name, revision), partial(_resolve, name, revision, record))
+    return _files_at(name, subset, split, revision, commit and commit.sha, record)
+
+
+def _resolve(name: str, revision: str | None, record: Path) -> Commit | None:
+    """Returns None if neither the Hub nor the cache gives a commit. datasets then has its own try, and explains."""
+    try:
+        return Commit(request_commit("dataset", name, revision, retries=False).sha)
+    except RevisionNotFoundError:
+        return None
+    except Exception as error:  # the Hub's client and its HTTP library share no base class
+        sha = _recorded_commit(name, record)
+        return None if sha is None else Commit(sha, failure=describe_failure(error))
+
+
+def _recorded(name: str, record: Path) -> list[File]:
+    """The files that were last downloaded, or none if any has been deleted since."""
+    pairs = json.loads(record.read_text()) if record.exists() else []
+    files = [File(Path(path), f"{name}/{inner}", path) for path, inner in pairs]
+    return files if all(file.path.exists() for file in files) else []
+
+
+def _recorded_commit(name: str, record: Path) -> str | None:
+    files = _recorded(name, record)
+    found = _COMMIT_IN_A_PATH.search(files[0].path.as_posix()) if files else None
+    return found[1] if found else None
+
+
+@cache  # so that every pass over the rows sees the same files
+def _files_at(
+    name: str, subset: str | None, split: str, revision: str | None, sha: str | None, record: Path
+) -> list[File]:
+    if sha is not None and sha == _recorded_commit(name, record):
+        return _recorded(name, record)
+    import datasets  # slow to import, and cached files don't need it
 
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
-    # Offline, datasets finds only what it has converted itself, so the list of files is kept here.
-    key = hashlib.sha256(repr((name, subset, split, revision)).encode()).hexdigest()
-    kept = cached_assets_path("rlhf", "data") / f"{key}.json"
     try:
-        builder = datasets.load_dataset_builder(name, subset, revision=revision)
-        if builder.config.data_files:
-            draft = kept.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps([_download(url) for url in files_of(builder, split, name)]))
-            draft.replace(kept)
-        elif not kept.exists():
-            stored = json.loads(Path(builder.cache_dir, "dataset_info.json").read_bytes())
-            if revision or stored["builder_name"] not in ("parquet", "arrow"):  # others have had their types guessed
-                raise ConnectionError("the Hub is out of reach, and its files aren't cached")
-            converted = [entry["filename"] for entry in pick(builder.as_dataset(), split, name).cache_files]
-            return [File(Path(path), f"{name}/{Path(path).name}", path) for path in converted]
+        with download_lock("dataset", name):
+            if sha is not None and sha == _recorded_commit(name, record):  # another rank was first
+                return _recorded(name, record)
+            builder = datasets.load_dataset_builder(name, subset, revision=sha or revision)
+            if builder.config.data_files:
+                draft = record.with_suffix(f".{os.getpid()}")
+                draft.write_text(json.dumps([_download(url) for url in files_of(builder, split, name)]))
+                draft.replace(record)
+                return _recorded(name, record)
+        # datasets couldn't reach the Hub, and has found a copy that it converted earlier.
+        stored = json.loads(Path(builder.cache_dir, "dataset_info.json").read_bytes())
+        has_true_types = stored["builder_name"] in ("parquet", "arrow")  # others have had their types guessed
+        if revision or not has_true_types or _recorded(name, record):
+            raise ConnectionError("the Hub is out of reach, and its files aren't cached")
+        converted = [entry["filename"] for entry in pick(builder.as_dataset(), split, name).cache_files]
+        ANSWERS.report_fallback(name, "it is out of reach")
+        return [File(Path(path), f"{name}/{Path(path).name}", path) for path in converted]
     except UserError:
         raise
     except Exception as error:  # datasets, the Hub client and Arrow share no base class
-        is_offline = isinstance(error, ConnectionError) or "Couldn't find cache" in str(error)
-        if not (is_offline and kept.exists()):
-            raise UserError(
-                f"can't load {name} as a Hub data set: {' '.join(str(error).splitlines()[:2])}\n"
-                "Check its name, subset and revision (a private or gated one needs `hf auth login`), "
-                f"or give a file (relative paths start at {Path.cwd()})."
-            ) from error
-        log.warning("The Hub is out of reach, so %s is read as it was last downloaded.", name)
-    return [File(Path(path), f"{name}/{inner}", path) for path, inner in json.loads(kept.read_text())]
+        if sha is not None and is_outage(error) and (earlier := _recorded(name, record)):
+            ANSWERS.report_fallback(name, describe_failure(error))
+            return earlier
+        raise UserError(
+            f"can't load {name} as a Hub data set: {' '.join(str(error).splitlines()[:2])}\n"
+            + (
+                f"The Hub failed ({describe_failure(error)}). Try again later; `hf auth login` raises the rate limit."
+                if is_outage(error)
+                else "Check its name, subset and revision (a private or gated one needs `hf auth login`)."
+            )
+            + f" Or give a file (relative paths start at {Path.cwd()})."
+        ) from error
 
 
 def _download(url: str) -> tuple[str, str]:
     """A path that holds the commit, and the file's name in its repository."""
-    from huggingface_hub import HfFileSystem, hf_hub_download
-
     if not url.startswith("hf://datasets/"):
         raise ValueError(f"its card points outside the Hub, at {url}")
     file: Any = HfFileSystem().resolve_path(url)
