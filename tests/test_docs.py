@@ -9,7 +9,6 @@ import shlex
 import tomllib
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Literal, Union, get_args, get_origin
 
@@ -26,11 +25,8 @@ from rlhf.config.recipes import named_recipes
 from rlhf.config.validation import validate, validate_rewards
 from rlhf.settings import Settings
 from rlhf.train.job import Job
+from support.pages import FENCE, PAGES, ROOT, SPAN, code, read, shell_commands
 
-ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
-SPAN = re.compile(r"`([^`]+)`")
 COMMAND = re.compile(r"-m (?:-- )?(rlhf\.\w+)(.*)")
 SETTING = re.compile(r"""(?:^|(?<=\s))['"+~]*([a-z_]+(?:\.(?:\w+|<\w+>))*)(?:=(\S*)|(?=[.…*]*(?:\s|$)))""")
 FILE = re.compile(r".*\.(py|md|json|jsonl|csv|yaml|html|txt|safetensors)")
@@ -38,23 +34,11 @@ FILE = re.compile(r".*\.(py|md|json|jsonl|csv|yaml|html|txt|safetensors)")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def read(page):
-    return page.read_text(encoding="utf-8")
-
-
-def code(text):
-    """Each line of a block that isn't in another language than the shell's, and each span in backticks."""
-    blocks = [block for language, block in FENCE.findall(text) if language in ("", "sh", "bash")]
-    lines = [line for block in blocks for line in re.sub(r"\\\n", " ", block).splitlines()]
-    return lines + [" ".join(span.split()) for span in SPAN.findall(FENCE.sub("", text))]
-
-
 def commands(text):
     """A capital N stands for a number."""
-    for line in code(text):
-        for part in re.split(r" (?:&&|\|\|?|>>?) | &$", line):
-            if found := COMMAND.search(part):
-                yield found[1], shlex.split(re.sub(r"=N\b", "=1", found[2]), comments=True)
+    for command in shell_commands(text):
+        if found := COMMAND.search(command):
+            yield found[1], shlex.split(re.sub(r"=N\b", "=1", found[2]), comments=True)
 
 
 COMMANDS = [
