@@ -12,7 +12,7 @@ account: null  # to charge
 time: 1440  # the limit in minutes, or as [DAYS-]HOURS:MINUTES:SECONDS, which in YAML needs quotes
 save_seconds: 600  # before the limit, at which the run saves and is requeued
 max_requeues: 20  # at the time limit
-options: {}  # more options of sbatch, such as {qos:high,mem:0,exclusive:true}
+options: {}  # more options of sbatch, such as {qos:high,exclusive:true}; mem is by default the share of a node that goes with the GPUs
 apart:
   critic: 0  # processes of its own, with a GPU each; 0: the trainer's
   reference: 0  # processes of its own, with a GPU each; 0: the trainer's

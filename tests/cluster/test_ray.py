@@ -117,3 +117,32 @@ def test_a_ray_of_the_runs_own_saves_at_a_signal(runner):
     os.kill(launch.pid, signal.SIGTERM)
     assert launch.wait() == 143, launch.err
     assert runner.folder().checkpoints() == [f"step-{len(runner.folder().steps())}"]
+
+
+SEEING = """
+import os
+def score(completions):
+    seen = [os.environ.get(name) for name in ("HF_TOKEN", "NCCL_DEBUG", "MY_SETTING", "OF_THE_SHELL", "NCCL_ALGO")]
+    assert [seen[0][::-1], *seen[1:]] == ["1terces_a_si_siht_fh", "WARN", "mine", None, "Ring"], seen
+    return [len(text) for text in completions]
+"""
+
+
+@pytest.mark.parametrize("placement", [[], ["cluster.apart.reward=1"]])
+def test_the_commands_variables_reach_ranks_and_actors_but_no_file(runner, monkeypatch, placement):
+    token = "hf_this_is_a_secret1"
+    variables = {
+        "HF_TOKEN": token,
+        "NCCL_DEBUG": "WARN",
+        "MY_SETTING": "mine",
+        "OF_THE_SHELL": "1",
+        "NCCL_ALGO": "Tree",
+    }
+    runner.set_reward(SEEING)
+    monkeypatch.setenv("NCCL_ALGO", "Ring")
+    with ray_cluster(1, include_dashboard=False) as cluster:
+        settings = [*joining(cluster), "cluster.variables=[MY_SETTING]", "train.steps=1", *placement]
+        runner.launch(*settings, before=f"import os; os.environ.update({variables})")
+        folders = [runner.path, Path(cluster.head_node.get_session_dir_path())]
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    assert [path for path in files if token.encode() in path.read_bytes()] == []

@@ -1,10 +1,12 @@
 import getpass
+import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from rlhf.cluster.slurm_memory import memory_share
 from support.processes import wait_until
 from support.replay import ADAM
 from support.runs import Folder
@@ -22,7 +24,8 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=1
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 AuthInfo=cred_expire=5
@@ -30,7 +33,7 @@ StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/node.pid
-NodeName=localhost CPUs=4
+NodeName=localhost CPUs=4 RealMemory=8000
 PartitionName=main Nodes=ALL Default=YES
 """
 
@@ -111,3 +114,30 @@ def test_nothing_is_submitted_if_anything_is_wrong(runner):
     assert "cluster.partition" in runner.error(*SLURM, "cluster.partition=main\ntouch x")
     assert "invalid partition" in runner.error(*SLURM, "cluster.partition=other")
     assert set(slurm("squeue", "--states=all", "--noheader", "--format=%i").split()) <= set(before.split())
+
+
+RESOURCES = """
+import json, os, pathlib
+def score(completions):
+    names = ["SLURM_CPUS_ON_NODE", "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU"]
+    pathlib.Path("seen.json").write_text(json.dumps([os.environ.get(name) for name in names]))
+    return [len(text) for text in completions]
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "seen"), [([], ["3", "5400", None]), (["cluster.options.mem_per_cpu=7"], ["3", None, "7"])]
+)
+def test_a_task_gets_its_cpus_and_their_share_of_the_memory(runner, options, seen):
+    runner.set_reward(RESOURCES)
+    runner.train(*SLURM, "train.steps=1", "cluster.cpus_per_process=3", *options)
+    assert json.loads((runner.path / "seen.json").read_text()) == seen
+
+
+def test_memory_follows_the_share_of_the_gpus_on_the_node_that_gives_least(tmp_path, monkeypatch):
+    nodes = ["cpu*|64000|64|(null)", "gpu|800000|96|gpu:h100:8(S:0-1),tmp:1", "gpu|240000|32|gpu:4", "old|1|8|gpu:2"]
+    (tmp_path / "sinfo").write_text("#!/bin/sh\n" + "".join(f"echo '{line}'\n" for line in nodes))
+    (tmp_path / "sinfo").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    asked = [("gpu", 16, 2), ("gpu", 64, 8), (None, 16, 0), ("old", 8, 1), ("cpu", 8, 1)]
+    assert [memory_share(*each) for each in asked] == [108000, 720000, 14400, 0, 0]

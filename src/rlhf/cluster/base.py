@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from pydantic import PositiveFloat, PositiveInt
 
+from rlhf.cluster.devices import describe_device, usable_gpus
 from rlhf.cluster.hosts import NodeHosts
 from rlhf.cluster.ranks import ManyRanks, OneRank
 from rlhf.cluster.seat import Seat
@@ -25,6 +26,7 @@ class Launch:
     work: Callable[[], None]
     processes: int
     output_dir: str
+    variables: tuple[str, ...] = ()  # environment variables that the settings name, such as a judge's key
 
 
 class ClusterSettings(Settings):
@@ -44,9 +46,19 @@ class ClusterSettings(Settings):
         """Returns those that failed."""
 
     def ranks(self) -> OneRank:
-        if seat := Seat.given():
+        """Joins the run's other ranks, if it has any."""
+        seat = Seat.given() or Seat()
+        device = describe_device(seat.device())
+        if (asked := getattr(self, "gpus_per_node", None)) and not usable_gpus():
+            raise UserError(
+                f"cluster.gpus_per_node={asked}, but rank {seat.rank} would run on the {device}. "
+                "Check that node's driver with nvidia-smi, and that its torch is built for GPUs."
+            )
+        if seat.rank == 0:
+            log.info("Device: %s.", device)
+        if seat.size > 1:
             return ManyRanks(seat, self.stall_minutes, self.timeout_minutes)
-        return OneRank(Seat(), dist.HashStore(), self.stall_minutes, self.timeout_minutes)
+        return OneRank(seat, dist.HashStore(), self.stall_minutes, self.timeout_minutes)
 
     @property
     def roles_apart(self) -> dict[str, int]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from rlhf.cluster.base import ClusterSettings, Launch, in_turn
+from rlhf.cluster.devices import usable_gpus
 from rlhf.cluster.launch import start_ranks
 from rlhf.cluster.seat import Seat
 from rlhf.errors import UserError
@@ -26,4 +27,5 @@ def _start(launch: Launch) -> None:
     if launch.processes == 1 or Seat.given():
         launch.work()
     else:
+        usable_gpus()  # a faulty driver is named once here, and not by every rank
         start_ranks(launch.processes, launch.work)

@@ -39,6 +39,7 @@ class RaySettings(ClusterSettings):
     gpus_per_node: NonNegativeInt | None
     max_restarts: NonNegativeInt
     wait_minutes: PositiveFloat
+    variables: tuple[str, ...] = ()
 
     @property
     def node_gpus(self) -> int:

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -14,7 +13,7 @@ from ray.util.placement_group import PlacementGroup
 
 from rlhf.cluster.hosts import NodeHosts, Tenant, unwrapped
 from rlhf.cluster.interruptions import SIGNALS, keeping
-from rlhf.cluster.ray_nodes import CONNECTION, enter, in_bundle, reserve
+from rlhf.cluster.ray_nodes import CONNECTION, Actor, in_bundle, reserve
 from rlhf.errors import Lost, first_line
 from rlhf.protocols import Host, Ranks, Team
 
@@ -25,16 +24,14 @@ def join() -> None:
             ray.init(**json.loads(os.environ[CONNECTION]), logging_level=logging.WARNING)
 
 
-class Lodger(Tenant):
-    def enter(self, folder: Path) -> None:
-        enter(folder)
+class Lodger(Tenant, Actor):
+    """A Ray actor that holds one object, such as an engine, and calls its methods."""
 
 
 class _ActorHost:
     def __init__(self, group: PlacementGroup, index: int, bundle: dict[str, float]) -> None:
         join()
         self._actor = in_bundle(Lodger, group, index, bundle)
-        self._actor.enter.remote(Path.cwd())
 
     def submit(self, method: str, *args: Any) -> Callable[[], Any]:
         pending = self._actor.call.remote(method, *args)

@@ -10,7 +10,7 @@ import signal
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from rlhf.cluster.base import Launch
 from rlhf.cluster.interruptions import SIGNALS, handling
 from rlhf.cluster.launch import Node, start_ranks
+from rlhf.cluster.network import SPANS_NODES
 from rlhf.cluster.ray import OWN_CPUS, RaySettings
-from rlhf.cluster.seat import SPANS_NODES
+from rlhf.cluster.ray_variables import adopt_variables, variables_to_pass
 from rlhf.errors import Killed, Reported, Stopped, UserError, first_line
 from rlhf.messages import exit_status
 
@@ -76,20 +77,29 @@ def reserve(what: str, count: int, bundle: dict[str, float], strategy: str, wait
     return group
 
 
-def in_bundle(kind: type, group: PlacementGroup, index: int, bundle: dict[str, float]) -> Any:
+def in_bundle(
+    kind: "type[Actor]", group: PlacementGroup, index: int, bundle: dict[str, float], variables: Sequence[str] = ()
+) -> Any:
+    """Starts an actor in a bundle of the group. `variables` names more environment variables for it to get."""
     options = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
-    actor: Any = ray.remote(kind)
-    return actor.options(**options, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
+    remote: Any = ray.remote(kind)
+    actor = remote.options(**options, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
+    actor.enter.remote(Path.cwd(), variables_to_pass(variables))
+    return actor
 
 
 def _has_working_dir() -> bool:
     return bool(ray.get_runtime_context().runtime_env.get("working_dir"))
 
 
-def enter(folder: Path) -> None:
-    """Relative paths start where the command was given, unless Ray has brought a working directory along."""
-    if not _has_working_dir() and folder.is_dir():
-        os.chdir(folder)
+class Actor:
+    """The base of our Ray actors, whose first call is `enter`."""
+
+    def enter(self, folder: Path, variables: Mapping[str, str]) -> None:
+        """Takes on the command's variables and, unless Ray has brought a working directory along, its folder."""
+        adopt_variables(variables)
+        if not _has_working_dir() and folder.is_dir():
+            os.chdir(folder)
 
 
 def free_port() -> tuple[str, int]:
@@ -98,17 +108,16 @@ def free_port() -> tuple[str, int]:
         return address, free.getsockname()[1]
 
 
-class _Trainer:
+class _Trainer(Actor):
     def place(self) -> tuple[str, int, str, int]:
         return ray.get_runtime_context().get_node_id(), os.getpid(), *free_port()
 
-    def run(self, processes: int, work: Callable[[], None], node: Node, folder: Path, held: str) -> int:
+    def run(self, processes: int, work: Callable[[], None], node: Node, held: str) -> int:
         os.environ[_HELD] = held
         context = ray.get_runtime_context()
         os.environ[CONNECTION] = json.dumps({"address": context.gcs_address, "runtime_env": dict(context.runtime_env)})
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's is for the whole actor
         os.environ.update({SPANS_NODES: "1"} if len(ray.nodes()) > 1 else {})
-        enter(folder)
 
         def start() -> int | None:
             try:
@@ -144,12 +153,12 @@ def _attempt(settings: RaySettings, launch: Launch) -> list[int]:
     group = reserve("The trainer asks for", settings.nodes, bundle, "STRICT_SPREAD", settings.wait_minutes)
     held = os.environ.pop(_HELD)
     try:
-        actors = [in_bundle(_Trainer, group, index, bundle) for index in range(settings.nodes)]
+        variables = [*settings.variables, *launch.variables]
+        actors = [in_bundle(_Trainer, group, index, bundle, variables) for index in range(settings.nodes)]
         places = ray.get([actor.place.remote() for actor in actors])
         nodes = [Node(index, settings.nodes, *places[0][2:]) for index in range(settings.nodes)]
         with handling(SIGNALS, lambda number, _: stops.append(number)):
-            folder = Path.cwd()
-            runs = [a.run.remote(processes, launch.work, n, folder, held) for a, n in zip(actors, nodes, strict=True)]
+            runs = [a.run.remote(processes, launch.work, n, held) for a, n in zip(actors, nodes, strict=True)]
             statuses = _wait(runs, stops, places)
     except RayActorError:
         statuses = [_KILLED]

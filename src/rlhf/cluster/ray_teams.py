@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -47,7 +46,6 @@ class RayTeam:
         bundle: dict[str, float] = {"CPU": 1} | ({"GPU": 1} if self._ranks.device.type == "cuda" else {})
         group = reserve(f"cluster.apart.{self._role} asks for", size, bundle, "PACK", wait_minutes)
         self._actors = [in_bundle(_Member, group, index, bundle) for index in range(size)]
-        ray.get([actor.enter.remote(Path.cwd()) for actor in self._actors])
         address = ray.get(self._actors[0].address.remote())
         seats = [partial(_seated, make, Seat(index, size), address) for index in range(size)]
         self._await([actor.call.remote("__init__", each) for actor, each in zip(self._actors, seats, strict=True)])

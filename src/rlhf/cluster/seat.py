@@ -3,18 +3,18 @@
 import atexit
 import functools
 import os
-import socket
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from rlhf.cluster.devices import usable_gpus
+from rlhf.cluster.network import choose_interface, stay_on_loopback
 from rlhf.errors import UserError, first_line
 
 # Our own launcher's ranks find each other through a file: torch's TCP store asks DNS even about loopback.
 STORE = "RLHF_STORE"
-SPANS_NODES = "RLHF_SPANS_NODES"  # set where ranks on one node may have engines on another
 _FOREVER = timedelta(days=365)
 
 
@@ -40,9 +40,8 @@ class Seat:
 
     def device(self) -> torch.device:
         """ROCm builds of torch call their GPUs cuda too."""
-        if not torch.cuda.is_available():
+        if not (gpus := usable_gpus()):
             return torch.device("cpu")
-        gpus = torch.cuda.device_count()
         if self.local_rank >= gpus:
             raise UserError(f"Local rank {self.local_rank} has no GPU: {gpus} are visible. Start fewer processes.")
         return torch.device("cuda", self.local_rank)
@@ -51,12 +50,6 @@ class Seat:
 def backend_for(device: torch.device) -> str:
     """Under ROCm, `nccl` is RCCL. Offloaded tensors and checkpoints need gloo beside it."""
     return "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-
-
-def stay_on_loopback() -> None:
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
-    for library in ("GLOO",) if SPANS_NODES in os.environ else ("GLOO", "NCCL"):
-        os.environ.setdefault(f"{library}_SOCKET_IFNAME", loopback)
 
 
 @dataclass(frozen=True)
@@ -85,10 +78,12 @@ def connect(seat: Seat) -> Connection:
     device = seat.device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if seat.size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(seat.size):
-        stay_on_loopback()
     try:
         store = _store(seat)
+        if seat.size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(seat.size):
+            stay_on_loopback()
+        else:
+            choose_interface(job_store(store, -1), seat.rank, seat.size)
         dist.init_process_group(backend_for(device), store=job_store(store, -1), rank=seat.rank, world_size=seat.size)
     except dist.DistError as error:
         raise UserError(f"Rank {seat.rank} can't reach the others: {first_line(error)}") from error

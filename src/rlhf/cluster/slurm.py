@@ -22,6 +22,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from rlhf.cluster.base import ClusterSettings, Launch
 from rlhf.cluster.ray import ApartSettings, RaySettings
 from rlhf.cluster.seat import STORE
+from rlhf.cluster.slurm_memory import memory_share
 from rlhf.cluster.slurm_ray import run_on_ray
 from rlhf.errors import UserError, require
 from rlhf.messages import exit_status
@@ -121,6 +122,11 @@ class SlurmSettings(ClusterSettings):
         processes = launches[0].processes // self.nodes
         cpus = self.cpus_per_process or (8 * self.gpus_per_node // processes or 1)
         tasks = processes if self.ray is None else 1
+        options = {name.replace("_", "-"): value for name, value in self.options.items()}
+        task_cpus = int(options.pop("cpus-per-task", 0) or cpus * processes // tasks)
+        if not options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
+            megabytes = memory_share(self.partition, task_cpus * tasks, self.gpus_per_node)
+            options["mem"] = f"{megabytes}M" if megabytes else False
         executor = submitit.SlurmExecutor(folder, self.max_requeues)
         executor.update_parameters(
             **self.model_dump(include={"partition", "account", "time"}),
@@ -128,11 +134,14 @@ class SlurmSettings(ClusterSettings):
             nodes=self.nodes + self.spare_nodes,
             ntasks_per_node=tasks,
             gpus_per_node=self.gpus_per_node or None,
-            cpus_per_task=cpus * processes // tasks,
+            cpus_per_task=task_cpus,
             signal_delay_s=self.save_seconds,
             stderr_to_stdout=True,
-            srun_args=["--kill-on-bad-exit=1"],
-            additional_parameters={"requeue": True} | {k: v for k, v in self.options.items() if v is not False},
+            srun_args=[
+                "--kill-on-bad-exit=1",
+                f"--cpus-per-task={task_cpus}",
+            ],  # Slurm 22.05 and 23.02 don't pass it on
+            additional_parameters={"requeue": True} | {k: v for k, v in options.items() if v is not False},
         )
         try:
             return list(executor.submit_array([partial(_be_task, self, each) for each in launches]))

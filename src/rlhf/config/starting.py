@@ -20,6 +20,7 @@ def start(compositions: Sequence[Composition]) -> list[str]:
             Launch(
                 partial(dry_run, job) if job.dry_run else partial(assembly.run, job, recorded(composition, job)),
                 *(job.processes, job.output_dir),
+                tuple(name for entry in job.reward.values() if (name := getattr(entry, "api_key_env", None))),
             )
             for job, composition in alike
         ]
