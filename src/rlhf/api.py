@@ -23,6 +23,7 @@ from rlhf.config.validation import validate
 from rlhf.errors import UserError, did_you_mean
 from rlhf.messages import exit_status
 from rlhf.objectives.custom import Reply
+from rlhf.redaction import printable
 from rlhf.settings import leaves
 
 __all__ = ["Config", "Reply", "Result", "UserError", "compose", "run"]
@@ -146,7 +147,7 @@ class _Errors(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
-            self.first = self.first or record.getMessage()
+            self.first = self.first or printable(record.getMessage())
 
 
 @contextmanager

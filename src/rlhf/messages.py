@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 
 from rlhf.errors import Reported, Stopped, UserError
+from rlhf.redaction import printable
 
 log = logging.getLogger("rlhf")
 
@@ -47,6 +48,8 @@ def exit_status(work: Callable[[], int | None]) -> int:
 
 
 class _Formatter(logging.Formatter):
+    """Every message passes through here, since any may quote a user's data, exception or server."""
+
     def format(self, record: logging.LogRecord) -> str:
         label = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
-        return label + super().format(record)
+        return label + printable(super().format(record))

@@ -122,9 +122,9 @@ class SlurmSettings(ClusterSettings):
         processes = launches[0].processes // self.nodes
         cpus = self.cpus_per_process or (8 * self.gpus_per_node // processes or 1)
         tasks = processes if self.ray is None else 1
-        options = {name.replace("_", "-"): value for name, value in self.options.items()}
-        task_cpus = int(options.pop("cpus-per-task", 0) or cpus * processes // tasks)
-        if not options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
+        options = {name.replace("-", "_"): value for name, value in self.options.items()}
+        task_cpus = int(options.pop("cpus_per_task", 0) or cpus * processes // tasks)
+        if not options.keys() & {"mem", "mem_per_cpu", "mem_per_gpu"}:
             megabytes = memory_share(self.partition, task_cpus * tasks, self.gpus_per_node)
             options["mem"] = f"{megabytes}M" if megabytes else False
         executor = submitit.SlurmExecutor(folder, self.max_requeues)

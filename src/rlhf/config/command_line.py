@@ -14,7 +14,7 @@ from rlhf.config.help import describe
 from rlhf.config.layers import Composition, compose
 from rlhf.config.overrides import expand_sweep, read_overrides
 from rlhf.errors import UserError
-from rlhf.reporting.redaction import without_secrets
+from rlhf.redaction import holds_secret
 from rlhf.settings import leaves
 
 
@@ -62,7 +62,7 @@ def placed(jobs: Mapping[str, Composition]) -> list[Composition]:
 
 def _refuse_secrets(job: Composition) -> None:
     for key, value in leaves(job.values):
-        if isinstance(value, str | list) and without_secrets(key, value) != value:
+        if holds_secret(key, value):
             raise UserError(
                 f"{key} holds a password or key, which config.yaml would keep. Leave it in an environment variable, "
                 "for your code to read or a reward's api_key_env to name."

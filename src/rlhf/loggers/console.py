@@ -7,6 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from rlhf.loggers.base import LoggedRun, LoggerSettings
+from rlhf.redaction import printable
 from rlhf.types import Metrics
 
 _SHOWN = ("reward", "accuracy", "loss", "kl", "grad_norm", "response_length", "constant_groups")
@@ -32,7 +33,7 @@ class ConsoleLogger:
             self._recent.append(seconds)
             left = (self._steps - step) * sum(self._recent) / len(self._recent)
             parts.append(f"{seconds:.1f} s, {tqdm.format_interval(left)} left")
-        print("  ".join(parts), flush=True)
+        print(printable("  ".join(parts)), flush=True)
 
     def close(self, has_failed: bool) -> None:
         """Every line is flushed."""

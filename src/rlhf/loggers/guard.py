@@ -13,7 +13,6 @@ from typing import Any, Self
 
 from rlhf.errors import first_line
 from rlhf.loggers.base import LoggedRun, LoggerSettings
-from rlhf.reporting.redaction import presentable
 from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -95,6 +94,4 @@ class _Relay:
     def _warn(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            log.warning(
-                "logger.%s failed: %s. metrics.jsonl has every step.", self._name, presentable(cause).rstrip(".")
-            )
+            log.warning("logger.%s failed: %s. metrics.jsonl has every step.", self._name, cause.rstrip("."))

@@ -16,7 +16,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlhf.errors import UserError, require
 from rlhf.loggers.base import LoggedRun, LoggerSettings
-from rlhf.reporting.redaction import presentable, settings_in
+from rlhf.redaction import presentable, settings_in
 from rlhf.reporting.samples import texts
 from rlhf.types import Metrics
 

@@ -9,10 +9,10 @@ from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
 
+from rlhf.redaction import presentable
 from rlhf.reporting.charts import Curve, chart, line_key
 from rlhf.reporting.findings import findings
 from rlhf.reporting.markup import Content, Html, colour, swatch, tag
-from rlhf.reporting.redaction import presentable
 from rlhf.reporting.runs import Run
 from rlhf.reporting.samples import Excerpt, Line, excerpts, texts
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from yaml import YAMLError
 
 from rlhf.errors import UserError, first_line
-from rlhf.reporting.redaction import settings_in
+from rlhf.redaction import settings_in
 from rlhf.settings import leaves
 
 Numbers = NDArray[np.float64]

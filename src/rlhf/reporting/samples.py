@@ -9,7 +9,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rlhf.reporting.redaction import presentable
+from rlhf.redaction import presentable
 
 Line = Mapping[str, Any]
 

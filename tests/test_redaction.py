@@ -1,9 +1,10 @@
 import pytest
 
+from rlhf import api
 from rlhf.config.command_line import plan
 from rlhf.errors import UserError
+from rlhf.redaction import presentable
 from rlhf.report import report
-from rlhf.reporting.redaction import presentable
 from support.reports import sample, write_run
 
 SECRET = "hf_plantedForThisTest"
@@ -47,6 +48,8 @@ def test_a_report_hides_the_secrets_that_its_run_holds(tmp_path):
     [
         "reward.function.kwargs.mine=${oc.env:HF_TOKEN}",
         "reward.function.kwargs.api_key=typed-out-hunter2",
+        "reward.function.kwargs.password=hunter2abc",
+        "reward.function.kwargs.db.passwd=1234",
         "reward.function.kwargs.client_secret=typed-out-hunter2",
         "reward.function.kwargs.token=hf_hunter2hunter2hunter2",
         "reward.function.kwargs.openai_key=sk-hunter2hunter2hunter2",
@@ -59,3 +62,39 @@ def test_a_setting_that_holds_a_secret_is_refused_without_repeating_it(setting):
         plan([*FUNCTION, setting])
     assert SECRET not in str(caught.value)
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_dummy_key_is_accepted_but_no_report_shows_it(tmp_path):
+    assert plan([*FUNCTION, "reward.function.kwargs.api_key=EMPTY", "reward.function.kwargs.needs_password=true"])
+    kwargs = {"api_key": "hunter2a", "password": "hunter2abc"}
+    assert "hunter2" not in report([write_run(tmp_path / "run", {"reward": [1]}, [], kwargs=kwargs)]).read_text()
+
+
+def test_a_short_password_is_in_no_file(runner):
+    assert "hunter2abc" not in runner.error("reward.function.kwargs.password=hunter2abc")
+    assert "hunter2abc" not in runner.error("-m", "seed=0,1", "reward.function.kwargs.password=hunter2abc")
+    assert sorted(path.name for path in runner.path.iterdir()) == ["data.jsonl", "reward.py"]
+
+
+LEAKING = """
+import os
+def score(completions):
+    raise ValueError("https://bob:" + "hunter2" * 2 + "@localhost/ " + os.environ["MY_API_KEY"] + " \\x1b[2J\\r\\x9b")
+"""
+
+
+@pytest.mark.parametrize("key", ["sk-plantedForThisTest", "abc123xyz"])
+@pytest.mark.parametrize("overrides", [[], ["reward.function.fallback=0"], ["dry_run=true"]])
+def test_secrets_and_control_codes_in_an_exception_reach_no_console(runner, monkeypatch, key, overrides):
+    monkeypatch.setenv("MY_API_KEY", key)
+    runner.set_reward(LEAKING)
+    runner.main(runner.arguments(*overrides))
+    assert "https://[hidden]@localhost/ [hidden] \\x1b[2J" in runner.err
+    assert [text for text in ("hunter2hunter2", key, "\x1b", "\r", "\x9b") if text in runner.err + runner.out] == []
+
+
+def test_the_apis_error_hides_them_too(runner, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", SECRET)
+    runner.set_reward(LEAKING)
+    with pytest.raises(UserError, match=r"https://\[hidden\]@localhost/ \[hidden\] \\x1b"):
+        api.run(api.compose(*runner.arguments()))

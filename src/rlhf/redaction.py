@@ -1,4 +1,4 @@
-"""Finds secrets, and makes a run's text fit to leave its folder, in a report or through a logger."""
+"""Finds secrets, and makes a run's text fit to be shown: on a terminal, in a report or through a logger."""
 
 import os
 import re
@@ -7,12 +7,15 @@ from typing import Any
 import yaml
 
 _HIDDEN = "[hidden]"
-_SHORTEST_SECRET = 12  # hiding a dummy such as "x" or "postgres" would garble other text
+# A dummy such as "x", "EMPTY" or "postgres" is no secret, and hiding it would garble other text.
+_LIKE_A_SECRET = re.compile(r".{12}|(?=.*[A-Za-z])(?=.*[^A-Za-z]).{8}", re.DOTALL)
+_LONGEST_DUMMY = 11
 _SECRET_VARIABLE = re.compile(r"(?:_KEY|APIKEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 _SECRET_SETTING = re.compile(
-    r"(?:(?:api|access|secret|private)[_-]?key|(?:access|api|auth|hf|hub)[_-]?token|secret|password|authorization)$",
+    r"(?:(?:api|access|secret|private)[_-]?key|(?:access|api|auth|hf|hub)[_-]?token|secret|authorization)$",
     re.IGNORECASE,
 )
+_PASSWORD_SETTING = re.compile(r"pass(?:word|wd|phrase)$", re.IGNORECASE)
 # These also name columns and special tokens, so the value must look like a key too.
 _DOUBTFUL_SETTING = re.compile(r"(?:\b|_)(?:key|token)$", re.IGNORECASE)
 _LIKE_A_KEY = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}-[0-9a-f]{4}-")
@@ -23,6 +26,12 @@ _SECRET_IN_URL = re.compile(
     r"|(?P<parameter>[?&][\w.-]*(?:key|token|secret|password|sig|signature|credential)=)[^&#\"']+",
     re.IGNORECASE,
 )
+_CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Hides the secrets in a text, and spells out the control codes that a terminal would act on."""
+    return _CONTROL_CODE.sub(lambda code: code[0].encode("unicode_escape").decode(), presentable(text))
 
 
 def presentable(text: str) -> str:
@@ -32,20 +41,26 @@ def presentable(text: str) -> str:
 
 def _hidden(text: str) -> str:
     for name, secret in os.environ.items():
-        if len(secret := secret.strip()) >= _SHORTEST_SECRET and _SECRET_VARIABLE.search(name):
+        if _SECRET_VARIABLE.search(name) and _LIKE_A_SECRET.match(secret := secret.strip()):
             text = text.replace(secret, _HIDDEN)
     return _URL.sub(lambda url: _SECRET_IN_URL.sub(rf"\g<user>\g<parameter>{_HIDDEN}", url[0]), text)
 
 
-def without_secrets(name: str, value: Any) -> Any:
-    """Of a setting."""
+def holds_secret(name: str, value: Any) -> bool:
+    """Says whether a setting must be kept out of files. A short API key may stay, since local servers take dummies."""
+    return isinstance(value, str | list | int) and _without_secrets(name, value, _LONGEST_DUMMY) != value
+
+
+def _without_secrets(name: str, value: Any, longest_dummy: int = 0) -> Any:
     if isinstance(value, dict):
-        return {key: without_secrets(str(key), item) for key, item in value.items()}
+        return {key: _without_secrets(str(key), item, longest_dummy) for key, item in value.items()}
     if isinstance(value, list):
-        return [without_secrets(name, item) for item in value]
+        return [_without_secrets(name, item, longest_dummy) for item in value]
+    if _PASSWORD_SETTING.search(name) and type(value) in (str, int) and value != "":
+        return _HIDDEN
     if isinstance(value, str):
         is_secret = _SECRET_SETTING.search(name) or (_DOUBTFUL_SETTING.search(name) and _LIKE_A_KEY.search(value))
-        return _HIDDEN if is_secret and len(value) >= _SHORTEST_SECRET else _hidden(value)
+        return _HIDDEN if is_secret and len(value) > longest_dummy else _hidden(value)
     return value
 
 
@@ -53,4 +68,4 @@ def settings_in(config: str) -> dict[str, Any]:
     """Of the text of a config.yaml. `defaults` becomes a mapping from each group to its option."""
     tree = dict(yaml.safe_load(config))
     tree["defaults"] = {group: option for entry in tree.get("defaults", ()) for group, option in dict(entry).items()}
-    return {str(name): without_secrets(str(name), value) for name, value in tree.items()}
+    return {str(name): _without_secrets(str(name), value) for name, value in tree.items()}
