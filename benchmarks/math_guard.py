@@ -18,8 +18,9 @@ from pathlib import Path
 from math_verify import parse, verify
 
 from rlhf.rewards.answers import label_answer, response_answer
+from rlhf.rewards.equivalence import equivalent
+from rlhf.rewards.notation import normalize
 from rlhf.rewards.symbolic import SymbolicVerifier
-from rlhf.rewards.symbolic_worker import equivalent
 
 TIMEOUT_SECONDS = 5
 STEP = 128
@@ -35,7 +36,8 @@ def timed(decide, pairs):
 
 
 def answers(pairs):
-    return [(response_answer(text, numeric=True) or "", label_answer(label)) for text, label in pairs]
+    found = [(response_answer(text, numeric=True) or "", label_answer(label)) for text, label in pairs]
+    return [(normalize(answer), normalize(label)) for answer, label in found]
 
 
 def bare(pairs):

@@ -1,32 +1,35 @@
-"""Decides plain numbers and plain words exactly, and the cases that Math-Verify is known to get wrong."""
+"""Compares the normalised answers that need no algebra: plain numbers, words and the letters of choices."""
 
 import re
 from fractions import Fraction
 
-_DECORATION = re.compile(r"\\?\$|[€£¥]|\\[!,;: ]|\*\*")
-_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}")
+from rlhf.rewards.choices import read_choice
+from rlhf.rewards.notation import SCALES, SEPARATOR, normalize
+
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3}){1,100}|\d{1,300}|(?=\.\d))(?:\.\d{0,300})?(?:[eE][+-]?\d{1,3})?"
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_ONE_LETTER_UNIT = "[mgshlLCF]"
 _NUMBER = re.compile(
-    rf"(?P<sign>[+-]|negative|)\s*(?:(?P<units>\d{{1,9}}) (?=\d+/))?"
-    rf"(?:\\[dt]?frac\{{(?P<top>{_DECIMAL})\}}\{{(?P<bottom>{_DECIMAL})\}}"
-    rf"|(?P<whole>{_DECIMAL})(?:\s*/\s*(?P<divisor>{_DECIMAL}))?)(?:\s*(?P<scale>{'|'.join(_SCALES)})\b)?"
-    r"\s*(?:(?P<percent>\\?%)|[-/]?(?P<unit>[A-Za-z]{2,}(?:[ /-][A-Za-z]+)*))?",
+    rf"(?P<sign>[+-]|negative|)\s*(?:(?P<units>\d{{1,9}})(?: (?=\d+/)| ?(?=\\frac\{{\d)))?"
+    rf"(?:\\frac\{{(?P<top>-?{_DECIMAL})\}} ?\{{(?P<bottom>-?{_DECIMAL})\}}"
+    rf"|(?P<whole>{_DECIMAL})(?:\s*/\s*(?P<divisor>{_DECIMAL}))?)(?:\s*(?P<scale>{'|'.join(SCALES)}))?"
+    rf"(?:\s*(?P<percent>\\?%)| {_ONE_LETTER_UNIT})?",
     re.ASCII,
 )
-# Words after a number that change its value, or that are a product of symbols, rather than name a unit.
-_NOT_A_UNIT = re.compile(r"^(?:squared|cubed)\b|\b(?:pi|or|and|[abcnxyz]{2,3})\b", re.IGNORECASE)
-_WORDS = re.compile(r"[A-Za-z]{3,}(?: [A-Za-z]+)*")
+_ASSIGNMENT = re.compile(r"([A-Za-z]) ?= ?([^=]+)")
+# "3 + 4 = 7" and "m + n = 7" end in their answer. "x >= 7" and "x = 6, y = 7" don't.
+_WORKING = re.compile(r"(?:(?![<>≤≥≠;]|,(?!\d{3})|(?<!\d)!=|\\[lgn]eq?\b|\b(?:and|or)\b).)*=(?!.*=)")
+_WORDS = re.compile(r"(?i:no|[a-z]{3,})(?: [A-Za-z]+)*")
 _IN_A_BASE = re.compile(r"([\dA-F]+)_\{?(\d+)\}?")
+_TIME_OF_DAY = re.compile(r"0?(\d+:\d\d) ?([AP])\.?M")
 # Against a plain number: "3 hours 20 minutes" is more than one, and "17 + 8" may be the question itself.
-_SEVERAL_NUMBERS = re.compile(r"\d\s*[A-Za-z]{2,}[A-Za-z ,]*\s\d")
+_SEVERAL_NUMBERS = re.compile(r"\d\s*(?!or |and )[A-Za-z]{2,}[A-Za-z ,]*\s\d")
 _SUM_NOT_DONE = re.compile(r"[\d.,]+(?:\s*(?:[-+*]|\\times|\\cdot)\s*[\d.,]+)+")
 
 
 def readings(answer: str) -> set[Fraction]:
-    """The values of a plain number: two for a percentage, and none for anything that is no plain number."""
-    found = _NUMBER.fullmatch(_plain(answer))
-    if found is None or _NOT_A_UNIT.search(found["unit"] or ""):
+    """Returns the values of a plain number: two for a percentage, and none for anything that is no plain number."""
+    found = _NUMBER.fullmatch(answer)
+    if found is None:
         return set()
     top, bottom = (
         Fraction(part.replace(",", ""))
@@ -35,26 +38,69 @@ def readings(answer: str) -> set[Fraction]:
     if bottom == 0:
         return set()
     sign = -1 if found["sign"] in ("-", "negative") else 1
-    value = sign * (int(found["units"] or 0) + top / bottom) * _SCALES.get(found["scale"], 1)
+    value = sign * (int(found["units"] or 0) + top / bottom) * SCALES.get(found["scale"], 1)
     return {value, value / 100} if found["percent"] else {value}
 
 
+def comparable(answer: str, label: str) -> tuple[str, str]:
+    """Returns the parts of an answer and a label that are to be compared, without what only one of them spells out."""
+    ours, theirs = read_choice(answer), read_choice(label)
+    if ours and not theirs and len(ours.letters) == 1 and ours.text:
+        answer = normalize(ours.text)
+    if theirs and not ours and len(theirs.letters) == 1 and theirs.text:
+        label = normalize(theirs.text)
+    # The label "x = 5" is just 5, unless the answer is an equation for something other than x.
+    assignment = _ASSIGNMENT.fullmatch(label)
+    if assignment and answer.partition("=")[0].strip() in (answer, assignment[1]):
+        label = normalize(assignment[2])
+    if "=" not in label and (working := _WORKING.match(answer)):
+        answer = normalize(answer[working.end() :])
+    if readings(label):
+        # Against a plain number, the m of "5m" is a unit and not a symbol.
+        answer = re.sub(rf"(?<=\d)(?={_ONE_LETTER_UNIT}$)", " ", answer)
+    return answer, label
+
+
 def decide(answer: str, label: str) -> bool | None:
-    """None if it takes algebra to tell."""
-    given, wanted = readings(answer), readings(label)
-    if given and wanted:
-        return given == wanted if len(given) == len(wanted) else bool(given & wanted)
-    answer, label = _plain(answer), _plain(label)
-    if wanted and (_SEVERAL_NUMBERS.search(answer) or _SUM_NOT_DONE.fullmatch(answer)):
+    """Returns whether the answer equals the label, or None if it takes algebra to tell."""
+    if not answer or answer == label:
+        return bool(answer)
+    given, wanted = ([readings(item) for item in _items(side)] for side in (answer, label))
+    if all(given) and all(wanted):
+        return all_match([[_same_number(ours, theirs) for theirs in wanted] for ours in given])
+    if readings(label) and (_SEVERAL_NUMBERS.search(answer) or _SUM_NOT_DONE.fullmatch(answer)):
         return False
-    if (ours := _IN_A_BASE.fullmatch(answer)) and (theirs := _IN_A_BASE.fullmatch(label)):
-        return ours.groups() == theirs.groups()
+    for pattern in (_IN_A_BASE, _TIME_OF_DAY):
+        if (ours := pattern.fullmatch(answer.upper())) and (theirs := pattern.fullmatch(label.upper())):
+            return ours.groups() == theirs.groups()
+    # An equation's roots are listed with "or", but "A or C" doesn't say that both options are right.
+    is_hedge = " or " in answer and " or " not in label
+    if (chosen := read_choice(answer)) and (right := read_choice(label)):
+        return chosen.letters == right.letters and not (is_hedge and len(chosen.letters) > 1)
     # As products of symbols, "tea" and "eat" would be equal.
-    if _WORDS.fullmatch(answer) and _WORDS.fullmatch(label):
-        return answer.casefold() == label.casefold()
-    return True if answer == label else None
+    if (our_words := _words(answer)) and (their_words := _words(label)):
+        return our_words == their_words and not is_hedge
+    return None
 
 
-def _plain(answer: str) -> str:
-    answer = _TEXT.sub(r"\1", answer.replace("{,}", ",").replace("\N{MINUS SIGN}", "-"))
-    return _DECORATION.sub("", answer).strip()
+def all_match(equal: list[list[bool]]) -> bool:
+    """Returns whether two lists hold the same items, given whether each of one equals each of the other.
+
+    Every item needs a match on the other side, so neither a part of the label nor a hedge is equal to it.
+    """
+    return all(map(any, equal)) and all(map(any, zip(*equal, strict=True)))
+
+
+def _same_number(given: set[Fraction], wanted: set[Fraction]) -> bool:
+    """Either reading of a percentage may equal a bare number, but 50% is not 0.5%."""
+    return given == wanted if len(given) == len(wanted) else bool(given & wanted)
+
+
+def _items(answer: str) -> list[str]:
+    return SEPARATOR.split(answer)[::2]
+
+
+def _words(answer: str) -> set[str]:
+    """Returns the items of a list of words, such as "Ann and Bob", and none if it holds anything else."""
+    items = _items(answer)
+    return {item.casefold() for item in items} if all(map(_WORDS.fullmatch, items)) else set()

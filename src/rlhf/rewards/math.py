@@ -11,8 +11,9 @@ from pydantic import PositiveFloat
 
 from rlhf.errors import UserError
 from rlhf.rewards import exact
-from rlhf.rewards.answers import label_answer, response_answer
+from rlhf.rewards.answers import LONGEST_ANSWER, boxed_answers, label_answer, response_answer
 from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.notation import normalize
 from rlhf.rewards.symbolic import SymbolicVerifier
 from rlhf.types import Clock, Prompt, Response, Scores
 
@@ -51,6 +52,14 @@ class MathReward:
                 len(sentences),
                 sentences[0].origin,
             )
+        if scattered := [prompt for prompt in prompts if len(set(boxed_answers(str(prompt.label)))) > 1]:
+            log.warning(
+                "reward.%s: %d labels box different answers in separate sentences, and only the last counts. "
+                "If all are wanted, put them in one box. The first: %s.",
+                self._name,
+                len(scattered),
+                scattered[0].origin,
+            )
 
     def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
         answers, verdicts = self._judge(responses)
@@ -64,13 +73,16 @@ class MathReward:
         return Scores(values, {"answer": answers}, {"accuracy": statistics.fmean(map(bool, verdicts))}, counts)
 
     def _judge(self, responses: Sequence[Response]) -> tuple[list[str | None], list[bool | None]]:
-        labels = [_wanted(response.prompt.label) for response in responses]
+        labels = [normalize(_wanted(response.prompt.label)) for response in responses]
         answers = [
-            response_answer(response.text, numeric=bool(exact.readings(label))) or None
+            response_answer(response.answer, numeric=bool(exact.readings(label))) or None
             for response, label in zip(responses, labels, strict=True)
         ]
-        pairs = [(answer or "", label) for answer, label in zip(answers, labels, strict=True)]
-        verdicts = {pair: exact.decide(*pair) if pair[0] else False for pair in pairs}
+        pairs = [
+            exact.comparable(normalize(answer) if answer and len(answer) <= LONGEST_ANSWER else "", label)
+            for answer, label in zip(answers, labels, strict=True)
+        ]
+        verdicts = {pair: exact.decide(*pair) for pair in pairs}
         hard = [pair for pair, verdict in verdicts.items() if verdict is None]
         verdicts |= zip(hard, self._verifier.decide(hard), strict=True)
         return answers, [verdicts[pair] for pair in pairs]
