@@ -7,10 +7,13 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf import export
+from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.lora import quantization
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.streaming import whole_weights
 from support import oracle, tiny
 from support.layouts import UNEVEN, layouts
 from support.replay import ADAM, replay
@@ -136,3 +139,111 @@ def test_no_optional_backend_is_needed_unless_asked_for(runner):
     code = f"{blocked}; from rlhf.run import main; sys.exit(main({runner.arguments()!r}))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+ROWS = "model.lora.trainable_token_indices=[2,4,60,61]"
+ENDS = "model.lora.modules_to_save=[embed_tokens,lm_head]"
+ROWS_AND_NORMS = f"{ROWS} model.lora.modules_to_save=[norm,input_layernorm]"
+
+
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("llama", ROWS_AND_NORMS),
+        ("llama", "model.lora.modules_to_save=[lm_head]"),
+        ("qwen2", f"{ROWS} model.lora.modules_to_save=[lm_head,mlp]"),
+        ("phi with a head bias", ROWS),
+        ("phi with a head bias", ENDS),
+        ("gemma2 with soft caps", ROWS),
+        ("gpt2", "model.lora.modules_to_save=[wte]"),
+        ("lfm2, a convolutional hybrid", ROWS),
+        ("qwen2_moe with a window", "model.lora.modules_to_save=[experts]"),
+    ],
+)
+def test_token_rows_and_whole_modules_train_as_in_plain_peft(runner, family, more):
+    folder = tiny.save(family, runner.path / "start")
+    settings = [*ADAM, *LORA, f"model.path={folder}", *more.split()]
+    untrained = runner.train(*settings, "optimizer.lr=0", "train.steps=1", name="untrained")
+    runner.train(*settings, "train.steps=1")
+    run = runner.train(*settings, "train.steps=3")
+    assert "fused head" in runner.err
+    assert "experts untouched" not in runner.err
+    assert run.steps()[0]["kl"] == 0 < run.steps()[2]["kl"]
+
+    def adapted(trained):
+        return PeftModel.from_pretrained(plain(folder), trained.path / "adapter", is_trainable=True).eval()
+
+    replay(run, adapted(untrained), adapted(run), reference=plain(folder), kl_coef=0.3)
+    exported, start = plain(run.path / "model"), plain(folder)
+    assert_same_logits(exported, adapted(run))
+    assert_same_logits(Pretrained(job(f"model.path={run.path / 'adapter'}").model).network(), exported)
+    assert exported.num_parameters() == start.num_parameters()
+    trained = sum(tensor.numel() for key, tensor in run.state().items() if key.startswith("weight/"))
+    assert Pretrained(job(*settings).model).size.adapter_per_rank * 4 == trained
+    if more.startswith(ROWS) and "lm_head" not in more:
+        moved = (exported.lm_head.weight != start.lm_head.weight).any(1)
+        assert moved.nonzero().flatten().tolist() == [2, 4, 60, 61]
+
+
+@pytest.mark.parametrize("more", [ROWS_AND_NORMS, ENDS], ids=["rows", "whole"])
+@layouts("fsdp", "zero2", "zero3")
+def test_token_rows_and_whole_modules_under_strategies_and_across_a_resume(runner, layout, more):
+    settings = [*UNEVEN, *LORA, *more.split(), "train.steps=3"]
+    runner.launch(*settings, *layout, "train.steps=1")
+    runner.launch(*settings, *layout).assert_close_run(runner.train(*settings, name="alone"))
+
+
+@pytest.mark.parametrize("more", [ROWS_AND_NORMS, ENDS], ids=["rows", "whole"])
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_engines_are_sent_the_weights_that_are_exported(runner, family, more):
+    settings = [*ADAM, *LORA, f"model.path={tiny.save(family, runner.path / 'start')}", *more.split()]
+    run, given = runner.train(*settings), job(*settings)
+    strategy = given.strategy.chosen(1).build(given.cluster.ranks(), given.optimizer)
+    policy = strategy.train(LanguageBlueprint(Pretrained(given.model)))
+    for name, weight in policy.weights().items():
+        weight.copy_(run.state()[name])
+    torch.testing.assert_close(dict(whole_weights(policy, torch.float32, as_in_files=True)), run.weights())
+    assert policy.parts()[0].is_tied == (family == "llama")
+
+
+@pytest.mark.parametrize("more", [ROWS, ENDS], ids=["rows", "whole"])
+def test_token_rows_and_whole_modules_in_bf16_on_4_bit_weights_with_a_critic(runner, more):
+    folder = tiny.save("qwen2", runner.path / "start", hidden_size=64, intermediate_size=128)
+    settings = [*ADAM, *LORA, more, "model.lora.quantize=true", f"model.path={folder}", "strategy.precision=bf16"]
+    first, second = runner.train("algorithm=ppo", *settings).steps()
+    assert first["kl"] == 0 != second["kl"]
+    assert second["sampler_gap"] < 0.05
+
+
+@pytest.mark.parametrize("more", [ROWS, ENDS], ids=["rows", "whole"])
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_scorer_with_trained_embeddings_is_exported_as_it_was_trained(runner, family, more):
+    folder = tiny.save(family, runner.path / "start")
+    settings = [f"model.path={folder}", "model.lora.rank=2", more]
+    run = runner.learn("reward_model", *settings)
+    again = runner.learn("reward_model", "model.path=run/model", "train.steps=1", name="again")
+    assert again.lines()[0]["eval/loss"] == pytest.approx(run.lines()[-1]["eval/loss"], rel=1e-4)
+    exported = AutoModelForSequenceClassification.from_pretrained(run.path / "model")
+    assert not exported.model.embed_tokens.weight.equal(plain(folder).model.embed_tokens.weight)
+    base = AutoModelForSequenceClassification.from_pretrained(folder, config=exported.config)
+    assert_same_logits(exported, PeftModel.from_pretrained(base, run.path / "adapter"))
+
+
+def test_mistakes_in_rows_and_modules_are_named(runner):
+    def error(setting, *more):
+        return runner.error(*LORA, f"model.lora.{setting}", *more)
+
+    assert "Did you mean embed_tokens?" in error("modules_to_save=[embed_token]")
+    assert "no module that can be trained whole is called layers.0" in error("modules_to_save=[layers.0]")
+    assert "leaves LoRA no layer" in error("modules_to_save=[mlp,self_attn]")
+    assert "name it in model.lora.modules_to_save" in error("target_modules=[embed_tokens]")
+    assert f"ids end at {len(tiny.TOKENS) - 1}" in error(f"trainable_token_indices=[{len(tiny.TOKENS)}]")
+    tiny.save("phi with a head bias", runner.path / "biased", tie_word_embeddings=True)
+    assert "would drop the bias" in error("modules_to_save=[lm_head]", "model.path=biased")
+    tiny.save("llama", runner.path / "wide", hidden_size=64, intermediate_size=128)
+    assert "held in 4 bits" in error("modules_to_save=[mlp]", "model.path=wide", "model.lora.quantize=true")
+
+
+def test_a_tie_that_peft_would_break_is_refused(runner, monkeypatch):
+    monkeypatch.setattr("peft.tuners.tuners_utils.EMBEDDING_LAYER_NAMES", [])
+    assert "can't keep this model's head tied" in runner.error(*LORA, ENDS)

@@ -192,6 +192,13 @@ class AlgorithmSettings(Settings):
     @abstractmethod
     def method(self, supplies: Supplies, start: Start) -> Method: ...
 
+    def added_targets(self, supplies: Supplies, source: Source) -> dict[int, str]:
+        """Returns the tokenizer's added tokens, by id, that the data teaches a LoRA run to write.
+
+        A base model may never have learnt them, and LoRA alone then can't.
+        """
+        return {}
+
     def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
         """Writes every file of the trained model but its weights."""
         supplies.pretrained.describe(supplies.eos_token_ids, folder)

@@ -13,9 +13,11 @@ from rlhf.data.turns import ending_of
 from rlhf.errors import UserError
 from rlhf.protocols import Source
 from rlhf.rollout.examples import ExampleSource
-from rlhf.types import Example, Facts
+from rlhf.types import Example, Facts, branches_of
 
 S = TypeVar("S", bound=Shape[Example])
+
+_ROWS_SEARCHED = 5000  # for added tokens; they are spread over the data, and few enough to keep the start quick
 
 
 def row_limit(supplies: Supplies) -> int | None:
@@ -47,6 +49,14 @@ class OfflineSettings(AlgorithmSettings):
             *(sets, sets.order(supplies.batch_size, supplies.seed), supplies.batch_size, supplies.sample_groups),
             *(shape.form, supplies.progress, self.heads != "tokens"),
         )
+
+    def added_targets(self, supplies: Supplies, source: Source) -> dict[int, str]:
+        assert isinstance(source, ExampleSource)
+        if not supplies.model.lora.rank or self.heads != "tokens":
+            return {}
+        added = {index: token for token, index in supplies.pretrained.tokenizer.get_added_vocab().items()}
+        branches = (branch for row in source.sets.train.spread(_ROWS_SEARCHED) for branch in branches_of(row.groups))
+        return {index: added[index] for branch in branches for index in added.keys() & branch.targets}
 
     def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
         """A base model learns to end its turn with the template's token, which its own files may not name."""

@@ -15,6 +15,7 @@ from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
 from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.transfer import HostSender, unpacked
 from rlhf.generators.wave import Wave, decode
+from rlhf.models.adapted import unwrapped
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
@@ -74,6 +75,7 @@ class HFGenerator:
             torch.inference_mode(is_untracked),
             torch.no_grad(),
             self._model.autocast(),
+            unwrapped(self._model.network),
             prepacked_weights(self._model),
         ):
             for wave in self._waves(requests, settings):

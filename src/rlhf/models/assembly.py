@@ -9,6 +9,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
+from rlhf.models.adapted import ADAPTER_NAME
 from rlhf.models.language_model import LanguageModel, Paths
 from rlhf.models.pretrained import LORA_START, READING, ModelSettings, Pretrained, untie
 from rlhf.models.save_dtype import SAVE_DTYPE_FILE, cast_for_export
@@ -30,6 +31,7 @@ def assemble(
     config = AutoConfig.from_pretrained(description, trust_remote_code=False)
     start = _lora_start(description / LORA_START)
     network = _empty(config, names) if start is None else _loaded(start, description / LORA_START, config)
+    parts = None if start is None else start.lora.parts(network)  # before a scorer's export takes the head off
     scorer = ScorerExport(network, config) if hasattr(config, READING) else None
 
     def filled() -> None:
@@ -46,12 +48,12 @@ def assemble(
             scorer.take_head()
 
     whole = scorer.network if scorer else network
-    if start is None:
+    if start is None or parts is None:
         filled()
     else:
-        adapted = start.lora.add_adapter(whole, 0, *([scorer.task, scorer.head_name] if scorer else []))
+        adapted = start.lora.add_adapter(whole, parts, 0, *([scorer.task, scorer.head_name] if scorer else []))
         filled()
-        adapter = adapted.peft_config["default"]
+        adapter = adapted.peft_config[ADAPTER_NAME]
         adapter.base_model_name_or_path, adapter.revision = start.path, start.revision
         adapted.save_pretrained(str(adapter_folder), save_embedding_layers=False)
         whole = adapted.merge_and_unload()

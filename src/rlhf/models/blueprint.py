@@ -2,7 +2,8 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
+from rlhf.models.adapted import original
 from rlhf.models.attention import IMPLEMENTATION
 from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import LanguageModel, Paths
 from rlhf.models.lora import compute_quantized_in
+from rlhf.models.lora_warnings import warn_of_frozen_experts, warn_of_unlearnt_tokens
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.probe import choose_paths, choose_recomputation
 from rlhf.models.recompute import recomputation_for
@@ -49,6 +52,7 @@ class LanguageBlueprint:
     seed: int = 0
     context_parallel: int = 1
     heads: Heads = "tokens"
+    added_targets: Mapping[int, str] = field(default_factory=dict)  # see `AlgorithmSettings.added_targets`
 
     @property
     def _predicts_tokens(self) -> bool:
@@ -91,7 +95,7 @@ class LanguageBlueprint:
     def _fitted(self, network: PreTrainedModel, paths: Paths, compute_dtype: torch.dtype) -> LanguageModel:
         """With its adapter and its heads."""
         if (lora := self.pretrained.settings.lora).rank:
-            lora.add_adapter(network, derive_seed(self.seed, "lora"))
+            lora.add_adapter(network, lora.parts(network), derive_seed(self.seed, "lora"))
         if self.heads == "tokens":
             return LanguageModel(network, paths, compute_dtype)
         if paths.fused_head is None:
@@ -99,7 +103,9 @@ class LanguageBlueprint:
                 f"{self.pretrained.key}.path: a critic or scorer reads the input of a model's head, but that of "
                 f"{self.pretrained.settings.path} is no plain linear layer. Give another model for it."
             )
-        value_head = ValueHead(network.get_output_embeddings().in_features, network.device, self.heads != "scores")
+        value_head = ValueHead(
+            original(network.get_output_embeddings()).in_features, network.device, self.heads != "scores"
+        )
         if not self._predicts_tokens:
             network.set_output_embeddings(torch.nn.Identity())
         return LanguageModel(network, paths, compute_dtype, value_head)
@@ -115,6 +121,9 @@ class LanguageBlueprint:
         if self.context_parallel > 1 and not paths.packed_attention:
             raise UserError(f"strategy.context_parallel needs packed attention, which {settings.path} can't use.")
         kernels = choose_kernels(network, paths, candidates, destination, compute_dtype)
+        if settings.lora.rank and self.heads != "values":  # a critic would repeat the policy's warnings
+            warn_of_frozen_experts(network, settings.lora)
+            warn_of_unlearnt_tokens(network, settings.lora, self.added_targets)
         model = self._fitted(network, paths, compute_dtype)
         if not self._predicts_tokens:
             assert isinstance(model.value_head, ValueHead)

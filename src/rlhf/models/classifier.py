@@ -36,6 +36,8 @@ class ClassifierOutline:
         self._explained = partial(explained, key, path)
         with self._explained("configuration"):
             if (file := find_file(self._source, "config.json")) is None:
+                if find_file(self._source, "adapter_config.json"):
+                    raise UserError(f"{self._name} is a peft adapter. Give the merged model, such as a run's model/.")
                 raise ValueError("it has no config.json")
             self._stated: dict[str, Any] = json.loads(Path(file).read_text(encoding="utf-8"))
             self._is_compose_rl = "base_config" in self._stated

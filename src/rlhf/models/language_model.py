@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.kernels.backends import REFERENCE, Kernels
 from rlhf.kernels.logprobs import Head, LogitTransform, fused_logprobs
-from rlhf.models.adapted import adapted_layers, scale_adapter
+from rlhf.models.adapted import lora_layers, original, switch_adapter, weight_and_bias
 from rlhf.models.attention import Attend
 from rlhf.models.layer_kernels import set_layer_kernels
 from rlhf.models.recompute import recompute
@@ -55,6 +55,12 @@ class LanguageModel(Model):
         self.paths = paths
         set_layer_kernels(self.network, paths.kernels.layers)
 
+    @property
+    def is_tied(self) -> bool:
+        """Whether the head and the input embeddings are one matrix. An adapter keeps them as they were."""
+        head, embeddings = self.network.get_output_embeddings(), self.network.get_input_embeddings()
+        return original(head).weight is original(embeddings).weight
+
     def layers(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
 
@@ -66,18 +72,18 @@ class LanguageModel(Model):
 
     def stored(self) -> dict[str, Tensor]:
         """The adapter if there is one, else what belongs in a model's files, a tied weight under its first name."""
-        if adapted_layers(self):
+        if lora_layers(self):
             return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         names = self.state_dict().keys()
         return {name: tensor for name, tensor in [*self.named_parameters(), *self.named_buffers()] if name in names}
 
     @contextmanager
     def adapter_off(self) -> Iterator[None]:
-        scale_adapter(self, 0)
+        switch_adapter(self, is_on=False)
         try:
             yield
         finally:
-            scale_adapter(self, 1)
+            switch_adapter(self, is_on=True)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Casts that are kept cost a second copy of the weights, and make a recomputed layer differ from itself."""
@@ -102,11 +108,11 @@ class LanguageModel(Model):
     def _score(self, states: Tensor, batch: PackedBatch, temperature: float) -> tuple[Tensor, Tensor]:
         targets = batch.targets
         if (transform := self.paths.fused_head) is not None:
-            head = self.network.get_output_embeddings()
+            weight, bias = weight_and_bias(self.network.get_output_embeddings())
             if batch.read_head is not None:
-                return batch.read_head(states, Head(head.weight, head.bias, transform), targets)
+                return batch.read_head(states, Head(weight, bias, transform), targets)
             return fused_logprobs(
-                *(states, head.weight, head.bias, targets),
+                *(states, weight, bias, targets),
                 temperature=temperature,
                 transform=transform,
                 backend=self.paths.kernels.head,

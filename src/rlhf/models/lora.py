@@ -1,19 +1,36 @@
 """Low-rank adapters through peft, and 4-bit weights under them through bitsandbytes. Both load only when used."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError, did_you_mean, require
-from rlhf.models.adapted import adapted_layers
+from rlhf.models.adapted import ADAPTER_NAME, lora_layers, vocabulary_layers
 from rlhf.settings import Settings
 
 if TYPE_CHECKING:
     from peft import PeftModel
+
+
+@dataclass(frozen=True)
+class TrainedParts:
+    """What an adapter trains in one model, by the modules' full names."""
+
+    linears: list[str]  # they get LoRA's two matrices
+    modules: list[str]  # they are trained whole
+    layers_with_rows: list[str]  # the embeddings and the head, where the rows of `token_indices` are trained
+    token_indices: list[int]
+    is_tied: bool  # the head and the embeddings are one matrix
+
+    def trains_whole(self, name: str) -> bool:
+        return _lies_in(name, self.modules)
 
 
 class LoraSettings(Settings):
@@ -21,6 +38,8 @@ class LoraSettings(Settings):
     alpha: PositiveFloat
     target_modules: list[str] | None = Field(min_length=1)
     quantize: bool
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[NonNegativeInt] | None = None
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -32,50 +51,133 @@ class LoraSettings(Settings):
             require("bitsandbytes", "qlora", "model.lora.quantize")
         return self
 
-    def add_adapter(self, network: PreTrainedModel, seed: int, task: str = "CAUSAL_LM", head: str = "") -> "PeftModel":
-        """Changes `network` itself. Only the adapter and a scorer's `head` are then trained. It starts by adding 0."""
-        from peft import LoraConfig, PeftModel
-
-        config = LoraConfig(
-            task_type=task,
-            modules_to_save=[head] if head else None,
-            r=self.rank,
-            lora_alpha=self.alpha,  # type: ignore[arg-type]
-            target_modules=[name for name in self.targets(network) if name != head],
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
-        )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            adapted = PeftModel(network, config)
-        for layer in adapted_layers(network):
-            layer.cast_input_dtype_enabled = (
-                False  # it would make an fp32 copy of each input, for autocast to cast back
+    def parts(self, network: PreTrainedModel) -> TrainedParts:
+        """Finds what these settings name in a causal language model, which needs no weights and has no adapter yet."""
+        layers = vocabulary_layers(network)
+        embeddings, head = layers.values()
+        is_tied = head.weight is embeddings.weight
+        modules = self._whole_modules(network)
+        if is_tied and layers.keys() & modules:  # one matrix is trained, so that the model stays tied
+            if head.bias is not None:
+                raise UserError(
+                    "model.lora.modules_to_save: peft would drop the bias of this model's tied head. Leave the head "
+                    "and the embeddings out, or use model.lora.trainable_token_indices."
+                )
+            modules = list(dict.fromkeys([*modules, *layers]))
+        indices, size = sorted(set(self.trainable_token_indices or [])), network.config.get_text_config().vocab_size
+        if indices and indices[-1] >= size:
+            raise UserError(f"model.lora.trainable_token_indices: the model's ids end at {size - 1}.")
+        linears = [name for name in self._targets(network) if not _lies_in(name, modules)]
+        if modules and not linears:
+            raise UserError(
+                "model.lora.modules_to_save leaves LoRA no layer. To train them all, set model.lora.rank=0."
             )
-        return adapted
+        with_rows = [name for name in layers if indices and not _lies_in(name, modules)]
+        return TrainedParts(linears, modules, with_rows, indices, is_tied)
 
-    def targets(self, network: PreTrainedModel) -> list[str]:
-        """Never the head: it may be tied to the embeddings, and the fused head reads its weight directly."""
+    def _targets(self, network: PreTrainedModel) -> list[str]:
+        """The head is never adapted: it may be tied to the embeddings, and the fused head reads its weight directly."""
         linears = [
             name
             for name, module in network.named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module is not network.get_output_embeddings()
         ]
-        endings = sorted({name.rpartition(".")[2] for name in linears})
-        for target in self.target_modules or []:
-            if not any(f".{name}".endswith(f".{target}") for name in linears):
+        if self.target_modules is None:
+            return linears
+        for name in vocabulary_layers(network):
+            if given := [target for target in self.target_modules if _ends_with(name, target)]:
                 raise UserError(
-                    f"model.lora.target_modules: no linear layer of the body is called {target}."
-                    f"{did_you_mean(target, endings)} There are {', '.join(endings)}."
+                    f"model.lora.target_modules: no linear layer of the body is called {given[0]}. To train it, name "
+                    "it in model.lora.modules_to_save, or name tokens in model.lora.trainable_token_indices."
                 )
-        return [name for name in linears if any(f".{name}".endswith(f".{t}") for t in self.target_modules or endings)]
+        return _matching("target_modules", self.target_modules, linears, "linear layer of the body")
+
+    def _whole_modules(self, network: PreTrainedModel) -> list[str]:
+        """A decoder layer can't be copied whole, since layers are what is sharded and recomputed."""
+        candidates = [
+            name
+            for name, module in network.named_modules()
+            if list(module.parameters())
+            and not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
+            and not any(isinstance(part, GradientCheckpointingLayer) for part in module.modules())
+        ]
+        named = _matching("modules_to_save", self.modules_to_save or [], candidates, "module that can be trained whole")
+        for name in named:
+            if not all(weight.is_floating_point() for weight in network.get_submodule(name).parameters()):
+                raise UserError(
+                    f"model.lora.modules_to_save: {name} is held in 4 bits, so it can't be trained. Leave it out, or "
+                    "set model.lora.quantize=false."
+                )
+        return [name for name in named if not _lies_in(name.rpartition(".")[0], named)]
+
+    def add_adapter(
+        self, network: PreTrainedModel, parts: TrainedParts, seed: int, task: str = "CAUSAL_LM", head: str = ""
+    ) -> "PeftModel":
+        """Adds an adapter to `network` itself, and freezes the rest. At first the adapter changes nothing.
+
+        `network` is the language model that `parts` were found in, or a classifier with its body and its own `head`.
+        """
+        from peft import LoraConfig, PeftModel
+
+        present = dict(network.named_modules()).keys()
+        modules = [name for name in [*parts.modules, *filter(None, [head])] if name in present]
+        rows = {name: parts.token_indices for name in parts.layers_with_rows if name in present}
+        keeps_tie = parts.is_tied and not head
+        config = LoraConfig(
+            task_type=task,
+            r=self.rank,
+            lora_alpha=self.alpha,  # type: ignore[arg-type]
+            target_modules=parts.linears,
+            modules_to_save=list(modules) or None,
+            trainable_token_indices=rows or None,
+            ensure_weight_tying=keeps_tie and bool(vocabulary_layers(network).keys() & modules),
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            adapted = PeftModel(network, config)
+        if keeps_tie:
+            _expect_still_tied(network)
+        if config.ensure_weight_tying:
+            # peft strikes the head off this list, and then wouldn't tie GPT-2's again when it loads the adapter.
+            adapted.peft_config[ADAPTER_NAME].modules_to_save = modules  # type: ignore[attr-defined]
+        for layer in lora_layers(network).values():
+            # It would make an fp32 copy of each input, for autocast to cast back.
+            layer.cast_input_dtype_enabled = False
+        return adapted
 
 
-def merged(network: PreTrainedModel, adapter: str, revision: str | None) -> PreTrainedModel:
-    from peft import PeftModel
+def _expect_still_tied(network: PreTrainedModel) -> None:
+    """peft goes by the layers' names and the configuration, and would otherwise train the two ends apart in silence."""
+    embeddings, head = (
+        {id(weight) for weight in layer.parameters() if weight.requires_grad}
+        for layer in vocabulary_layers(network).values()
+    )
+    if embeddings != head:
+        raise UserError(
+            "model.lora: peft can't keep this model's head tied to its embeddings while it trains them. Leave them out "
+            "of modules_to_save and drop trainable_token_indices, or set model.lora.rank=0."
+        )
 
-    adapted = PeftModel.from_pretrained(network, adapter, revision=revision, torch_device="cpu")
-    whole: PreTrainedModel = adapted.merge_and_unload()
-    return whole.requires_grad_()
+
+def _ends_with(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")
+
+
+def _lies_in(name: str, modules: Sequence[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
+def _matching(key: str, endings: Sequence[str], names: Sequence[str], kind: str) -> list[str]:
+    """Returns the names that have one of the endings, each of which must match some name."""
+    for ending in endings:
+        if not any(_ends_with(name, ending) for name in names):
+            known = sorted({name.rpartition(".")[2] for name in names})
+            raise UserError(
+                f"model.lora.{key}: no {kind} is called {ending}.{did_you_mean(ending, known)} "
+                f"There are {', '.join(known)}."
+            )
+    return [name for name in names if any(_ends_with(name, ending) for ending in endings)]
 
 
 def quantization(device: torch.device) -> dict[str, Any]:

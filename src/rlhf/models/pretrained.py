@@ -1,7 +1,6 @@
 """A model's files, in the layout of transformers."""
 
 import copy
-import json
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -22,8 +21,9 @@ from rlhf.errors import UserError, require
 from rlhf.models import lora
 from rlhf.models.lora import LoraSettings
 from rlhf.models.save_dtype import SAVE_DTYPE_FILE, SaveDtype, stated_dtype
+from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.models.size import Size
-from rlhf.models.sources import as_folder, explained, find_file, locate, source_of, with_weights
+from rlhf.models.sources import explained, find_file, locate, source_of, with_weights
 from rlhf.models.weight_files import WeightFiles
 from rlhf.settings import Settings
 
@@ -67,7 +67,7 @@ class Pretrained:
         self._base = locate(key, settings.path, settings.revision)
         self.location = self._base["pretrained_model_name_or_path"]
         self._explained = partial(explained, key, settings.path)
-        self._adapters: list[dict[str, Any]] = []
+        self._adapters: list[SavedAdapter] = []
         with self._explained("configuration"):
             self._find_base()
             self.config = AutoConfig.from_pretrained(**self._base, trust_remote_code=False)
@@ -75,8 +75,12 @@ class Pretrained:
             raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
         for of_a_scorer in {READING, "mean", "std", "value_head_prefix"} & vars(self.config).keys():
             delattr(self.config, of_a_scorer)
+        for adapter in self._adapters:
+            with self._explained("adapter"):
+                base = self.hollow_network(copy.deepcopy(self.config))
+                self.config.get_text_config().vocab_size = adapter.vocabulary_size(base)
         with self._explained("tokenizer"):
-            own = [adapter for adapter in self._adapters if find_file(adapter, "tokenizer_config.json")]
+            own = [adapter.source for adapter in self._adapters if find_file(adapter.source, "tokenizer_config.json")]
             self.tokenizer = AutoTokenizer.from_pretrained(**[self._base, *own][-1], trust_remote_code=False)
             if not self.tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("its files are missing")
@@ -87,13 +91,12 @@ class Pretrained:
             require("peft", "lora", f"{self.key}.path, which is an adapter,")
             if self.settings.lora.quantize:
                 raise UserError(f"{self.key}.lora.quantize can't start from an adapter. Give a merged model.")
-            adapter = json.loads(Path(file).read_text(encoding="utf-8"))
-            if self._base in self._adapters or not adapter.get("base_model_name_or_path"):
+            adapter = SavedAdapter(self.key, self._base, Path(file))
+            is_circular = any(self._base == earlier.source for earlier in self._adapters)
+            if is_circular or not adapter.config.get("base_model_name_or_path"):
                 raise ValueError(f"{file} names no base model")
-            if adapter.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
-                raise UserError(f"{self.key}.path: a scorer's adapter would lose its head. Give the merged model/.")
-            self._adapters.insert(0, self._base)
-            self._base = source_of(adapter["base_model_name_or_path"], adapter.get("revision"))
+            self._adapters.insert(0, adapter)
+            self._base = source_of(adapter.config["base_model_name_or_path"], adapter.config.get("revision"))
 
     @property
     def base(self) -> tuple[str, str | None]:
@@ -150,7 +153,7 @@ class Pretrained:
             self.config.dtype = self.weight_files().dtype()
         for adapter in self._adapters:
             with self._explained("adapter"):
-                network = lora.merged(network, *as_folder(adapter, needs_weights=True))
+                adapter.merge_into(network)
         # transformers unties a head that the files hold separately, but leaves the configuration as it was.
         if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
             untie(network.config)

@@ -17,7 +17,7 @@ class Size:
     active: float  # in the layers' weights that one token passes through
     head: float  # also where it is tied to the embeddings
     largest_layer: float
-    adapter_per_rank: float
+    adapter_per_rank: float  # the adapter's weights, with any whole modules and token rows, over its rank
     layers: float
     width: float
     cached_per_token: float  # numbers in its keys and values, over all layers
@@ -32,14 +32,13 @@ class Size:
         body = [w for w in network.parameters() if w.ndim > 1 and w.shape != head.weight.shape]
         chosen = _stated(config, "num_experts_per_tok")  # experts' matrices are stacked in one tensor
         linears = [module for module in network.modules() if isinstance(module, nn.Linear) and module is not head]
-        targets = (lora if lora.rank else lora.model_copy(update={"target_modules": None})).targets(network)
         return cls(
             parameters=network.num_parameters(),
             linear=sum(linear.weight.numel() for linear in linears),
             active=sum(w[0].numel() * min(chosen, len(w)) if chosen and w.ndim == 3 else w.numel() for w in body),
             head=head.weight.numel(),
             largest_layer=max((sum(w.numel() for w in layer.parameters()) for layer in layers), default=0),
-            adapter_per_rank=sum(sum(network.get_parameter(f"{name}.weight").shape) for name in targets),
+            adapter_per_rank=_adapter_per_rank(network, lora),
             layers=count,
             width=width,
             cached_per_token=2 * count * (_stated(config, "num_key_value_heads") or heads) * head_width,
@@ -50,6 +49,17 @@ class Size:
         side = (parameters / self.parameters) ** (1 / 3)
         powers = {"layers": 1, "width": 1, "head": 1, "largest_layer": 2, "adapter_per_rank": 2, "cached_per_token": 2}
         return type(self)(*(getattr(self, each.name) * side ** powers.get(each.name, 3) for each in fields(self)))
+
+
+def _adapter_per_rank(network: PreTrainedModel, lora: LoraSettings) -> float:
+    """Without LoRA it is that of the default adapter, which the advice on memory may propose."""
+    if not lora.rank:
+        lora = lora.model_copy(update=dict.fromkeys(["target_modules", "modules_to_save", "trainable_token_indices"]))
+    parts = lora.parts(network)
+    with_rows = {network.get_parameter(f"{name}.weight") for name in parts.layers_with_rows}
+    beside = sum(len(parts.token_indices) * matrix.shape[1] for matrix in with_rows)
+    beside += sum(weight.numel() for name, weight in network.named_parameters() if parts.trains_whole(name))
+    return sum(sum(network.get_parameter(f"{name}.weight").shape) for name in parts.linears) + beside / (lora.rank or 1)
 
 
 def _stated(config: Any, name: str) -> int:

@@ -4,18 +4,21 @@ import copy
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rlhf.models.adapted import adapted_layers
+from rlhf.models.adapted import ADAPTER_NAME, lora_layers, original, token_row_layers
 from rlhf.models.language_model import LanguageModel
 from rlhf.protocols import Weights
 
 _NETWORK = "network."
-_BASE = ".base_layer."
+# In peft's names: the adapter's own tensors and the originals of trained copies; and what peft inserts in a name.
+_NOT_SENT = re.compile(r"\.(lora_|trainable_tokens_|original_module\.)")
+_WRAPPING = re.compile(rf"\.(token_adapter|base_layer|modules_to_save\.{ADAPTER_NAME})(?=\.)")
 _LAYER = re.compile(r".*?\.\d+\.|.*")
 
 
@@ -27,20 +30,24 @@ def whole_weights(policy: Weights, dtype: torch.dtype, as_in_files: bool) -> Ite
     # How the first rank's files were read is unknown to the others, and all must give the same names.
     usual = copy.copy(network)
     vars(usual)["_weight_conversions"] = None
-    adapted = set(adapted_layers(network))
-    layers = {name: module for name, module in network.named_modules() if module in adapted}
+    names = {id(weight): _NETWORK + name for name, weight in network.named_parameters()}
+    adapted = {id(layer.base_layer.weight): partial(_with_lora, layer) for layer in lora_layers(network).values()}
+    adapted |= {id(original(layer).weight): partial(_with_rows, layer) for layer in token_row_layers(network).values()}
+
+    def gathered(weight: Tensor) -> Tensor:
+        return whole(names[id(weight)]).detach()
 
     def read(name: str) -> Tensor:
         if name in buffers:
             return buffers[name].to(policy.device)
-        owner, _, attribute = name.partition(_BASE)
-        weight = _merged(layers[owner], _NETWORK + owner, whole) if attribute == "weight" else whole(_NETWORK + name)
-        return weight.detach().to(dtype)
+        weight = network.get_parameter(name)
+        return (adapted[id(weight)](gathered) if id(weight) in adapted else gathered(weight)).to(dtype)
 
-    names = [name for name, _ in network.named_parameters() if ".lora_" not in name]
-    names += [name for name in buffers if _is_stored(network, name)]
-    for _, layer in itertools.groupby(names, lambda name: _LAYER.findall(name)[0]):
-        tensors = {name.replace(_BASE, "."): read(name) for name in layer}
+    stored = [*dict(network.named_parameters()), *(name for name in buffers if _is_stored(network, name))]
+    for _, layer in itertools.groupby(
+        itertools.filterfalse(_NOT_SENT.search, stored), lambda name: _LAYER.findall(name)[0]
+    ):
+        tensors = {_WRAPPING.sub("", name): read(name) for name in layer}
         for name, tensor in (revert_weight_conversion(usual, tensors) if as_in_files else tensors).items():
             yield name, tensor.contiguous()
 
@@ -50,11 +57,19 @@ def _is_stored(network: torch.nn.Module, buffer: str) -> bool:
     return name not in network.get_submodule(owner)._non_persistent_buffers_set
 
 
-def _merged(layer: Any, name: str, whole: Callable[[str], Tensor]) -> Tensor:
-    base, down, up = (whole(f"{name}.{part}.weight") for part in ("base_layer", "lora_A.default", "lora_B.default"))
+def _with_lora(layer: Any, gathered: Callable[[Tensor], Tensor]) -> Tensor:
+    parts = layer.base_layer, layer.lora_A[ADAPTER_NAME], layer.lora_B[ADAPTER_NAME]
+    base, down, up = (gathered(part.weight) for part in parts)
     if (quantization := getattr(layer.base_layer.weight, "quant_state", None)) is not None:
         from bitsandbytes.functional import dequantize_4bit
 
         base = dequantize_4bit(base.data, quantization)
-    change: Tensor = up.detach().float() @ down.detach().float() * layer.scaling["default"]
-    return base.detach().float() + (change.T if layer.fan_in_fan_out else change)
+    change: Tensor = up.float() @ down.float() * layer.scaling[ADAPTER_NAME]
+    return base.float() + (change.T if layer.fan_in_fan_out else change)
+
+
+def _with_rows(layer: Any, gathered: Callable[[Tensor], Tensor]) -> Tensor:
+    """peft calls the trained rows a delta, but they replace the original ones."""
+    base, rows = gathered(original(layer).weight), gathered(layer.token_adapter.trainable_tokens_delta[ADAPTER_NAME])
+    indices = torch.tensor(layer.token_adapter.token_indices[ADAPTER_NAME], device=base.device)
+    return base.index_copy(0, indices, rows.to(base))

@@ -1,7 +1,7 @@
 """Single tensors from a model's files, for heads that transformers doesn't load."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -9,20 +9,30 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
+_MODEL_FORMATS = [(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)]
+
 
 class WeightFiles:
-    """`find` gives the path of a file of the model, or None. Formats are tried in transformers' order."""
+    """Reads tensors by name. `find` gives the path of a file of the model, or None.
 
-    def __init__(self, find: Callable[[str], str | None]) -> None:
+    A format is the name of a single file and that of an index of shards. The first format that is found is used.
+    """
+
+    def __init__(
+        self, find: Callable[[str], str | None], formats: Sequence[tuple[str, str | None]] = _MODEL_FORMATS
+    ) -> None:
         self._find = find
         self._files: dict[str, str] = {}
-        for whole, index in [(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)]:
+        for whole, index in formats:
             if path := find(whole):
                 self._files = dict.fromkeys(_names(path), whole)
-            elif path := find(index):
+            elif index and (path := find(index)):
                 self._files = json.loads(Path(path).read_text(encoding="utf-8"))["weight_map"]
             if self._files:
                 break
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

@@ -100,8 +100,9 @@ def _train(
         f", {ranks.size} processes" if ranks.size > 1 else "",
     )
     ranks.note(LOADING)
+    added_targets = ranks.first(lambda: algorithm.added_targets(supplies, source))
     policy = supplies.strategy.train(
-        LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence, algorithm.heads)
+        LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence, algorithm.heads, added_targets)
     )
     resources.callback(policy.close)
     if resumed is not None:
