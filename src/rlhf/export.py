@@ -19,6 +19,7 @@ def export(checkpoint: Path, folder: Path, ignore_checksums: bool = False) -> No
 
     from rlhf.train import durable
     from rlhf.train.exporting import write_model
+    from rlhf.train.libraries import without_importing_deepspeed
     from rlhf.train.verification import MANIFEST, find_damage
 
     if not sys.stderr.isatty():
@@ -35,7 +36,7 @@ def export(checkpoint: Path, folder: Path, ignore_checksums: bool = False) -> No
             )
         log.warning("Exporting %s although %s.", checkpoint, damage)
     folder = folder.resolve()
-    with durable.writing(folder):
+    with durable.writing(folder), without_importing_deepspeed():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(durable.PARTIAL, f"{folder.name}.", folder.parent) as scratch:
             write_model(checkpoint, draft := durable.draft_of(Path(scratch, "model")))

@@ -29,6 +29,7 @@ from rlhf.train.hub_sharing import share_hub_answers
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.learnt import Learnt
+from rlhf.train.libraries import without_importing_deepspeed
 from rlhf.train.loop import Loop
 from rlhf.train.manifests import differences
 from rlhf.train.memory import check_memory
@@ -62,7 +63,8 @@ def run(job: Job, config: str) -> None:
             ranks.note("the export")
             export = partial(write_model, checkpoint, save_dtype=job.model.save_dtype)
             is_of_type = partial(has_dtype, checkpoint, save_dtype=job.model.save_dtype)
-            ranks.first(lambda: folder.save_model(step, export, is_of_type))
+            with without_importing_deepspeed():
+                ranks.first(lambda: folder.save_model(step, export, is_of_type))
     log.info("Done. The trained model is in %s, and the report is %s.", folder.model, folder.path / REPORT)
 
 
