@@ -14,19 +14,20 @@ from rlhf.errors import UserError, first_line
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import PREFERRED, PREFERRED_ON_CPU, REFERENCE, Kernels, obstacle
 from rlhf.kernels.decoding import LayerCache, RowLayout, Written, shared_prompt_attention
+from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION
 from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
 from rlhf.models.layer_kernels import has_layer_kernels, set_layer_kernels
 from rlhf.models.packing import pack
 from rlhf.models.probe import probe_groups
-from rlhf.models.twins import first_layers, temper_head, with_short_windows
+from rlhf.models.twins import first_layers, shrink_biases, temper_head, with_short_windows
 from rlhf.types import Group
 
 log = logging.getLogger(__name__)
 
 # A kernel may be off by a few times what rounding does to the model's own pass, plus this much.
-_ROUNDING_MARGIN = 3
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
+_TOLERANCE = {torch.float32: rounding.TOLERANCE, torch.bfloat16: 1e-2}
+_PLAIN = Paths(packed_attention=False, fused_head=None)
 _TEMPERATURE = 0.7
 _SHAPES = [(37, [3]), (70, [20, 131])]  # longer than a kernel's tile
 
@@ -83,7 +84,7 @@ class _Trial:
 
     def complaint(self, part: str, kernels: Kernels) -> str | None:
         try:
-            expected, allowed = self._standard
+            expected = self._exact
         except Exception as reason:
             return f"the model's own pass, with which it would be compared, failed: {first_line(reason).rstrip('.')}"
         # A kernel that doesn't compile or launch here is as useless as one that is wrong.
@@ -91,8 +92,9 @@ class _Trial:
             if part == "decoding":
                 return self._decoding_complaint(kernels.decoding)
             for name, found in self._results(replace(self._paths, kernels=kernels), self._dtype).items():
-                if not (error := _distance(name, found, expected[name])) <= allowed[name]:
-                    return f"{name} differ from the model's own by {error:.2g}, where {allowed[name]:.2g} is allowed"
+                error = _distance(name, found, expected[name])
+                if not (error <= _TOLERANCE[self._dtype] or error <= (allowed := self._allowed[name])):
+                    return f"{name} differ from the model's own by {error:.2g}, where {allowed:.2g} is allowed"
         except Exception as reason:
             return first_line(reason).rstrip(".")
         finally:
@@ -102,7 +104,9 @@ class _Trial:
     @cached_property
     def _twin(self) -> PreTrainedModel:
         is_packed = self._paths.packed_attention
-        return first_layers(with_short_windows(self._network) if is_packed else self._network, self._device)
+        twin = first_layers(with_short_windows(self._network) if is_packed else self._network, self._device)
+        shrink_biases(twin)
+        return twin
 
     @cached_property
     def _groups(self) -> list[Group]:
@@ -116,13 +120,26 @@ class _Trial:
         return LanguageModel(self._twin, paths, dtype)
 
     @cached_property
-    def _standard(self) -> tuple[dict[str, Tensor], dict[str, float]]:
-        """The results of the model's own pass in fp32, and how far from each a kernel may be."""
-        plain = Paths(packed_attention=False, fused_head=None)
-        temper_head(self._model(plain, torch.float32).network, self._groups[-1].prompt_ids)
-        exact, rounded = (self._results(plain, dtype) for dtype in (torch.float32, self._dtype))
-        margins = {name: _ROUNDING_MARGIN * _distance(name, rounded[name], exact[name]) for name in exact}
-        return exact, {name: margin + _TOLERANCE[self._dtype] for name, margin in margins.items()}
+    def _exact(self) -> dict[str, Tensor]:
+        """The results of the model's own pass in fp32."""
+        temper_head(self._model(_PLAIN, torch.float32).network, self._groups[-1].prompt_ids)
+        return self._results(_PLAIN, torch.float32)
+
+    @cached_property
+    def _allowed(self) -> dict[str, float]:
+        """How far a kernel may be from each of the exact results. It is measured only once a kernel differs."""
+
+        def distances(results: dict[str, Tensor]) -> dict[str, float]:
+            return {name: _distance(name, results[name], exact) for name, exact in self._exact.items()}
+
+        if self._dtype != torch.float32:
+            rounded = distances(self._results(_PLAIN, self._dtype))
+            return {name: _TOLERANCE[self._dtype] + rounding.MARGIN * effect for name, effect in rounded.items()}
+        draws = []
+        for seed in rounding.SEEDS:
+            with rounding.noisy_layers(self._twin, seed):
+                draws.append(distances(self._results(_PLAIN, self._dtype)))
+        return {name: rounding.allowance(effects[name] for effects in draws) for name in self._exact}
 
     @torch.enable_grad()
     def _results(self, paths: Paths, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -144,7 +161,7 @@ class _Trial:
     @torch.no_grad()
     def _decoding_complaint(self, backend: str) -> str | None:
         """In each layer, the last token of a packed row is attended to again, as if it had just been drawn."""
-        batch, errors = pack(self._groups, self._device), []
+        batch, wrong = pack(self._groups, self._device), []
         lengths = [len(group.prompt_ids) for group in self._groups]
         keys = batch.segments.key_indices[-batch.segments.key_lengths[-1] :]
         prompts, own = [torch.arange(lengths[0], device=self._device), keys[: lengths[-1]]], keys[lengths[-1] :]
@@ -160,13 +177,18 @@ class _Trial:
             )
             with torch.autocast(self._device.type, enabled=False):
                 exact = batch.attend(query.float(), key.float(), value.float(), options)
-            errors.append(_distance("attention", found, exact[-1:]))
+                noisy_keys = (
+                    rounding.with_noise(key.float(), torch.Generator().manual_seed(n)) for n in rounding.SEEDS
+                )
+                noisy = (batch.attend(query.float(), each, value.float(), options) for each in noisy_keys)
+                allowed = rounding.allowance(_distance("attention", each[-1:], exact[-1:]) for each in noisy)
+            if not (error := _distance("attention", found, exact[-1:])) <= max(allowed, _TOLERANCE[self._dtype]):
+                wrong.append(error)
             return exact.to(value.dtype)
 
         model = self._model(self._paths, self._dtype)
         with model.autocast():
             model.states(batch.predictors[:1], **packed_inputs(batch.input_ids, batch.position_ids, attend))
-        wrong = [error for error in errors if not error <= _TOLERANCE[self._dtype]]
         return f"it differs from attention over the whole sequence by {wrong[0]:.2g}" if wrong else None
 
 

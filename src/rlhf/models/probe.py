@@ -5,7 +5,7 @@ There is no list of model names: a family that nobody has tried is either shown 
 
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from rlhf.errors import first_line
 from rlhf.kernels.logprobs import LogitTransform
+from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
 from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
 from rlhf.models.packing import pack
@@ -23,8 +24,6 @@ from rlhf.models.twins import with_short_windows
 from rlhf.types import Branch, Group, Recomputation
 
 log = logging.getLogger(__name__)
-
-_TOLERANCE = 1e-4  # of the norm of what is compared, in fp32
 
 
 class _Differs(Exception):
@@ -61,8 +60,23 @@ def choose_recomputation(model: LanguageModel, wanted: Recomputation) -> None:
             model.recomputing(True)
 
 
-def _expect_close(found: Tensor, expected: Tensor, complaint: str) -> None:
-    if found.shape != expected.shape or not (found - expected).norm() <= _TOLERANCE * expected.norm():
+@torch.no_grad()
+def _expect_close(found: Tensor, plain: Callable[[], Tensor], network: nn.Module, complaint: str) -> None:
+    """Compares `found` with the result of `plain`, a pass through `network`, as a share of that result's norm."""
+    expected = plain()
+    if found.shape != expected.shape:
+        raise _Differs(complaint)
+
+    def distance(other: Tensor) -> float:
+        return float((other - expected).norm() / expected.norm().clamp(min=torch.finfo(torch.float32).tiny))
+
+    def effect_of_rounding(seed: int) -> float:
+        with rounding.noisy_layers(network, seed):
+            return distance(plain())
+
+    # Most models agree at once, and are spared the further passes.
+    error = distance(found)
+    if not (error <= rounding.TOLERANCE or error <= rounding.allowance(map(effect_of_rounding, rounding.SEEDS))):
         raise _Differs(complaint)
 
 
@@ -98,9 +112,10 @@ def _measure_head(network: PreTrainedModel) -> LogitTransform:
     at_tiny, at_huge = final_logits(torch.where(ramp < 0, tiny, huge))[[0, -1]].tolist()
     scale = at_tiny / tiny
     transform = LogitTransform(scale, softcap=at_huge if at_huge < scale * huge / 2 else None)
-    _expect_close(transform.apply_(ramp.clone()), final_logits(ramp), "it does more than scale and cap its logits")
+    capped = transform.apply_(ramp.clone())
+    _expect_close(capped, lambda: final_logits(ramp), network, "it does more than scale and cap its logits")
     fused = transform.apply_(head(network.base_model(**inputs).last_hidden_state))
-    _expect_close(fused, network(**inputs).logits, "it does more between its body and its head")
+    _expect_close(fused, lambda: network(**inputs).logits, network, "it does more between its body and its head")
     return transform
 
 
@@ -113,8 +128,6 @@ def _check_attention(network: PreTrainedModel, transform: LogitTransform | None)
     groups = probe_groups(network)
     batch = pack(groups, network.device)
     model = LanguageModel(network, Paths(packed_attention=True, fused_head=transform))
-    with torch.no_grad():
-        expected = model.states_one_by_one(batch)
     with _packed_attention(network), _embeddings_as_leaf(network) as embeddings, torch.enable_grad():
         inputs = packed_inputs(batch.input_ids, batch.position_ids, batch.attend)
         found = model.states(batch.predictors, **inputs)[0]
@@ -123,7 +136,8 @@ def _check_attention(network: PreTrainedModel, transform: LogitTransform | None)
         (influence,) = torch.autograd.grad(last_group.sin().sum(), embeddings[0])
     if influence[0, : batch.segments.query_lengths[0]].any():
         raise UnsupportedAttention("it mixes tokens outside attention")
-    _expect_close(found.detach(), expected, "packed and separate sequences give different results")
+    complaint = "packed and separate sequences give different results"
+    _expect_close(found, lambda: model.states_one_by_one(batch), network, complaint)
 
 
 def _rope_depends_on_length(parameters: Any) -> bool:

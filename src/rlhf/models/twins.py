@@ -12,6 +12,7 @@ _SPAN_WORDS = ("window", "attention_chunk", "floor_scale")  # settings that coun
 _FEWEST_LAYERS = 2
 _MOST_TOKENS = 4099  # no whole number of tiles
 _LARGEST_LOGIT = 8.0
+_LARGEST_BIAS = 1.0
 
 
 def with_short_windows(network: PreTrainedModel) -> PreTrainedModel:
@@ -63,6 +64,17 @@ def first_layers(network: PreTrainedModel, device: torch.device) -> PreTrainedMo
         if (getattr(end, "padding_idx", None) or 0) >= _MOST_TOKENS:
             end.padding_idx = None
     return twin if twin.device == device else nn.Module.to(twin, device)
+
+
+def shrink_biases(twin: PreTrainedModel) -> None:
+    """Gives the twin small biases of its own in place of large ones.
+
+    With key biases in the hundreds, bf16 moves attention so far that its rounding would hide a kernel's faults.
+    """
+    for module in twin.modules():
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            excess = (module.bias.abs().max() / _LARGEST_BIAS).clamp(min=1)
+            module.bias = nn.Parameter(module.bias / excess, requires_grad=False)
 
 
 @torch.no_grad()
