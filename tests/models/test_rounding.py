@@ -98,16 +98,17 @@ def test_right_kernels_are_taken_and_wrong_ones_are_not(monkeypatch, large, dtyp
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 
-def test_decoding_is_judged_likewise(monkeypatch):
+@pytest.mark.parametrize("gain", [1.0, 1.02])
+def test_a_decoding_kernel_is_judged_likewise(monkeypatch, gain):
+    def scaling_first(query, *given):
+        *rest, options = given
+        return gain * shared_prompt_attention(query * options.scale, *rest, replace(options, scale=1.0))
+
     network = tiny.network("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e12}, **WINDOW)
     for layer in network.model.layers:
         # All keys share a large part, in a channel that the position embedding hardly turns, so they nearly tie.
         for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
-            projection.register_forward_hook(
-                lambda _, __, output: output + 300 * (torch.arange(output.shape[-1]) % 32 == 31)
-            )
-    assert is_taken(network, "decoding", "torch")
-    monkeypatch.setattr(
-        "rlhf.models.kernel_choice.shared_prompt_attention", lambda *given: shared_prompt_attention(*given) * 1.02
-    )
-    assert not is_taken(network, "decoding", "torch")
+            shared = 300 * (torch.arange(projection.out_features) % 32 == 31)
+            projection.register_forward_hook(lambda _, __, output, shared=shared: output + shared)
+    monkeypatch.setattr("rlhf.models.kernel_choice.shared_prompt_attention", scaling_first)
+    assert is_taken(network, "decoding", "torch") == (gain == 1)

@@ -167,6 +167,7 @@ class _Trial:
         prompts, own = [torch.arange(lengths[0], device=self._device), keys[: lengths[-1]]], keys[lengths[-1] :]
         written = Written(len(own) - 1, own.new_tensor(len(own) - 1))
         layout = RowLayout.of(lengths, [0, 1], self._device)
+        draw = torch.Generator().manual_seed(0)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             cache = LayerCache([(key[places], value[places]) for places in prompts], rows=1, capacity=len(own))
@@ -177,9 +178,7 @@ class _Trial:
             )
             with torch.autocast(self._device.type, enabled=False):
                 exact = batch.attend(query.float(), key.float(), value.float(), options)
-                noisy_keys = (
-                    rounding.with_noise(key.float(), torch.Generator().manual_seed(n)) for n in rounding.SEEDS
-                )
+                noisy_keys = (rounding.with_noise(key.float(), draw) for _ in rounding.SEEDS)
                 noisy = (batch.attend(query.float(), each, value.float(), options) for each in noisy_keys)
                 allowed = rounding.allowance(_distance("attention", each[-1:], exact[-1:]) for each in noisy)
             if not (error := _distance("attention", found, exact[-1:])) <= max(allowed, _TOLERANCE[self._dtype]):
