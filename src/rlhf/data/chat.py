@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data import values
+from rlhf.data import long_texts, values
 from rlhf.errors import UserError, first_line, missing_file
 from rlhf.types import Chat
 
@@ -99,18 +99,27 @@ class PromptFormat:
         return self.apply(content, origin)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return list(map(self.opened, self._encode(texts)))
+        return [self.opened(self.encode_part(text)) for text in texts]
 
     def opened(self, token_ids: list[int]) -> list[int]:
         """Adds a BOS only where it is due and missing, and never an EOS."""
         return token_ids if token_ids[:1] == self._bos else self._bos + token_ids
 
     def encode_part(self, text: str) -> list[int]:
-        return self._encode([text])[0]
+        if len(text) > long_texts.WINDOW and hasattr(self.tokenizer, "backend_tokenizer"):
+            return long_texts.encode_in_windows(lambda part: self._encoded(part)[0], text)
+        return self._encode(text)
 
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded: list[list[int]] = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+    def shortened(self, text: str, limit: int | None) -> str:
+        """Returns the text or, if it is huge and over `limit` tokens, a beginning of it that is over the limit too."""
+        return long_texts.shortened(text, limit, self._encode)
+
+    def _encode(self, text: str) -> list[int]:
+        encoded: list[int] = self._encoded(text)["input_ids"][0]
         return encoded
+
+    def _encoded(self, text: str) -> Any:
+        return self.tokenizer([text], add_special_tokens=False, verbose=False)
 
     def apply(self, chat: Chat, origin: str, is_prompt: bool = True) -> str:
         """A prompt ends where the assistant is to speak, or to go on."""

@@ -21,6 +21,7 @@ _OTHER_TEMPLATE = "To keep them as they are, give a template in data.chat_templa
 class Marked(NamedTuple):
     ids: list[int]
     mask: list[bool]
+    is_whole: bool = True  # false for a row that was tokenised only until it passed the length limit
 
     def cut(self, length: int | None) -> "Marked":
         return Marked(self.ids[:length], self.mask[:length])
@@ -67,11 +68,11 @@ def ending_of(form: PromptFormat) -> Ending:
     return Ending(after[:end], after[end:], added[token])
 
 
-def marked(form: PromptFormat, text: str, spans: Sequence[Span]) -> Marked:
-    """The text is tokenised whole, and a token that reaches into a span is trained."""
+def marked(form: PromptFormat, text: str, spans: Sequence[Span], limit: int | None = None) -> Marked:
+    """Marks each token that reaches into a span as trained. A huge text is tokenised only until it passes `limit`."""
     if (core := getattr(form.tokenizer, "backend_tokenizer", None)) is None:
         raise UserError("this tokenizer can't say where its tokens lie. Give a model with a tokenizer.json.")
-    encoded = core.encode(text, add_special_tokens=False)
+    encoded = core.encode(read := form.shortened(text, limit), add_special_tokens=False)
     ids, characters = encoded.ids, encoded.token_to_chars
     mask, places = [False] * len(ids), range(len(ids))
     for start, end in spans:
@@ -79,7 +80,7 @@ def marked(form: PromptFormat, text: str, spans: Sequence[Span]) -> Marked:
         last = max(first, bisect_left(places, end, key=lambda place: characters(place)[0]))
         mask[first:last] = [True] * (last - first)
     opened = form.opened(ids)
-    return Marked(opened, [False] * (len(opened) - len(ids)) + mask)
+    return Marked(opened, [False] * (len(opened) - len(ids)) + mask, len(read) == len(text))
 
 
 def spanned_turns(

@@ -54,11 +54,12 @@ class Documents(Shape[Example]):
         def read(row: Row, notes: Notes) -> Made[Example]:
             whole = tokens_of(row)
             self.expect_known(whole.ids)
-            if not (pieces := [piece for piece in self._pieces(whole) if piece.start]):
+            pieces = (piece for piece in self._pieces(whole) if piece.start)
+            if not (records := [(Example(row.origin, [piece.group()]), len(piece.ids)) for piece in pieces]):
                 raise Unfit(NOTHING_TO_LEARN)
             if self.limit and len(whole.ids) > self.limit:
                 notes.tell(f"are longer than {self.limit} tokens and were split")
-            return Made([(Example(row.origin, [piece.group()]), len(piece.ids)) for piece in pieces], whole.ids)
+            return Made(records, whole.ids)
 
         return read
 
@@ -80,7 +81,7 @@ class Documents(Shape[Example]):
         return read
 
     def _pieces(self, whole: Marked) -> Iterator[Marked]:
-        ids, mask = whole
+        ids, mask, _ = whole
         bos = self.form.bare.opened([])
         opening, done = bos if ids[:1] == bos and self.limit != 2 else [], 1
         while done < len(ids):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rlhf.data import long_texts
+from rlhf.data.chat import PromptFormat
 from rlhf.data.conversations import note_chat_as_text
 from rlhf.data.layouts import Layouts
 from rlhf.data.shapes.asking import Ids, as_chat
@@ -19,6 +21,7 @@ from rlhf.types import Branch, Chat, Example
 _LIMIT = "The limit is data.max_tokens, or the model's context, and data.overlong says what happens past it."
 NOTHING_TO_LEARN = "have no token to learn from"
 _SWITCHES = ("weight", "loss", "train", "training")  # OpenAI's, xtuner's and Axolotl's ways to leave a turn out
+_FEW_TURNS = 8
 _TELLING = 30  # characters, which a prompt and its reply seldom share by chance
 
 
@@ -97,10 +100,11 @@ class Exchanges(Shape[Example]):
         closer, tail, _ = self.ending if is_in_template else ending_of(form)
         if (self.is_for_scorer and not is_in_template) or (closer.strip() and reply.rstrip().endswith(closer.strip())):
             closer = tail = ""
-        whole = marked(form, prompt + reply + closer + tail, [(len(prompt), len(prompt + reply + closer))])
+        span = len(prompt), len(prompt) + len(reply) + len(closer)
+        whole = marked(form, prompt + reply + closer + tail, [span], self.limit)
         if prompt and whole.mask[:1] == [True] and not self.is_for_scorer:  # one token spans all of the prompt and more
-            (head,), rest = form.encode([prompt]), form.encode_part(reply + closer)
-            return Marked(head + rest, [False] * len(head) + [True] * len(rest))
+            (head,), rest = form.encode([prompt]), form.encode_part(form.shortened(reply + closer, self.limit))
+            return Marked(head + rest, [False] * len(head) + [True] * len(rest), whole.is_whole)
         return whole
 
     def _turns(
@@ -116,19 +120,41 @@ class Exchanges(Shape[Example]):
             raise Unfit(NOTHING_TO_LEARN)
         if self.ending.token_id is None and not self.is_for_scorer:
             notes.warn("teach no way to stop, since the chat template ends a turn with no special token")
-        quick = None if arguments else self._layouts.spanned(chat, trained)
-        texts = [quick] if quick else spanned_turns(form, self.ending, chat, trained, notes)
-        return [marked(form, text, spans) for text, spans in texts]
+        is_whole = (reachable := self._reachable(form, chat, trained)) == trained
+        quick = None if arguments else self._layouts.spanned(chat, reachable)
+        texts = [quick] if quick else spanned_turns(form, self.ending, chat, reachable, notes)
+        samples = [marked(form, text, spans, self.limit) for text, spans in texts]
+        return samples if is_whole else [sample._replace(is_whole=False) for sample in samples]
+
+    def _reachable(self, form: PromptFormat, chat: Chat, trained: list[int]) -> list[int]:
+        """Leaves out a huge chat's turns far past the limit, since finding each takes a pass of the template."""
+        if self.limit is None or len(trained) <= _FEW_TURNS:
+            return trained
+
+        def before(turn: int) -> Marked:
+            return marked(form, form.apply(chat[:turn], "", is_prompt=False), [], self.limit)
+
+        if (
+            len(form.apply(chat[: trained[-1]], "", is_prompt=False)) <= long_texts.WINDOW
+            or before(trained[-1]).is_whole
+        ):
+            return trained
+        ends = (1 << power for power in range(len(trained).bit_length() - 1))
+        return next((trained[: end + 1] for end in ends if len(before(trained[end]).ids) > self.limit), trained)
 
     def within(self, samples: Sequence[Marked], notes: Notes) -> list[Marked]:
         """All of them as data.overlong has it. A row is unfit if a cut leaves one with nothing to learn from."""
-        if any(sample.start is None and not (self.is_for_scorer and sample.ids) for sample in samples):
+        if any(each.is_whole and each.start is None and not (self.is_for_scorer and each.ids) for each in samples):
             raise Unfit(NOTHING_TO_LEARN)
         if self.limit is None or all(len(sample.ids) <= self.limit for sample in samples):
             return list(samples)
         reason = f"are longer than {self.limit} tokens"
         if self.settings.overlong == "error":
-            raise TooLong(f"it has {max(len(sample.ids) for sample in samples)} tokens, over {self.limit}. {_LIMIT}")
+            count = max(len(sample.ids) for sample in samples)
+            length = f"{count} tokens, over {self.limit}"
+            if not all(sample.is_whole for sample in samples):
+                length = f"over {self.limit} tokens"
+            raise TooLong(f"it has {length}. {_LIMIT}")
         if self.settings.overlong == "drop":
             raise Unfit(reason, _LIMIT)
         cut = [sample.cut(self.limit) for sample in samples]

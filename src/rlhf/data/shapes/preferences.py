@@ -50,16 +50,19 @@ class Pairs(Exchanges):
                 notes.warn(
                     "have only a digit or a truth value as each reply", "If those name replies, convert the file."
                 )
-            if samples[0].ids == samples[1].ids:
+            if samples[0].ids == samples[1].ids and (samples[0].is_whole or exchanges[0] == exchanges[1]):
                 raise Unfit("have the same tokens on both sides")
             asked = exchanges[0].prompt
             topic: object = as_chat(asked, "user") if isinstance(asked, str) else asked
             if asked is None:  # it is what both start with
-                shared = min(shared_length(*(ids for ids, _ in samples)), *(len(ids) - 1 for ids, _ in samples))
+                both = [sample.ids for sample in samples]
+                shared = min(shared_length(*both), *(len(ids) - 1 for ids in both))
                 if shared <= len(self.form.bare.opened([])):
                     notes.warn("have no prompt, in a column or as a start that both sides share", _NAME_THE_PROMPT)
                 topic = self._asked_in(samples[0].ids[:shared]) or samples[0].ids
-                samples = [Marked(ids, [at >= max(shared, 1) for at in range(len(ids))]) for ids, _ in samples]
+                samples = [
+                    each._replace(mask=[at >= max(shared, 1) for at in range(len(each.ids))]) for each in samples
+                ]
             samples = self.within(samples, notes)
             if samples[0].ids == samples[1].ids:
                 raise Unfit(f"have the same first {self.limit} tokens on both sides", "Raise data.max_tokens.")

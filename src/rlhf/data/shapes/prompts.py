@@ -44,14 +44,17 @@ class Prompts(Shape[Prompt]):
             with suppress(UserError):  # a column of that name may be meant for a reward or an environment
                 arguments = asking.arguments(row)
             content, text, token_ids = self._tokenised(content, arguments, tool_text, notes)
-            if self.limit is not None and len(token_ids) > self.limit:
-                raise Unfit(f"are longer than {self.limit} tokens", _LIMIT)
+            self._expect_short(token_ids)
             self.expect_known(token_ids)
             cells = {name: row.values.get(name) for name in columns.names}
             prompt = Prompt(row.origin, content, text, token_ids, label(row) if label else None, cells)
             return Made([(prompt, len(token_ids))], text)
 
         return read
+
+    def _expect_short(self, token_ids: list[int]) -> None:
+        if self.limit is not None and len(token_ids) > self.limit:
+            raise Unfit(f"are longer than {self.limit} tokens", _LIMIT)
 
     def _tokenised(
         self, content: Content, arguments: dict[str, Any], tool_text: ToolText | None, notes: Notes
@@ -62,6 +65,7 @@ class Prompts(Shape[Prompt]):
             return content, as_text(content), []
         if isinstance(content, Ids):
             self.expect_known(content)
+            self._expect_short(content)
             return (text := decoded(form.tokenizer, content, special_too=True)), text, list(content)
         shown = content
         note_chat_as_text(content, form.template is not None, notes)
@@ -74,7 +78,7 @@ class Prompts(Shape[Prompt]):
             form, shown = tool_text(as_chat(content, "user"), own, notes)
             if shown[-1]["role"] == "assistant":
                 notes.warn("end in an assistant's turn, which the model will continue")
-        (token_ids,) = form.encode([text := form.render(shown, "")])
+        (token_ids,) = form.encode([form.shortened(text := form.render(shown, ""), self.limit)])
         if not token_ids:
             raise UserError("the tokenizer makes no tokens of this prompt. Mend or remove the row.")
         return content, text, token_ids

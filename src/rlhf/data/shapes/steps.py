@@ -22,14 +22,21 @@ _Solutions = Callable[[Row], tuple[Content | None, list[Solution]]]
 _FIRST_STEP = "Step 1:"
 
 
-def step_tokens(form: PromptFormat, prompt_ids: list[int], steps: Sequence[str], separator: str) -> Marked:
-    """Steps and separators are tokenised apart, so that no token spans two steps. Each step's last one is marked."""
+def step_tokens(
+    form: PromptFormat, prompt_ids: list[int], steps: Sequence[str], separator: str, limit: int | None = None
+) -> tuple[list[int], list[bool]]:
+    """Returns a solution's tokens and a mask of each step's last one, stopping once they are more than `limit`.
+
+    Steps and separators are tokenised apart, so that no token spans two steps.
+    """
     ids, mask, gap = list(prompt_ids), [False] * len(prompt_ids), form.encode_part(separator)
     for step in steps:
-        part = form.encode_part(step) + gap
+        if limit is not None and len(ids) > limit:
+            break
+        part = form.encode_part(form.shortened(step, limit)) + gap
         ids += part
         mask += [at == len(part) for at in range(1, len(part) + 1)]
-    return Marked(ids, mask)
+    return ids, mask
 
 
 @dataclass(frozen=True)
@@ -43,10 +50,10 @@ class Steps(Exchanges):
             prompt, solutions = solutions_of(row)
             if isinstance(prompt, Ids):
                 prompt_ids = list(prompt)
+            elif prompt:
+                (prompt_ids,) = self.form.encode([self.form.shortened(self.form.render(prompt, ""), self.limit)])
             else:
-                (prompt_ids,) = (
-                    self.form.encode([self.form.render(prompt, "")]) if prompt else self.form.bare.encode([""])
-                )
+                (prompt_ids,) = self.form.bare.encode([""])
             if not (labelled := [each for each in solutions if any(label is not None for _, label in each)]):
                 raise Unfit(NOTHING_TO_LEARN)
             branches = [self._branch(prompt_ids, solution, notes) for solution in labelled]
@@ -57,10 +64,11 @@ class Steps(Exchanges):
         return read
 
     def _branch(self, prompt_ids: list[int], solution: Solution, notes: Notes) -> Branch:
-        ids, ends = step_tokens(self.form, prompt_ids, [step for step, _ in solution], self.separator)
+        ids, ends = step_tokens(self.form, prompt_ids, [step for step, _ in solution], self.separator, self.limit)
         self.expect_known(ids)
         has_label = iter(label is not None for _, label in solution)
-        ((ids, mask),) = self.within([Marked(ids, [end and next(has_label) for end in ends])], notes)
+        is_whole = self.limit is None or len(ids) <= self.limit
+        ((ids, mask, _),) = self.within([Marked(ids, [end and next(has_label) for end in ends], is_whole)], notes)
         labels = [label for _, label in solution if label is not None][: sum(mask)]
         # A model's outputs lie where a next token would be predicted, so the mask moves on by one.
         return Branch([*ids[len(prompt_ids) :], 0], mask=[False, *mask[len(prompt_ids) :]], labels=labels)
