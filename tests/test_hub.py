@@ -178,3 +178,13 @@ def test_a_tokenizers_other_templates_are_kept(hub, runner):
     tiny.tokenizer({"default": tiny.TEMPLATE, "tool_use": "tools"}).save_pretrained(runner.path / "policy")
     hub.push("us/policy", runner.path / "policy")
     assert (hub.train(*POLICY).path / "model/additional_chat_templates/tool_use.jinja").read_text() == "tools"
+
+
+@pytest.mark.vllm
+def test_vllm_engines_ask_nothing(hub, runner):
+    pytest.importorskip("vllm")
+    hub.push("us/policy", tiny.save("llama", runner.path / "wide", hidden_size=128, intermediate_size=128))
+    given = ["model.path=us/policy", "algorithm=generate", "generator=vllm"]
+    hub.train(*given, before="hosts.START_METHOD = 'spawn'")
+    assert [request for request in hub.requests if "/resolve/" not in request] == [*questions("policy")]
+    assert max(Counter(hub.requests).values()) == 1

@@ -13,11 +13,14 @@ from support import tiny
 from support.runs import write_jsonl
 from support.settings import job
 
-SHAPES = {  # of Qwen2.5: width, inner width, layers, heads, key heads, and whether the head is tied
+SHAPES = {  # width, inner width, layers, heads, key heads, and whether the head is tied
     "qwen7b": (3584, 18944, 28, 28, 4, False),
     "qwen1_5b": (1536, 8960, 28, 12, 2, True),
     "qwen0_5b": (896, 4864, 24, 14, 2, True),
     "smollm135m": (576, 1536, 30, 9, 3, True),
+    "qwen32b": (5120, 27648, 64, 40, 8, False),
+    "llama8b": (4096, 14336, 32, 32, 8, False),
+    "llama70b": (8192, 28672, 80, 64, 8, False),
 }
 BILLIONS = 7.6156
 H100 = "memory.hardware=h100"
@@ -29,18 +32,19 @@ def presets(tmp_path_factory):
     keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     for name, shape in SHAPES.items():
         values = dict(zip((*keys, "tie_word_embeddings"), shape, strict=True))
-        vocabulary = 49152 if name == "smollm135m" else 152064
+        vocabulary = 49152 if name == "smollm135m" else 128256 if "llama" in name else 152064
         AutoConfig.for_model("qwen2", vocab_size=vocabulary, **values).save_pretrained(folders[name])
         tiny.tokenizer().save_pretrained(folders[name])
     return folders
 
 
 @pytest.fixture
-def tried(runner, presets):
+def tried(runner, presets, monkeypatch):
     """The presets' paths lead to their stand-ins, so that advice can be followed as it is written."""
-    for name, folder in presets.items():
+    monkeypatch.setattr("rlhf.train.disk.free_bytes", lambda _: 1e15)
+    for name in ("qwen7b", "qwen1_5b", "qwen0_5b", "smollm135m"):
         (link := runner.path / job(f"model={name}").model.path).parent.mkdir(exist_ok=True)
-        link.symlink_to(folder)
+        link.symlink_to(presets[name])
 
     def tried(*overrides):
         return runner.main(runner.arguments("dry_run=true", f"model.path={presets['qwen7b']}", *overrides))
@@ -121,6 +125,83 @@ def test_what_does_not_fit_is_refused_with_overrides_that_do(runner, tried, monk
     for line in re.findall(r"^  [^:]+: (.*)$", message, re.MULTILINE):
         assert tried(*overrides, *line.split()) == 0, runner.err
         assert "Warning" not in runner.err
+
+
+@pytest.fixture
+def with_vllm(monkeypatch):
+    monkeypatch.setattr("rlhf.generators.vllm.require", lambda *_: None)
+    monkeypatch.setattr("rlhf.cluster.slurm.SlurmSettings.check", lambda _: None)
+
+
+def table(text):
+    """The memory's cells, by phase and part. A cell ends where its column's name does."""
+    head, *rows = text.partition("Memory in GB")[2].partition("  total")[0].splitlines()[1:]
+    ends = {found[0]: found.end() for found in re.finditer(r"\S+( \S+)?", head)}
+    names = [row.strip().partition("  ")[0] for row in rows]
+    cells = [{found.end(): float(found[0]) for found in re.finditer(r"\d+\.\d\d", row)} for row in rows]
+    return {phase: {n: c[end] for n, c in zip(names, cells, strict=True) if end in c} for phase, end in ends.items()}
+
+
+def test_shared_engines_cost_a_context_while_they_sleep_and_buffers_while_they_get_weights(runner, tried, with_vllm):
+    embeddings = 2 * 152064 * 3584 / 1e9
+    assert tried(H100, "cluster.processes=8", "generator=vllm") == 0, runner.err
+    found = table(runner.out)
+    assert found["update"]["sleeping engine"] == 1.5
+    assert found["transfer"]["copy of weights"] == pytest.approx(2 * BILLIONS, abs=0.01)
+    assert 3 * embeddings < found["transfer"]["transfer buffers"] < 7 * embeddings
+    assert tried(H100, "cluster.processes=8", "generator=hf") == 0
+    assert "transfer" not in table(runner.out)
+    assert "sleeping engine" not in runner.out
+
+
+def test_engines_that_run_ahead_hold_the_reward_models_too(runner, tried, presets, with_vllm):
+    given = [H100, "cluster.processes=4", "generator=vllm", "reward=model", f"reward.model.path={presets['qwen7b']}"]
+    assert tried(*given, "generator.placement=own") == 0, runner.err
+    assert "reward.model" not in table(runner.out)["engine"]
+    assert tried(*given, "algorithm.max_staleness=1") == 1
+    found = table(runner.out)
+    assert found["engine"]["reward.model"] == found["update"]["reward.model"] > 14
+    assert found["engine"]["transfer buffers"] > 0
+    (advised,) = re.findall(r"same result: (generator.options.gpu_memory_utilization=\S+)", runner.err)
+    assert tried(*given, "algorithm.max_staleness=1", advised) == 0
+    assert "Warning" not in runner.err
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "processes"),
+    [
+        ("qwen7b_grpo", "qwen7b", 8),
+        ("qwen7b_grpo_lora", "qwen7b", 1),
+        ("qwen7b_rejection_sampling", "qwen7b", 8),
+        ("qwen7b_iterative_dpo", "qwen7b", 8),
+        ("llama8b_ppo", "llama8b", 8),
+        ("qwen32b_dapo_async", "qwen32b", 4),
+        ("llama70b_ppo", "llama70b", 8),
+    ],
+)
+def test_recipes_with_engines_fit_the_gpus_that_they_name(runner, tried, presets, with_vllm, recipe, model, processes):
+    rows = write_jsonl(runner.path / "long.jsonl", [{"prompt": "7" * 500, "answer": n} for n in range(2048)])
+    given = [f"recipe={recipe}", "dry_run=true", H100, f"cluster.processes={processes}", "generator=vllm"]
+    given += [f"model.path={presets[model]}", f"data.train={rows}", "data.subset=null", "data.eval=null"]
+    given += [f"reward.model.path={presets['llama8b']}"] * recipe.endswith("_ppo")
+    assert runner.main([*given, "data.holdout=null"]) == 0, runner.err
+    assert "may not fit" not in runner.err
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_expandable_segments_are_refused_where_weights_go_by_ipc(runner, with_vllm, monkeypatch, name):
+    def status(*overrides):
+        return runner.main(runner.arguments("dry_run=true", "generator=vllm", *overrides))
+
+    monkeypatch.setenv(name, "max_split_size_mb:512, expandable_segments:True")
+    assert status(H100) == 1
+    assert f"Error: {name} sets expandable_segments:True" in runner.err
+    for fix in ("generator.transfer=host", "generator.placement=own", "algorithm=generate", "algorithm=sft"):
+        assert status(H100, fix) == 0, runner.err
+    assert status() == 0, runner.err
+    monkeypatch.setattr("rlhf.generators.vllm.VLLMSettings.transfer_backend", lambda *_: "ipc")  # as on a GPU
+    assert name in runner.error("generator=vllm")
+    assert not (runner.path / "run").exists()
 
 
 def test_a_real_run_is_refused_before_its_weights_or_folder_unless_overruled(runner, presets):

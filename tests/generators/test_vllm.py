@@ -128,3 +128,19 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
     received = [kind(**host.calls["init_weight_transfer_engine"][0]) for host in hosts]
     assert backend == "ipc" or [(each.rank_offset, each.world_size) for each in received] == [(1, 5), (3, 5)]
     assert list(hosts[1].calls)[2:] == ["start_weight_update", "update_weights", "finish_weight_update"]
+
+
+def test_tensor_parallel_engines_avoid_cuda_ipc_under_expandable_segments(model_folder, monkeypatch):
+    from vllm import EngineArgs
+
+    from rlhf.generators.vllm_engine import engine_arguments
+
+    def is_disabled(gpus):
+        plan = EnginePlan(gpus, torch.bfloat16, False, 0.5, True, "127.0.0.1")
+        arguments = engine_arguments(settings.generator, plan, Pretrained(settings.model))
+        return EngineArgs(**arguments).disable_custom_all_reduce
+
+    settings = job("generator=vllm", f"model.path={model_folder}")
+    assert not is_disabled(2)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    assert [is_disabled(1), is_disabled(2)] == [False, True]

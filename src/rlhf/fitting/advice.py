@@ -63,7 +63,8 @@ def advice(plan: Plan) -> dict[str, Route]:
 
 def _fitting(start: Route, vary: Variation) -> Route | None:
     for route in vary(start):
-        for lever in (_recomputing, _shorter_passes, _smaller_cache, _shared_sequences, _loaded_by_layers):
+        of_generation = _smaller_cache, _smaller_engines, _through_host_memory
+        for lever in (_recomputing, _shorter_passes, *of_generation, _shared_sequences, _loaded_by_layers):
             if route.excess:
                 route = min([route, *lever(route)], key=lambda each: each.excess)
         if not route.excess:
@@ -85,6 +86,20 @@ def _smaller_cache(route: Route) -> Iterator[Route]:
     for tokens in (32768, 16384, 8192, 4096, 2048) if isinstance(route.plan.generator, HFGeneratorSettings) else ():
         generator = route.plan.generator.model_copy(update={"max_cache_tokens": tokens})
         yield route.then(f"generator.max_cache_tokens={tokens}", generator=generator)
+
+
+def _smaller_engines(route: Route) -> Iterator[Route]:
+    """vLLM then leaves room for the reward models that score in its process."""
+    if isinstance(generator := route.plan.generator, VLLMSettings) and route.plan.runs_ahead:
+        for share in (percent / 100 for percent in range(80, 25, -5)):
+            smaller = generator.model_copy(update={"options": generator.options | {"gpu_memory_utilization": share}})
+            yield route.then(f"generator.options.gpu_memory_utilization={share}", generator=smaller)
+
+
+def _through_host_memory(route: Route) -> Iterator[Route]:
+    """Weights that go that way need no buffers on the GPUs."""
+    if isinstance(generator := route.plan.generator, VLLMSettings):
+        yield route.then("generator.transfer=host", generator=generator.model_copy(update={"transfer": "host"}))
 
 
 def _shared_sequences(route: Route) -> Iterator[Route]:

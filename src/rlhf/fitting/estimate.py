@@ -8,6 +8,7 @@ from rlhf.fitting.activations import activation_bytes, pass_lengths
 from rlhf.fitting.hardware import GB
 from rlhf.fitting.plan import Plan
 from rlhf.generators.hf import HFGeneratorSettings
+from rlhf.generators.transfer import BUCKET_BYTES
 from rlhf.kernels.backends import dtype_of
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.size import Size
@@ -42,23 +43,37 @@ def estimate(plan: Plan) -> Estimate:
     rewards, offloaded = _reward_models(plan)
     phases: dict[str, Parts] = {}
     rest = process | ({} if "reward" in plan.apart else rewards)
+    sends_weights = plan.demands is not None and bool(plan.workload.rollouts) and _has_engines(plan)
+    # An engine drops its weights and its cache to sleep, but its process keeps its context on the GPU.
+    is_sleeping = sends_weights and not (plan.engines_are_apart or plan.hardware.is_cpu)
+    sleeping = {"sleeping engine": _PROCESS["cuda"]} if is_sleeping else {}
     if (policy := plan.policy) is not None:
         strategy, size = plan.strategy.chosen(plan.processes), plan.size(policy)
         if not (strategy.shards_weights or plan.model.lora.quantize or (plan.demands is None and _has_engines(plan))):
             phases["loading"] = rest | {"weights": 4 * size.parameters}
         if plan.demands is not None:
             rest |= _state(plan, policy, plan.demands, can_offload=not plan.hardware.is_cpu)
-            phases["update"] = rest | _update(plan, policy, plan.demands)
+            phases["update"] = rest | sleeping | _update(plan, policy, plan.demands)
             phases |= {f"{role} apart": process | parts for role, parts in _apart(plan, plan.demands).items()}
         elif not _has_engines(plan):
             rest |= {"weights": _frozen(size, plan.dtype.itemsize, is_whole=True)}
         if plan.workload.rollouts:
-            beside = process if plan.engines_are_apart else rest
-            phases["engine" if plan.engines_are_apart else "rollout"] = beside | _generation(plan, policy, beside)
+            beside = rest if not plan.engines_are_apart else process | (rewards | offloaded if plan.runs_ahead else {})
+            engine = _generation(plan, policy, beside)
+            sending, receiving = _transfer_buffers(plan, size, engine) if sends_weights else (0.0, 0.0)
+            if plan.engines_are_apart:
+                phases["engine"] = beside | engine | {"transfer buffers": receiving}
+                woken = {"transfer buffers": sending}
+            else:
+                phases["rollout"] = beside | engine
+                woken = sleeping | {"copy of weights": engine["copy of weights"]}
+                woken |= {"transfer buffers": sending + receiving}
+            if sends_weights:
+                phases["transfer"] = rest | woken
     if "reward" in plan.apart:
         phases["reward apart"] = process | rewards | offloaded
     elif offloaded or not phases:
-        phases["scoring"] = rest | offloaded
+        phases["scoring"] = rest | sleeping | offloaded
     return Estimate(phases, _host(plan, sum(offloaded.values())))
 
 
@@ -155,7 +170,31 @@ def _generation(plan: Plan, policy: Pretrained, beside: Parts) -> Parts:
         "copy of weights": each * size.parameters / gpus,
         "KV cache": each * size.cached_per_token * tokens / gpus,
     }
-    return engine | {"engine's reserve": sum(engine.values()) * (1 / share - 1) + _PROCESS[plan.hardware.device.type]}
+    reserve = sum(engine.values()) * (1 / share - 1) + _PROCESS[plan.hardware.device.type]
+    if plan.runs_ahead and plan.reward_models and not plan.hardware.is_cpu and math.isfinite(plan.capacity):
+        # The reward models load after vLLM has taken its whole share, so they must fit into what that leaves.
+        taken = getattr(generator, "options", {}).get("gpu_memory_utilization", share) * plan.capacity
+        reserve = max(reserve, taken - sum(engine.values()) - beside["process"])
+    return engine | {"engine's reserve": reserve}
+
+
+def _transfer_buffers(plan: Plan, size: Size, engine: Parts) -> tuple[float, float]:
+    """The most that sending weights holds on a trainer's device, and that receiving them holds on an engine's."""
+    each, gathered = plan.dtype.itemsize, _footprint(plan, plan.strategy, plan.processes).gathered
+    largest = each * size.head  # the embeddings are the largest single tensor of nearly every model
+    layer = each * max(size.head, size.largest_layer)
+    # The weights are read a layer at a time, each while the one before is still held, and cast once they are gathered.
+    reading = layer + each * size.largest_layer + (gathered * size.head if gathered != each else 0)
+    # Each of an engine's GPUs makes its part of a layer anew.
+    loading = layer * min(1, engine["copy of weights"] / (each * size.parameters))
+    buffer = max(BUCKET_BYTES, largest)
+    match plan.generator.transfer_backend(not plan.hardware.is_cpu, not plan.engines_are_apart):
+        case "ipc":  # both sides share one buffer, out of which the engine copies
+            return reading + buffer, loading + buffer
+        case "nccl":  # a chunk ends with the tensor that overfills it; two are in flight, and one is being packed
+            return reading + 3 * (buffer + largest), loading + 2 * (buffer + largest)
+        case _:
+            return reading + min(BUCKET_BYTES, each * size.parameters), loading
 
 
 def _wave(plan: Plan, generator: HFGeneratorSettings, size: Size, rollout: Rollout) -> Parts:

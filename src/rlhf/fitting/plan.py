@@ -37,6 +37,7 @@ class Plan:
     reward_models: Mapping[str, RewardModel]
     generator: GeneratorSettings
     engines_are_apart: bool
+    runs_ahead: bool  # so that each engine holds the reward models too
     batch_size: int
     micro_batch_tokens: int | Literal["auto"]
     workload: Workload

@@ -1,5 +1,6 @@
 """What every option of the `generator` group provides."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.chat import decoded
+from rlhf.errors import UserError
+from rlhf.generators.transfer import expandable_segments_variable
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Engine, Generator, Host, Ranks, Sender, Weights
 from rlhf.settings import Settings
@@ -55,6 +58,21 @@ class GeneratorSettings(SamplingSettings):
     def gpus_for_an_engine(self, pretrained: Pretrained, room: int, most: int) -> int:
         """`room` is the bytes of each that are free, and `most` how many a node has for engines."""
         return 1
+
+    def transfer_backend(self, has_gpus: bool, is_shared: bool) -> Literal["ipc", "nccl"] | None:
+        """How weights go from GPU to GPU, or None if they go through host memory."""
+        return None
+
+    def check_transfer(self, device: torch.device, is_shared: bool) -> None:
+        """Refuses a setting of torch's allocator with which the engines couldn't be sent their weights."""
+        variable = expandable_segments_variable(os.environ)
+        if variable and self.transfer_backend(device.type == "cuda", is_shared) == "ipc":
+            raise UserError(
+                f"{variable} sets expandable_segments:True, but engines on the trainer's GPUs get their weights by "
+                "CUDA IPC, which then needs a permission (pidfd_getfd) that most machines and containers deny.\n"
+                f"Take that option out of {variable}. To keep it, set generator.transfer=host, which is slower, or "
+                "generator.placement=own."
+            )
 
     @abstractmethod
     def engine(self, plan: "EnginePlan", pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:

@@ -1,7 +1,8 @@
 """Sends weights to engines through host memory, a bucket at a time. It works between any devices."""
 
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,14 @@ from rlhf.types import Bucket
 Stream = Callable[[], Iterator[tuple[str, Tensor]]]
 
 BUCKET_BYTES = 1 << 28
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def expandable_segments_variable(environment: Mapping[str, str]) -> str | None:
+    """Returns the variable that turns expandable segments on, if any. torch reads only the first that is set."""
+    name = next((name for name in _ALLOCATOR_VARIABLES if name in environment), None)
+    values = re.findall(r"expandable_segments\s*:\s*(\w+)", environment[name]) if name else []
+    return name if values[-1:] == ["True"] else None
 
 
 def tell(hosts: Sequence[Host], method: str, *args: Any) -> None:

@@ -48,9 +48,8 @@ class VLLMSettings(GeneratorSettings):
         possible = [count for count in range(1, most + 1) if most % count == 0 and heads % count == 0] or [1]
         return next((count for count in possible if size / count <= _WEIGHTS_SHARE * room), possible[-1])
 
-    def backend(self, plan: EnginePlan) -> str | None:
-        """Of vLLM's own transfer engines."""
-        return None if self.transfer == "host" or not plan.gpus else "ipc" if plan.is_shared else "nccl"
+    def transfer_backend(self, has_gpus: bool, is_shared: bool) -> Literal["ipc", "nccl"] | None:
+        return None if self.transfer == "host" or not has_gpus else "ipc" if is_shared else "nccl"
 
     def engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # this process is the engine's own already
@@ -65,7 +64,7 @@ class VLLMSettings(GeneratorSettings):
 
     def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Sender:
         stream = partial(whole_weights, policy, plan.dtype, as_in_files=True)
-        if (backend := self.backend(plan)) is None:
+        if (backend := self.transfer_backend(plan.gpus > 0, plan.is_shared)) is None:
             return HostSender(stream, hosts, ranks)
         from rlhf.generators.vllm_transfer import sender
 

@@ -1,6 +1,7 @@
 """vLLM's engine, with token ids in and out."""
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from vllm import LLM, EngineArgs, SamplingParams
 
 from rlhf.errors import UserError, did_you_mean
 from rlhf.generators.base import EnginePlan, stop_reason
+from rlhf.generators.transfer import expandable_segments_variable
 from rlhf.generators.vllm import VLLMSettings
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.sources import as_folder, source_of
@@ -39,7 +41,9 @@ def engine_arguments(settings: VLLMSettings, plan: EnginePlan, pretrained: Pretr
         arguments |= {"gpu_memory_utilization": plan.memory_share, "enable_sleep_mode": plan.is_shared}
     else:
         arguments |= {"enforce_eager": True}
-    if backend := settings.backend(plan):
+    if plan.gpus > 1 and expandable_segments_variable(os.environ):
+        arguments |= {"disable_custom_all_reduce": True}  # it shares buffers by CUDA IPC, which rejects such memory
+    if backend := settings.transfer_backend(plan.gpus > 0, plan.is_shared):
         arguments |= {"weight_transfer_config": {"backend": backend}}
     overrides = arguments.get("hf_overrides", {}) | settings.options.get("hf_overrides", {})
     return arguments | settings.options | {"hf_overrides": overrides}

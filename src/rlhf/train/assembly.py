@@ -24,6 +24,7 @@ from rlhf.strategies.single import SingleSettings
 from rlhf.train.allocator import keeping_memory
 from rlhf.train.checkpoints import Checkpoints, Position
 from rlhf.train.determinism import reproducible
+from rlhf.train.disk import disks_of, expect_disk_space
 from rlhf.train.exporting import has_dtype, write_model
 from rlhf.train.hub_sharing import share_hub_answers
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
@@ -86,6 +87,10 @@ def _train(
     identity = job.identity(source.fingerprint)
     _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
     ranks.first(lambda: check_memory(job, supplies, source.workload(steps)))
+    if job.memory.check:
+        ranks.first(lambda: expect_disk_space(disks_of(job, algorithm, supplies.pretrained, folder, steps), True))
+    if algorithm.generates:
+        ranks.each(lambda: supplies.generator.check_transfer(ranks.device, is_shared=not job.engines_are_apart))
     ranks.each(source.load)
     mark = ranks.first(lambda: lock.enter_context(folder.locked()))
     ranks.each(lambda: folder.expect_shared(mark) if ranks.index else None)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch.distributed import HashStore
 
-from rlhf.algorithms.base import InferenceSettings, Supplies
+from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, Supplies
 from rlhf.algorithms.rollouts import prompt_format
 from rlhf.cluster.hosts import NodeHosts
 from rlhf.cluster.ranks import OneRank
@@ -27,6 +27,7 @@ from rlhf.rewards.user_code import forget_user_code
 from rlhf.strategies.single import SingleSettings
 from rlhf.train import preview
 from rlhf.train.checkpoints import Checkpoints
+from rlhf.train.disk import disks_of, expect_disk_space
 from rlhf.train.hub_sharing import share_hub_answers
 from rlhf.train.inference import Mark, Outputs, steps_in_all
 from rlhf.train.job import Job
@@ -69,6 +70,14 @@ def dry_run(job: Job) -> None:
         _show(preview.memory(plan))
         with _noting(faults):
             expect_room(plan, job.memory.check)
+        if isinstance(job.algorithm, AlgorithmSettings):
+            disks = disks_of(job, job.algorithm, supplies.pretrained, folder, steps)
+            _show(preview.disk(disks))
+            with _noting(faults):
+                expect_disk_space(disks, job.memory.check and not _is_for_another_machine(job))
+            with _noting(faults):
+                if job.algorithm.generates:
+                    generator.check_transfer(hardware.device, is_shared=not job.engines_are_apart)
     if faults:
         raise UserError("\n".join(faults))
     if math.isinf(plan.capacity):
@@ -96,6 +105,11 @@ def _hardware(job: Job, device: torch.device) -> Hardware:
     if (gpus := getattr(job.cluster, "gpus_per_node", None)) is None:
         return this_machine(device)
     return UNNAMED_GPU if gpus else this_machine(torch.device("cpu"))
+
+
+def _is_for_another_machine(job: Job) -> bool:
+    """Such a run may have another disk too, so a lack of space here is no fault."""
+    return job.memory.hardware is not None or getattr(job.cluster, "gpus_per_node", None) is not None
 
 
 def _expect_writable(folder: Path) -> None:

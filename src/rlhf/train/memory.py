@@ -42,6 +42,7 @@ def plan_of(job: Job, supplies: Supplies, workload: Workload, hardware: Hardware
         },
         generator=supplies.generator,
         engines_are_apart=job.engines_are_apart,
+        runs_ahead=isinstance(algorithm, AlgorithmSettings) and algorithm.runs_ahead,
         batch_size=job.train.batch_size,
         micro_batch_tokens=job.train.micro_batch_tokens,
         workload=workload,

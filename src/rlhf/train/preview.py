@@ -1,4 +1,4 @@
-"""The parts of a dry run's page: the data, some of its rows, the rewards' scores and the memory."""
+"""The parts of a dry run's page: the data, some of its rows, the rewards' scores, the memory and the disk."""
 
 import itertools
 import math
@@ -13,6 +13,7 @@ from rlhf.fitting.estimate import estimate
 from rlhf.fitting.hardware import GB, in_gigabytes
 from rlhf.fitting.plan import Plan
 from rlhf.protocols import Rows
+from rlhf.train.disk import Disk
 from rlhf.types import Branch, Example, Prompt, Response, Scores
 
 _PERCENTILES = {"least": 0, "50%": 50, "90%": 90, "99%": 99, "most": 100}
@@ -89,3 +90,18 @@ def memory(plan: Plan) -> Iterator[str]:
     yield from _table([["", *needs.phases], *table, totals])
     if plan.demands is not None and not plan.hardware.is_cpu:
         yield f"  A node needs {in_gigabytes(needs.host)} GB of its own memory to load, offload and export."
+
+
+def disk(disks: Sequence[Disk]) -> Iterator[str]:
+    for each in disks:
+        plan = each.plan
+        free = f", where {in_gigabytes(each.free)} are free" if math.isfinite(each.free) else ""
+        yield f"Disk in GB for {each.path}{free}"
+        sizes = {
+            "one checkpoint": plan.checkpoint,
+            "exported model": plan.export,
+            "checkpoints there already": sum(plan.existing),
+            "free space needed, at least": plan.least,
+            "free space needed, at most": plan.most,
+        }
+        yield from _table([[name, f"{size / GB:.2f}"] for name, size in sizes.items() if size or "needed" in name])

@@ -1,0 +1,77 @@
+"""The disk space that a run's checkpoints and its exported model take."""
+
+from dataclasses import dataclass
+
+from rlhf.algorithms.base import Demands
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.save_dtype import SaveDtype, stated_dtype
+
+_FP32 = 4
+_WITH_ADAM = 3 * _FP32  # a weight and its two moments
+
+
+@dataclass(frozen=True)
+class DiskPlan:
+    """All that decides how much more a run writes than its folder already holds. Sizes are in bytes."""
+
+    checkpoint: float
+    export: float
+    existing: tuple[float, ...]  # the folder's checkpoints, oldest first
+    steps_done: int
+    steps: int
+    every: int | None
+    saves_by_time: bool
+    keep: int | None
+    keeps_best: bool
+
+    @property
+    def least(self) -> float:
+        """The peak if only those checkpoints are written that must be, and the best one is among the newest."""
+        by_steps = (self.steps - 1) // self.every - self.steps_done // self.every if self.every else 0
+        return self._peak(by_steps + 1 if self.steps > self.steps_done else 0, self.keep)
+
+    @property
+    def most(self) -> float:
+        """The peak if the clock or a new best calls for a checkpoint at every step."""
+        if not (self.saves_by_time or self.keeps_best):
+            return self.least
+        return max(self.least, self._peak(self.steps - self.steps_done, self.keep and self.keep + self.keeps_best))
+
+    def _peak(self, saves: int, keep: int | None) -> float:
+        """Older checkpoints are deleted only once a new one is whole, and the export comes after the last."""
+        if keep is None:
+            return max(0, saves) * self.checkpoint + self.export
+        held, peak = list(self.existing), 0.0
+        for _ in range(min(saves, keep + 1)):  # after so many, every save is like the one before
+            peak = max(peak, sum(held) + self.checkpoint)
+            held = [*held, self.checkpoint][-keep:]
+        return max(0.0, max(peak, sum(held[-keep:]) + self.export) - sum(self.existing))
+
+
+def checkpoint_bytes(policy: Pretrained, demands: Demands, is_scorer: bool) -> float:
+    """A checkpoint holds what is trained, in fp32 and with its optimizer's state, and any moving average."""
+    critics = sum(_trained(model, is_scorer=True) for model in demands.trained.values())
+    return (_WITH_ADAM + _FP32 * demands.has_average) * _trained(policy, is_scorer) + _WITH_ADAM * critics
+
+
+def export_bytes(policy: Pretrained, demands: Demands, is_scorer: bool, save_dtype: SaveDtype) -> float:
+    """The export is the whole model and any adapter, and the same again for a moving average."""
+    original = stated_dtype(policy.config)  # if only the weights' files tell it, the smaller size is assumed
+    each = {"fp32": _FP32, "bf16": 2, "original": original.itemsize if original else 2}[save_dtype]
+    return (1 + demands.has_average) * (each * _parameters(policy, is_scorer) + _FP32 * _adapter(policy))
+
+
+def _trained(model: Pretrained, is_scorer: bool) -> float:
+    return _adapter(model) or _parameters(model, is_scorer)
+
+
+def _adapter(model: Pretrained) -> float:
+    return model.settings.lora.rank * model.size.adapter_per_rank
+
+
+def _parameters(model: Pretrained, is_scorer: bool) -> float:
+    """A critic or a reward model drops the language model's head, unless that is the embeddings' matrix too."""
+    is_tied = any(
+        getattr(part, "tie_word_embeddings", False) for part in (model.config, model.config.get_text_config())
+    )
+    return model.size.parameters - (model.size.head if is_scorer and not is_tied else 0)
