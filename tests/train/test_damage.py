@@ -99,6 +99,22 @@ def test_damage_to_the_second_ranks_file_is_found(runner, layout):
     assert export.main(["run/checkpoints/step-2", "out"]) == 0
 
 
+@pytest.mark.ray
+def test_damage_to_the_state_of_a_critic_apart_is_found(runner):
+    from ray.cluster_utils import Cluster
+
+    ppo, cluster = ["algorithm=ppo", "checkpoint.every=1"], Cluster()
+    try:
+        cluster.add_node(num_cpus=3, include_dashboard=False)
+        run = runner.launch(*ppo, "cluster=ray", f"cluster.address={cluster.address}", "cluster.apart.critic=1")
+    finally:
+        cluster.shutdown()
+    flip_a_weight(run.path / "checkpoints/step-2", "state-critic/__0_0.distcp")
+    runner.train(*ppo)
+    assert "state-critic/__0_0.distcp doesn't match" in runner.err
+    assert "Resuming after step 1" in runner.err
+
+
 def test_with_no_sound_checkpoint_every_try_stops_and_changes_nothing(runner):
     run = runner.train(*SFT)
     shutil.rmtree(run.path / "model")
