@@ -1,3 +1,4 @@
+import asyncio
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from support.settings import response
 
 ONE = [response("a")]
 KEY = "sk-very-secret"
+FIRST_WAIT_SECONDS = guard.FIRST_WAIT_SECONDS
 
 
 def lengths(seen):
@@ -29,12 +31,42 @@ def test_retries_are_bounded(server, scored):
     assert len(mock.seen) == 5
 
 
-def test_waits_double_and_follow_retry_after_up_to_a_bound(server, scored, monkeypatch):
-    waits, sleep = [], guard.asyncio.sleep
-    monkeypatch.setattr(guard.asyncio, "sleep", lambda seconds: sleep(waits.append(seconds) or 0))
-    mock = server(503, 503, (429, "", {"Retry-After": 7}), (429, "", {"Retry-After": 9999}), {"rewards": [1]})
-    scored(ONE, remote={"url": mock.url})
-    assert list(filter(None, waits)) == [0.001, 0.002, 7, 60]
+@pytest.fixture
+def waits(server, monkeypatch):
+    """The real waits, which are noted instead of slept."""
+    noted, sleep = [], asyncio.sleep
+    monkeypatch.setattr(guard, "FIRST_WAIT_SECONDS", FIRST_WAIT_SECONDS)
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(noted.append(seconds) or 0) if seconds else sleep(0))
+    return noted
+
+
+def assert_jittered(waits, least):
+    assert all(low < wait <= 1.25 * low for wait, low in zip(waits, least, strict=True)), waits
+
+
+@pytest.mark.parametrize(("trouble", "least"), [(500, [0.5, 1, 2, 4]), (DROP, [0.5, 1, 2, 4]), (503, [1, 4, 16, 60])])
+def test_waits_grow_and_have_jitter(server, scored, waits, trouble, least):
+    assert scored(ONE, remote={"url": server(*[trouble] * 4, {"rewards": [1]}).url}).values == [1]
+    assert_jittered(waits, least)
+
+
+def test_the_default_retries_outlast_a_rate_limits_minute(server, scored, waits, caplog):
+    mock = server(lambda _: 429 if sum(waits) < 60 else {"rewards": [1]})
+    assert scored(ONE, remote={"url": mock.url}).values == [1]
+    assert caplog.text.count("Waiting") == 1
+    assert "HTTP 429" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "least"),
+    [
+        *[("7", 7), ("2.5", 2.5), ("90", 90), ("9999", 300), ("soon", 1), ("-3", 1)],
+        *[("Fri, 01 Jan 2100 00:00:00 GMT", 300), ("Mon, 01 Jan 2001 00:00:00 GMT", 1)],
+    ],
+)
+def test_retry_after_is_followed_up_to_a_bound(server, scored, waits, header, least):
+    scored(ONE, remote={"url": server((429, "", {"Retry-After": header}), {"rewards": [1]}).url})
+    assert_jittered(waits, [least])
 
 
 def test_batches_overlap_up_to_the_bound_and_keep_their_order(server, scored):

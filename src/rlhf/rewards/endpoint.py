@@ -1,10 +1,12 @@
 """Posts JSON to a reward's server, and keeps the key out of everything that is shown or stored."""
 
+import email.utils
 import ipaddress
 import itertools
 import json
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from rlhf.errors import UserError, first_line
 from rlhf.rewards.guard import GuardedSettings
-from rlhf.rewards.verdicts import Failure, PassingFailure
+from rlhf.rewards.verdicts import BadRequest, Busy, Failure, PassingFailure
 
 _SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:key|token|secret|password|sig)[^=&]*=", re.IGNORECASE)
 _USER_INFO = re.compile(r"^(?:[^/]*//)?[^/]*@")
@@ -68,6 +70,14 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _retry_after_seconds(header: str) -> float:
+    """Reads a Retry-After header, which holds seconds or a date. Anything else asks for no wait."""
+    if re.fullmatch(r"\d+(\.\d+)?", header):
+        return float(header)
+    date = email.utils.parsedate_tz(header)
+    return max(0, email.utils.mktime_tz(date) - time.time()) if date else 0
+
+
 class Endpoint:
     """Several URLs are replicas, which take turns."""
 
@@ -103,8 +113,10 @@ class Endpoint:
     def _refusal(self, reply: httpx2.Response) -> Failure:
         message = f"answered HTTP {reply.status_code}: {self._gist(reply)}"
         if reply.is_server_error or reply.status_code in (408, 429):
-            wait = reply.headers.get("Retry-After", "")
-            return PassingFailure(message, float(wait) if wait.isdecimal() else 0)
+            wait = _retry_after_seconds(reply.headers.get("Retry-After", ""))
+            return Busy(message, wait) if wait or reply.status_code in (429, 503, 529) else PassingFailure(message)
+        if reply.status_code in (400, 422):
+            return BadRequest(message)
         if reply.status_code in (401, 403):
             state = f"Check the key in {self._variable}" if self._key else "No key was sent"
             message += f"\n{state}: reward.{self._name}.api_key_env={self._variable or 'NAME'} names its variable."

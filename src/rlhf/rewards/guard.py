@@ -1,25 +1,30 @@
 """Calls a reward that may hang, crash or answer nonsense. A failure stops the run, or takes the user's fallback."""
 
 import asyncio
-import itertools
 import logging
+import random
 import statistics
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field
+from tenacity import AsyncRetrying, RetryCallState, retry_if_result, stop_after_attempt
 
 from rlhf.errors import UserError
 from rlhf.rewards.alarm import Alarm, Overdue
 from rlhf.rewards.base import RewardSettings
-from rlhf.rewards.verdicts import Batch, Failure, Outcome, PassingFailure, Verdict
+from rlhf.rewards.verdicts import Batch, Busy, Failure, Outcome, PassingFailure, Verdict
 from rlhf.types import Metrics, Scores, T
 
 log = logging.getLogger(__name__)
 
 FIRST_WAIT_SECONDS = 0.5
-_LONGEST_WAIT_SECONDS = 60
+_LONGEST_BACKOFF_SECONDS = 60
+_LONGEST_RETRY_AFTER_SECONDS = 300
+_LONGEST_SILENT_WAIT_SECONDS = 10
+_JITTER = random.SystemRandom()  # unseeded, or all ranks would come back at the same moment
 # The alarm is for a coroutine that blocks the loop, so the loop's own time-outs must come first.
 _GRACE_SECONDS = 1
 
@@ -39,6 +44,8 @@ class Guard:
         self._fallback = settings.fallback
         self._concurrency = concurrency
         self._retries = retries
+        self._quiet_until = 0.0
+        self._has_scored = False
         # One loop for the whole run: a client is tied to the loop that it first ran on.
         self._runner = asyncio.Runner()
 
@@ -77,16 +84,23 @@ class Guard:
         return self._runner.run(coroutine)
 
     async def _retried(self, attempt: Callable[[], Awaitable[list[Outcome]]], alarm: Alarm) -> list[Outcome] | Failure:
-        for retry in itertools.count():
-            result = await self._in_time(attempt, alarm)
-            if not isinstance(result, PassingFailure) or retry == self._retries:
-                break
-            wait = min(max(FIRST_WAIT_SECONDS * 2 ** min(retry, 10), result.wait_seconds), _LONGEST_WAIT_SECONDS)
-            alarm.postpone(wait)
-            await asyncio.sleep(wait)
-        return (
-            Failure(f"was tried {retry + 1} times, and {result}") if isinstance(result, Failure) and retry else result
+        def before_sleep(state: RetryCallState) -> None:
+            alarm.postpone(state.upcoming_sleep)
+            if state.upcoming_sleep > _LONGEST_SILENT_WAIT_SECONDS and time.monotonic() > self._quiet_until:
+                self._quiet_until = time.monotonic() + state.upcoming_sleep  # one line for all the requests that wait
+                log.warning("Waiting %.0f s, because %s %s", state.upcoming_sleep, self.title, _failure(state))
+
+        retrying = AsyncRetrying(
+            stop=stop_after_attempt(1 + self._retries),
+            wait=_wait_seconds,
+            retry=retry_if_result(lambda result: isinstance(result, PassingFailure)),
+            before_sleep=before_sleep,
+            retry_error_callback=_failure,
         )
+        result: list[Outcome] | Failure = await retrying(self._in_time, attempt, alarm)
+        if isinstance(result, Failure) and (tries := retrying.statistics["attempt_number"]) > 1:
+            result.args = (f"was tried {tries} times, and {result}",)
+        return result
 
     async def _in_time(self, attempt: Callable[[], Awaitable[list[Outcome]]], alarm: Alarm) -> list[Outcome] | Failure:
         alarm.postpone()
@@ -108,21 +122,28 @@ class Guard:
 
     def _accepted(self, result: list[Outcome] | Failure, batch: Batch) -> list[Outcome]:
         outcomes: list[Outcome] = [result] * len(batch) if isinstance(result, Failure) else result
-        failure = next((each for each in outcomes if isinstance(each, Failure)), None)
-        if failure is not None and self._fallback is None:
+        if failure := next((each for each in outcomes if isinstance(each, Failure) and each.stops_the_run), None):
+            self._expect_fallback(failure)
+        return outcomes
+
+    def _expect_fallback(self, failure: Failure) -> None:
+        if self._fallback is None:
             raise UserError(
                 f"{self.title} {failure}\nTo go on in spite of failures, set reward.{self._name}.fallback."
             ) from failure
-        return outcomes
 
     def _scores(self, outcomes: Sequence[Outcome]) -> Scores:
         prefix = f"reward/{self._name}/"
         stand_in = Verdict(None if isinstance(self._fallback, str) else self._fallback, {"fallback": True})
         verdicts = [stand_in if isinstance(each, Failure) else each for each in outcomes]
-        if failures := [each for each in outcomes if isinstance(each, Failure)]:
+        failures = [each for each in outcomes if isinstance(each, Failure)]
+        self._has_scored |= len(failures) < len(outcomes)
+        if failures:
+            if not self._has_scored:  # then the fault lies in the settings, and not in a few responses
+                self._expect_fallback(failures[0])
+            given = "no score" if self._fallback is None else "the fallback"
             log.warning(
-                "%d of %d responses get the fallback, because %s %s",
-                *(len(failures), len(outcomes), self.title, failures[0]),
+                "%d of %d responses get %s, because %s %s", len(failures), len(outcomes), given, self.title, failures[0]
             )
         columns = {
             prefix + name: [verdict.columns.get(name) for verdict in verdicts]
@@ -132,11 +153,28 @@ class Guard:
             prefix + name: statistics.mean(verdict.metrics[name] for verdict in verdicts if name in verdict.metrics)
             for name in dict.fromkeys(name for verdict in verdicts for name in verdict.metrics)
         }
-        counts = {} if self._fallback is None else {f"{prefix}fallbacks": len(failures)}
+        counts = {f"{prefix}fallbacks": len(failures)} if failures or self._fallback is not None else {}
         return Scores([verdict.value for verdict in verdicts], columns, metrics, counts)
 
     def close(self) -> None:
         self._runner.close()
+
+
+def _failure(state: RetryCallState) -> Failure:
+    assert state.outcome is not None
+    failure: Failure = state.outcome.result()
+    return failure
+
+
+def _wait_seconds(state: RetryCallState) -> float:
+    """The waits for a busy server grow faster, so that four retries outlast a rate limit's minute."""
+    failure, earlier_waits = _failure(state), min(state.attempt_number - 1, 10)
+    if isinstance(failure, Busy):
+        backoff = 2 * FIRST_WAIT_SECONDS * 4.0**earlier_waits
+        asked = min(failure.wait_seconds, _LONGEST_RETRY_AFTER_SECONDS)
+    else:
+        backoff, asked = FIRST_WAIT_SECONDS * 2.0**earlier_waits, 0
+    return max(min(backoff, _LONGEST_BACKOFF_SECONDS), asked) * _JITTER.uniform(1, 1.25)
 
 
 async def all_or_none(workers: Sequence[Coroutine[Any, Any, None]]) -> None:

@@ -14,13 +14,23 @@ Batch = Sequence[Response]
 class Failure(UserError):
     """A reward has no score to give. The message goes on from the reward's name: "returned NaN"."""
 
+    stops_the_run = True  # if the reward has no fallback
+
 
 class PassingFailure(Failure):
     """Another try may succeed."""
 
-    def __init__(self, message: str, wait_seconds: float = 0) -> None:
+
+class Busy(PassingFailure):
+    """A server is overloaded or limits our rate, and may have said how long to wait."""
+
+    def __init__(self, message: str, wait_seconds: float) -> None:
         super().__init__(message)
         self.wait_seconds = wait_seconds
+
+
+class BadRequest(Failure):
+    """A server refuses something that the request holds."""
 
 
 @dataclass(frozen=True)
