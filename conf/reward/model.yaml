@@ -9,6 +9,7 @@ revision: null  # Hub branch, tag or commit
 label: null  # of a classifier with several: the one whose log-odds are the reward
 probability: false  # the reward is the sigmoid of the score
 text: auto  # what the model reads: chat (in its own template), transcript (as the policy saw it), joined, plain or response
+answer_only: false  # the model reads the answer without the reasoning; reasoning that was never closed leaves an empty answer
 granularity: response  # response; or sentence, subsentence or a process reward model's step, each of which is scored and paid at its last token
 standardize: auto  # by the mean and std that the model stores; auto: for OpenRLHF's and Compose-RL's models
 steps: min  # a process reward model's score of a response, from its steps': min, mean, last or product

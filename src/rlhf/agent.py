@@ -44,7 +44,8 @@ class Environment(ABC):
         return None
 
     @abstractmethod
-    def step(self, action: str) -> Step | Awaitable[Step]: ...
+    def step(self, action: str) -> Step | Awaitable[Step]:
+        """Answers the model's turn. A parameter `completion_reasoning` or `completion_answer` gets that part."""
 
     def close(self) -> Awaitable[None] | None:
         """Called when the episode has ended, in whatever way."""

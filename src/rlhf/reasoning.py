@@ -15,6 +15,8 @@ TAGS = {
     "<|START_THINKING|>": "<|END_THINKING|>",  # Command
     "<|channel>thought": "<channel|>",  # Gemma 4
 }
+# By these names, reward functions, judges' prompts and environments ask for the two parts.
+PART_NAMES = ("completion_reasoning", "completion_answer")
 
 _ANY_TAG = "|".join(map(re.escape, [*TAGS, *TAGS.values()]))
 # A tag in backticks or quotation marks is being talked about, and matches without the group.
@@ -31,6 +33,9 @@ class Split(NamedTuple):
     reasoning: str
     answer: str
     open_tag: str
+
+    def by_name(self) -> dict[str, str]:
+        return dict(zip(PART_NAMES, (self.reasoning, self.answer), strict=True))
 
 
 def split_reasoning(reply: str, open_tag: str = "") -> Split:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
 from rlhf.kernels.logprobs import Head
-from rlhf.reasoning import split_reasoning, tag_left_open
+from rlhf.reasoning import Split, split_reasoning, tag_left_open
 
 Chat = list[dict[str, Any]]
 Metrics = dict[str, float | None]
@@ -108,14 +108,18 @@ class Response:
         return tag_left_open(self.prompt.text) if episode is None or episode.open_tag is None else episode.open_tag
 
     @property
+    def split(self) -> Split:
+        return split_reasoning(self.text, self.open_tag)
+
+    @property
     def reasoning(self) -> str:
         """The part of `text` that is reasoning, without its tags."""
-        return split_reasoning(self.text, self.open_tag).reasoning
+        return self.split.reasoning
 
     @property
     def answer(self) -> str:
         """The part of `text` outside the reasoning. It is empty if the reasoning was never closed."""
-        return split_reasoning(self.text, self.open_tag).answer
+        return self.split.answer
 
     @property
     def turns(self) -> Chat:

@@ -1,7 +1,9 @@
 import itertools
+import signal
 
 import pytest
 
+from rlhf.generators.hf import HFGenerator
 from support import tiny
 from support.layouts import layouts
 from support.online_oracle import Oracle
@@ -216,6 +218,49 @@ def test_a_failing_environment_stops_the_run_and_is_closed(runner, step, expecte
     assert expected in runner.error(*playing(runner, source, f"environment.timeout_seconds={patience}"))
     assert (runner.path / "closed").read_text() == "." * 16
     assert not [record for record in caplog.records if record.name == "asyncio"]
+
+
+CLOSING = """
+import asyncio, os, time
+class Game(Environment):
+    def close(self):
+        open("closed", "a").write(".")
+        {close}
+    {step}
+"""
+
+
+def closings(runner):
+    return len((runner.path / "closed").read_text())
+
+
+def test_environments_are_closed_after_a_fault_of_the_generator(runner, monkeypatch):
+    monkeypatch.setattr(HFGenerator, "generate", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        runner.train(*playing(runner, CLOSING.format(close="", step="def step(self, action): pass")))
+    assert closings(runner) == 16
+
+
+@pytest.mark.parametrize(
+    ("number", "step", "concurrency"),
+    [
+        (signal.SIGINT, "def step(self, action): os.kill(os.getpid(), {}); time.sleep(99)", 1),
+        (signal.SIGTERM, "def step(self, action): time.sleep(0.2); os.kill(os.getpid(), {}); time.sleep(99)", 2),
+        (signal.SIGTERM, "async def step(self, action): os.kill(os.getpid(), {}); await asyncio.sleep(99)", 16),
+    ],
+)
+def test_environments_are_closed_after_a_signal(runner, number, step, concurrency):
+    source = CLOSING.format(close="", step=step.format(int(number)))
+    launch = runner.start(*playing(runner, source, f"environment.concurrency={concurrency}"))
+    assert launch.wait() == 128 + number, launch.err
+    assert closings(runner) == 16
+    assert "Traceback" not in launch.err
+
+
+def test_an_environment_that_fails_to_close_keeps_no_other_open(runner):
+    source = CLOSING.format(close="1 / 0", step="def step(self, action): return Step(done=True)")
+    assert "close failed for" in runner.error(*playing(runner, source, "environment.concurrency=1"))
+    assert closings(runner) == 16
 
 
 def test_mistakes_are_named(runner):

@@ -52,12 +52,19 @@ def test_calls_are_read_in_the_templates_own_form(call, written):
     assert parse(f"Let me see. {written}{written}", "") == [expected, expected]
     assert parse(f"<think>{written}</think>It is 15.", "") == []
     assert parse(f"<think>{written}", "") == parse(written, "<think>\n") == []
+    assert parse(f"<think>a</think>Hm.<think>{written}", "") == parse(written, "<|assistant|>[THINK]So") == []
+    assert parse(f"{written}</think>{written}", "<think>") == parse(written, "<think>\n\n</think>\n\n") == [expected]
     assert parser(template(call, most=1))(written * 2, "") == [expected]
 
 
 def test_a_tagged_object_may_have_its_keys_in_any_order_and_a_broken_one_is_still_a_call():
     turn = '<c>{"arguments": {"s": "</think>"}, "name": "f"}</c><c>{"name": "g"}</c><c>{"name"'
     assert parser(template(TAGGED_JSON))(turn, "") == [("f", {"s": "</think>"}), ("g", {}), ("unknown", None)]
+
+
+def test_a_reasoning_tag_in_a_calls_arguments_is_only_text():
+    turn = call("f", '{"s": "a <think> b"}') + call("f", '{"s": "c </think> d"}')
+    assert parser(template(TAGGED_JSON))(turn, "") == [("f", {"s": "a <think> b"}), ("f", {"s": "c </think> d"})]
 
 
 def test_a_form_that_is_not_understood_is_refused():

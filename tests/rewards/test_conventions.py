@@ -102,3 +102,24 @@ def test_verl_without_any_ground_truth_is_warned_of(scored, function, caplog):
 def test_mistakes_are_named(scored, function, source, kwargs, message):
     with pytest.raises(UserError, match=message):
         scored(RESPONSES, function=function(source, kwargs=kwargs))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(completion_reasoning, completion_answer):\n"
+        "    return [10 * len(r) + len(a) for r, a in zip(completion_reasoning, completion_answer)]",
+        "def f(solution_str, completion_reasoning, completion_answer):\n"
+        "    return 10 * len(completion_reasoning) + len(completion_answer)",
+        "def f(queries, prompts, completion_reasoning, completion_answer):\n"
+        "    return [10 * len(r) + len(a) for r, a in zip(completion_reasoning, completion_answer)]",
+    ],
+)
+def test_a_function_may_name_the_reasoning_and_the_answer(scored, function, source):
+    given = [response(text, content="Q<think>") for text in ("add</think>12", "maybe")]
+    assert scored(given, function=function(source)).values == [32, 50]
+
+
+def test_they_are_not_among_other_keywords_and_a_column_of_their_name_comes_first(scored, function):
+    source = "def f(completion_answer, **others): return [completion_answer[0] + ('completion_reasoning' in others)]"
+    assert scored([response("a", completion_answer=5)], function=function(source)).values == [5]

@@ -212,3 +212,24 @@ def test_a_head_that_is_not_in_the_files_is_an_error_before_the_policy_loads(run
 def test_mistakes_are_named(runner, settings, expected):
     encoder(folder := runner.path / "rm")
     assert expected in runner.error("reward=model", f"reward.model.path={folder}", *settings)
+
+
+@pytest.mark.parametrize(
+    ("answer_only", "read"), [(False, ["<think>add</think>7", "<think>maybe 7"]), (True, ["7", ""])]
+)
+def test_reasoning_is_read_with_its_opening_tag_or_left_out(runner, answer_only, read):
+    network = decoder(folder := runner.path / "judge")
+    rows = [{"prompt": "Q", "completion": text} for text in ("add</think>7", "maybe 7")]
+    given = [
+        "algorithm=score",
+        f"data.train={write_jsonl(runner.path / 'rows.jsonl', rows)}",
+        "algorithm.tokenize=true",
+    ]
+    given += ["data.chat_template_kwargs.enable_thinking=true", "reward=model", f"reward.model.path={folder}"]
+    run = runner.train(*given, f"reward.model.answer_only={answer_only}")
+    texts = [tiny.tokenizer().encode(f"[user]Q</s>[assistant]{text}</s>", add_special_tokens=False) for text in read]
+    expected = [network.score(last_state(network.model, ids)).item() for ids in texts]
+    assert [line["reward"] for line in read_jsonl(run.path / "outputs.jsonl")] == pytest.approx(expected, abs=1e-4)
+    if answer_only:
+        refused = [*given, "reward.model.answer_only=true", "reward.model.text=transcript"]
+        assert "answer_only leaves out the reasoning" in runner.error(*refused, name="refused")

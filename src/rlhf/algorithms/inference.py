@@ -1,8 +1,9 @@
 """`generate` and `score`, which train nothing and turn each row of the data into lines of output."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import PositiveInt
@@ -18,16 +19,19 @@ from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.protocols import Inference, Rewards, Workload
+from rlhf.reasoning import TAGS
 from rlhf.rewards.base import RewardSupplies
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.sampler import PooledSampler, Sampler, measures, turns_of
 from rlhf.rollout.source import rollout_of, scored
 from rlhf.strategies.single import SingleStrategy
-from rlhf.types import Clock, Metrics, Prompt, Scores
+from rlhf.types import Clock, Metrics, Prompt, Response, Scores
 
 log = logging.getLogger(__name__)
 
 Line = dict[str, Any]
+# `score` has no chat template as a rule, so `generate` records in this column the tag that the template opened.
+_OPEN_TAG = "reasoning_opened_by"
 
 
 class GenerateSettings(InferenceSettings):
@@ -104,15 +108,17 @@ class _Generation:
         fitting = {row: prompt for row, prompt in prompts.items() if len(prompt.token_ids) <= self.limit}
         responses = self.sampler(fitting, size, ("rows",), {})
         scores = scored(responses, self.reward, clock, self.supplies.progress) if self.reward and responses else None
-        results = (
-            {"completion": each.text, "finished": each.completion.finished, **turns_of(each), **_verdict(scores, place)}
-            for place, each in enumerate(responses)
-        )
+        results = (_generated(each) | _verdict(scores, place) for place, each in enumerate(responses))
         lines = []
         for row in rows:
             group = [next(results) if row in fitting else {"completion": None} for _ in range(size)]
             lines += [line_of(prompts[row], each) for each in (group if keeps_all else [max(group, key=_merit)])]
         return lines, (scores.metrics if scores else {}) | (measures(responses) if responses else {})
+
+
+def _generated(response: Response) -> Line:
+    opened = {_OPEN_TAG: response.open_tag} if response.open_tag else {}
+    return {"completion": response.text, "finished": response.completion.finished, **opened, **turns_of(response)}
 
 
 def _merit(result: Line) -> float:
@@ -158,11 +164,29 @@ class _Scoring:
 
     def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
         given = {row: self.rows[row] for row in rows}
-        responses = {row: response_of(p, text, self.form) for row, (p, text) in given.items() if text is not None}
+        responses = {row: self._response(prompt, text) for row, (prompt, text) in given.items() if text is not None}
+        warn_of_unclosed_reasoning(responses.values())
         scores = scored(list(responses.values()), self.reward, clock, self.supplies.progress) if responses else None
         verdicts = {row: _verdict(scores, place) for place, row in enumerate(responses)}
         lines = [line_of(prompt, verdicts.get(row, {"reward": None})) for row, (prompt, _) in given.items()]
         return lines, scores.metrics if scores else {}
+
+    def _response(self, prompt: Prompt, text: str) -> Response:
+        response, tag = response_of(prompt, text, self.form), str(prompt.columns.get(_OPEN_TAG))
+        if self.form is None and tag in TAGS and not response.open_tag:
+            return replace(response, prompt=replace(prompt, text=prompt.text + tag))
+        return response
+
+
+def warn_of_unclosed_reasoning(given: Iterable[Response]) -> None:
+    """Warns of the data's finished completions that aren't written for a template that opens the reasoning."""
+    if unclosed := [each for each in given if each.open_tag and each.completion.finished and each.split.open_tag]:
+        first = unclosed[0]
+        log.warning(
+            "%d completions have no answer, because the prompt opens %s and they never close it. The first: %s.\n"
+            "If they are answers, begin them with %s, or use a chat template that opens no reasoning.",
+            *(len(unclosed), first.open_tag, first.prompt.origin, TAGS[first.open_tag]),
+        )
 
 
 def _verdict(scores: Scores | None, place: int) -> Line:
@@ -174,7 +198,7 @@ def _verdict(scores: Scores | None, place: int) -> Line:
 def line_of(prompt: Prompt, results: Line) -> Line:
     """An input column moves to `input/` if it bears a result's name, or told of a completion that is replaced."""
     line = dict(prompt.columns)
-    outdated = ("reward", "turns", "finished") if "completion" in results else ("reward",)
+    outdated = ("reward", "turns", "finished", _OPEN_TAG) if "completion" in results else ("reward",)
     for name in dict.fromkeys([*results, *(name for name in line if name.split("/")[0] in outdated)]):
         free = name
         while free in line:

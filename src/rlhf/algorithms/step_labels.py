@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from rlhf.algorithms.base import InferenceSettings, Supplies
-from rlhf.algorithms.inference import Line, line_of, load_models, own_sampler
+from rlhf.algorithms.inference import Line, line_of, load_models, own_sampler, warn_of_unclosed_reasoning
 from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
 from rlhf.algorithms.rollouts import rewards_of_tokens
 from rlhf.data.chat import PromptFormat
@@ -72,6 +72,7 @@ class _Labelling:
     def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
         solutions = {row: self.solutions[row] for row in rows}
         trials = self._trials(solutions)
+        warn_of_unclosed_reasoning(own[-1][0] for own in trials.values())
         responses = [response for own in trials.values() for step in own for response in step]
         rewards = iter(scored(responses, self.reward, clock, self.supplies.progress).values)
         lines = []

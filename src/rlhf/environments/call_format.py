@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rlhf.data.chat import PromptFormat
 from rlhf.errors import UserError
+from rlhf.reasoning import TAGS, split_reasoning, tag_left_open
 from rlhf.types import Chat, shared_length
 
 
@@ -82,7 +83,7 @@ class _Learnt:
     def of(turn: str, takes_several: bool, tools: list[dict[str, Any]]) -> "_Learnt":
         before, *between = re.split(r"rlhf_(?:tool|key|value)_[ab]", turn)
         to_first_key, to_value, to_next_key, _, after, *_ = between
-        before = before.rpartition("</think>")[2]
+        before = re.split("|".join(map(re.escape, TAGS.values())), before)[-1]
         opener = before[len(before) - shared_length(before[::-1], after[::-1]) :] if takes_several else before
         if not opener.strip():
             raise ValueError("nothing marks a call")
@@ -102,10 +103,12 @@ class _Learnt:
         return _Learnt(re.compile(name + _loosely(to_first_key.removesuffix(key_opener))), pair, takes_several, types)
 
     def __call__(self, turn: str, prompt: str) -> list[ToolCall]:
-        if turn.lstrip().startswith("<think>") or prompt.rstrip().endswith("<think>"):
-            turn = turn.partition("</think>")[2]
-        place, calls = 0, list[ToolCall]()
+        """Returns the calls outside the reasoning. A reasoning tag among a call's arguments is only text."""
+        place, calls, open_tag = 0, list[ToolCall](), tag_left_open(prompt)
         while (self.takes_several or not calls) and (found := self.opening.search(turn, place)):
+            if open_tag := split_reasoning(turn[place : found.start()], open_tag).open_tag:
+                place = found.end()
+                continue
             name = "unknown" if self.keys else found[1]
             arguments, place = self._arguments(name, turn, found.end())
             if self.keys and isinstance(arguments, dict):

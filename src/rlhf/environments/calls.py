@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
@@ -14,6 +14,7 @@ from rlhf.rewards.guard import all_or_none
 from rlhf.types import T
 
 _USES_THREADS: ContextVar[bool] = ContextVar("uses_threads")
+CLOSING_SECONDS = 10.0  # for closing when the run is told to stop, since a scheduler soon kills what hasn't
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -23,6 +24,12 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     else:
         result = function(*args, **kwargs)
     return await result if inspect.isawaitable(result) else result
+
+
+def requested_by(function: Callable[..., Any], offered: Mapping[str, T]) -> dict[str, T]:
+    """Returns the keywords that a method names after its first parameter. Taking `**kwargs` asks for none."""
+    _, *names = inspect.signature(function).parameters or [""]
+    return {name: offered[name] for name in names if name in offered}
 
 
 async def _in_a_thread(work: Callable[[], T]) -> T:
@@ -50,9 +57,13 @@ class Caller:
         # One loop for the whole run: a client is tied to the loop that it first ran on.
         self._runner = asyncio.Runner()
 
-    def all(self, what: str, jobs: Sequence[tuple[str, Callable[[], Awaitable[None]]]]) -> None:
-        """Each job comes with the row that it is for."""
-        alarm, waiting, running = Alarm(self._seconds), enumerate(jobs), {}
+    def all(
+        self, what: str, jobs: Sequence[tuple[str, Callable[[], Awaitable[None]]]], is_stopping: bool = False
+    ) -> None:
+        """Runs jobs, each of which comes with the row that it is for. The first failure cancels the others."""
+        seconds = min(self._seconds or CLOSING_SECONDS, CLOSING_SECONDS) if is_stopping else self._seconds
+        alarm, waiting, running = Alarm(seconds), enumerate(jobs), {}
+        tasks: list[asyncio.Task[Any]] = []
 
         def expect_no_alarm() -> None:
             """What code returns or raises after swallowing the alarm is no answer."""
@@ -77,17 +88,21 @@ class Caller:
                 expect_no_alarm()
                 del running[number]
 
+        async def main() -> None:
+            tasks.extend(filter(None, [asyncio.current_task()]))
+            await all_or_none([work() for _ in jobs[: self._concurrency]])
+
         try:
-            alarm.watch(lambda: self._runner.run(all_or_none([work() for _ in jobs[: self._concurrency]])))
+            alarm.watch(lambda: self._runner.run(main()))
         except Overdue:
-            for task in (tasks := asyncio.all_tasks(self._runner.get_loop())):
-                task.cancel()
-            if tasks:
-                self._runner.run(asyncio.wait(tasks, timeout=1))
             raise UserError(
-                f"The environment's {what} gave no answer within {self._seconds:g} s for "
+                f"The environment's {what} gave no answer within {seconds:g} s for "
                 f"{next(iter(running.values()), 'a row')}.\nIf it is only slow, raise environment.timeout_seconds."
             ) from None
+        finally:
+            # A signal leaves the loop with jobs half done, which would go on beside the next call's.
+            if unfinished := [task for task in tasks if task.cancel()]:
+                self._runner.run(asyncio.wait(unfinished, timeout=1))
 
     def close(self) -> None:
         self._runner.close()

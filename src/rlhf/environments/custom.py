@@ -10,9 +10,10 @@ from typing import Any
 from rlhf.agent import AgentInstanceBase, Environment, MultiTurnAgentExecutor, Step, Task, Verbatim
 from rlhf.data.chat import PromptFormat
 from rlhf.environments.base import EnvironmentSettings, Stage
-from rlhf.environments.calls import call
+from rlhf.environments.calls import call, requested_by
 from rlhf.errors import UserError, user_code_error
 from rlhf.generators.base import SamplingSettings
+from rlhf.reasoning import Split
 from rlhf.rewards.user_code import load_callable
 from rlhf.rewards.verdicts import finite
 
@@ -58,9 +59,10 @@ class _OpenRlhfAgent(Environment):
         self._text = _text(returned, "observation", "reset")
         return None if self._text == task.text else Verbatim(self._text)
 
-    async def step(self, action: str) -> Step:
+    async def step(self, action: str, completion_reasoning: str = "", completion_answer: str = "") -> Step:
+        parts = requested_by(self._agent.step, Split(completion_reasoning, completion_answer, "").by_name())
         states = {"observation_text": self._text, "action_text": action, "label": self._label}
-        returned = await call(self._agent.step, states | {"sampling_params": self._sampling})
+        returned = await call(self._agent.step, states | {"sampling_params": self._sampling}, **parts)
         feedback = _text(returned, "environment_feedback", "step")
         if returned.get("rewards") is None or "done" not in returned:
             raise UserError(f"environment.path: step returned {returned!r:.120}. It needs 'rewards' and 'done'.")

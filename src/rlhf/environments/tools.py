@@ -16,6 +16,7 @@ from rlhf.environments.call_format import Parser, ToolCall, parser_for
 from rlhf.environments.calls import call
 from rlhf.errors import UserError, first_line
 from rlhf.generators.base import SamplingSettings
+from rlhf.reasoning import tag_left_open
 from rlhf.rewards.user_code import load_callable
 
 
@@ -62,10 +63,14 @@ class _Tools(Environment):
     async def reset(self, task: Task) -> None:
         self._prompt = task.text
 
-    async def step(self, action: str) -> Step:
+    async def step(self, action: str, _open_tag: str = "") -> Step:
+        # A template may open the reasoning after a user's message and not after a tool's, or the other way round.
+        prompt, first_tag = self._prompt, tag_left_open(self._prompt)
+        if _open_tag != first_tag:
+            prompt = (prompt.rpartition(first_tag)[0] if first_tag else prompt) + _open_tag
         results = [
             {"role": "tool", "name": each.name, "content": await self._result(each)}
-            for each in self._parse(action, self._prompt)
+            for each in self._parse(action, prompt)
         ]
         return Step(results, done=not results, metrics=self._counts)
 

@@ -11,11 +11,15 @@ from typing import Any
 
 from transformers import TrainerState
 
+from rlhf.reasoning import PART_NAMES
 from rlhf.rewards import openrlhf
 from rlhf.rewards.verdicts import Batch, Failure, Outcome, Verdict, one_each, outcome
 from rlhf.types import Clock, Prompt, Response
 
-_TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_TRL_KEYWORDS = (
+    *("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"),
+    *PART_NAMES,
+)
 _VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
@@ -31,6 +35,11 @@ class Call(ABC):
 
     def keywords(self) -> dict[str, Any]:
         return {}
+
+    def on_request(self) -> dict[str, Any]:
+        """The responses' reasoning and answers, which a function gets only by naming them, never in `**kwargs`."""
+        rows = [response.split.by_name() for response in self._batch]
+        return {name: [row[name] for row in rows] for name in rows[0]}
 
     @abstractmethod
     def read(self, returned: Any) -> list[Outcome]: ...
@@ -85,6 +94,9 @@ class Verl(Call):
     def keywords(self) -> dict[str, Any]:
         (response,) = self._batch
         return _verl_keywords(response)
+
+    def on_request(self) -> dict[str, Any]:
+        return self._batch[0].split.by_name()
 
     def read(self, returned: Any) -> list[Outcome]:
         return [_verl_outcome(returned, self._batch[0])]

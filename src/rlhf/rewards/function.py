@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field, PositiveInt
 
 from rlhf.errors import UserError, did_you_mean, user_code_error
+from rlhf.reasoning import PART_NAMES
 from rlhf.rewards.base import RewardSupplies
 from rlhf.rewards.conventions import Call, OpenRlhf, Verl, VerlBatch, convention_of, ground_truth, is_required
 from rlhf.rewards.guard import Guard, GuardedSettings
@@ -43,7 +44,7 @@ class FunctionReward:
         self._by_position = [
             name
             for name, parameter in self._parameters.items()
-            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and name not in self._kwargs
+            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and name not in (*self._kwargs, *PART_NAMES)
         ]
         self._most_positional = None if inspect.Parameter.VAR_POSITIONAL in kinds else len(self._by_position)
         self._is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
@@ -58,7 +59,8 @@ class FunctionReward:
     def check(self, prompts: Sequence[Prompt]) -> None:
         convention = convention_of(self._function, prompts[0].columns)
         example = convention([Response(prompts[0], Completion([], [], "eos"), "")], Clock(0, 1))
-        placed, offered = self._by_position[: len(example.positional())], [*example.keywords(), *self._kwargs]
+        placed = self._by_position[: len(example.positional())]
+        offered = [*example.keywords(), *example.on_request(), *self._kwargs]
         for name, parameter in self._parameters.items():
             passed = name in placed or (name in offered and parameter.kind is not parameter.POSITIONAL_ONLY)
             if is_required(parameter) and not passed:
@@ -109,7 +111,8 @@ class FunctionReward:
         return self._guard.gather(attempt_async, batches) if self._is_async else self._guard.call(attempt, batches)
 
     def _start(self, call: Call) -> Any:
-        keywords = call.keywords() | self._kwargs
+        requested = {name: value for name, value in call.on_request().items() if name in self._parameters}
+        keywords = requested | call.keywords() | self._kwargs
         if not self._takes_any_keyword:
             keywords = {name: value for name, value in keywords.items() if name in self._parameters}
         return self._function(*call.positional()[: self._most_positional], **keywords)

@@ -35,6 +35,7 @@ class ModelRewardSettings(RewardSettings):
     standardize: bool | Literal["auto"] = "auto"
     steps: CombinationName = "min"
     step_separator: Annotated[str, Field(min_length=1)] | None = None
+    answer_only: bool = False
 
     @model_validator(mode="after")
     def _segments_are_paid_as_given(self) -> Self:
@@ -64,7 +65,14 @@ class ModelReward:
         self._label = self._chosen_label()
         text = self._files.reading.get("text", "auto") if settings.text == "auto" else settings.text
         shares_tokens = bool(supplies.tokenizer and supplies.tokenizer.get_vocab() == tokenizer.get_vocab())
-        self._reader = TextReader(self._key, self._files, text, self._classifier.scores_every_token, shares_tokens)
+        reads_tokens = text == "transcript" or settings.granularity != "response" or self._files.labels_steps
+        if settings.answer_only and reads_tokens:
+            raise UserError(
+                f"{self._key}.answer_only leaves out the reasoning, which a transcript, segments and steps are made "
+                "of. Drop it, or choose text=chat and granularity=response with a model that scores whole responses."
+            )
+        is_decoder = self._classifier.scores_every_token
+        self._reader = TextReader(self._key, self._files, text, is_decoder, shares_tokens, settings.answer_only)
         self._steps = self._step_reader(supplies)
         if settings.max_tokens and settings.max_tokens <= tokenizer.num_special_tokens_to_add():
             raise UserError(f"{self._key}.max_tokens leaves no room beside the model's special tokens. Raise it.")

@@ -8,7 +8,7 @@ from typing import Literal
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data.chat import decoded
+from rlhf.data.decoding import reply_text
 from rlhf.types import Completion, Response
 
 Granularity = Literal["response", "sentence", "subsentence"]
@@ -36,7 +36,9 @@ def segment_ends(text: str, granularity: Granularity) -> Iterator[int]:
 def tokens_until(response: Response, end: int, tokenizer: PreTrainedTokenizerBase) -> int:
     """That spell its text as far as `end`. Half of a character decodes to a stand-in, so lengths would mislead."""
     token_ids, wanted = response.completion.token_ids, response.text[:end]
-    return bisect_left(range(len(token_ids)), True, key=lambda n: decoded(tokenizer, token_ids[:n]).startswith(wanted))
+    return bisect_left(
+        range(len(token_ids)), True, key=lambda n: reply_text(tokenizer, token_ids[:n]).startswith(wanted)
+    )
 
 
 def beginnings(response: Response, granularity: Granularity, tokenizer: PreTrainedTokenizerBase) -> list[Response]:
@@ -44,6 +46,6 @@ def beginnings(response: Response, granularity: Granularity, tokenizer: PreTrain
     token_ids = response.completion.token_ids
     counts = {tokens_until(response, end, tokenizer) for end in segment_ends(response.text, granularity)}
     return [
-        replace(response, completion=Completion(token_ids[:n], [], "length"), text=decoded(tokenizer, token_ids[:n]))
+        replace(response, completion=Completion(token_ids[:n], [], "length"), text=reply_text(tokenizer, token_ids[:n]))
         for n in sorted(counts - {len(token_ids)})
     ]

@@ -1,6 +1,6 @@
 """Reads a response as one text, in the tokens of a reward model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from rlhf.data.shapes.asking import as_chat
 from rlhf.data.turns import ending_of
 from rlhf.errors import UserError, first_line
 from rlhf.models.classifier import ClassifierFiles
+from rlhf.reasoning import split_reasoning, tag_left_open
 from rlhf.types import Chat, Response
 
 TextName = Literal["auto", "chat", "transcript", "plain", "joined", "response"]
@@ -21,6 +22,7 @@ class TextReader:
     text: TextName
     is_decoder: bool
     shares_tokens: bool  # with the policy
+    answer_only: bool
 
     def __post_init__(self) -> None:
         self.files.tokenizer.truncation_side = "left"
@@ -39,7 +41,12 @@ class TextReader:
         prompt, tokenizer, kind = response.prompt, self.files.tokenizer, self.text
         if kind == "auto":
             kind = "chat" if tokenizer.chat_template and not _is_bare(response) else "plain"
-            kind = "transcript" if self.files.is_from_a_peer and response.decode else kind
+            kind = "transcript" if self.files.is_from_a_peer and response.decode and not self.answer_only else kind
+        if self.answer_only:
+            response = _without_reasoning(response)
+        elif kind != "transcript" and response.open_tag and not tag_left_open(as_text(prompt.content)):
+            # The policy's template wrote the tag, and without it the reasoning would read as an answer.
+            response = _rewritten(response, response.turns[:-1], response.open_tag + response.text)
         if kind == "transcript" and self.shares_tokens and self.is_decoder:
             return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
         if kind == "joined" or (kind == "chat" and self.files.reading and self.form.is_formatted(prompt.content)):
@@ -65,6 +72,20 @@ class TextReader:
                 f"{self.key}: its chat template failed on {response.prompt.origin}: {first_line(error)}\n"
                 f"Choose another {self.key}.text."
             ) from error
+
+
+def _without_reasoning(response: Response) -> Response:
+    earlier = [
+        turn | {"content": split_reasoning(turn["content"]).answer} if turn["role"] == "assistant" else turn
+        for turn in response.turns[:-1]
+    ]
+    return _rewritten(response, earlier, response.answer)
+
+
+def _rewritten(response: Response, earlier_turns: Chat, text: str) -> Response:
+    episode = response.completion.episode
+    episode = episode and replace(episode, turns=[*earlier_turns, episode.turns[-1] | {"content": text}])
+    return replace(response, text=text, completion=replace(response.completion, episode=episode))
 
 
 def _spoken(response: Response) -> str:

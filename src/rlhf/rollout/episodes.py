@@ -1,22 +1,26 @@
 """Plays episodes in rounds: the model takes a turn in all that are going on, and then their environments answer."""
 
 import copy
+import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from rlhf.agent import Environment, Observation, Step, Task, Verbatim
 from rlhf.data.chat import PromptFormat, decoded
+from rlhf.data.decoding import reply_text
 from rlhf.environments.base import EnvironmentSettings, Stage
 from rlhf.environments.bridge import Bridge, messages_of
-from rlhf.environments.calls import Caller, call
-from rlhf.errors import UserError
+from rlhf.environments.calls import Caller, call, requested_by
+from rlhf.errors import UserError, user_code_error
 from rlhf.protocols import Advance, Completer
+from rlhf.reasoning import split_reasoning, tag_left_open
 from rlhf.rewards.verdicts import finite
 from rlhf.seeds import derive_seed
 from rlhf.types import Chat, Completion, Episode, Prompt, Request, StopReason, shared_length
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class _Play:
     metrics: dict[str, float] = field(default_factory=dict)
     stop: Sequence[str] | None = None
     ending: StopReason | None = None
+    open_tag: str = ""  # of the reasoning that the model's current turn begins in
 
     def extend(self, token_ids: list[int], turns: Chat, is_sampled: bool) -> None:
         self.token_ids += token_ids
@@ -45,7 +50,8 @@ class _Play:
     def completion(self, shared: int) -> Completion:
         """What its opening doesn't share with the rest of its group goes first, untrained."""
         own = self.opening[shared:]
-        episode = Episode([False] * len(own) + self.mask, self.turns, self.reward, self.metrics, self.replaced)
+        mask = [False] * len(own) + self.mask
+        episode = Episode(mask, self.turns, self.reward, self.metrics, self.replaced, self.open_tag)
         return Completion(own + self.token_ids, self.logprobs, self.ending or "length", episode)
 
 
@@ -82,11 +88,13 @@ class Episodes:
             for turn in range(self._settings.max_turns):
                 if live := [play for play in plays if play.ending is None]:
                     self._round(live, turn, generator, sampling, advance)
-        except UserError:
-            with suppress(UserError):  # the first failure is the one to tell
-                self._close(plays)
+            self._close(plays)
+        except BaseException as cause:
+            try:
+                self._close(plays, is_stopping=not isinstance(cause, Exception))
+            except UserError as error:  # the first failure is the one that ends the run
+                log.warning("%s", error)
             raise
-        self._close(plays)
         return list(map(_joined, groups))
 
     def _round(
@@ -117,10 +125,11 @@ class Episodes:
         assert play.environment is not None
         opening = await call(play.environment.reset, Task(content, prompt.text, label, columns, seed % 2**32))
         if opening is None:
+            play.open_tag = tag_left_open(prompt.text)
             return
         _check(opening, "reset", prompt)
         text = str(opening) if isinstance(opening, Verbatim) else self._form.render(opening, prompt.origin)
-        (play.opening,) = self._form.encode([text])
+        (play.opening,), play.open_tag = self._form.encode([text]), tag_left_open(text)
         play.replaced = str(opening) if isinstance(opening, str) else copy.deepcopy(opening), text
         if self._context_length is not None:
             play.room = min(play.room, self._context_length - len(play.opening))
@@ -131,11 +140,15 @@ class Episodes:
             )
 
     async def _step(self, play: _Play, turn: Completion, is_last: bool) -> None:
-        decode = partial(decoded, self._form.tokenizer, turn.spoken_ids)
-        play.extend(turn.token_ids, [{"role": "assistant", "content": decode()}], True)
+        verbatim = partial(decoded, self._form.tokenizer, special_too=True)
+        text = reply_text(self._form.tokenizer, turn.spoken_ids)
+        play.extend(turn.token_ids, [{"role": "assistant", "content": text}], True)
         play.logprobs += turn.logprobs
         assert play.environment is not None
-        step = await call(play.environment.step, decode(special_too=True))
+        split = split_reasoning(text, play.open_tag)
+        # The last is for `environment=tools`, which splits the turn round its calls.
+        parts = requested_by(play.environment.step, split.by_name() | {"_open_tag": play.open_tag})
+        step = await call(play.environment.step, verbatim(turn.spoken_ids), **parts)
         if not isinstance(step, Step):
             raise UserError(f"{play.prompt.origin}: the environment's step returned {step!r:.80}. Return a Step.")
         play.reward += _number(step.reward, "reward", play.prompt)
@@ -152,11 +165,27 @@ class Episodes:
             play.ending = "length"
         else:
             play.extend(between, copy.deepcopy(messages_of(step.observation)), False)
+            # An observation with no template round it, such as a search's result, may fall within the reasoning.
+            is_inline = isinstance(step.observation, Verbatim) or self._form.template is None
+            goes_on = is_inline and turn.stop_reason != "eos"
+            play.open_tag = tag_left_open(verbatim(between), split.open_tag if goes_on else "")
 
-    def _close(self, plays: Sequence[_Play]) -> None:
-        self._caller.all(
-            "close", [(p.prompt.origin, partial(call, p.environment.close)) for p in plays if p.environment]
-        )
+    def _close(self, plays: Sequence[_Play], is_stopping: bool = False) -> None:
+        """Closes each environment that is still open. One that fails to close doesn't keep the others from it."""
+        failures: list[UserError] = []
+
+        async def close(play: _Play) -> None:
+            environment, play.environment = play.environment, None
+            assert environment is not None
+            try:
+                await call(environment.close)
+            except Exception as error:
+                failures.append(user_code_error(f"The environment's close failed for {play.prompt.origin}", error))
+
+        still_open = [(play.prompt.origin, partial(close, play)) for play in plays if play.environment is not None]
+        self._caller.all("close", still_open, is_stopping)
+        if failures:
+            raise failures[0]
 
     def close(self) -> None:
         self._caller.close()

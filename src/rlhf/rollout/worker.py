@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.chat import decoded
+from rlhf.data.decoding import reply_text
 from rlhf.protocols import Advance, Completer
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.episodes import Episodes
@@ -53,7 +54,7 @@ def responses_of(work: Work, drawn: Drawn, tokenizer: PreTrainedTokenizerBase) -
     def text(completion: Completion) -> str:
         if completion.episode is not None:
             return str(completion.episode.turns[-1]["content"])
-        return decoded(tokenizer, completion.spoken_ids)
+        return reply_text(tokenizer, completion.spoken_ids)
 
     responses, verbatim = [], partial(decoded, tokenizer, special_too=True)
     for (given, _), (prompt_ids, completions) in zip(work, drawn, strict=True):
