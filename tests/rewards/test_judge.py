@@ -8,8 +8,8 @@ from support.settings import response
 ONE = [response("a", "b")]
 
 
-def says(text, finish_reason="stop"):
-    return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}]}
+def says(text, finish_reason="stop", **more):
+    return {"choices": [{"message": {"role": "assistant", "content": text, **more}, "finish_reason": finish_reason}]}
 
 
 @pytest.fixture
@@ -49,6 +49,75 @@ def test_the_last_score_outside_the_thinking_counts(server, scored, judge):
     assert scored(ONE, judge=judge(server(says("[[7]] of 10")).url, pattern=r"\[\[(\d+)\]\]")).values == [7]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "It opens <think> and never closes it. Score: 2",
+        "<think>Score: 9</think>Score: 2, as it never closes <think>.",
+        [{"type": "text", "text": "Score: 2"}, {"type": "thinking", "thinking": [{"text": "Score: 9"}]}],
+    ],
+)
+def test_a_judge_may_cite_a_tag_or_answer_in_parts(server, scored, judge, content):
+    assert scored(ONE, judge=judge(server(says(content)).url)).values == [2]
+
+
+def test_the_judge_is_shown_which_part_is_reasoning(server, scored, judge):
+    mock = server(says("Score: 1"))
+    given = [response(text, content="Q<think>\n") for text in ("add</think>7", "maybe 7")]
+    scored(given, judge=judge(mock.url, "{completion}|{completion_reasoning}|{completion_answer}", concurrency=1))
+    scored(given[:1], judge=judge(mock.url, "{completion_answer}"))
+    asked = [seen.body["messages"][0]["content"] for seen in mock.seen]
+    assert asked == ["<think>add</think>7|add|7", "<think>maybe 7|maybe 7|", "7"]
+
+
+def reasoning_api(seen):
+    if "max_tokens" in seen.body:
+        return 400, {"error": {"message": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."}}
+    if seen.body.get("temperature", 1) != 1:
+        return 400, {"error": {"message": "Unsupported value: 'temperature' does not support 0 with this model."}}
+    return says("Score: 4")
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_fields_that_a_reasoning_api_refuses_are_changed_once(server, scored, judge, caplog, concurrency):
+    mock = server(reasoning_api)
+    entry = judge(mock.url, parameters={"max_tokens": 9}, concurrency=concurrency, retries=0)
+    assert scored(ONE * 6, judge=entry).values == [4] * 6
+    assert len(mock.seen) <= 6 + 2 * concurrency
+    assert mock.seen[-1].body | {"messages": []} == {"max_completion_tokens": 9, "messages": []}
+    assert caplog.text.count("refuses temperature and max_tokens") == 1
+
+
+def test_a_temperature_that_the_user_set_is_never_dropped(server, scored, judge):
+    with pytest.raises(UserError, match=r"reward\.judge\.parameters\.temperature=null"):
+        scored(ONE, judge=judge(server(reasoning_api).url, parameters={"temperature": 0.3}))
+
+
+def test_an_error_that_only_repeats_the_request_changes_no_later_one(server, scored, judge):
+    mock = server(lambda seen: (400, {"too long": seen.body}) if "long" in str(seen.body) else says("Score: 1"))
+    entry = judge(mock.url, concurrency=1, fallback=0)
+    assert scored([response("long"), response("a")], judge=entry).values == [0, 1]
+    assert mock.seen[-1].body["temperature"] == 0
+
+
+@pytest.mark.parametrize(
+    ("empty", "tries", "cause"),
+    [
+        (says(None), 5, "empty reply"),
+        (says(None, reasoning_content="Score: 9"), 5, "reasoning and no answer"),
+        (says(None, refusal="I can't."), 1, "declined to judge"),
+        (says("", "content_filter"), 1, "declined to judge"),
+        (says(None, "length"), 1, "cut off"),
+    ],
+)
+def test_a_reply_without_content_costs_only_that_responses_score(server, scored, judge, caplog, empty, tries, cause):
+    mock = server(*[empty] * tries, says("Score: 1"))
+    scores = scored(ONE * 2, judge=judge(mock.url, concurrency=1))
+    assert (scores.values, scores.metrics["reward/judge/fallbacks"]) == ([None, 1], 1)
+    assert "1 of 2 responses get no score" in caplog.text
+    assert cause in caplog.text
+
+
 def test_concurrency_is_bounded(server, scored, judge):
     together = threading.Barrier(3, timeout=20)
     mock = server(lambda seen: (together.wait(), says("Score: " + seen.body["messages"][0]["content"]))[1])
@@ -62,7 +131,9 @@ def test_concurrency_is_bounded(server, scored, judge):
         (says("Quite good, 3 stars."), "gave no score.*3 stars"),
         (says("<think>Score: 3"), "gave no score"),
         (says("Score: 1", "length"), "cut off.*max_tokens"),
-        (says(None), "holds no chat message"),
+        (says(None), "gave an empty reply"),
+        (says(None, "length"), "cut off.*max_tokens"),
+        (says("Hm.\n<think>Score: 3"), "gave no score"),
         ({"choices": []}, "holds no chat message"),
     ],
 )
