@@ -1,8 +1,12 @@
+import os
+import signal
+
 import pytest
 
 from support import tiny
-from support.engines import NO_SYNC, QUICK, dying, lay_fuses
+from support.engines import NO_SYNC, QUICK, dying, lay_fuses, notes, tidy
 from support.layouts import UNEVEN, case
+from support.processes import wait_until
 from support.replay import ADAM
 
 pytestmark = pytest.mark.ranks
@@ -76,6 +80,27 @@ def test_restarts_are_bounded_and_an_error_in_an_engine_is_the_runs(runner):
     assert launch.wait() == 1
     assert 'reward.py", line 1' in launch.err
     assert "restarted" not in launch.err
+
+
+def test_each_engines_worker_is_closed_at_the_end(runner):
+    runner.launch(*tidy(runner), "generator.engines=2", before=QUICK)
+    assert notes(runner, "closed", "disconnected") == [16, 2]
+
+
+def test_a_signal_closes_the_environments_that_an_engine_is_playing(runner):
+    launch = runner.start(*tidy(runner, on_step="time.sleep(999)"), before=QUICK)
+    wait_until(lambda: notes(runner, "stepped") == [16])
+    os.kill(launch.pid, signal.SIGTERM)
+    assert launch.wait() == 143, launch.err
+    assert notes(runner, "closed", "disconnected") == [16, 1]
+
+
+@pytest.mark.parametrize(("fate", "is_killed"), [("SIGSTOP", True), ("SIGKILL", False)])
+def test_an_engine_that_is_stuck_or_dead_does_not_hold_up_the_end(runner, fate, is_killed):
+    impatient = "from rlhf.rollout import shutdown\nshutdown.CLOSING_SECONDS = 1" if is_killed else ""
+    runner.launch(*tidy(runner, on_disconnect=f"os.kill(os.getpid(), signal.{fate})"), before=QUICK + impatient)
+    assert ("and are killed" in runner.err) == is_killed
+    assert is_killed or notes(runner, "disconnected") == [1]
 
 
 def test_generate_runs_on_engines_that_read_the_files(runner):

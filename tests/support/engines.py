@@ -39,3 +39,45 @@ def dying(runner):
 def lay_fuses(runner, label, count=1):
     for number in range(count):
         (runner.path / f"fuse-{label}-{number}").touch()
+
+
+# Each episode notes when it is closed, and leaves a task behind that notes when its worker is.
+TIDY = """
+import asyncio, os, pathlib, signal, time
+from rlhf.agent import Environment, Step
+
+def note(name):
+    with pathlib.Path(__file__).with_name(name).open("a") as file:
+        file.write(".")
+
+async def connection():
+    try:
+        await asyncio.sleep(999)
+    finally:
+        note("disconnected")
+        {on_disconnect}
+
+class Game(Environment):
+    tasks = []
+
+    async def reset(self, task):
+        self.tasks[:] = self.tasks or [asyncio.create_task(connection())]
+
+    def step(self, action):
+        note("stepped")
+        {on_step}
+        return Step(reward=len(action), done=True)
+
+    def close(self):
+        note("closed")
+"""
+
+
+def tidy(runner, on_step="", on_disconnect=""):
+    (runner.path / "game.py").write_text(TIDY.format(on_step=on_step, on_disconnect=on_disconnect))
+    game = ["environment=custom", f"environment.path={runner.path}/game.py:Game", "reward=environment"]
+    return [*game, "generator.placement=own", "train.steps=1"]
+
+
+def notes(runner, *names):
+    return [len(path.read_text()) if (path := runner.path / name).exists() else 0 for name in names]

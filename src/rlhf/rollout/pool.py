@@ -2,9 +2,13 @@
 
 import itertools
 import logging
+import tempfile
+import uuid
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +19,7 @@ from rlhf.generators.transfer import tell_the_living
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Host, Hosts, Progress, Ranks, Sender, Weights
+from rlhf.rollout.shutdown import close_workers
 from rlhf.rollout.worker import Work, Worker
 
 log = logging.getLogger(__name__)
@@ -50,6 +55,8 @@ class Pool:
     _places: Sequence[tuple[int, Callable[[], Host]]] = ()
     _mine: dict[int, Host] = field(default_factory=dict)
     _losses: dict[Host, Lost] = field(default_factory=dict)
+    _started: set[Host] = field(default_factory=set)  # those that have a worker to close
+    _stop_file: Path = field(default_factory=lambda: Path(tempfile.gettempdir(), f"rlhf-stop-{uuid.uuid4().hex}"))
 
     def load_weights(self, policy: Weights) -> None:
         """They are sent when they are next needed."""
@@ -87,7 +94,8 @@ class Pool:
         order.versions |= dict.fromkeys(engines, version)
         for engine in self._mine.keys() & engines:
             host = self._mine[engine]
-            order.pending[engine] = host, host.submit(order.method, order.shares[engine], order.argument)
+            result = host.submit("run", self._stop_file, order.method, order.shares[engine], order.argument)
+            order.pending[engine] = host, result
 
     def _await(self, order: Order) -> dict[int, Any]:
         results = {}
@@ -149,7 +157,8 @@ class Pool:
             except Lost as loss:
                 self._losses.setdefault(host, loss)
             if host in self._losses:
-                self._mine.pop(engine).close()
+                with closing(self._mine.pop(engine)):
+                    close_workers([host])  # one that raised an exception still lives
                 if len(self._losses) > self.settings.max_restarts:
                     raise UserError(
                         f"{self._losses[host]}\ngenerator.max_restarts={self.settings.max_restarts} is used up."
@@ -161,8 +170,10 @@ class Pool:
         owned = [(n, new) for n, (owner, new) in enumerate(self._places) if owner == self.ranks.index]
         fresh = {engine: new() for engine, new in owned if engine not in self._mine}
         self._mine |= fresh
-        for result in [host.submit("__init__", partial(self.make_worker, self._plan)) for host in fresh.values()]:
+        starts = {host: host.submit("__init__", partial(self.make_worker, self._plan)) for host in fresh.values()}
+        for host, result in starts.items():
             result()
+            self._started.add(host)
         return bool(fresh)
 
     def _hang_up(self) -> None:
@@ -170,6 +181,13 @@ class Pool:
             self._sender.shutdown()
 
     def close(self) -> None:
-        self._hang_up()
-        while self._mine:
-            self._mine.popitem()[1].close()
+        """Closes each engine's environments and rewards, and then ends its process whatever has come of that."""
+        hosts, self._mine = list(self._mine.values()), {}
+        with ExitStack() as ending:
+            ending.callback(self._stop_file.unlink, missing_ok=True)
+            for host in hosts:
+                ending.callback(host.close)
+            ending.callback(self._hang_up)
+            with suppress(OSError):  # a full disk may be why the run ends
+                self._stop_file.touch()
+                close_workers([host for host in hosts if host in self._started])

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -132,8 +133,8 @@ class RolloutSource:
         self.order.restore(state)
 
     def close(self) -> None:
-        self.reward.close()
-        self.sampler.close()
+        with closing(self.sampler):
+            self.reward.close()
 
 
 def _branch(response: Response, scores: Scores, index: int) -> Branch:

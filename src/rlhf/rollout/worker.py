@@ -1,8 +1,10 @@
 """One share of a rollout, with no word to any other process: in a rank, or in an engine's process."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -12,6 +14,7 @@ from rlhf.data.decoding import reply_text
 from rlhf.protocols import Advance, Completer
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.episodes import Episodes
+from rlhf.rollout.shutdown import unless_stopped
 from rlhf.types import Clock, Completion, Prompt, Request, Response, Scores
 
 Work = Sequence[tuple[Prompt, list[int]]]  # prompts and their seeds
@@ -38,6 +41,10 @@ class Worker:
         drawn = self.complete(work, {})
         return drawn, self.reward.parts(responses_of(work, drawn, self.tokenizer), clock)
 
+    def run(self, stop_file: Path, method: str, *args: Any) -> Any:
+        """Calls one of the methods above in an engine's process, and gives it up if the run ends meanwhile."""
+        return unless_stopped(stop_file, partial(getattr(self, method), *args))
+
     def engine(self, method: str, *args: Any) -> None:
         getattr(self.generator, method)(*args)
 
@@ -45,9 +52,10 @@ class Worker:
         return True
 
     def close(self) -> None:
-        for part in (self.episodes, self.reward):
-            if part is not None:
-                part.close()
+        with ExitStack() as parts:
+            for part in (self.reward, self.episodes):
+                if part is not None:
+                    parts.callback(part.close)
 
 
 def responses_of(work: Work, drawn: Drawn, tokenizer: PreTrainedTokenizerBase) -> list[Response]:
