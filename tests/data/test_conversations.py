@@ -117,3 +117,82 @@ def test_half_of_a_surrogate_pair_in_a_call_is_a_bad_row(prepare):
     call = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": "\ud83d"}}]}
     with pytest.raises(UserError, match="line 1: the chat holds half of a surrogate pair"):
         prepare(Demonstrations, json.dumps({"messages": [*chat("Q"), call]}))
+
+
+OTHER_CALL = {"name": "add", "arguments": {"a": 2}}
+RESULTS = [{"role": "tool", "content": text} for text in "12"]
+
+
+def parallel(words):
+    """Gives one chat with two calls at once, in each way to write it."""
+    calls, said = [CALL, OTHER_CALL], [{"from": "gpt", "value": words}] if words else []
+    observed = [{"from": "observation", "value": text} for text in "12"]
+    uses = [{"type": "tool_use", "id": "1", "name": "add", "input": call["arguments"]} for call in calls]
+    results = [{"type": "tool_result", "content": content} for content in ("1", [{"type": "text", "text": "2"}])]
+    return [
+        [*said, *({"from": "function_call", "value": json.dumps(call)} for call in calls), *observed],
+        [*said, {"from": "function_call", "value": json.dumps(calls)}, *observed],
+        [
+            {"role": "assistant", "content": words, "tool_calls": [CALL]},
+            {"role": "assistant", "tool_calls": [OTHER_CALL]},
+            *RESULTS,
+        ],
+        [
+            {"role": "assistant", "content": [{"type": "text", "text": words}, *uses]},
+            {"role": "user", "content": results},
+        ],
+    ]
+
+
+@pytest.mark.parametrize("words", ["", "Wait."])
+def test_parallel_calls_are_one_turn(trained, words):
+    rows = [{"messages": [*chat("Q"), *middle, {"from": "gpt", "value": "R"}]} for middle in parallel(words)]
+    assert trained("qwen2.5", rows) == len(rows) * [
+        "<start>system\nBe helpful.<end>\n<start>user\nQ<end>\n"
+        f"<start>assistant\n«{words}<call>{json.dumps(CALL)}</call><call>{json.dumps(OTHER_CALL)}</call><end>»\n"
+        "<start>user\n<result>1</result>\n<result>2</result><end>\n<start>assistant\n«R<end>»\n"
+    ]
+
+
+def test_calls_stay_apart_after_a_result_or_if_one_is_untrained(trained):
+    call = {"from": "function_call", "value": json.dumps(CALL)}
+    for middle in ([call, RESULTS[0], call], [call | {"weight": 0}, call]):
+        assert trained("qwen2.5", [{"messages": [*chat("Q"), *middle]}])[0].count("<start>assistant") == 2
+
+
+def test_a_template_that_shows_only_the_first_call_gets_a_warning(trained, caplog):
+    style = templates.STYLES["qwen2.5"].replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")
+    trained(style, [{"messages": [*chat("Q"), *parallel("")[0]]}])
+    assert "have tool calls that the chat template leaves out" in caplog.text
+
+
+def reasoning(*parts):
+    return [{"messages": chat([{"type": "text", "text": "Q"}], [*parts, {"type": "text", "text": "R"}])}]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "T", "signature": "s"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "T"}]},
+        {"type": "reasoning", "text": "T"},
+        {"type": "reasoning", "reasoning": "T"},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "T"}]},
+        {"type": "reasoning_text", "text": "T"},
+    ],
+    ids=str,
+)
+def test_a_thinking_part_is_reasoning(trained, part, name):
+    (text,) = trained("qwen3", reasoning(part, {"type": "redacted_thinking", "data": "x"}), name)
+    assert text.endswith("<start>assistant\n«<think>\nT\n</think>\n\nR<end>»\n")
+
+
+def test_reasoning_reaches_any_template_that_shows_it_or_gets_a_warning(trained, caplog):
+    rows = reasoning({"type": "thinking", "thinking": "Hmm"})
+    assert "\nHmm\n" in trained(templates.STYLES["qwen3"].replace("m.reasoning_content", "m.thinking"), rows)[0]
+    assert "have reasoning" not in caplog.text
+    assert "«R<end>»" in trained("qwen2.5", rows)[0]
+    assert "have reasoning that the chat template removes" in caplog.text
+    with pytest.raises(UserError, match="hold images"):
+        trained("qwen3", reasoning({"type": "image", "url": "a.png"}))

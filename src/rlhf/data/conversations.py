@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Container
-from typing import Any
+from typing import Any, TypeGuard
 
 from rlhf.data import values
 from rlhf.data.skipping import Notes, Unfit
@@ -16,9 +16,13 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
     **{role: role for role in ("system", "developer", "ipython")},
 }
+# Templates differ in the key that they read reasoning from: Qwen3's takes the first, and gpt-oss's the last.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_SWITCHES = ("weight", "loss", "train", "training")  # OpenAI's, xtuner's and Axolotl's ways to leave a turn out
 _MAY_BE_NULL = ("default", "const")  # in a JSON schema
 _SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant): ?")
-_PRINTED_CHAT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|from|content|value)\1\s*:""")
+_PRINTED_CHAT = re.compile(r"""\s*\[\s*'?\{\s*(["'])(role|from|content|value)\1\s*:""")
 CHAT = 'a list of {"role": text, "content": text} messages'
 
 
@@ -30,6 +34,11 @@ def is_chat(value: Any) -> bool:
 def is_answered(value: Any) -> bool:
     last = value[-1] if isinstance(value, list) and value else value
     return is_chat(last) and _ROLES.get(_speaker(last)) == "assistant"
+
+
+def is_trained(message: dict[str, Any]) -> bool:
+    """Tells whether an assistant's message is free of any mark that leaves it out of the loss."""
+    return 0 not in map(message.get, _SWITCHES)
 
 
 def chat_in_text(cell: str, name: object) -> Any:
@@ -44,11 +53,41 @@ def chat_in_text(cell: str, name: object) -> Any:
 
 
 def chat_of(value: Any, name: object) -> Chat:
-    """From OpenAI's messages or ShareGPT's, or one of them alone."""
+    """Returns the chat in OpenAI's, Anthropic's or ShareGPT's messages, or in one such message alone."""
     if not is_chat(value):
         raise values.wrong(name, CHAT, value)
     name = str(name)
-    return [_message(each, name) for each in (value if isinstance(value, list) else [value])]
+    chat: Chat = []
+    for whole in value if isinstance(value, list) else [value]:
+        for given in _results_apart(whole):
+            message = _message(given, name)
+            if chat and _adds_calls(chat[-1], message, _speaker(given)):
+                chat[-1] = message | chat[-1] | {"tool_calls": chat[-1].get("tool_calls", []) + message["tool_calls"]}
+            else:
+                chat.append(message)
+    return chat
+
+
+def _adds_calls(turn: dict[str, Any], message: dict[str, Any], speaker: str) -> bool:
+    """Tells whether a message only adds tool calls to the turn before it, as ShareGPT writes parallel calls."""
+    if not (message.get("tool_calls") and turn["role"] == message["role"] == "assistant"):
+        return False
+    is_only_calls = not any(map(message.get, ("content", *REASONING_KEYS)))
+    follows = speaker == "function_call" or "tool_calls" in turn
+    return is_only_calls and follows and is_trained(turn) == is_trained(message)
+
+
+def _results_apart(given: dict[str, Any]) -> list[dict[str, Any]]:
+    """Splits the `tool_result` parts off a user's message, which is where Anthropic puts them, into tool messages."""
+    if not _is_in_parts(parts := given.get("content")):
+        return [given]
+    results = [
+        {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content") or ""}
+        for part in parts
+        if part["type"] == "tool_result"
+    ]
+    rest = [part for part in parts if part["type"] != "tool_result"]
+    return results + ([given | {"content": rest}] if rest or not results else [])
 
 
 def transcript_of(text: str) -> Chat | None:
@@ -95,14 +134,21 @@ def _message(given: dict[str, Any], name: object) -> dict[str, Any]:
         calls, content = values.structure(content), None
     if _ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _is_in_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
+    calls = calls if isinstance(calls, list) else [calls] if calls else []
+    if _ROLES[speaker] == "assistant" and _is_in_parts(content):
+        thoughts = [_thought(part, name) for part in content if part["type"] in _REASONING_PARTS]
+        if reasoning := "\n\n".join(filter(None, thoughts)):
+            message |= dict.fromkeys(REASONING_KEYS, reasoning)
+        calls = calls or [part | {"arguments": part.get("input")} for part in content if part["type"] == "tool_use"]
+        content = [part for part in content if part["type"] not in (*_REASONING_PARTS, "tool_use")]
     if calls:
-        message["tool_calls"] = [_call(each, name) for each in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [_call(each, name) for each in calls]
     elif content is None:
         raise UserError(f"{name} has a message with no content. Mend or remove the row.")
     return {"role": _ROLES[speaker], "content": "" if content is None else _content(content, name), **message}
 
 
-def _is_in_parts(content: Any) -> bool:
+def _is_in_parts(content: Any) -> TypeGuard[list[dict[str, Any]]]:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
@@ -113,6 +159,12 @@ def _content(content: Any, name: object) -> str:
     if any(not str(part["type"]).endswith("text") for part in content):
         raise Unfit("hold images, sound or other content that isn't text")
     return "".join(values.text(part.get("text"), name) for part in content)
+
+
+def _thought(part: dict[str, Any], name: object) -> str:
+    """Returns the text of a reasoning part, which may be in parts itself. Encrypted reasoning has none."""
+    texts = (part.get(key) for key in ("thinking", "reasoning", "text", "content", "summary"))
+    return _content(next(filter(None, texts), ""), name)
 
 
 def _call(given: Any, name: object) -> dict[str, Any]:

@@ -5,10 +5,12 @@ marks in the template. Where a template rewrites a turn once others follow, the 
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlhf.data.chat import PromptFormat
+from rlhf.data.conversations import REASONING_KEYS
 from rlhf.data.skipping import Notes
 from rlhf.errors import UserError
 from rlhf.types import Branch, Chat, Group, shared_length
@@ -108,11 +110,14 @@ def _start(form: PromptFormat, before: Chat, text: str) -> int:
     return shared_length(frame, text)
 
 
-def _note_what_is_lost(message: dict[str, str], turn: str, notes: Notes) -> None:
+def _note_what_is_lost(message: dict[str, Any], turn: str, notes: Notes) -> None:
     thought, _, words = message["content"].rpartition("</think>")
     if words.strip() not in turn:
         notes.warn("have an assistant's words that the chat template changes or leaves out", _OTHER_TEMPLATE)
+    called = Counter(call["function"]["name"] for call in message.get("tool_calls", []))
+    if any(turn.count(name) < count for name, count in called.items()):
+        notes.warn("have tool calls that the chat template leaves out", _OTHER_TEMPLATE)
     thoughts = [thought.partition("</think>")[0].rpartition("<think>")[2]]
-    thoughts += [str(message.get(key, "")) for key in ("reasoning_content", "reasoning", "thinking")]
+    thoughts += [str(message.get(key, "")) for key in REASONING_KEYS]
     if any(thought.strip() not in turn for thought in thoughts):
         notes.warn("have reasoning that the chat template removes, so that it isn't trained on", _OTHER_TEMPLATE)

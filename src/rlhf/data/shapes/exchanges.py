@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf.data import long_texts
 from rlhf.data.chat import PromptFormat
-from rlhf.data.conversations import note_chat_as_text
+from rlhf.data.conversations import REASONING_KEYS, is_trained, note_chat_as_text
 from rlhf.data.layouts import Layouts
 from rlhf.data.shapes.asking import Ids, as_chat
 from rlhf.data.shapes.base import Shape
@@ -20,7 +20,6 @@ from rlhf.types import Branch, Chat, Example
 
 _LIMIT = "The limit is data.max_tokens, or the model's context, and data.overlong says what happens past it."
 NOTHING_TO_LEARN = "have no token to learn from"
-_SWITCHES = ("weight", "loss", "train", "training")  # OpenAI's, xtuner's and Axolotl's ways to leave a turn out
 _FEW_TURNS = 8
 _TELLING = 30  # characters, which a prompt and its reply seldom share by chance
 
@@ -68,6 +67,8 @@ class Exchanges(Shape[Example]):
             found = [self._bare("", reply)]
         elif isinstance(prompt, str) and self._stays_bare(prompt):
             found = [self._bare(prompt, _words(reply))]
+            if any(map(as_chat(reply, "assistant")[0].get, REASONING_KEYS)):
+                notes.warn("have reasoning that isn't trained on, since no chat template writes their reply")
         elif self.form.template is None:
             raise UserError("it is a chat, but no chat template is in use. Set data.chat_template.")
         else:
@@ -115,7 +116,7 @@ class Exchanges(Shape[Example]):
         spoken = spoken[sum(message["role"] == "assistant" for message in before) :]
         if not spoken:
             raise UserError("it has no assistant's turn. Mend the row, or name the reply with data.columns.completion.")
-        wanted = [turn for turn in spoken if turn and 0 not in map(chat[turn].get, _SWITCHES)]
+        wanted = [turn for turn in spoken if turn and is_trained(chat[turn])]
         if not (trained := spoken[-1:] if self.is_for_scorer and spoken[-1] else wanted[-1 if is_last_alone else 0 :]):
             raise Unfit(NOTHING_TO_LEARN)
         if self.ending.token_id is None and not self.is_for_scorer:
