@@ -1,6 +1,5 @@
 """Takes a cell as what a field needs it to be. `name` is its column, as a message shows it."""
 
-import ast
 import json
 import math
 import struct
@@ -8,6 +7,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from rlhf.data.printed_lists import Lossy, parse_printed
 from rlhf.errors import UserError
 
 _VERDICTS = {"true": 1.0, "yes": 1.0, "+": 1.0, "false": 0.0, "no": 0.0, "-": 0.0}
@@ -16,7 +16,16 @@ _VERDICTS = {"true": 1.0, "yes": 1.0, "+": 1.0, "false": 0.0, "no": 0.0, "-": 0.
 def wrong(name: object, wanted: str, value: Any) -> UserError:
     if is_blank(value):
         return UserError(f"{name} is missing or empty. Mend or remove the row.")
-    return UserError(f"{name} must be {wanted}, but it is {value!r:.80}.")
+    return _loss(value, name) or UserError(f"{name} must be {wanted}, but it is {value!r:.80}.")
+
+
+def _loss(value: Any, name: object) -> UserError | None:
+    try:
+        if isinstance(value, str):
+            parse_printed(value)
+    except Lossy as loss:
+        return UserError(f"{name} {loss}. Save the data again with to_json or to_parquet.")
+    return None
 
 
 def is_blank(value: Any) -> bool:
@@ -56,14 +65,20 @@ def verdict(value: Any, name: object) -> float:
 
 
 def structure(value: Any) -> Any:
-    """A list or object that was stored as text: in JSON, or in Python's notation, as pandas leaves it in a table."""
+    """Returns a list or object that was stored as text, in JSON or as Python or NumPy prints it, or else the value."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
-        # NumPy prints a list without commas, and Python would then join its texts into one.
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            if repr(parsed := ast.literal_eval(value.strip())) == value.strip():
+        with suppress(Lossy):  # it may be plain text, and `wrong` names this cause where a list is needed
+            if (parsed := parse_printed(value)) is not None:
                 return parsed
+    return value
+
+
+def ids_or_text(value: Any, name: object) -> Any:
+    """Returns the list in a cell of a column that is named for token ids, or else the cell as it is."""
+    if isinstance(value := structure(value), str) and (loss := _loss(value, name)):
+        raise loss
     return value
 
 

@@ -109,8 +109,8 @@ def test_a_chat_in_a_tables_cell(prepare, spell):
     assert shown(prepare(Demonstrations, rows, "rows.csv")) == [f"<s>{U}Q</s>{A}R</s>{U}S</s>{A}«T</s>»"]
 
 
-def test_a_chat_as_numpy_prints_it_is_not_taken_for_text(prepare):
-    rows = table(["prompt", "completion"], [repr(chat("Q", "R", "S")).replace("}, {", "}\n {"), "T"])
+def test_a_broken_chat_is_not_taken_for_text(prepare):
+    rows = table(["prompt", "completion"], [repr(chat("Q", "R", "S"))[:-5], "T"])
     with pytest.raises(UserError, match="must be a chat in valid JSON"):
         prepare(Demonstrations, rows, "rows.csv")
 

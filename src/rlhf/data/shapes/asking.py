@@ -33,7 +33,8 @@ def content_of(row: Row, column: Column) -> Content:
     if is_named_for_chats(column):
         return chat_of(values.structure(value), column)
     if row.is_text:
-        value = values.structure(value) if column.name.endswith("_ids") else chat_in_text(value, column) or value
+        is_for_ids = column.name.endswith("_ids")
+        value = values.ids_or_text(value, column) if is_for_ids else chat_in_text(value, column) or value
     if (ids := values.token_ids(value)) is not None:
         return Ids(ids)
     if is_chat(value):

@@ -70,7 +70,8 @@ class Documents(Shape[Example]):
         eos = [] if form.tokenizer.eos_token_id is None else [form.tokenizer.eos_token_id]
 
         def read(row: Row) -> Marked:
-            value = values.structure(column(row)) if column.name.endswith(("_ids", "tokens")) else column(row)
+            is_for_ids = column.name.endswith(("_ids", "tokens"))
+            value = values.ids_or_text(column(row), column) if is_for_ids else column(row)
             if (ids := values.token_ids(value)) is None:
                 if not (text := values.text(value, column)).strip():
                     raise Unfit("are blank")
