@@ -5,35 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rlhf.data.column_names import USUAL_NAMES, plain_name
 from rlhf.data.settings import ColumnSettings
 from rlhf.data.sources import DataSource, Row
 from rlhf.errors import UserError, did_you_mean
 
-# For each field, groups of names from the surest down. Two names of one group are a tie, which the user must break.
-_USUAL = {
-    "prompt": (
-        *("prompt", "prompt_ids prompt_input_ids", "question.problem", "question problem instruction", "query"),
-        *("input", "messages conversations conversation context_messages"),
-    ),
-    "messages": ("messages conversations conversation",),
-    "completion": (
-        *("completion", "completion_ids", "response output", "solution", "answer target ground_truth", "chosen"),
-        "extra_info.answer",
-    ),
-    "label": (
-        *("question.ground_truth_answer", "label", "reward_model.ground_truth verified_answer"),
-        *("answer target ground_truth", "solution"),
-    ),
-    "input": ("input context",),
-    "system": ("system system_prompt",),
-    "tools": ("tools", "functions"),
-    "text": ("text", "content document"),
-    "chosen": ("chosen", "chosen_ids chosen_input_ids", "chosen_response response_chosen"),
-    "rejected": ("rejected", "rejected_ids rejected_input_ids", "rejected_response response_rejected"),
-    "chosen_reward": ("chosen_reward", "score_chosen chosen_score chosen_rating"),
-    "rejected_reward": ("rejected_reward", "score_rejected rejected_score rejected_rating"),
-    "steps": ("completions steps",),
-}
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _MOST_COLUMNS = 2000
 _DEEPEST = 3
@@ -52,7 +28,7 @@ class Column:
 
     @cached_property
     def name(self) -> str:
-        return _plain(self.path[-1])
+        return plain_name(self.path[-1])
 
     def __call__(self, row: Row) -> Any:
         value: Any = row.values
@@ -98,7 +74,7 @@ class Columns:
     def unread(self) -> list[str]:
         """A warning for each column that the user would expect to count, once the fields have theirs."""
         named = [field for field, name in self._named.items() if name and field not in self.taken]
-        media = [name for name in self.others if _plain(name) in _MEDIA and self._examples[name,]]
+        media = [name for name in self.others if plain_name(name) in _MEDIA and self._examples[name,]]
         return [
             *(f"data.columns.{field} isn't read, with this algorithm and these columns. Drop it." for field in named),
             *(f"{name!r} isn't shown to the model, which gets text only." for name in media),
@@ -120,7 +96,7 @@ class Columns:
 
     def _matching(self, name: str) -> list[Path]:
         exact = [path for path in self._examples if ".".join(path) == name]
-        return exact[:1] or [path for path in self._examples if _plain(".".join(path)) == _plain(name)]
+        return exact[:1] or [path for path in self._examples if plain_name(".".join(path)) == plain_name(name)]
 
     def find(self, field: str, usual: Sequence[str] | None = None) -> Column | None:
         """A column serves one field, and naming it as empty turns a field off."""
@@ -133,7 +109,7 @@ class Columns:
             return self._take(field, self._matching(name)) if name else None
         busy = {column.path for other, column in self.taken.items() if other != field}
         busy |= {path for name in self._named.values() if name for path in self._matching(name)}
-        for names in usual or _USUAL.get(field, [field]):
+        for names in usual or USUAL_NAMES.get(field, [field]):
             if paths := [path for name in names.split() for path in self._matching(name) if path not in busy]:
                 return self._take(field, paths)
         return None
@@ -162,7 +138,3 @@ class Columns:
 
 def _listed(names: list[str]) -> str:
     return ", ".join(f"{name!r:.60}" for name in names[:20]) + (" and more" if names[20:] else "")
-
-
-def _plain(name: str) -> str:
-    return "_".join(name.casefold().split())

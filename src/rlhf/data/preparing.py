@@ -63,6 +63,8 @@ class Preparer:
                 mark = int.from_bytes(hashlib.blake2b(repr(topic).encode(), digest_size=8).digest(), signed=True)
                 entries += [(record, length, mark) for record, length in records]
                 kept.append(_AS_JSON({name: row.values.get(name) for name in self.columns}))
+                for doubt in row.doubts:
+                    notes.warn(*doubt)
                 for note in notes.said:
                     tally.add(*note, row.origin)
         return Chunk(batch_of(entries), len(rows), len(kept), "".join(kept).encode(), tally)

@@ -7,9 +7,10 @@ from typing import Generic
 import numpy as np
 
 from rlhf.data.cache import Preparation
+from rlhf.data.column_names import MAIN_FIELDS
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
-from rlhf.data.settings import DataSettings, Sources, SourceSettings
+from rlhf.data.settings import ColumnSettings, DataSettings, Sources, SourceSettings
 from rlhf.data.shapes.base import Shape
 from rlhf.data.sources import DataSource
 from rlhf.errors import UserError
@@ -78,11 +79,12 @@ def _load(
         own = SourceSettings(path=entry) if isinstance(entry, str) else entry
         named = settings.columns.model_copy(update=own.columns.model_dump(exclude_none=True))
         most = settings.eval_rows if is_eval else None
-        loaded.append(Preparation(_source(key, own, settings, is_eval), named, shape, progress, most, is_strict).load())
+        source = _source(key, own, settings, named, is_eval)
+        loaded.append(Preparation(source, named, shape, progress, most, is_strict).load())
     return [records for records, _ in loaded], "; ".join(fingerprint for _, fingerprint in loaded)
 
 
-def _source(key: str, own: SourceSettings, settings: DataSettings, is_eval: bool) -> DataSource:
+def _source(key: str, own: SourceSettings, settings: DataSettings, named: ColumnSettings, is_eval: bool) -> DataSource:
     subset, split, revision = (
         getattr(own, name) or getattr(settings, "eval_" * is_eval + name) for name in ("subset", "split", "revision")
     )
@@ -90,6 +92,7 @@ def _source(key: str, own: SourceSettings, settings: DataSettings, is_eval: bool
     return DataSource(
         *(key, own.path, subset, split, "test" if is_eval else "train", revision),
         *(own.encoding or settings.encoding, own.delimiter or settings.delimiter, tuple(header) if header else None),
+        named_columns=tuple(name for field in MAIN_FIELDS if (name := getattr(named, field))),
     )
 
 

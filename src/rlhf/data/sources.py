@@ -9,20 +9,22 @@ from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from rlhf.data.column_names import MAIN_NAMES, plain_name
 from rlhf.data.generated import TASKS
 from rlhf.data.readers.files import File
 from rlhf.data.readers.folders import folder_files, pick
 from rlhf.data.readers.formats import is_mds_index, read_file, suffix_of
 from rlhf.data.readers.hubs import hub_files
-from rlhf.data.readers.rows import Row
+from rlhf.data.readers.rows import ReadOptions, Row, no_parts
 from rlhf.errors import UserError, first_line, missing_file
 from rlhf.modelscope import MODELSCOPE, modelscope_folder
 
 __all__ = ["DataSource", "Row"]
 
 _GENERATED = "generated:"
+_WITH_SPLITS = ("xlsx", "json", "jsonl", "ndjson")  # a workbook has sheets, and a JSON object may hold several lists
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
-_OTHER_FILE = re.compile(r".*\.(gz|zst|zip|xlsx?|pkl)", re.IGNORECASE)
+_OTHER_FILE = re.compile(r".*\.(gz|zst|zip|xls[bm]?|ods|pkl)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class DataSource:
     encoding: str | None = None
     delimiter: str | None = None
     header: tuple[str, ...] | None = None
+    named_columns: tuple[str, ...] = ()  # those that data.columns names for a prompt, chat, text or chosen reply
 
     def rows(self) -> Iterator[Row]:
         """Streams them, from the start at each call."""
@@ -76,9 +79,14 @@ class DataSource:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError as error:
             raise UserError(f"data.encoding: {self.encoding} is unknown. Give one such as cp1252 or gbk.") from error
+        main_columns = frozenset(map(plain_name, (*MAIN_NAMES, *self.named_columns)))
         for file in self._files():
+            # Among the files of a folder or a hub, the split has done its work by choosing them.
+            split = self.split if file.path == Path(self.location).expanduser() else None
+            usual_split = self.split or self.default_split
+            options = ReadOptions(self.encoding, delimiter, self.header, split, usual_split, main_columns)
             with self._explained(file.name):
-                yield from read_file(file, self.encoding, delimiter, self.header)
+                yield from read_file(file, options)
 
     def _files(self) -> list[File]:
         with self._explained(self.location, "Check the path, and the subset if it has any."):
@@ -94,9 +102,13 @@ class DataSource:
                 raise missing_file(self.key, each)
             if not each.is_file():
                 raise UserError(f"{self.key}: {each} is a pipe or a device, but data is read twice. Save it to a file.")
-        if not is_folder and (self.subset or self.split):
-            what = "is one file" if path.exists() else "names files"
-            raise UserError(f"{self.key}: {path} {what}, with no subsets or splits. Set those keys to null.")
+        if not path.exists() and (self.subset or self.split):
+            raise no_parts(f"{self.key}: {path}", "names files")
+        if not is_folder and self.subset:
+            fix = "A workbook's sheet, or a list in a JSON object, is chosen as a split."
+            raise UserError(f"{self.key}: {path} is one file, with no subsets. Set that key to null. {fix}")
+        if not is_folder and self.split and (suffix_of(path.name) not in _WITH_SPLITS or is_mds_index(path)):
+            raise no_parts(f"{self.key}: {path}")
         return [File(each, str(each)) for each in paths]
 
     def _is_hub_name(self) -> bool:

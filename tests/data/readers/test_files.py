@@ -54,7 +54,8 @@ def test_a_bomb_is_refused(read):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.xlsx", b"PK\x03\x04", {}, "Save its sheet as CSV"),
+        ("a.xlsx", b"PK\x03\x04", {}, "can't read a.xlsx(.|\n)*cut short"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", {}, "an old .xls workbook.*Save it as .xlsx"),
         ("a.pkl", pickle.dumps(ROWS), {}, "is a pickle"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", {}, "git lfs pull"),
         ("a.parquet", "PAR1", {}, "can't read a.parquet"),

@@ -50,11 +50,12 @@ class _Unpacked(io.RawIOBase):
         count: int = self._stream.readinto(buffer)
         self._size += count
         if self._size > MAX_ROW_SIZE + MAX_EXPANSION * self._stored.tell():
-            raise UserError(
-                f"{self._stored.name} unpacks past the limit of {MAX_EXPANSION} times its size. "
-                "If it is sound, unpack it first."
-            )
+            raise expands_too_far(self._stored.name, "unpack it first")
         return count
+
+
+def expands_too_far(name: str, fix: str) -> UserError:
+    return UserError(f"{name} unpacks past the limit of {MAX_EXPANSION} times its size. If it is sound, {fix}.")
 
 
 class Text:

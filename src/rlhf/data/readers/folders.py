@@ -62,6 +62,11 @@ def _saved(folder: Path) -> list[Path] | None:
     return None
 
 
+def _is_data(name: str) -> bool:
+    """Tells whether a file in a folder holds data. Excel keeps a lock file, named ~$..., beside an open workbook."""
+    return suffix_of(name) is not None and not name.startswith("~$")
+
+
 def _loose(folder: Path, split: str | None, default_split: str) -> list[Path]:
     """Names tell the splits, as on the Hub. Not through a builder, which keeps the commonest format alone."""
     from datasets.data_files import DEFAULT_PATTERNS_ALL, DataFilesList, get_data_patterns
@@ -70,16 +75,17 @@ def _loose(folder: Path, split: str | None, default_split: str) -> list[Path]:
 
     def matching(patterns: list[str]) -> list[Path]:
         found = DataFilesList.from_patterns(patterns, str(base))
-        return [folder / Path(name).relative_to(base) for name in sorted(set(found)) if suffix_of(name)]
+        return [folder / Path(name).relative_to(base) for name in sorted(set(found)) if _is_data(Path(name).name)]
 
     try:
         every, patterns = matching(["**"]), get_data_patterns(str(base))
     except FileNotFoundError:
         every = []
     if not every:
-        raise UserError(f"{folder} has no data files: JSONL, JSON, CSV, TSV, Parquet, Arrow or text.")
-    # Beside data in another format, a text file is a licence or a note.
-    wanted = {path for path in every if suffix_of(path.name) != "txt"} or set(every)
+        raise UserError(f"{folder} has no data files: JSONL, JSON, CSV, TSV, Parquet, Arrow, Excel or text.")
+    # Beside data in another format, a text file is a licence or a note, and a workbook is what it was exported from.
+    exported = {path for path in every if suffix_of(path.name) != "xlsx"} or set(every)
+    wanted = {path for path in exported if suffix_of(path.name) != "txt"} or exported
     splits = {str(name): [path for path in matching(each) if path in wanted] for name, each in patterns.items()}
     if patterns == DEFAULT_PATTERNS_ALL or not any(splits.values()):
         splits = {"train" if split else default_split: sorted(wanted)}

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from rlhf.data.readers.files import File, Text
 from rlhf.data.readers.json_text import read_json
-from rlhf.data.readers.rows import Row
+from rlhf.data.readers.rows import ReadOptions, Row
 from rlhf.data.readers.tables import read_table
 from rlhf.errors import UserError
 
-_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather)(\.(gz|zstd?))?$", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|xlsx)(\.(gz|zstd?))?$", re.IGNORECASE)
 _JSON_LINE = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
+_ZIP = b"PK\x03\x04"
 _FOREIGN = {
-    b"PK\x03\x04": "a workbook or a zip archive. Save its sheet as CSV UTF-8, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save its sheet as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as .xlsx with none, or as CSV UTF-8",
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
     b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip or zstd",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
@@ -31,10 +31,14 @@ def is_mds_index(path: Path) -> bool:
     return path.name == "index.json" and path.is_file() and b'"shards"' in File(path, "").start()
 
 
-def read_file(file: File, encoding: str | None, delimiter: str | None, header: tuple[str, ...] | None) -> Iterator[Row]:
+def read_file(file: File, options: ReadOptions) -> Iterator[Row]:
     start, suffix = file.start(), suffix_of(file.path.name)
     if what := next((what for magic, what in _FOREIGN.items() if start.startswith(magic)), None):
         raise UserError(f"{file.name} is {what}.")
+    if start.startswith(_ZIP):
+        from rlhf.data.readers.workbooks import read_workbook  # slow to import
+
+        return read_workbook(file, options)
     if is_mds_index(file.path):
         from rlhf.data.readers.mds import read_mds  # NumPy and Arrow load only where they are needed
 
@@ -43,12 +47,12 @@ def read_file(file: File, encoding: str | None, delimiter: str | None, header: t
         from rlhf.data.readers.arrow import read_arrow
 
         return read_arrow(file)
-    text = Text(file, encoding)
-    if suffix in ("csv", "tsv") or (suffix in ("txt", None) and (delimiter or header)):
+    text, delimiter, header = Text(file, options.encoding), options.delimiter, options.header
+    if suffix in ("csv", "tsv") or (suffix in ("txt", "xlsx", None) and (delimiter or header)):
         return read_table(text, "," if suffix == "csv" else "\t", delimiter, header)
     if suffix == "txt" and not _JSON_LINE.match(next(text.chunks(), "")):
         lines = ((number, line.removesuffix("\n")) for number, line in text.lines() if line.strip())
         return (Row(f"{file.name}, line {number}", {"text": line}) for number, line in lines)
-    if suffix is None and next(text.chunks(), "").lstrip()[:1] not in "{[":
+    if suffix in ("xlsx", None) and next(text.chunks(), "").lstrip()[:1] not in "{[":
         raise UserError(f"{file.name}: its format is unknown. End its name in .jsonl, .json, .csv, .tsv or .txt.")
-    return read_json(text)
+    return read_json(text, options)

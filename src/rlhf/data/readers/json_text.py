@@ -4,13 +4,17 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from rlhf.data.readers.files import Text
-from rlhf.data.readers.rows import MAX_DEPTH, MAX_ROW_SIZE, Numeral, Row, too_deep, too_large
+from rlhf.data.readers.json_tables import listed_rows, rows_in
+from rlhf.data.readers.rows import MAX_DEPTH, MAX_ROW_SIZE, Numeral, ReadOptions, Row, no_parts, too_deep, too_large
 from rlhf.errors import UserError, first_line
 
+MAX_OBJECT_SIZE = 8 * MAX_ROW_SIZE  # characters of a file that is one object, which is parsed at once
 _GAP = re.compile(r"[\s,\ufeff]*")
 
 
@@ -29,16 +33,38 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, pars
 _LENIENT = json.JSONDecoder(parse_int=str)  # finds where a value ends, even one that the other refuses
 
 
-def read_json(text: Text) -> Iterator[Row]:
+def read_json(text: Text, options: ReadOptions) -> Iterator[Row]:
     """The content tells the layout, since .json and .jsonl are often swapped."""
     start = next(text.chunks(), "").lstrip()
+    document = _only_object(text) if start.startswith("{") else {}
+    if (items := rows_in(text.name, document, options)) is not None:
+        return (_item_row(f"{text.name}, row {n}", item, options.header) for n, item in enumerate(items, 1))
+    if options.split:
+        raise no_parts(text.name)
+    rows = _streamed(text, start, options.header)
+    if keys := listed_rows(document, options):
+        doubt = f"have a list {keys[0]!r} that looks like rows itself", "To read that list, name it in data.split."
+        return (replace(row, doubts=(doubt,)) for row in rows)
+    return rows
+
+
+def _only_object(text: Text) -> dict[str, Any]:
+    """Returns the valid object that is all of the file, or else an empty one."""
+    with suppress(UserError):  # the fault is reported when the file is read as rows
+        first, *more = islice(_values(text, False, None, MAX_OBJECT_SIZE), 2)
+        if not more:
+            return first.values
+    return {}
+
+
+def _streamed(text: Text, start: str, header: tuple[str, ...] | None) -> Iterator[Row]:
     try:
         end = _LENIENT.raw_decode(start)[1]
         by_line = "\n" not in start[:end] and not start[end:].lstrip(" ").startswith("{")
     except (ValueError, RecursionError):
         by_line = start.partition("\n")[0].strip() != "{"
     if start.startswith("[") or not by_line:
-        return _values(text, is_array=start.startswith("["))
+        return _values(text, start.startswith("["), header, MAX_ROW_SIZE)
     return (_row(f"{text.name}, line {number}", line) for number, line in text.lines() if line.strip())
 
 
@@ -57,19 +83,28 @@ def parse(origin: str, record: str) -> Any:
     return value
 
 
-def _row(origin: str, record: str) -> Row:
+def _row(origin: str, record: str, header: tuple[str, ...] | None = None) -> Row:
     try:
         values = parse(origin, record)
     except json.JSONDecodeError as error:
         return Row(origin, {}, f"invalid JSON at column {error.pos + 1} ({error.msg}). Put one object on each line.")
     except ValueError as error:
         return Row(origin, {}, f"{first_line(error)}. Mend or remove the row.")
+    return _item_row(origin, values, header)
+
+
+def _item_row(origin: str, values: Any, header: tuple[str, ...] | None) -> Row:
+    if isinstance(values, list):  # as pandas writes a row with orient="values"
+        if header and len(header) == len(values):
+            return Row(origin, dict(zip(header, values, strict=True)))
+        fix = f'Write a row as {{"column": value}}, or name its {len(values)} values with data.header=[NAME,...].'
+        return Row(origin, {}, f"this is a list, not an object. {fix}")
     if not isinstance(values, dict):
         return Row(origin, {}, f'this is a {type(values).__name__}, not an object. Write a row as {{"column": value}}.')
     return Row(origin, values)
 
 
-def _values(text: Text, is_array: bool) -> Iterator[Row]:
+def _values(text: Text, is_array: bool, header: tuple[str, ...] | None, largest: int) -> Iterator[Row]:
     """An array's items, or objects that follow each other. Past invalid JSON, nothing tells where a row starts."""
     chunks = text.chunks()
     buffer = next(chunks)
@@ -97,11 +132,11 @@ def _values(text: Text, is_array: bool) -> Iterator[Row]:
             if is_whole or (error.pos < end - 16 and not error.msg.startswith("Unterminated")):
                 line += buffer.count("\n", at, error.pos)
                 raise UserError(f"{text.name}, line {line}: invalid JSON ({error.msg}). Mend it there.") from error
-        if end - at > MAX_ROW_SIZE:
+        if end - at > largest:
             raise too_large(origin)
         if end == len(buffer) and not is_whole:
             more = "".join(islice(chunks, 1 + ((end - at) >> 20)))  # doubles, so a long row takes linear time
             buffer, at, is_whole = buffer[at:] + more, 0, not more
             continue
-        yield _row(origin, buffer[at:end])
+        yield _row(origin, buffer[at:end], header)
         line, at = line + buffer.count("\n", at, end), end

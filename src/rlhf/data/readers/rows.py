@@ -1,12 +1,40 @@
 """What every reader gives, and the limits on it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rlhf.errors import UserError
 
 MAX_ROW_SIZE = 32 << 20  # characters of text, or bytes
 MAX_DEPTH = 100
+T = TypeVar("T")
+Doubt = tuple[str, str]  # what may have been misread and its fix, for a warning that counts such rows
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the settings say about how to read one file."""
+
+    encoding: str | None
+    delimiter: str | None
+    header: tuple[str, ...] | None
+    split: str | None  # the sheet of a workbook, or the key of a list in a JSON object
+    default_split: str
+    main_columns: frozenset[str]  # a row that can be used has at least one of these
+
+    def choose(self, name: str, noun: str, parts: Mapping[str, T]) -> T:
+        """Returns the part of a file that the split names, or its only part if no split is set."""
+        if self.split is None and len(parts) == 1:
+            return next(iter(parts.values()))
+        wanted = self.split or self.default_split
+        if found := [key for key in parts if key == wanted] or [key for key in parts if key.lower() == wanted.lower()]:
+            return parts[found[0]]
+        lack = f"no {noun} {self.split!r}" if self.split else f"several {noun}s"
+        raise UserError(
+            f"{name} has {lack}. It has {', '.join(map(repr, parts)):.300}. "
+            "Give this file by its own path, and choose with data.split, or for data.eval with data.eval_split."
+        )
 
 
 @dataclass(frozen=True)
@@ -14,8 +42,9 @@ class Row:
     origin: str
     values: dict[str, Any]
     fault: str | None = None  # why this record is unreadable, and the fix. It then has no values
-    is_text: bool = False  # from CSV or TSV, where every cell is a str
+    is_text: bool = False  # from CSV, TSV or a workbook, where every cell is a str
     is_padded: bool = False  # from Arrow, where an object has a null for each key that only other rows have
+    doubts: tuple[Doubt, ...] = ()
 
 
 class Numeral(float):
@@ -33,7 +62,14 @@ class Numeral(float):
 
 
 def too_large(origin: str) -> UserError:
-    return UserError(f"{origin}: this row is over the limit of {MAX_ROW_SIZE >> 20} MiB. Split or remove it.")
+    return UserError(
+        f"{origin}: this row is over the limit of {MAX_ROW_SIZE >> 20} MiB. Split or remove it. "
+        'If it is a whole table in JSON, write a row on each line, as to_json(orient="records", lines=True) does.'
+    )
+
+
+def no_parts(name: object, what: str = "is one file") -> UserError:
+    return UserError(f"{name} {what}, with no subsets or splits. Set those keys to null.")
 
 
 def too_deep(origin: str) -> UserError:

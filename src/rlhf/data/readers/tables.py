@@ -1,22 +1,22 @@
-"""Reads CSV and TSV as spreadsheets save them. Every cell stays text."""
+"""Reads CSV and TSV as spreadsheets save them, and finds the header and rows of any table. Every cell stays text."""
 
 import csv
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from statistics import mode
 
 from rlhf.data.readers.files import Text
-from rlhf.data.readers.rows import MAX_ROW_SIZE, Row, too_large
+from rlhf.data.readers.rows import MAX_ROW_SIZE, Doubt, Row, too_large
 from rlhf.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_SAMPLE = 100
+SAMPLE = 100
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 _TOTAL = re.compile(r"(Grand )?(Totals?|TOTALS?):?[\d\s.,%+-]*")
 _PLAIN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
@@ -30,10 +30,14 @@ class _BadQuote(UserError):
 
 
 @dataclass(frozen=True)
-class _Record:
+class Record:
+    """A line of a table that isn't blank, before it is known to be a title, the header or a row."""
+
     line: int
     cells: list[str]
     typed: str
+    fault: str | None = None
+    doubts: tuple[Doubt, ...] = ()
 
     @property
     def width(self) -> int:
@@ -52,18 +56,27 @@ def read_table(text: Text, usual: str, delimiter: str | None, header: tuple[str,
     quoted = delimiter != "\t" or _quotes_cells(text, has_header=header is None)
     if not (sample := _sample(text, delimiter, quoted)):
         return
-    top = _Record(0, list(header), "") if header else _header(text, sample)
+    top = header_of(place := f"{text.name}, line", sample, header)
     if spaced := not header and top.width > 1 and all(name.startswith(" ") for name in top.cells[1:]):
         sample = _sample(text, delimiter, quoted, spaced)
-        top = _header(text, sample)
+        top = header_of(place, sample, None)
+    fix = f"Put a cell that holds {delimiter!r} or a line break in double quotes, or set data.delimiter."
+    yield from table_rows(place, sample, top, _records(text, delimiter, quoted, spaced), fix)
+
+
+def table_rows(place: str, sample: list[Record], top: Record, records: Iterable[Record], fix: str) -> Iterator[Row]:
+    """Yields the rows under the header `top`.
+
+    `place` precedes a row's number in messages, and `fix` is the advice for a row with too many or too few cells.
+    """
     if top.line > sample[0].line:
-        log.info("%s: the header is on line %d. What stands above it is left out as a title.", text.name, top.line)
+        log.info("%s %d is the header. What stands above it is left out as a title.", place, top.line)
     names = [name if name.strip() else f"column {n}" for n, name in enumerate(top.cells[: top.width], 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise UserError(f"{text.name}: two columns are named {repeated[0]!r}. Rename one.")
+        raise UserError(f"{place} {top.line or 1}: two columns are named {repeated[0]!r}. Rename one.")
     width, widths = len(names), {len(names), len(top.cells), mode(len(record.cells) for record in sample)}
-    for record, following in pairwise(chain(_records(text, delimiter, quoted, spaced), [top])):
-        origin, cells = f"{text.name}, line {record.line}", record.cells
+    for record, following in pairwise(chain(records, [top])):
+        origin, cells = f"{place} {record.line}", record.cells
         if record.line <= top.line or (cells == top.cells and width > 1):  # joined files repeat their header
             continue
         if record.line == sample[0].line and [c.strip().lower() for c in cells] == [
@@ -72,14 +85,15 @@ def read_table(text: Text, usual: str, delimiter: str | None, header: tuple[str,
             continue
         if following is top and width > 1 and _TOTAL.fullmatch(" ".join(cells)):
             yield Row(origin, {}, "this is a spreadsheet's row of totals. Remove it.", is_text=True)
+        elif record.fault:
+            yield Row(origin, {}, record.fault, is_text=True)
         elif len(cells) == width or (len(cells) > width and len(cells) in widths and record.width <= width):
-            yield Row(origin, dict(zip(names, cells, strict=False)), is_text=True)
+            yield Row(origin, dict(zip(names, cells, strict=False)), is_text=True, doubts=record.doubts)
         else:
-            fix = f"Put a cell that holds {delimiter!r} or a line break in double quotes, or set data.delimiter."
             yield Row(origin, {}, f"this row has {len(cells)} cells for {width} columns. {fix}", is_text=True)
 
 
-def _records(text: Text, delimiter: str, quoted: bool, spaced: bool = False) -> Iterator[_Record]:
+def _records(text: Text, delimiter: str, quoted: bool, spaced: bool = False) -> Iterator[Record]:
     """Those that aren't blank. If `spaced`, the space after a delimiter is no part of a cell."""
     start, size = 1, 0
     typed: list[str] = []
@@ -96,7 +110,7 @@ def _records(text: Text, delimiter: str, quoted: bool, spaced: bool = False) -> 
     try:
         for cells in csv.reader(lines(), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True):
             if "".join(cells).strip():
-                yield _Record(start, cells, "".join(typed))
+                yield Record(start, cells, "".join(typed))
             start, size = start + len(typed), 0
             typed.clear()
     except csv.Error as error:
@@ -106,13 +120,13 @@ def _records(text: Text, delimiter: str, quoted: bool, spaced: bool = False) -> 
         ) from error
 
 
-def _sample(text: Text, delimiter: str, quoted: bool, spaced: bool = False) -> list[_Record]:
-    return list(islice(_records(text, delimiter, quoted, spaced), _SAMPLE))
+def _sample(text: Text, delimiter: str, quoted: bool, spaced: bool = False) -> list[Record]:
+    return list(islice(_records(text, delimiter, quoted, spaced), SAMPLE))
 
 
 def _delimiter(text: Text, usual: str) -> str:
     """The one that splits the most lines alike, the header among them."""
-    lines = [line for _, line in islice(text.lines(), _SAMPLE) if line.strip()]
+    lines = [line for _, line in islice(text.lines(), SAMPLE) if line.strip()]
     if not lines or _PLAIN_NAME.fullmatch(lines[0].strip('" \n')):
         return usual
 
@@ -145,8 +159,10 @@ def _quotes_cells(text: Text, has_header: bool) -> bool:
     return False
 
 
-def _header(text: Text, sample: list[_Record]) -> _Record:
-    """The first row that is as wide as the table. What stands above it is a title."""
+def header_of(place: str, sample: list[Record], given: tuple[str, ...] | None) -> Record:
+    """Returns the given names, or else the first row that is as wide as the table. What stands above it is a title."""
+    if given:
+        return Record(0, list(given), "")
     widths = [record.width for record in sample]
     least = max(mode(reversed(widths)), min(2, max(widths), mode(len(record.cells) for record in sample)))
     wide = next(record for record in sample if record.width >= least)
@@ -158,7 +174,7 @@ def _header(text: Text, sample: list[_Record]) -> _Record:
     recurs = any(name.strip() and name == cell for cells in below for name, cell in zip(top.cells, cells, strict=False))
     if not top.is_plain_header and (recurs or any(_VALUE.fullmatch(cell.strip()) for cell in top.cells)):
         raise UserError(
-            f"{text.name}, line {top.line}: this looks like a row, not a header: {top.typed.strip()!r:.100}\n"
+            f"{place} {top.line}: this looks like a row, not a header: {top.typed.strip()!r:.100}\n"
             f"Add a header line, or name the {top.width} columns in order: data.header=[NAME,NAME,...]."
         )
     return top
