@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rlhf import api
+from rlhf.agent import Environment, Step
 from rlhf.api import Result, UserError, compose, run
 
 
@@ -17,6 +18,16 @@ def digits(completions, **_):
 async def digits_later(completions, **_):
     await asyncio.sleep(0)
     return digits(completions)
+
+
+def digits_in_a_loop_of_its_own(completions, **_):
+    return asyncio.run(digits_later(completions))
+
+
+class Echo(Environment):
+    async def step(self, action):
+        await asyncio.sleep(0)
+        return Step(action, reward=len(action))
 
 
 def interrupting(completions, **_):
@@ -106,15 +117,23 @@ def test_ctrl_c_stays_an_interrupt(runner):
         run(compose(*runner.arguments(), {"reward.function.path": interrupting}))
 
 
-def test_async_rewards_run_inside_a_notebooks_event_loop(runner):
+@pytest.mark.filterwarnings("ignore:coroutine 'digits_later' was never awaited")
+@pytest.mark.parametrize("reward", [digits_later, digits_in_a_loop_of_its_own])
+def test_async_rewards_and_environments_run_inside_a_notebooks_event_loop(runner, reward):
+    game = ["environment=custom", "environment.max_turns=2", "environment.max_turn_tokens=2"]
+    game += ["reward=[function,environment]", "generator.max_new_tokens=30"]
+    code = {"reward.function.path": reward, "environment.path": Echo}
+
     async def cell():
         task = asyncio.current_task()
-        result = run(compose(*runner.arguments(name="cell"), {"reward.function.path": digits_later}))
+        result = run(compose(*runner.arguments(*game, name="cell"), code))
         await asyncio.sleep(0)
         assert asyncio.current_task() is task
         return result
 
-    assert asyncio.run(cell()).samples() == runner.train().samples()
+    samples = asyncio.run(cell()).samples()
+    assert all(sample["reward/environment"] for sample in samples)
+    assert samples == run(compose(*runner.arguments(*game), code)).samples()
 
 
 def test_the_manuals_first_example_runs(runner, model_folder, monkeypatch):

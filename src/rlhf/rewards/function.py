@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,12 +13,15 @@ from rlhf.errors import UserError, did_you_mean, user_code_error
 from rlhf.reasoning import PART_NAMES
 from rlhf.rewards.base import RewardSupplies
 from rlhf.rewards.conventions import Call, OpenRlhf, Verl, VerlBatch, convention_of, ground_truth, is_required
+from rlhf.rewards.event_loop import Job
 from rlhf.rewards.guard import Guard, GuardedSettings
 from rlhf.rewards.user_code import load_callable
 from rlhf.rewards.verdicts import Batch, Failure, Outcome, Verdict, plain
 from rlhf.types import Clock, Completion, Prompt, Response, Scores
 
 log = logging.getLogger(__name__)
+
+_NESTED_LOOP = re.compile("from a running event loop|while another loop is running")
 
 
 class FunctionSettings(GuardedSettings):
@@ -50,6 +54,7 @@ class FunctionReward:
         self._is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         self._guard = Guard(name, settings.path, settings, settings.concurrency)
         self._answers_in_a_dict: bool | None = None
+        self._needs_a_thread = False
         if not self._takes_any_keyword and (unknown := [key for key in self._kwargs if key not in self._parameters]):
             raise UserError(
                 f"reward.{name}.kwargs.{unknown[0]}: {settings.path} has no such argument."
@@ -97,7 +102,7 @@ class FunctionReward:
         def attempt(batch: Batch) -> list[Outcome]:
             call = prepare(batch)
             with _users_frames():
-                returned = self._start(call)
+                returned = self._call_plain(call)
                 # A plain decorator hides that a function is async.
                 returned = _settled(self._guard.run(returned) if inspect.iscoroutine(returned) else returned)
             return read(call, returned)
@@ -109,6 +114,17 @@ class FunctionReward:
             return read(call, returned)
 
         return self._guard.gather(attempt_async, batches) if self._is_async else self._guard.call(attempt, batches)
+
+    def _call_plain(self, call: Call) -> Any:
+        """A function that starts an event loop can't do so in a notebook's cell, and gets a thread from then on."""
+        if not self._needs_a_thread:
+            try:
+                return self._start(call)
+            except RuntimeError as error:
+                if not _NESTED_LOOP.search(str(error)):
+                    raise
+                self._needs_a_thread = True
+        return Job(lambda: self._start(call)).start_thread().result()
 
     def _start(self, call: Call) -> Any:
         requested = {name: value for name, value in call.on_request().items() if name in self._parameters}

@@ -15,6 +15,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_result, stop_after_
 from rlhf.errors import UserError
 from rlhf.rewards.alarm import Alarm, Overdue
 from rlhf.rewards.base import RewardSettings
+from rlhf.rewards.event_loop import EventLoop
 from rlhf.rewards.verdicts import Batch, Busy, Failure, Outcome, PassingFailure, Verdict
 from rlhf.types import Metrics, Scores, T
 
@@ -46,11 +47,10 @@ class Guard:
         self._retries = retries
         self._quiet_until = 0.0
         self._has_scored = False
-        # One loop for the whole run: a client is tied to the loop that it first ran on.
-        self._runner = asyncio.Runner()
+        self._loop = EventLoop()
 
     def call(self, attempt: Callable[[Batch], list[Outcome]], batches: Sequence[Batch]) -> Scores:
-        """One batch after another, on this thread and outside any event loop."""
+        """Scores one batch after another, on this thread and outside our event loop."""
         outcomes = []
         for batch in batches:
             alarm = Alarm(self._seconds)
@@ -75,13 +75,13 @@ class Guard:
                 results[index] = self._accepted(await self._retried(partial(attempt, batch), alarm), batch)
 
         try:
-            alarm.watch(lambda: self.run(all_or_none([work() for _ in batches[: self._concurrency]])))
+            self._loop.run(all_or_none([work() for _ in batches[: self._concurrency]]), alarm)
         except Overdue:
             raise UserError(f"{self.title} {self._late()}\nIt also went on after it was cancelled.") from None
         return self._scores([each for index in range(len(batches)) for each in results[index]])
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return self._runner.run(coroutine)
+        return self._loop.run(coroutine)
 
     async def _retried(self, attempt: Callable[[], Awaitable[list[Outcome]]], alarm: Alarm) -> list[Outcome] | Failure:
         def before_sleep(state: RetryCallState) -> None:
@@ -157,7 +157,7 @@ class Guard:
         return Scores([verdict.value for verdict in verdicts], columns, metrics, counts)
 
     def close(self) -> None:
-        self._runner.close()
+        self._loop.close()
 
 
 def _failure(state: RetryCallState) -> Failure:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -92,8 +93,9 @@ class WeightedRewards:
         return [total(row) for row in range(len(next(iter(parts.values())).values))]
 
     def close(self) -> None:
-        for part in self._parts.values():
-            part.close()
+        with ExitStack() as parts:
+            for part in self._parts.values():
+                parts.callback(part.close)
 
 
 def _joined(shares: Sequence[Scores]) -> Scores:
