@@ -104,6 +104,10 @@ RIGHT = [
     (r"\boxed{10 000}", 10000),
     (r"\boxed{50 \text{ percent}}", 0.5),
     (r"\boxed{\log_2 8}", 3),
+    (r"\boxed{\log_2 128}", 7),
+    (r"\boxed{2 \text{ Million}}", 2000000),
+    ("The answer is **yes**, because $3 > 2$.", "Yes"),
+    ("答案是 5。", 5),
 ]
 WRONG = [
     (r"\boxed{1/2^{99}}", "1/2^{98}"),
@@ -115,6 +119,11 @@ WRONG = [
     (r"\boxed{3, 4}", 4),
     (r"\boxed{3 or 4}", 3),
     (r"\boxed{2 million}", 2),
+    (r"\boxed{2 \text{ millions}}", 2),
+    ("The answer is 2 Million.", 2),
+    (r"\boxed{3 \text{ fourths}}", 3),
+    (r"\boxed{2\mathbf{a} + 3\mathbf{b}}", r"2\mathbf{a} + 3\mathbf{c}"),
+    (r"\boxed{(a) - b}", "a"),
     (r"\boxed{2xy}", 2),
     (r"\boxed{tea}", "eat"),
     (r"\boxed{1/0}", 1),

@@ -23,6 +23,7 @@ _ANNOUNCEMENT = re.compile(
     re.MULTILINE,
 )
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
+_REASON = re.compile(r",? (?:because|since) ")
 _CALCULATOR = re.compile(r"<<[^<>]*>>")
 _PROSE = re.compile(r"(?<![\\\w{])[A-Za-z]{2,} [A-Za-z]{2,}")
 
@@ -36,7 +37,7 @@ _INEQUALITY = r"(?:[<>]=?|!=|[≤≥≠]|\\[lgn]eq?\b)"
 _BEFORE = rf"\\pm |± |negative |\b[a-z] ?{_INEQUALITY} ?"
 _AFTER = (
     rf"(?<![.,;:!?])(?: [-+*/] {_NUMERIC_WORD}| (?:{_INEQUALITY}|\\cdot|\\times) [^\s=]+"
-    r"| \d+/\d+| (?:hundred|thousand|[a-z]+illion)\b)"
+    r"| \d+/\d+| (?i:hundred|thousand|[a-z]+illion)s?\b)"
 )
 _POINT_OR_INTERVAL = r"[(\[][-\d\\][^\s,]{0,40}(?:, [-+\d\\∞][^\s,]{0,40}){1,9}[)\]]"
 _QUANTITY = rf"(?<![^\s=])({_POINT_OR_INTERVAL}|(?:{_BEFORE})?{_NUMERIC_WORD}(?:{_AFTER})*)"
@@ -114,6 +115,7 @@ def _announced(text: str, numeric: bool) -> str | None:
         if not (re.match(_FORMULA, sentence, re.DOTALL) or re.search(r"\bor\b|[<>!]=|, \w+ ?=", sentence)):
             sentence = sentence.rpartition("=")[2].strip()
         return _values(sentence)[0] if _VALUE.match(sentence) else None
+    sentence = _REASON.split(sentence)[0].strip(" *")
     if re.search(_FORMULA, sentence, re.DOTALL) and not _is_choice(sentence):
         return next(iter(_values(sentence)), sentence)
     return sentence

@@ -7,7 +7,7 @@ _LETTER = r"(?:\( ?[A-Ja-j] ?\)|\[[A-J]\]|[A-Ja-j]\b\)?)"
 _LEAD = r"(?i:(?:options?|choices?) )?"
 _ONLY_LETTERS = re.compile(rf"{_LEAD}{_LETTER}(?:(?:[ ,;&.]|\band\b|\bor\b)+{_LEAD}{_LETTER})*")
 # "(C)" or "C)", but not the start of a formula such as "(a)^2".
-_BRACKETED = r"(?:\( ?)?([A-Ja-j]) ?\)(?![(^_]| ?[+*/=])"
+_BRACKETED = r"(?:\( ?)?([A-Ja-j]) ?\)(?![(^_]| ?[+*/=]| ?- ?[a-z]$)"
 # A bare letter needs a mark or a reason after it, or "A triangle" and "C + 1" would be choices.
 _BARE = r"([A-J])(?: ?[.:] | - (?=[A-Za-z]{3})| (?=\()|,? (?=because|since|which))"
 _WITH_TEXT = re.compile(rf"{_LEAD}(?:{_BRACKETED}|{_BARE}) ?[.:]?(.+)")

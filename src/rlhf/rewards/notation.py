@@ -27,6 +27,7 @@ _UNICODE = str.maketrans(
         "⩽": r"\le ",
         "⩾": r"\ge ",
         "∛": "√[3]",
+        "\N{IDEOGRAPHIC FULL STOP}": ".",
     }
 )
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
@@ -44,7 +45,8 @@ _REWRITES = [
     (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
     (r"\\?\$|(?<!\\)\\[()\[\]]|\*\*|`|[€£¥]|\\!\s*|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![A-Za-z])", ""),
     (r"\{,\}", ","),
-    (r"(?<=\d)(?:,?\\,| )(?=\d{3}(?![\d/]))", ","),
+    # A space may group thousands, but not after the base of "\log_2 128".
+    (r"(?<![_^].)(?<=\d)(?:,?\\,| )(?=\d{3}(?![\d/]))", ","),
     (r"(?:(?<!\\)\\[,;: ]|\\q?quad|~|\s)+", " "),
     # Short and plain-text forms.
     (r"\\[dtc]frac", r"\\frac"),
@@ -68,13 +70,16 @@ _REWRITES = [
 # Outside \text{}, two letters are more often a product of symbols, as in "2mn", so short units have to be known.
 _SHORT_UNIT = r"(?i:(?:[ckm]m|[km]g|ml|yd|lb|hr|yr)s?|ft|in|mi|oz|mph|k[mp]h|kwh|[ap]\.?m|sq|cc|st|nd|rd|th|m/s)\b"
 _LONG_UNIT = r"(?![abcixyz]+\b)(?=[A-Za-z]*[aeiouy])[A-Za-z]{3,}"
+# A bold letter is a vector, not a unit.
+_UNIT_FONT = rf"(?!\\(?:mathbf|boldsymbol) ?\{{ ?[A-Za-z]\}}){_FONT}"
 _UNIT = re.compile(
     rf"(?:(?<=[\d}})%])|(?<=[ /-]))(?<!:\d\d)(?<!:\d\d )[ /-]?"
-    rf"(?:{_FONT}\{{(?! ?[eixyz]\}})[A-Za-z ./-]+\}}|(?:{_SHORT_UNIT}|{_LONG_UNIT})[A-Za-z ./-]*+)"
+    rf"(?:{_UNIT_FONT}\{{(?! ?[eixyz]\}})[A-Za-z ./-]+\}}|(?:{_SHORT_UNIT}|{_LONG_UNIT})[A-Za-z ./-]*+)"
     rf"(?: ?{_FONT}\{{[A-Za-z ./-]+\}})*(?:\^\{{?[23]\}}?)? ?$"
 )
 _CHANGES_THE_VALUE = re.compile(
-    r"^(?:squared|cubed|factorial|halves|thirds|sin|cos|tan|log)\b|\b(?:or|and|not|least|most|infinity)\b",
+    r"^(?:squared|cubed|factorial|sin|cos|tan|log|halves|thirds|(?:four|fif|six|seven|eigh|nin|ten)ths"
+    r"|(?:hundred|thousand|million)ths)\b|\b(?:or|and|not|least|most|infinity)\b",
     re.IGNORECASE,
 )
 
@@ -114,4 +119,5 @@ def _without_unit(item: str) -> str:
         return item
     if words.startswith("percent"):
         return value + r"\%"
-    return " ".join([value, *(word for word in words.split() if word in SCALES)])
+    singulars = (word.removesuffix("s") for word in words.lower().split())
+    return " ".join([value, *(word for word in singulars if word in SCALES)])
