@@ -9,9 +9,12 @@ from types import SimpleNamespace
 
 import httpx2
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 from rlhf import serve
 from rlhf.rewards.queries import Queries
+from rlhf.rewards.server import RewardServer
+from support import tiny
 
 TOKEN = "a-long-secret"
 BONUS = """
@@ -116,6 +119,15 @@ def test_mistakes_are_named(capsys, tmp_path, monkeypatch, arguments, message):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert serve.main(["--port=0", *arguments.format(taken=taken.getsockname()[1]).split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_reward_models_device_is_logged(capsys, tmp_path, monkeypatch):
+    config = tiny.network("llama", num_labels=1).config
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(RewardServer, "answer_next", lambda _: signal.raise_signal(signal.SIGTERM))
+    assert serve.main(["--port=0", "reward=model", f"reward.model.path={tmp_path}"]) == 128 + signal.SIGTERM
+    assert f"Loaded {tmp_path} for cpu, as reward.model." in capsys.readouterr().err
 
 
 def test_help_and_a_missing_extra(capsys, monkeypatch):

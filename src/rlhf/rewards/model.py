@@ -1,5 +1,6 @@
 """Asks a reward model or a classifier. Each rank holds it whole, and scores its own share."""
 
+import logging
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, Self
@@ -15,6 +16,8 @@ from rlhf.rewards.process import COMBINATIONS, CombinationName, StepReader
 from rlhf.rewards.segments import Granularity, beginnings
 from rlhf.rewards.texts import TextName, TextReader
 from rlhf.types import Clock, Metrics, Prompt, Response, Scores, shared_length
+
+log = logging.getLogger(__name__)
 
 
 class ModelRewardSettings(RewardSettings):
@@ -80,6 +83,7 @@ class ModelReward:
             raise UserError(f"{self._key}.max_tokens: the model reads at most {self._files.context_length}. Lower it.")
         if not settings.offload:  # now, so that engines which share the GPU are sized round it
             torch.nn.Module.to(self._classifier.network, self._device)
+        log.info("Loaded %s for %s, as %s.", settings.path, self._device, self._key)
 
     def _step_reader(self, supplies: RewardSupplies) -> StepReader | None:
         settings = self._settings
