@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import peft
 import pytest
@@ -145,6 +146,16 @@ def test_what_fails_to_merge_is_refused_with_the_reason(tmp_path, config, size, 
 def test_new_tokens_may_come_as_rows_alone(tmp_path):
     theirs = save_adapter(tmp_path, lora(trainable_token_indices=[SIZE]), size=SIZE + 1, save_embedding_layers=False)
     assert_same_function(files(tmp_path).network(), theirs)
+
+
+def test_peft_warns_only_of_weights_that_are_really_left_out(tmp_path):
+    save_adapter(tmp_path, lora(modules_to_save=ENDS), size=SIZE + 1)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        files(tmp_path).network()
+    config = tmp_path / "adapter/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": ["q_proj"]}))
+    with pytest.warns(UserWarning, match=r"unexpected adapter keys: .*down_proj\.lora_A"):
+        files(tmp_path).network()
 
 
 def test_a_merge_that_gives_another_function_is_refused(tmp_path, monkeypatch):

@@ -23,6 +23,8 @@ _UNMERGEABLE_OPTIONS = {
     "layer_replication": "it adds layers, by layer_replication",
     "arrow_config": "it routes each token between adapters, by arrow_config",
 }
+# After a resize peft saves whole modules under two names, and then warns of the one that it doesn't read.
+_SPARE_COPIES = r"Found unexpected adapter keys: \[('[^']*\.modules_to_save\.\w+'(, )?)+\]"
 _TOLERANCE = 1e-3  # of the logits' norm; merging in fp32 only changes the order of sums
 _PROBED_TOKENS = 16
 
@@ -80,6 +82,7 @@ class SavedAdapter:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             torch.default_generator.manual_seed(0)
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `_merge` sees to that
+            warnings.filterwarnings("ignore", _SPARE_COPIES)
             warnings.filterwarnings("error", ".*missing adapter keys")
             _resize(network, self.vocabulary_size(network))
             shapes = _shapes(network)
