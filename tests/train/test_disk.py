@@ -112,7 +112,7 @@ def test_only_what_is_sure_to_fail_is_refused(runner, model, monkeypatch):
     assert re.search(r"one checkpoint +0\.02\n", runner.out)
     assert status("checkpoint.keep=null", "checkpoint.every=2") == 1
     assert "This would fit: checkpoint.keep=1\n" in runner.err
-    for unbound in ("memory.check=false", "memory.hardware=h100"):
+    for unbound in ("memory.check=false", "memory.hardware=h100", "memory.gigabytes=80"):
         assert status("checkpoint.every=2", unbound) == 0
         assert "it needs at least" in runner.err
     assert status("checkpoint.every=2", "checkpoint.keep=1") == 0

@@ -109,7 +109,8 @@ def _hardware(job: Job, device: torch.device) -> Hardware:
 
 def _is_for_another_machine(job: Job) -> bool:
     """Such a run may have another disk too, so a lack of space here is no fault."""
-    return job.memory.hardware is not None or getattr(job.cluster, "gpus_per_node", None) is not None
+    hardware = job.memory.hardware, job.memory.gigabytes, getattr(job.cluster, "gpus_per_node", None)
+    return any(each is not None for each in hardware)
 
 
 def _expect_writable(folder: Path) -> None:
