@@ -110,7 +110,7 @@ CRITIC_APART = ["algorithm=ppo", "cluster=ray", "cluster.gpus_per_node=8", "clus
         ([H100, "cluster.processes=4", "model.gradient_checkpointing=false", *LONG], ["same result"]),
         (["memory.gigabytes=16", "model.revision=v1"], ["0.5B-Instruct model.revision=null", "dry_run=true memory."]),
         (["memory.hardware=rtx4090", "algorithm=sft", "model.lora.rank=16"], ["same result: strategy=fsdp"]),
-        (["memory.hardware=t4", "cluster.processes=8", "model.lora.rank=16"], ["generator=vllm"]),
+        ([H100, "memory.gigabytes=16", "cluster.processes=8", "model.lora.rank=16"], ["generator=vllm"]),
         (["memory.hardware=a100-40gb", *CRITIC_APART], ["cluster.apart.critic=8"]),
         (["memory.hardware=t4", "algorithm=generate"], ["Qwen2.5-1.5B", "generator=vllm cluster.processes="]),
     ],

@@ -6,7 +6,7 @@ import pytest
 
 from rlhf.train.libraries import without_importing_deepspeed
 
-OURS = ("data.train: ", "Training for ", "Loaded ", "step ", "Saved ", "Done. ", "The model is in ")
+OURS = ("Device: ", "data.train: ", "Training for ", "Loaded ", "step ", "Saved ", "Done. ", "The model is in ")
 
 
 @pytest.mark.deepspeed
