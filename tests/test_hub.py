@@ -97,6 +97,17 @@ def test_other_failures_lead_to_the_cache_too(hub):
         assert hub.err.count("Warning: The Hub failed") == 1
 
 
+def test_a_cache_that_transformers_filled_is_enough_offline_or_under_a_rate_limit(hub):
+    fill = "import transformers as t; t.AutoTokenizer.from_pretrained('us/policy')"
+    hub.train("train.steps=1", name="local", before=f"{fill}; t.AutoModelForCausalLM.from_pretrained('us/policy')")
+    hub.fault = lambda _: 429
+    limited = hub.train(*POLICY, name="limited")
+    offline = "import huggingface_hub.constants; huggingface_hub.constants.HF_HUB_OFFLINE = True"
+    hub.train(*POLICY, name="offline", before=offline).assert_same_run(limited)
+    assert hub.requests == []
+    assert "Warning" not in hub.err
+
+
 @pytest.mark.parametrize("given", [POLICY, [*POLICY, *TWO_RANKS], ["data.train=us/rows"]])
 def test_a_rate_limit_with_nothing_cached_is_named(hub, given):
     hub.fault = lambda _: 429

@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf import export
+from rlhf.train.verification import find_damage
+from support import tiny
 from support.damage import contents, drop_checksums, files_in, flip_a_weight, flipped
 from support.layouts import layouts
 
@@ -30,6 +32,26 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_run_is_as_if_unbroken(runner)
     run.assert_same_run(unbroken)
     assert run.checkpoints() == ["damaged-step-12", "step-13", "step-14"]
     assert list(contents(folder / "damaged-step-12").values()) == damaged
+
+
+def assert_damage_to_each_file_is_found(checkpoint):
+    draw = random.Random(0)
+    for path in [path for path in files_in(checkpoint) if path.name != "manifest.json"]:
+        sound = path.read_bytes()
+        for place in draw.sample(range(len(sound)), 3):
+            path.write_bytes(flipped(sound, place, bits=1 << draw.randrange(8)))
+            assert find_damage(checkpoint) == f"{path.relative_to(checkpoint)} doesn't match its checksum"
+        path.write_bytes(sound)
+    assert find_damage(checkpoint) is None
+
+
+def test_damage_to_the_files_that_only_some_checkpoints_have_is_found(runner):
+    pytest.importorskip("peft")
+    tiny.tokenizer({"default": tiny.TEMPLATE, "tools": "tools"}).save_pretrained(tiny.save("llama", runner.path / "m"))
+    run = runner.train(*SFT, "train.steps=1", "model.path=m", "model.lora.rank=2", "model.save_dtype=bf16")
+    checkpoint = run.path / "checkpoints/step-1"
+    assert {"lora.json", "save_dtype.txt", "tools.jinja"} <= {path.name for path in files_in(checkpoint)}
+    assert_damage_to_each_file_is_found(checkpoint)
 
 
 def test_damage_at_random_places_is_noticed_or_changes_nothing(runner, capsys):
@@ -91,6 +113,7 @@ def test_the_run_falls_back_from_a_checkpoint_that_is_cut_short_or_incomplete(ru
 def test_damage_to_the_second_ranks_file_is_found(runner, layout):
     run = runner.launch(*SFT, *layout)
     expected = run.weights()
+    assert_damage_to_each_file_is_found(run.path / "checkpoints/step-2")
     flip_a_weight(run.path / "checkpoints/step-2", "state/__1_0.distcp")
     runner.launch(*SFT, *layout)
     assert runner.err.count("state/__1_0.distcp doesn't match") == 1
@@ -109,6 +132,7 @@ def test_damage_to_the_state_of_a_critic_apart_is_found(runner):
         run = runner.launch(*ppo, "cluster=ray", f"cluster.address={cluster.address}", "cluster.apart.critic=1")
     finally:
         cluster.shutdown()
+    assert_damage_to_each_file_is_found(run.path / "checkpoints/step-2")
     flip_a_weight(run.path / "checkpoints/step-2", "state-critic/__0_0.distcp")
     runner.train(*ppo)
     assert "state-critic/__0_0.distcp doesn't match" in runner.err
