@@ -124,11 +124,12 @@ import os
 def score(completions):
     seen = [os.environ.get(name) for name in ("HF_TOKEN", "NCCL_DEBUG", "MY_SETTING", "OF_THE_SHELL", "NCCL_ALGO")]
     assert [seen[0][::-1], *seen[1:]] == ["1terces_a_si_siht_fh", "WARN", "mine", None, "Ring"], seen
+    assert "NCCL_SOCKET_IFNAME" not in os.environ  # two ranks choose loopback, which would cut off another node's actor
     return [len(text) for text in completions]
 """
 
 
-@pytest.mark.parametrize("placement", [[], ["cluster.apart.reward=1"]])
+@pytest.mark.parametrize("placement", [[], ["cluster.processes=2", "cluster.apart.reward=1"]])
 def test_the_commands_variables_reach_ranks_and_actors_but_no_file(runner, monkeypatch, placement):
     token = "hf_this_is_a_secret1"
     variables = {

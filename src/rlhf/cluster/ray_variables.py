@@ -15,14 +15,17 @@ _PASSED = "RLHF_RAY_VARIABLES"  # lists them, so that a rank passes the same one
 
 
 def variables_to_pass(more: Iterable[str] = ()) -> dict[str, str]:
-    """Returns the variables of the libraries that a run uses, and those that `more` names."""
-    named = {*more, *os.environ.get(_PASSED, "").split()}
-    variables = {
-        name: value
-        for name, value in os.environ.items()
-        if name in named or ((name.startswith(_PREFIXES) or name.upper() in _NAMES) and name not in _OF_ONE_NODE)
-    }
+    """Returns the command's variables for the libraries that a run uses, and those that `more` names.
+
+    A rank passes on only those that it was given. What it has set itself, such as gloo's interface, fits no other node.
+    """
+    names = os.environ[_PASSED].split() if _PASSED in os.environ else filter(_is_of_a_library, os.environ)
+    variables = {name: os.environ[name] for name in (*names, *more) if name in os.environ}
     return variables | {_PASSED: " ".join(variables)}
+
+
+def _is_of_a_library(name: str) -> bool:
+    return (name.startswith(_PREFIXES) or name.upper() in _NAMES) and name not in _OF_ONE_NODE
 
 
 def adopt_variables(variables: Mapping[str, str]) -> None:
