@@ -10,6 +10,9 @@ defaults:
   - generator: auto
   - cluster: local
   - logger: console
+  - override hydra/output: rlhf
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
 
 model:
   path: ???  # Hub name or folder
@@ -124,4 +127,10 @@ memory:
 dry_run: false  # check everything, show the data and estimate the memory, but load no weights and submit nothing
 seed: 0  # decides the order of the data and every sample
 deterministic: false  # use only reproducible kernels, which on a GPU are slower
-output_dir: null  # null: a new, dated folder under outputs/. The same command with the same folder resumes
+sweep_metric: null  # whose last value a job returns to a sweeper; null: the first that is logged of eval/reward, eval/loss, reward and loss
+output_dir: null  # null: hydra.run.dir, a new dated folder under outputs/. The same command with the same folder resumes
+
+hydra:
+  output_subdir: null  # the run's config.yaml is its record
+  job:
+    name: rlhf

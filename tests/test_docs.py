@@ -16,18 +16,16 @@ import pytest
 import torch
 from hydra.utils import get_class
 
-from rlhf.config.command_line import plan
+from rlhf.config.command_line import compose_rewards, plan
 from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups
 from rlhf.config.help import common_lines, descriptions, read_option
-from rlhf.config.layers import compose_rewards
-from rlhf.config.overrides import read_overrides
 from rlhf.config.recipes import named_recipes
 from rlhf.config.validation import validate, validate_rewards
 from rlhf.settings import Settings
 from rlhf.train.job import Job
 from support.pages import FENCE, PAGES, ROOT, SPAN, code, read, shell_commands
 
-COMMAND = re.compile(r"-m (?:-- )?(rlhf\.\w+)(.*)")
+COMMAND = re.compile(r"-m (?:-- )?(rlhf\.\w+)\b(?! -sc )(.*)")  # test_hydra.py runs -sc in a shell
 SETTING = re.compile(r"""(?:^|(?<=\s))['"+~]*([a-z_]+(?:\.(?:\w+|<\w+>))*)(?:=(\S*)|(?=[.…*]*(?:\s|$)))""")
 FILE = re.compile(r".*\.(py|md|json|jsonl|csv|yaml|html|txt|safetensors)")
 
@@ -99,7 +97,7 @@ def test_every_command_is_accepted(module, arguments, monkeypatch, capsys):
         flags = parsed(main, arguments, monkeypatch)
         assert flags or "--help" in arguments, capsys.readouterr().err
         if module == "rlhf.serve":
-            composition = compose_rewards(read_overrides(flags[0].settings), Groups())
+            composition = compose_rewards(flags[0].settings)
             composition.check_complete()
             assert validate_rewards(composition)
 

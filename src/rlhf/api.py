@@ -1,6 +1,5 @@
 """Runs from Python: `run(compose("recipe=quickstart", {"optimizer.lr": 1e-5}))`. docs/python.md describes it."""
 
-import asyncio
 import json
 import logging
 import os
@@ -14,16 +13,15 @@ from typing import Any
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read as the Hub's client is imported
 
-from rlhf.config.command_line import placed
-from rlhf.config.groups import Groups
-from rlhf.config.layers import compose as compose_layers
-from rlhf.config.overrides import Given, Override, read_overrides
+from rlhf.config.command_line import Plan
+from rlhf.config.groups import search_path
+from rlhf.config.loader import Loader
+from rlhf.config.overrides import Given, Override, read_override
 from rlhf.config.starting import start
 from rlhf.config.validation import validate
 from rlhf.errors import UserError, did_you_mean
-from rlhf.messages import exit_status
+from rlhf.messages import outcome_of
 from rlhf.objectives.custom import Reply
-from rlhf.redaction import printable
 from rlhf.settings import leaves
 
 __all__ = ["Config", "Reply", "Result", "UserError", "compose", "run"]
@@ -32,9 +30,11 @@ __all__ = ["Config", "Reply", "Result", "UserError", "compose", "run"]
 class Config(Mapping[str, Any]):
     """A run's settings under their dotted keys, as `compose` made them."""
 
-    def __init__(self, overrides: Sequence[Override], groups: Groups) -> None:
-        self._overrides, self._groups = overrides, groups
-        (self._composition,) = placed({"": compose_layers(overrides, groups)})
+    def __init__(self, overrides: Sequence[Override], config_dir: Path | None) -> None:
+        self._overrides, self._config_dir = overrides, config_dir
+        loader = Loader(search_path(config_dir), arguments=[each.as_typed() for each in overrides if each.is_hydras])
+        lines = [each.as_typed() if each.is_hydras else loader.for_hydra(each) for each in overrides]
+        (self._composition,) = Plan(loader, lines, may_sweep=False).jobs()
         values = validate(self._composition).model_dump(mode="json", serialize_as_any=True)
         self._values = dict(leaves(values))
 
@@ -84,39 +84,33 @@ class Result:
 def compose(*settings: str | Mapping[str, object], config_dir: str | os.PathLike[str] | None = None) -> Config:
     """Each is `key=value` as on the command line, a mapping of keys to Python values, or a Config. The later wins."""
     overrides: list[Override] = []
-    groups = Groups()
+    folder = None
     for each in settings:
         if isinstance(each, str):
-            overrides += read_overrides([each])
+            overrides += [read_override(each)]
         elif isinstance(each, Config):
-            overrides, groups = [*overrides, *each._overrides], each._groups
+            overrides, folder = [*overrides, *each._overrides], each._config_dir
         elif isinstance(each, Mapping):
             overrides += [Given.of(*leaf) for leaf in leaves({key: _plain(key, each[key]) for key in each})]
         else:
             raise UserError(
                 f"compose takes key=value texts and mappings, not a {type(each).__name__}. Unpack it with *."
             )
-    return Config(overrides, groups if config_dir is None else Groups(Path(config_dir).expanduser()))
+    return Config(overrides, folder if config_dir is None else Path(config_dir).expanduser().absolute())
 
 
 def run(config: Config) -> Result:
     """Returns once the work is done. The same `config` again resumes it."""
     if not isinstance(config, Config):
         raise UserError(f"run takes a Config, not a {type(config).__name__}. Write run(compose(...)).")
-    errors = _Errors()
-
-    def work() -> int:
-        logging.getLogger("rlhf").addHandler(errors)
-        return len(start([config._composition]))
-
-    with _outside_the_event_loop(), _logged_once():
-        status = exit_status(work)
-    if status == 128 + signal.SIGINT:
+    with _logged_once():
+        outcome = outcome_of(lambda: start(config._composition))
+    if outcome.status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
-    if status > 128:
-        raise SystemExit(status)
-    if status:
-        raise UserError(errors.first or "The run failed. Its processes have written the cause to stderr.")
+    if outcome.status > 128:
+        raise SystemExit(outcome.status)
+    if outcome.status:
+        raise UserError(outcome.error or "The run failed. Its processes have written the cause to stderr.")
     return Result(config["output_dir"])
 
 
@@ -142,14 +136,6 @@ def _plain(key: str, value: object) -> Any:
     raise UserError(f"{key}: a {type(value).__name__} can't be a setting. Data goes in a file, given by its path.")
 
 
-class _Errors(logging.Handler):
-    first = ""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.ERROR:
-            self.first = self.first or printable(record.getMessage())
-
-
 @contextmanager
 def _logged_once() -> Iterator[None]:
     """The run shows its own lines, which the caller's root logger would repeat."""
@@ -159,21 +145,3 @@ def _logged_once() -> Iterator[None]:
         yield
     finally:
         log.propagate = earlier
-
-
-@contextmanager
-def _outside_the_event_loop() -> Iterator[None]:
-    """A notebook's cell runs in one, where rewards couldn't start theirs. Another thread would get no signals."""
-    if (loop := asyncio._get_running_loop()) is None:
-        yield
-        return
-    if task := asyncio.current_task():
-        asyncio._leave_task(loop, task)
-    asyncio._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio.set_event_loop(loop)
-        asyncio._set_running_loop(loop)
-        if task:
-            asyncio._enter_task(loop, task)

@@ -16,6 +16,17 @@ class Lost(UserError):
     """A process that worked for a rank has died or is past use."""
 
 
+class JobFailed(Exception):
+    """Tells Hydra that a job of a sweep has failed. The job has shown the cause, perhaps in another process."""
+
+    def __init__(self, folder: str, cause: str) -> None:
+        super().__init__(folder, cause)
+        self.folder, self.cause = folder, cause
+
+    def __str__(self) -> str:
+        return f"The job in {self.folder} failed. {self.cause}".strip()
+
+
 class Stopped(BaseException):
     """A signal asked the run to end. Like KeyboardInterrupt, it passes through `except Exception`."""
 
@@ -63,8 +74,14 @@ def require(package: str, extra: str, needed_by: str) -> None:
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing."""
-    close = difflib.get_close_matches(typed, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+
+    def likeness(name: str) -> tuple[float, float]:
+        """Of names that match equally well, the one with the same letters wins: `gpro` means grpo, not gspo."""
+        match = difflib.SequenceMatcher(None, name, typed)
+        return match.ratio(), match.quick_ratio()
+
+    close = difflib.get_close_matches(typed, list(known), n=5)
+    return f" Did you mean {max(close, key=likeness)}?" if close else ""
 
 
 def missing_file(key: str, path: Path) -> UserError:

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from rlhf.errors import Reported, Stopped, UserError
 from rlhf.redaction import printable
@@ -16,7 +17,7 @@ _INTERRUPTED = 130
 def show_log(level: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    log.handlers = [handler]
+    log.handlers = [handler, *(each for each in log.handlers if isinstance(each, _FirstError))]
     log.setLevel(level)
 
 
@@ -47,9 +48,36 @@ def exit_status(work: Callable[[], int | None]) -> int:
         log.handlers = earlier
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """How some work ended: its exit status, and the first error that this process showed, if it showed one."""
+
+    status: int
+    error: str
+
+
+def outcome_of(work: Callable[[], int | None]) -> Outcome:
+    """Does the work as `exit_status` does, for a caller that has to pass its error on."""
+    errors = _FirstError()
+    log.addHandler(errors)
+    try:
+        return Outcome(exit_status(work), errors.text)
+    finally:
+        log.removeHandler(errors)
+
+
+class _FirstError(logging.Handler):
+    text = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            self.text = self.text or printable(record.getMessage())
+
+
 class _Formatter(logging.Formatter):
     """Every message passes through here, since any may quote a user's data, exception or server."""
 
     def format(self, record: logging.LogRecord) -> str:
         label = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
+        record.msg, record.args = printable(record.getMessage()), None  # for later handlers, such as Hydra's log file
         return label + printable(super().format(record))

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from rlhf.errors import UserError
 from rlhf.messages import exit_status
+from rlhf.redaction import printable
 from rlhf.reporting.page import REPORT, may_write, page
 from rlhf.reporting.runs import find_runs
+from rlhf.reporting.sweep_metric import best_job
 from rlhf.train import durable
 
 
 def report(folders: Sequence[Path], output: Path | None = None) -> Path:
-    """Returns the page's path."""
+    """Writes the page and returns its path. For a sweep it also names the best job."""
     runs = find_runs(folders)
     output = output or (folders[0] / REPORT if len(folders) == 1 else Path("comparison.html"))
     if not may_write(output):
@@ -23,6 +25,8 @@ def report(folders: Sequence[Path], output: Path | None = None) -> Path:
         durable.write_text(output, page(runs))
     except OSError as error:
         raise UserError(f"Can't write {output}: {error.strerror}. Name another file with --output.") from error
+    if best := best_job(runs):
+        print(printable(f"Best: {best}"))
     return output
 
 

@@ -1,31 +1,29 @@
-"""The entry point: python -m rlhf.run --help"""
+"""The entry point, a Hydra application: python -m rlhf.run --help"""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
 from functools import partial
 
-from rlhf.config.command_line import plan
+import hydra
+from omegaconf import DictConfig
+
+from rlhf.config.application import run_application
 from rlhf.messages import exit_status
 
-log = logging.getLogger("rlhf")
+
+@hydra.main(config_path="pkg://rlhf.conf", config_name="config", version_base="1.3")
+def run(config: DictConfig) -> float | None:
+    """Does one job, and returns its `sweep_metric` for a sweeper."""
+    from rlhf.config.task import run_task  # it imports torch, which help and mistyped keys shouldn't wait for
+
+    return run_task(config)
 
 
 def main(arguments: Sequence[str]) -> int:
     """Returns the exit status, which is 0 only if every job was done."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    return exit_status(partial(_run_jobs, arguments))
-
-
-def _run_jobs(arguments: Sequence[str]) -> int:
-    if not (compositions := plan(arguments)):
-        return 0
-    from rlhf.config.starting import start  # it imports torch, which help and mistyped keys shouldn't wait for
-
-    if (failed := start(compositions)) and len(compositions) > 1:
-        log.error("%d of %d jobs failed: %s", len(failed), len(compositions), " ".join(failed))
-    return 1 if failed else 0
+    return exit_status(partial(run_application, run, arguments))
 
 
 if __name__ == "__main__":

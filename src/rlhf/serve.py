@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
+from rlhf.config.command_line import compose_rewards
+from rlhf.config.composition import Composition
 from rlhf.config.groups import Groups
 from rlhf.config.help import describe_rewards
-from rlhf.config.layers import Composition, compose_rewards
-from rlhf.config.overrides import read_overrides
 from rlhf.errors import UserError, require
 from rlhf.messages import exit_status
 
@@ -40,10 +40,9 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _start(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
-    groups = Groups()
-    composition = compose_rewards(read_overrides(flags.settings), groups)
+    composition = compose_rewards(flags.settings)
     if flags.help:
-        print(parser.format_help(), describe_rewards(composition, groups), sep="\n")
+        print(parser.format_help(), describe_rewards(composition, Groups()), sep="\n")
         return
     composition.check_complete()
     if not composition.values["reward"]:

@@ -14,6 +14,7 @@ from support.runs import Folder
 pytestmark = pytest.mark.slurm
 
 SLURM = ["cluster=slurm", "cluster.gpus_per_node=0"]
+PLUGIN = ["hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=30"]
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost=localhost
@@ -81,6 +82,28 @@ def test_a_signalled_job_saves_is_requeued_and_ends_as_an_unbroken_one(runner):
     Folder(folder).assert_same_run(whole)
 
 
+def test_a_sweep_through_hydras_launcher_has_a_job_of_two_ranks_that_is_requeued_once(runner):
+    settings = [*ADAM, "train.steps=4"]
+    wholes = [runner.launch(*settings, f"cluster.processes={count}", name=f"whole-{count}") for count in (1, 2)]
+    runner.set_reward(SIGNALLING)
+    sweep = ["-m", "cluster.processes=1,2", *PLUGIN, "hydra.launcher.comment=mine"]
+    assert runner.main(runner.arguments(*settings, *sweep)[1:]) == 0, runner.err
+    (folder,) = (runner.path / "outputs").iterdir()
+    for count, whole in enumerate(wholes, 1):
+        Folder(folder / f"cluster.processes={count}").assert_same_run(whole)
+    logs = "".join(path.read_text() for path in folder.glob(".submitit/*/*_0_log.*"))
+    assert (logs.count("Requeueing"), logs.count("Resuming after step 2")) == (1, 1)
+    assert "Comment=mine" in slurm("scontrol", "show", "job")
+
+
+def test_a_job_of_hydras_launcher_that_fails_on_its_second_rank_has_the_cause_in_its_log(runner):
+    runner.set_reward("import os\ndef score(prompts): return [1 / (1 - int(os.environ['RANK']))] * len(prompts)")
+    done = subprocess.run(runner.command(*PLUGIN, "hydra.launcher.tasks_per_node=2"), capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "didn't finish: Rank 1: reward.function" in done.stderr
+    assert "ZeroDivisionError" in next(runner.path.glob("run/.submitit/*/*_1_log.err")).read_text()
+
+
 def test_a_critic_apart_brings_ray_into_the_allocation(runner):
     settings = [*ADAM, "algorithm=ppo", "algorithm.max_update_kl=1e-6", "train.steps=3"]
     whole = runner.train(*settings, name="whole")
@@ -113,6 +136,9 @@ def test_nothing_is_submitted_if_anything_is_wrong(runner):
     assert "HOURS:MINUTES:SECONDS" in runner.error(*SLURM, "cluster.time=10:00")
     assert "cluster.partition" in runner.error(*SLURM, "cluster.partition=main\ntouch x")
     assert "invalid partition" in runner.error(*SLURM, "cluster.partition=other")
+    assert "invalid partition" in runner.error(*PLUGIN, "hydra.launcher.partition=other")
+    assert "optimizer.lr=-1" in runner.error(*PLUGIN, "-m", "optimizer.lr=1,-1")
+    assert runner.main(runner.arguments(*PLUGIN, "dry_run=true")) == 0, runner.err
     assert set(slurm("squeue", "--states=all", "--noheader", "--format=%i").split()) <= set(before.split())
 
 

@@ -154,7 +154,8 @@ def test_interpolation():
         ("optimizer.lr=1e-6,3e-6", "Add -m"),
         ("strategy.context_parallel=2", "must divide the number of processes"),
         ("output_dir=${nowhere}", "output_dir: Interpolation key 'nowhere' not found"),
-        ("hydra.run.dir=x", "output_dir"),
+        ("hydra.run.dirr=x", "Could not override 'hydra.run.dirr'"),
+        ("algorithm=gpro", "Did you mean grpo?"),
         ("quickstart", "key=value"),
     ],
 )

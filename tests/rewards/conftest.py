@@ -3,8 +3,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from rlhf.config.composition import Composition
 from rlhf.config.groups import Groups
-from rlhf.config.layers import Composition
 from rlhf.config.validation import validate_rewards
 from rlhf.rewards import guard
 from rlhf.rewards.weighted import WeightedRewards
@@ -31,7 +31,7 @@ def scored():
     """Takes each entry's changes to its kind's defaults, under the kind's name."""
 
     def scored(responses, **changes):
-        entries = {kind: Groups().compose({"reward": kind})[0]["reward"][kind] | changes[kind] for kind in changes}
+        entries = {kind: Groups().defaults({"reward": kind})["reward"][kind] | changes[kind] for kind in changes}
         settings = validate_rewards(Composition({}, {"reward": entries}, data_is_default=False))
         with closing(WeightedRewards(settings, _one_rank(), SUPPLIES)) as reward:
             reward.check([each.prompt for each in responses])

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from rlhf.config.groups import Groups
+from rlhf.config.command_line import plan
 
 for name in [
     *("rlhf.run", "rlhf.config.starting", "rlhf.algorithms.ppo", "rlhf.rewards.function", "rlhf.strategies.fsdp"),
@@ -17,6 +17,5 @@ for name in [
     with suppress(ImportError):
         importlib.import_module(name)
 get_checkpoint_conversion_mapping("llama")
-for strategy in [{}, *({"strategy": name} for name in ("single", "ddp", "fsdp", "deepspeed"))]:
-    Groups().compose({"reward": "function"} | strategy)
+plan([])
 gc.freeze()  # a collection would copy every page of the server

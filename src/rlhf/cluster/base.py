@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from rlhf.cluster.devices import describe_device, usable_gpus
 from rlhf.cluster.hosts import NodeHosts
 from rlhf.cluster.ranks import ManyRanks, OneRank
 from rlhf.cluster.seat import Seat
-from rlhf.errors import Reported, UserError
+from rlhf.errors import UserError
 from rlhf.protocols import Hosts, Ranks
 from rlhf.settings import Settings
 
@@ -42,8 +42,8 @@ class ClusterSettings(Settings):
         """Refuses a machine that lacks what it takes to start a job."""
 
     @abstractmethod
-    def run(self, launches: Sequence[Launch]) -> list[Launch]:
-        """Returns those that failed."""
+    def run(self, launch: Launch) -> None:
+        """Starts the job's ranks and waits for them. It raises unless the job was done."""
 
     def ranks(self) -> OneRank:
         """Joins the run's other ranks, if it has any."""
@@ -79,19 +79,3 @@ class ClusterSettings(Settings):
                 "cluster.processes, or set generator.placement=shared and algorithm.max_staleness=0."
             )
         return processes
-
-
-def in_turn(launches: Sequence[Launch], start: Callable[[Launch], None]) -> list[Launch]:
-    """A job that fails doesn't stop the others, but a signal does."""
-    failed = []
-    for launch in launches:
-        try:
-            start(launch)
-        except (UserError, OSError) as error:
-            log.error("%s", error)
-            failed.append(launch)
-        except Reported as end:
-            if end.exit_status != 1:
-                raise
-            failed.append(launch)
-    return failed

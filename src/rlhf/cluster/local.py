@@ -1,9 +1,9 @@
 """Runs on this machine, or as one of the ranks that torchrun has started."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from rlhf.cluster.base import ClusterSettings, Launch, in_turn
+from rlhf.cluster.base import ClusterSettings, Launch
 from rlhf.cluster.devices import usable_gpus
 from rlhf.cluster.launch import start_ranks
 from rlhf.cluster.seat import Seat
@@ -19,13 +19,9 @@ class LocalSettings(ClusterSettings):
             return (Seat.given() or Seat()).size
         return self._on_a_node(visible_gpus, default, engines_are_apart)
 
-    def run(self, launches: Sequence[Launch]) -> list[Launch]:
-        return in_turn(launches, _start)
-
-
-def _start(launch: Launch) -> None:
-    if launch.processes == 1 or Seat.given():
-        launch.work()
-    else:
-        usable_gpus()  # a faulty driver is named once here, and not by every rank
-        start_ranks(launch.processes, launch.work)
+    def run(self, launch: Launch) -> None:
+        if launch.processes == 1 or Seat.given():
+            launch.work()
+        else:
+            usable_gpus()  # a faulty driver is named once here, and not by every rank
+            start_ranks(launch.processes, launch.work)

@@ -1,13 +1,12 @@
 """The keys of `cluster=ray`. Ray itself is imported only when a job starts."""
 
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from rlhf.cluster.base import ClusterSettings, Launch, in_turn
+from rlhf.cluster.base import ClusterSettings, Launch
 from rlhf.errors import require
 from rlhf.protocols import Hosts, Ranks
 from rlhf.settings import Settings
@@ -53,14 +52,14 @@ class RaySettings(ClusterSettings):
     def check(self) -> None:
         require("ray", "ray", "cluster=ray")
 
-    def run(self, launches: Sequence[Launch]) -> list[Launch]:
+    def run(self, launch: Launch) -> None:
         self.check()
         address = self.address or os.environ.get("RAY_ADDRESS")
         prepare_for_ray(is_one_machine=not address)
         from rlhf.cluster.ray_nodes import connected, run_on_nodes
 
         with connected(address):
-            return in_turn(launches, partial(run_on_nodes, self))
+            run_on_nodes(self, launch)
 
     def hosts(self, ranks: Ranks) -> Hosts:
         from rlhf.cluster.ray_hosts import RayHosts

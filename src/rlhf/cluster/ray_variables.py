@@ -7,8 +7,10 @@ logs and show them on its dashboard.
 import os
 from collections.abc import Iterable, Mapping
 
-_PREFIXES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "TOKENIZERS_", "MODELSCOPE_", "WANDB_")
-_PREFIXES += ("NCCL_", "RCCL_", "GLOO_", "UCX_", "FI_", "TORCH_", "PYTORCH_", "TRITON_", "CUBLAS_", "VLLM_")
+_PREFIXES = (
+    *("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "TOKENIZERS_", "MODELSCOPE_", "WANDB_"),
+    *("NCCL_", "RCCL_", "GLOO_", "UCX_", "FI_", "TORCH_", "PYTORCH_", "TRITON_", "CUBLAS_", "VLLM_"),
+)
 _NAMES = ("RLHF_CACHE_DIR", "DO_NOT_TRACK", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _OF_ONE_NODE = ("VLLM_HOST_IP",)
 _PASSED = "RLHF_RAY_VARIABLES"  # lists them, so that a rank passes the same ones to its engines

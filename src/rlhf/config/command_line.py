@@ -1,76 +1,126 @@
-"""From the command line to the jobs that it asks for. Nothing here imports torch."""
+"""From the command line to the jobs that it asks for, before Hydra starts any. Nothing here imports torch."""
 
 import argparse
 import os
-import secrets
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from unittest.mock import patch
 
-from omegaconf import OmegaConf
+from hydra._internal.utils import get_args_parser
+from omegaconf import DictConfig, OmegaConf
 
-from rlhf.config.groups import Groups
+from rlhf.config.composition import JOB_ID, Composition, composition_of, hydras_folder, placed
+from rlhf.config.groups import search_path
 from rlhf.config.help import describe
-from rlhf.config.layers import Composition, compose
-from rlhf.config.overrides import expand_sweep, read_overrides
+from rlhf.config.loader import Loader
+from rlhf.config.overrides import read_override
 from rlhf.errors import UserError
-from rlhf.redaction import holds_secret
-from rlhf.settings import leaves
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m rlhf.run", description="Post-trains a language model.", add_help=False)
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="a group's option, or a setting")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep: a job for each of key=a,b")
-    parser.add_argument("-cd", "--config-dir", type=Path, help="a folder of your own options and recipes")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed settings and stop")
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; we always do
-    parser.add_argument("-h", "--help", action="store_true", help="show this, for the options given")
-    return parser
+class Plan:
+    """The jobs of one command, composed as Hydra will compose them."""
+
+    def __init__(self, loader: Loader, lines: Sequence[str], may_sweep: bool = True) -> None:
+        self.loader, self.lines = loader, list(lines)
+        self.sweep = loader.read_sweep(lines) if may_sweep else None
+        self._jobs = [[*loader.hydras(lines), *job] for job in self.sweep.jobs] if self.sweep else [self.lines]
+        if self.sweep:
+            self.lines.append("hydra.mode=MULTIRUN")
+            self._jobs = [[*job, "hydra.mode=MULTIRUN"] for job in self._jobs]
+        self._configs = [loader.compose(job) for job in self._jobs]
+        self.folders: list[Path] = []  # those that Hydra will make
+
+    @property
+    def hydra(self) -> DictConfig:
+        """Hydra's own keys, as the first job has them."""
+        hydra: DictConfig = self._configs[0][0].hydra
+        return hydra
+
+    @property
+    def task_lines(self) -> list[str]:
+        """The first job's overrides in Hydra's grammar, without those of Hydra's own keys."""
+        return list(map(str, OmegaConf.to_container(self.hydra.overrides.task) or ()))
+
+    def settings(self) -> list[Composition]:
+        """Returns each job's settings as they were given, complete or not."""
+        return self._resolved(is_placed=False)
+
+    def jobs(self) -> list[Composition]:
+        """Returns each job with its folder, and refuses one that lacks a setting or holds a secret."""
+        jobs = self._resolved(is_placed=True)
+        for job in jobs:
+            job.check_complete()
+            job.refuse_secrets()
+        for folder, count in Counter(job.values["output_dir"] for job in jobs).items():
+            if count > 1 and JOB_ID not in folder:
+                raise UserError(
+                    f"{count} jobs would share the folder {folder}. Leave hydra.sweep.subdir unset, "
+                    "or put ${hydra.job.num} in it."
+                )
+        if self.sweep and any("wandb" in job.values["logger"] for job in jobs):
+            parents = [folder.resolve().parent for folder in self.folders]
+            self.loader.sweep_name = Path(os.path.commonpath(parents)).name
+            return self._resolved(is_placed=True)
+        return jobs
+
+    def _resolved(self, is_placed: bool) -> list[Composition]:
+        jobs, self.folders = [], []
+        for number, (lines, (config, data_is_default)) in enumerate(zip(self._jobs, self._configs, strict=True)):
+            self.loader.place_in_sweep(config, lines)
+            with self.loader.resolving(config, number) as hydra:
+                job = composition_of(config, hydra, data_is_default)
+                jobs.append(placed(job, hydra) if is_placed else job)
+                self.folders.append(Path(*hydras_folder(hydra)))
+        return jobs
+
+
+def allowing_hydras_help() -> AbstractContextManager[object]:
+    """Turns off a check of Python 3.14's argparse, which refuses the help text of one of Hydra 1.3's flags."""
+    return patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True)
+
+
+def read_flags(arguments: Sequence[str]) -> argparse.Namespace:
+    """Reads the arguments with Hydra's own parser, except that flags may stand between the settings."""
+    with allowing_hydras_help():
+        parser = get_args_parser()
+    parser.prog, parser.usage = "python -m rlhf.run", "%(prog)s [flags] [key=value ...]. --help lists them."
+    flags = parser.parse_intermixed_args(arguments)
+    flags.config_dir = flags.config_dir and Path(flags.config_dir).expanduser().absolute()
+    return flags
+
+
+def loader_for(flags: argparse.Namespace) -> Loader:
+    return Loader(search_path(flags.config_dir, flags.config_path), flags.config_name or "config", flags.overrides)
+
+
+def plan_for(flags: argparse.Namespace) -> Plan:
+    return Plan(loader_for(flags), [*flags.overrides, *["hydra.mode=MULTIRUN"] * flags.multirun])
+
+
+def show(flags: argparse.Namespace, planned: Plan) -> bool:
+    """Answers --help and `--cfg job`, which is always resolved, and says whether either was asked for."""
+    if flags.help:
+        print(describe(planned.settings()[0], planned.loader.groups))
+    elif flags.cfg == "job" and flags.package is None:
+        print("---\n".join(OmegaConf.to_yaml(job.values) for job in planned.settings()), end="")
+    else:
+        return False
+    return True
 
 
 def plan(arguments: Sequence[str]) -> list[Composition]:
-    """Each job has its folder. There are no jobs if the command only asked to be shown something."""
-    parser = _parser()
-    flags = parser.parse_intermixed_args(arguments)
-    groups = Groups(flags.config_dir and flags.config_dir.expanduser())
-    overrides = read_overrides(flags.settings)
-    named = expand_sweep(overrides) if flags.multirun else {"": overrides}
-    jobs = {name: compose(job, groups) for name, job in named.items()}
-    if flags.help:
-        print(parser.format_help(), describe(next(iter(jobs.values())), groups), sep="\n")
-        return []
-    if flags.cfg:
-        print("---\n".join(OmegaConf.to_yaml(job.values) for job in jobs.values()), end="")
-        return []
-    return placed(jobs)
+    """Returns the jobs of a command line, each with its folder. It has none if it only asks to be shown things."""
+    flags = read_flags(arguments)
+    planned = plan_for(flags)
+    return [] if show(flags, planned) or flags.cfg or flags.info else planned.jobs()
 
 
-def placed(jobs: Mapping[str, Composition]) -> list[Composition]:
-    """Checks the jobs and gives each its folder. Those of a sweep have names."""
-    for job in jobs.values():
-        job.check_complete()
-        _refuse_secrets(job)
-    dated = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
-    for name, job in jobs.items():
-        given = job.values["output_dir"]
-        job.values["output_dir"] = str(Path(dated if given in (None, "") else str(given), name))
-    if any(jobs):
-        _group_in_wandb(list(jobs.values()))
-    return list(jobs.values())
-
-
-def _refuse_secrets(job: Composition) -> None:
-    for key, value in leaves(job.values):
-        if holds_secret(key, value):
-            raise UserError(
-                f"{key} holds a password or key, which config.yaml would keep. Leave it in an environment variable, "
-                "for your code to read or a reward's api_key_env to name."
-            )
-
-
-def _group_in_wandb(sweep: Sequence[Composition]) -> None:
-    folder = os.path.commonpath([Path(job.values["output_dir"]).expanduser().resolve().parent for job in sweep])
-    for job in sweep:
-        if (entry := job.values["logger"].get("wandb")) and entry["group"] is None:
-            entry["group"] = Path(folder).name
+def compose_rewards(arguments: Sequence[str]) -> Composition:
+    """Composes the rewards alone, for a command that has no other settings."""
+    keys = (read_override(argument).key for argument in arguments)
+    if others := [key for key in keys if key.partition(".")[0] != "reward"]:
+        raise UserError(f"{others[0]}: this command takes only reward=... and reward.* keys. --help lists its flags.")
+    (whole,) = Plan(Loader(search_path()), arguments).settings()
+    return Composition(whole.choices, {"reward": whole.values["reward"]})

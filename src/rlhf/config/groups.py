@@ -1,24 +1,25 @@
-"""The config groups and their options, through Hydra."""
+"""The config groups, and the options that Hydra's search path offers for each."""
 
-import copy
-import functools
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
 
-from hydra import compose, initialize_config_module
-from hydra.core.global_hydra import GlobalHydra
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from rlhf.errors import UserError, did_you_mean, first_line
+from rlhf.errors import UserError, did_you_mean
 
-CONF = Path(str(files("rlhf.conf")))
+CONF = "pkg://rlhf.conf"
 GROUPS = ("algorithm", "model", "data", "reward", "environment", "strategy", "generator", "cluster", "logger")
 # These take several options at once, and each makes an entry under the group's key.
 LIST_GROUPS = ("reward", "logger")
@@ -29,68 +30,96 @@ Choice = str | list[str]
 _OTHERWISE = {
     "model": " Any other model goes in model.path=NAME_OR_FOLDER.",
     "data": " Any other data goes in data.train=FILE_OR_NAME.",
+    "hydra/launcher": " Each other is a package: hydra-joblib-launcher, or hydra-submitit-launcher of the extra slurm.",
+    "hydra/sweeper": " Each other is a package, such as hydra-optuna-sweeper.",
 }
 
 
-class Groups:
-    """`config_dir` holds the user's own options, in a folder for each group."""
+def search_path(config_dir: Path | None = None, config_path: str | None = None) -> ConfigSearchPath:
+    """Lists where Hydra looks: in --config-path, in conf/, where search-path plugins say, and in --config-dir."""
+    if config_dir is not None and not config_dir.is_dir():
+        raise UserError(f"--config-dir: there is no folder {config_dir}.")
+    if config_path is not None and "://" not in config_path:
+        config_path = f"file://{Path(config_path).expanduser().resolve()}"
+    path = create_config_search_path(config_path or CONF)
+    last = SearchPathQuery(provider="schema")
+    if config_path is not None:
+        path.prepend("rlhf", CONF, last)
+    if config_dir is not None:
+        path.prepend("command-line", f"file://{config_dir.resolve()}", last)
+    return path
 
-    def __init__(self, config_dir: Path | None = None) -> None:
-        if config_dir is not None and not config_dir.is_dir():
-            raise UserError(f"--config-dir: there is no folder {config_dir}.")
-        self.folders = [CONF] if config_dir is None else [CONF, config_dir]
-        paths = [f"file://{folder.resolve()}" for folder in self.folders[1:]]
-        self._search = f"hydra.searchpath={json.dumps(paths, ensure_ascii=False)}"
+
+class Groups:
+    """Answers which options exist and what they hold. `overrides` may extend the search path by `hydra.searchpath`."""
+
+    def __init__(
+        self, path: ConfigSearchPath | None = None, config_name: str = "config", overrides: Sequence[str] = ()
+    ) -> None:
+        self._loader = ConfigLoaderImpl(path or search_path())
+        is_ours = config_name == "config" and self._loader.get_sources()[1].full_path() == CONF
+        with composing():  # our own config.yaml adds nothing to the search path, and takes time to read
+            primary = None if is_ours else config_name
+            _, self._repository = self._loader._parse_overrides_and_create_caching_repo(primary, list(overrides))
+
+    @property
+    def folders(self) -> list[Path]:
+        """The folders of the search path, conf/ first."""
+        sources = [each for each in self._repository.get_sources() if each.provider != "hydra" and each.available()]
+        return [
+            Path(str(files(source.path.replace("/", "."))) if source.scheme() == "pkg" else source.path)
+            for source in sorted(sources, key=lambda source: source.full_path() != CONF)
+            if source.scheme() in ("pkg", "file")
+        ]
+
+    def version(self) -> tuple[object, ...] | None:
+        """Changes whenever a file of conf/ does. It is None if the search path has other folders too."""
+        if len(folders := self.folders) > 1:
+            return None
+        paths = (Path(root, name) for root, _, names in os.walk(folders[0]) for name in names)
+        return tuple((str(path), path.stat().st_mtime_ns) for path in paths if path.suffix == ".yaml")
+
+    def exists(self, group: str) -> bool:
+        return self._repository.group_exists(group)
 
     def options(self, group: str) -> list[str]:
-        return list(_options(group, self._search))
+        return self._repository.get_group_options(group)
 
-    def compose(self, choices: Mapping[str, Choice]) -> tuple[Tree, dict[str, Choice]]:
-        """The defaults that these choices give, and the choice in every group."""
-        arguments = [self._search]
-        for group, choice in choices.items():
-            self._check(group, choice)
-            arguments.append(f"{group}={choice if isinstance(choice, str) else '[' + ','.join(choice) + ']'}")
-        tree = copy.deepcopy(_composed(*arguments))
-        chosen = tree.pop("hydra")["runtime"]["choices"]
-        for group in LIST_GROUPS:
-            tree.setdefault(group, {})
-        return tree, {group: list(tree[group]) if group in LIST_GROUPS else chosen[group] for group in GROUPS}
+    def defaults(self, choices: Mapping[str, Choice]) -> Tree:
+        """Returns the values that these choices give, before any recipe or setting."""
+        more = [each.full_path() for each in self._repository.get_sources() if "hydra.searchpath" in each.provider]
+        overrides = [self.override(group, choice) for group, choice in choices.items()]
+        overrides.append(f"hydra.searchpath={json.dumps(more, ensure_ascii=False)}")
+        with composing():
+            return settings_of(self._loader.load_configuration("config", overrides, RunMode.RUN))
 
-    def _check(self, group: str, choice: Choice) -> None:
-        if not isinstance(choice, str) and group not in LIST_GROUPS:
+    def override(self, group: str, choice: Choice) -> str:
+        """Writes a choice as Hydra takes it. An option that doesn't exist is answered with the nearest name."""
+        if not isinstance(choice, str) and group in GROUPS and group not in LIST_GROUPS:
             raise UserError(f"{group} takes one option. To try several, write -m {group}=a,b.")
-        options = self.options(group)
         for name in [choice] if isinstance(choice, str) else choice:
-            if name not in options:
+            if not self._repository.config_exists(f"{group}/{name}"):
+                options = self.options(group)
                 raise UserError(
                     f"There is no {group}={name}.{did_you_mean(name, options)} "
                     f"The options are {', '.join(options)}.{_OTHERWISE.get(group, '')}"
                 )
+        return f"{group}={choice if isinstance(choice, str) else '[' + ','.join(choice) + ']'}"
 
 
-# Hydra takes a good part of a second each time, and a sweep asks the same for every job.
-@functools.cache
-def _options(group: str, search: str) -> list[str]:
-    with _hydra():
-        return sorted(
-            GlobalHydra.instance().config_loader().get_group_options(group, config_name="config", overrides=[search])
-        )
-
-
-@functools.cache
-def _composed(*arguments: str) -> Tree:
-    with _hydra():
-        return cast(Tree, OmegaConf.to_container(compose("config", list(arguments), return_hydra_config=True)))
+def settings_of(config: DictConfig) -> Tree:
+    """Returns a config without Hydra's own keys, as plain values whose interpolations are still unresolved."""
+    return cast(Tree, OmegaConf.to_container(OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"])))
 
 
 @contextmanager
-def _hydra() -> Iterator[None]:
+def composing() -> Iterator[None]:
+    """Turns Hydra's complaints about a user's files and arguments into a message without a traceback."""
     try:
-        with initialize_config_module("rlhf.conf", version_base="1.3"):
-            yield
+        yield
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise UserError(f"Can't compose the configuration: {first_line(error)}") from error
+        texts = [str(each).strip().partition("\n\n")[0] for each in (error, error.__cause__) if each]
+        raise UserError(f"Can't compose the configuration: {' '.join(' '.join(texts).split())}") from error
 
 
 def as_choice(value: object) -> Choice:

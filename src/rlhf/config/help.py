@@ -8,12 +8,23 @@ from pathlib import Path
 
 import yaml
 
+from rlhf.config.composition import Composition
 from rlhf.config.groups import GROUPS, LIST_GROUPS, Choice, Groups, Tree
-from rlhf.config.layers import Composition
 from rlhf.config.recipes import named_recipes
 from rlhf.settings import leaves
 
-_EXAMPLES = """\
+_USAGE = """\
+usage: python -m rlhf.run [flags] [key=value ...]
+
+Post-trains a language model. Each key=value chooses a group's option or gives a setting.
+
+flags:
+  -m, --multirun          sweep: a job for each of key=a,b
+  -cd, --config-dir DIR   a folder of your own options, recipes and experiments
+  -c, --cfg job           print the composed settings and stop
+  -h, --help              show this, for the options given
+  --hydra-help            show Hydra's other flags, and its launchers and sweepers
+
 examples:
   python -m rlhf.run recipe=quickstart
   python -m rlhf.run algorithm=grpo model=qwen7b
@@ -41,7 +52,7 @@ class Option:
 
 
 def describe(composition: Composition, groups: Groups) -> str:
-    lines = [_EXAMPLES, "", "groups (* is chosen):"]
+    lines = [_USAGE, "", "groups (* is chosen):"]
     for group in GROUPS:
         choice = composition.choices[group]
         chosen = [choice] if isinstance(choice, str) else choice
@@ -80,11 +91,12 @@ def descriptions(choices: Mapping[str, Choice], groups: Groups) -> dict[str, str
 
 
 def common_lines(groups: Groups) -> list[Line]:
-    return _read(groups.folders[0] / "config.yaml", "").lines
+    lines = _read(groups.folders[0] / "config.yaml", "").lines
+    return [line for line in lines if line.key.partition(".")[0] != "hydra"]
 
 
 def read_option(group: str, name: str, groups: Groups) -> Option:
-    """One from a search-path plugin has no file in these folders, and says nothing."""
+    """Reads an option's file. One that a plugin makes in Python has none, and says nothing."""
     prefix = f"{group}.{name}." if group in LIST_GROUPS else f"{group}."
     paths = (folder / group / f"{name}.yaml" for folder in groups.folders)
     return next((_read(path, prefix) for path in paths if path.is_file()), Option([], {}, []))

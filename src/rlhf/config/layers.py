@@ -1,18 +1,15 @@
-"""Lays the recipe's values and then the command line's over the groups' defaults, checking every key."""
+"""The pass over the config after Hydra: lays a user's files, the recipe and the command line over the groups' values.
+
+A plain merge would accept a mistyped key, and would leave a data preset's subset and evaluation set beside other data.
+"""
 
 import copy
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Collection, Sequence
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from rlhf.config.groups import GROUPS, LIST_GROUPS, Choice, Groups, Tree, as_choice
+from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups, Tree
 from rlhf.config.overrides import Override
-from rlhf.config.recipes import Recipe, read_recipe
-from rlhf.errors import UserError, did_you_mean, first_line
+from rlhf.errors import UserError, did_you_mean
 from rlhf.settings import leaves
 
 # What a data preset says about its own sources means nothing for another.
@@ -22,62 +19,16 @@ _BELONGS_TO = {
     "train": (*_OF_TRAIN, "eval", *_OF_EVAL),
     "eval": _OF_EVAL,
 }
-# These score a task of the user's own, so the default data is surely not what was meant.
-_OWN_REWARDS = ("function", "remote", "judge", "environment")
 _ENTRY_KIND = re.compile(r"reward\.([^.]+)\.kind")
 
-OmegaConf.register_new_resolver("rlhf.if", lambda given, then, otherwise: then if given else otherwise, replace=True)
 
+class Layers:
+    """Holds the values so far. `mentioned` are the top-level keys that some interpolation reads, such as a `paths`."""
 
-@dataclass(frozen=True)
-class Composition:
-    choices: dict[str, Choice]
-    values: Tree
-    data_is_default: bool
-
-    def check_complete(self) -> None:
-        if missing := [key for key, value in leaves(self.values) if value == "???"]:
-            raise UserError(f"{' and '.join(missing)} must be set. Add --help to this command to see how.")
-        for name, entry in self.values["reward"].items():
-            if entry["kind"] in _OWN_REWARDS and self.data_is_default:
-                raise UserError(
-                    f"reward.{name} is your own, so it needs your own data: add data.train=FILE, "
-                    f"or data={self.choices['data']} if that is what it scores."
-                )
-
-
-def compose(overrides: Sequence[Override], groups: Groups) -> Composition:
-    typed = {override.key: override for override in overrides}
-    recipe_name = typed.pop("recipe").value() if "recipe" in typed else None
-    recipe = Recipe() if recipe_name is None else read_recipe(str(recipe_name), groups)
-    picked = {group: _choice(typed.pop(group)) for group in GROUPS if group in typed}
-    recipe_values = {key: value for key, value in recipe.values.items() if key not in picked}
-    defaults, choices = groups.compose(recipe.choices | picked)
-    layers = _Layers(defaults, groups)
-    layers.apply(recipe_values)
-    layers.apply_typed(list(typed.values()))
-    values = layers.resolved()
-    # Entries under other names come back from their `kind`.
-    kept = {group: [name for name in choices[group] if name in values[group]] for group in LIST_GROUPS}
-    return Composition(choices | kept, values, "data" not in recipe.choices | picked and not layers.names_data)
-
-
-def compose_rewards(overrides: Sequence[Override], groups: Groups) -> Composition:
-    """For a command that has no other settings."""
-    if others := [override.key for override in overrides if override.key.partition(".")[0] != "reward"]:
-        raise UserError(f"{others[0]}: this command takes only reward=... and reward.* keys. --help lists its flags.")
-    whole = compose(overrides, groups)
-    return Composition(whole.choices, {"reward": whole.values["reward"]}, data_is_default=False)
-
-
-def _choice(override: Override) -> Choice:
-    return [] if override.text is None else as_choice(override.value())
-
-
-class _Layers:
-    def __init__(self, defaults: Tree, groups: Groups) -> None:
-        self._defaults = defaults
-        self._values = copy.deepcopy(defaults)
+    def __init__(self, defaults: Tree, groups: Groups, mentioned: Collection[str] = ()) -> None:
+        self.values: Tree = copy.deepcopy(defaults) | {group: {} for group in LIST_GROUPS if group not in defaults}
+        own = dict.fromkeys(key for key in mentioned if key not in self.values and key != "hydra")
+        self._defaults: Tree = copy.deepcopy(self.values) | own
         self._groups = groups
         self.names_data = False
 
@@ -90,13 +41,15 @@ class _Layers:
         layer: Tree = {}
         for override in overrides:
             if override.text is None:
-                self._remove(override.key)
                 continue
             value = override.value(known.get(override.key))
             for name in reversed(override.key.split(".")):
                 value = {name: value}
             layer = _merged(layer, value)
         self.apply(layer)
+        for override in overrides:
+            if override.text is None:
+                self._remove(override.key)
 
     def apply(self, layer: Tree) -> None:
         for key, kind in leaves(layer):
@@ -107,25 +60,34 @@ class _Layers:
             self.names_data |= source == "train"
             if layer["data"][source] != self._defaults["data"][source]:
                 self._forget_preset(source)
-        self._values = _merged(self._values, layer)
+        self.values = _merged(self.values, layer)
 
     def _forget_preset(self, source: str) -> None:
-        data, preset = self._values["data"], self._defaults["data"]
+        data, preset = self.values["data"], self._defaults["data"]
         for name in _BELONGS_TO[source]:
             if data[name] == preset[name]:
                 data[name] = dict.fromkeys(data[name]) if name == "columns" else None
 
     def _add_reward(self, name: str, kind: str) -> None:
-        if self._values["reward"].get(name, {}).get("kind") != kind:
-            (entry,) = self._groups.compose({"reward": kind})[0]["reward"].values()
+        if self.values["reward"].get(name, {}).get("kind") != kind:
+            (entry,) = self._groups.defaults({"reward": kind})["reward"].values()
             self._defaults["reward"][name] = entry
-            self._values["reward"][name] = copy.deepcopy(entry)
+            self.values["reward"][name] = copy.deepcopy(entry)
 
     def _remove(self, key: str) -> None:
-        group, _, name = key.partition(".")
-        if group not in LIST_GROUPS or name not in self._values[group]:
-            raise UserError(f"~{key}: only an entry of reward or logger can be removed. To clear a setting: {key}=null")
-        del self._values[group][name], self._defaults[group][name]
+        """An entry of `reward` or `logger`, or a key of the user's own, goes. Any other setting becomes null."""
+        *path, name = key.split(".")
+        values, defaults = self.values, self._defaults
+        for step in path:
+            values, defaults = (node if isinstance(node := each.get(step), dict) else {} for each in (values, defaults))
+        if name not in values:
+            raise UserError(self._unknown(key))
+        if name not in defaults or ".".join(path) in LIST_GROUPS:
+            del values[name]
+        elif isinstance(defaults[name], dict) and defaults[name]:
+            raise UserError(f"~{key}: it holds several settings. Clear them one by one: {', '.join(defaults[name])}.")
+        else:
+            values[name] = {} if defaults[name] == {} else None
 
     def _check(self, layer: Tree, defaults: Tree, prefix: str) -> None:
         for name, value in layer.items():
@@ -142,7 +104,11 @@ class _Layers:
         group, _, rest = key.partition(".")
         entry = rest.partition(".")[0]
         if group == "hydra":
-            return f"There is no setting {key}. Use output_dir for folders, and --config-dir for search paths."
+            return f"A recipe can't hold {key}. Put it on the command line, or in a file for +experiment=NAME."
+        if key == "experiment":
+            return "There is no folder experiment/ in the search path. Name the folder above it with --config-dir."
+        if self._groups.exists(group) and group not in GROUPS:
+            return f"There is no setting {key}. A file of {group}/ that sets ours starts with `# @package _global_`."
         if group in LIST_GROUPS and entry not in self._defaults[group] and entry in self._groups.options(group):
             both = ",".join([*self._defaults[group], entry])
             return f"{key} needs {group}={entry}, or {group}=[{both}] to keep what is there."
@@ -159,15 +125,7 @@ class _Layers:
 
     def _options_with(self, group: str, key: str) -> list[str]:
         options = self._groups.options(group)
-        return [option for option in options if key in dict(leaves(self._groups.compose({group: option})[0]))]
-
-    def resolved(self) -> Tree:
-        try:
-            return cast(Tree, OmegaConf.to_container(OmegaConf.create(self._values), resolve=True))
-        except OmegaConfBaseException as error:
-            raise UserError(
-                f"{error.full_key}: {first_line(error)}\nTo mean the characters ${{ write \\${{."
-            ) from error
+        return [option for option in options if key in dict(leaves(self._groups.defaults({group: option})))]
 
 
 def _merged(base: Tree, layer: Tree) -> Tree:

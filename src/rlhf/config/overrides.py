@@ -1,18 +1,21 @@
-"""Reads `key=value` arguments. Hydra's grammar decides what is a list, a number or a sweep, and text stays as typed."""
+"""The pass over the arguments before Hydra: reads `key=value`, and quotes what Hydra's grammar would refuse or alter.
 
-import itertools
+That grammar decides what is a list, a number or a sweep. Other text, such as `~/é.jsonl` or `007`, stays as typed.
+"""
+
+import functools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override as Parsed
+from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 from rlhf.errors import UserError
 
-_ARGUMENT = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[\w-]+(?:\.[\w-]+)*)(?:=(?P<text>.*))?", re.DOTALL)
+_ARGUMENT = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[\w$-]+(?:[./@][\w$-]+)*)(?:=(?P<text>.*))?", re.DOTALL)
 _STRUCTURED = re.compile(r"""['"\[\](){}]""")
 _ITEM = r"""(?:'[^']*'|"[^"]*"|[^,'"\[\]{}])+"""
 # Text that merely starts and ends with a quotation isn't quoted. An apostrophe within a word closes nothing.
@@ -25,8 +28,42 @@ _PROSE = re.compile(r"data\.(input_template|system_prompt|step_marker|delimiter)
 
 @dataclass(frozen=True)
 class Override:
+    """One argument as the user typed it. `sign` is Hydra's `+`, `++` or `~` before the key."""
+
     key: str
-    text: str | None  # None removes the entry
+    text: str | None  # None removes the key
+    sign: str = field(default="", kw_only=True)
+
+    @property
+    def is_hydras(self) -> bool:
+        return re.match(r"hydra[./]", self.key) is not None
+
+    def as_typed(self) -> str:
+        """Writes it for Hydra to apply, with quotes only where its grammar would refuse the text, as it does `~/a`."""
+        if self.text is None:
+            return f"~{self.key}"
+        return f"{self.sign}{self.key}={self.text if _parse(self.text) else quoted(self.text)}"
+
+    def for_hydra(self) -> str:
+        """Writes it so that Hydra's parser reads one value, and a sweeper hands back the same line."""
+        key = re.sub(r"[^\x00-\x7f]+", lambda odd: f"${odd[0].encode().hex()}", self.key)
+        if self.text is None:
+            return f"~{key}"
+        parsed = _parse(self.text)
+        is_plain = parsed and not parsed.is_sweep_override() and parsed.get_value_element_as_str() == self.text
+        if is_plain and ("${" not in self.text or self._interpolates):
+            return f"{self.sign}{key}={self.text}"
+        return f"{self.sign}{key}={quoted(escaped(self.text))}"
+
+    @property
+    def _interpolates(self) -> bool:
+        return not _PROSE.fullmatch(self.key)
+
+    @property
+    def is_sweep_function(self) -> bool:
+        """Says whether it is a `range()`, a `glob()`, an `interval()` or the like, which only a sweeper expands."""
+        parsed = None if self.text is None or _PROSE.fullmatch(self.key) else _parse(self.text)
+        return bool(parsed and parsed.is_sweep_override() and parsed.value_type != ValueType.SIMPLE_CHOICE_SWEEP)
 
     def value(self, current: Any = None) -> Any:
         """The setting's current value tells whether `1.50` is a number or a name."""
@@ -52,17 +89,15 @@ class Override:
         return text if is_number and str(value) != text and type(current) not in (int, float) else value
 
     def choices(self) -> list["Override"]:
-        """One override for each value of a sweep."""
+        """Returns one override for each of the values between commas."""
         if self.text is None or (_PROSE.fullmatch(self.key) and self.text[:1] not in ("'", '"')):
             return [self]
         if not _STRUCTURED.search(self.text):
-            return [Override(self.key, text.strip()) for text in self.text.split(",")]
+            return [replace(self, text=text.strip()) for text in self.text.split(",")]
         parsed = _parse(self.text)
-        if parsed is None or not parsed.is_sweep_override():
+        if parsed is None or parsed.value_type != ValueType.SIMPLE_CHOICE_SWEEP:
             return [self]
-        if not parsed.is_discrete_sweep() or self.text.startswith("glob("):
-            raise UserError(f"{self.key}={self.text}: list the values to sweep, or give a range().")
-        return [Override(self.key, text) for text in parsed.sweep_string_iterator()]
+        return [replace(self, text=text) for text in parsed.sweep_string_iterator()]
 
 
 @dataclass(frozen=True)
@@ -78,6 +113,10 @@ class Given(Override):
     def value(self, current: Any = None) -> Any:
         return escaped(self.given)
 
+    @property
+    def _interpolates(self) -> bool:
+        return False
+
 
 def escaped(value: Any) -> Any:
     """So that a `${` in it is text."""
@@ -88,6 +127,11 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+@functools.lru_cache(maxsize=1024)
 def _parse(text: str) -> Parsed | None:
     try:
         return OverridesParser.create().parse_override(f"key={text}")
@@ -116,23 +160,8 @@ def _unquoted(item: str) -> str:
     return item[1:-1] if _QUOTED.fullmatch(item) else item
 
 
-def read_overrides(arguments: Sequence[str]) -> list[Override]:
-    overrides = []
-    for argument in arguments:
-        found = _ARGUMENT.fullmatch(argument)
-        if found is None or (found["text"] is None and found["sign"] != "~"):
-            raise UserError(f"Can't read {argument!r}. Settings are written key=value, with no spaces round the =.")
-        overrides.append(Override(found["key"], None if found["sign"] == "~" else found["text"]))
-    return overrides
-
-
-def expand_sweep(overrides: Sequence[Override]) -> dict[str, list[Override]]:
-    """Each job's overrides, under a folder name made of its swept values."""
-    choices = [override.choices() for override in overrides]
-    jobs: dict[str, list[Override]] = {}
-    for number, job in enumerate(itertools.product(*choices)):
-        swept = (override for override, options in zip(job, choices, strict=True) if len(options) > 1)
-        name = ",".join(f"{override.key}={override.text}" for override in swept if override.key != "output_dir")
-        name = re.sub(r"[^\w=,.+-]", "_", name)[-120:] or str(number)
-        jobs[f"{name},{number}" if name in jobs else name] = list(job)
-    return jobs
+def read_override(argument: str) -> Override:
+    found = _ARGUMENT.fullmatch(argument)
+    if found is None or (found["text"] is None and found["sign"] != "~"):
+        raise UserError(f"Can't read {argument!r}. Settings are written key=value, with no spaces round the =.")
+    return Override(found["key"], None if found["sign"] == "~" else found["text"], sign=found["sign"])

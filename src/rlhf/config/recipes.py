@@ -21,6 +21,7 @@ class Recipe:
 
 
 def named_recipes(groups: Groups) -> dict[str, Path]:
+    """A later folder of the search path wins."""
     return {path.stem: path for folder in groups.folders for path in sorted(folder.glob("recipe/*.yaml"))}
 
 

@@ -1,28 +1,25 @@
-"""Starts composed jobs, for the command line and the Python API alike."""
+"""Starts one composed job, for the command line and the Python API alike."""
 
-import itertools
-from collections.abc import Sequence
 from functools import partial
 
-from rlhf.cluster.base import Launch, in_turn
-from rlhf.config.layers import Composition
+from rlhf.cluster.base import Launch
+from rlhf.config.composition import Composition
 from rlhf.config.validation import recorded, validate
 from rlhf.train import assembly
 from rlhf.train.dry_run import dry_run
+from rlhf.train.job import Job
 
 
-def start(compositions: Sequence[Composition]) -> list[str]:
-    """All are validated before the first starts. Returns the folders of those that failed."""
-    jobs = [(validate(composition), composition) for composition in compositions]
-    failed: list[Launch] = []
-    for cluster, alike in itertools.groupby(jobs, lambda pair: None if pair[0].dry_run else pair[0].cluster):
-        launches = [
-            Launch(
-                partial(dry_run, job) if job.dry_run else partial(assembly.run, job, recorded(composition, job)),
-                *(job.processes, job.output_dir),
-                tuple(name for entry in job.reward.values() if (name := getattr(entry, "api_key_env", None))),
-            )
-            for job, composition in alike
-        ]
-        failed += in_turn(launches, lambda launch: launch.work()) if cluster is None else cluster.run(launches)
-    return [launch.output_dir for launch in failed]
+def launch_of(composition: Composition, job: Job) -> Launch:
+    """Describes the job for its cluster, whose every rank is to run `assembly.run`."""
+    keys = tuple(name for entry in job.reward.values() if (name := getattr(entry, "api_key_env", None)))
+    return Launch(partial(assembly.run, job, recorded(composition, job)), job.processes, job.output_dir, keys)
+
+
+def start(composition: Composition) -> None:
+    """Runs the job on its cluster and waits for it. A dry run stays in this process."""
+    job = validate(composition)
+    if job.dry_run:
+        dry_run(job)
+    else:
+        job.cluster.run(launch_of(composition, job))

@@ -6,8 +6,8 @@ from hydra.utils import get_class
 from omegaconf import OmegaConf
 from pydantic import ValidationError
 
+from rlhf.config.composition import Composition
 from rlhf.config.groups import Tree
-from rlhf.config.layers import Composition
 from rlhf.config.overrides import escaped
 from rlhf.errors import UserError, first_line
 from rlhf.rewards.base import RewardSettings
@@ -16,7 +16,8 @@ from rlhf.train.job import Job
 
 
 def validate(composition: Composition) -> Job:
-    job = _built(Job, composition.values, "")
+    """Top-level keys of the user's own have served their interpolations, and are left out."""
+    job = _built(Job, {key: value for key, value in composition.values.items() if key in Job.model_fields}, "")
     assert isinstance(job, Job)
     return job
 

@@ -15,6 +15,7 @@ from rlhf.reporting.findings import findings
 from rlhf.reporting.markup import Content, Html, colour, swatch, tag
 from rlhf.reporting.runs import Run
 from rlhf.reporting.samples import Excerpt, Line, excerpts, texts
+from rlhf.reporting.sweep_metric import best_job
 
 REPORT = "report.html"
 _START = "<!doctype html><!-- A report of rlhf, which may write it anew. -->"
@@ -108,6 +109,8 @@ def _summary(runs: Sequence[Run]) -> Iterator[Html]:
     shared = [f"{key}={_setting(value)}" for key, value in shown[0].items() if all(s[key] == value for s in shown)]
     if runs[0].settings:
         yield tag("p.quiet", (tag("span.key", each) for each in shared))
+    if best := best_job(runs):
+        yield tag("p", tag("strong", "Best: "), best)
     figures = list(map(_figures, runs))
     if len(runs) == 1:
         yield tag("dl.tiles", (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures[0].items()))

@@ -7,10 +7,12 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from numpy.typing import NDArray
 from yaml import YAMLError
 
@@ -56,6 +58,14 @@ class Run:
         for name, value in record.items():
             if value is None or isinstance(value, float):
                 self._points[name].extend((step, math.nan if value is None else value))
+
+    @property
+    def sweep_direction(self) -> str | None:
+        """Whether the sweeper that started this run was to `minimize` or to `maximize`, if it was told."""
+        with suppress(OSError, YAMLError, LookupError, TypeError):
+            sweep = yaml.safe_load((self.folder.parent / "multirun.yaml").read_text(encoding="utf-8"))
+            return str(sweep["hydra"]["sweeper"]["direction"])
+        return None
 
     @property
     def metrics(self) -> list[str]:

@@ -41,6 +41,7 @@ class Job(Settings):
     seed: int
     deterministic: bool
     dry_run: bool
+    sweep_metric: str | None = None
     output_dir: str
 
     @property
