@@ -18,6 +18,7 @@ _NOTATION = re.compile(
       | \barray(?=\() | ,\s*+(?:dtype=[\w'<]++|shape=\([\d,\s]*+\))""",
     re.VERBOSE,
 )
+_MOST_PARTS = 1 << 18  # NumPy prints at most 1,000 items, and `ast` would need gigabytes for a huge text of numbers
 _IN_PYTHON = {"gap": ",", "nan": "None", None: ""}
 # Where objects differ in their keys or types, `datasets` stores them as JSON text, and `to_csv` leaves them so.
 # These match "PATH=TEXT", as in "[].content[]={...}".
@@ -39,7 +40,7 @@ def parse_printed(cell: str) -> Any:
     cell = cell.strip()
     if cell[:1] + cell[-1:] not in ("[]", "{}"):
         return None
-    source = _NOTATION.sub(lambda found: found["text"] or _IN_PYTHON[found.lastgroup], cell)
+    source = _NOTATION.sub(lambda found: found["text"] or _IN_PYTHON[found.lastgroup], cell, _MOST_PARTS)
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         parsed, is_numpy = ast.literal_eval(source), source != cell
         if isinstance(parsed, list | dict) and (is_numpy or repr(parsed) == cell):

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from tokenizers import Tokenizer
 
 from rlhf.data.shapes.demonstrations import Demonstrations, Documents
 from rlhf.errors import UserError
@@ -185,3 +186,17 @@ def test_alpacas_input_is_no_document(prepare):
 def test_a_prompt_and_reply_that_overlap_are_reported(prepare, caplog, row, warning):
     prepare(Demonstrations, [row, row | {"prompt": "S"}])
     assert re.search(f"1 of 2 rows have a .*{warning}", caplog.text)
+
+
+def test_a_row_of_30_megabytes_is_dropped_without_being_tokenised_whole(prepare, monkeypatch, caplog):
+    for name in ("encode", "encode_batch"):
+
+        def bounded(self, given, *more, real=getattr(Tokenizer, name), **options):  # noqa: B008
+            longest = max(map(len, [given] if isinstance(given, str) else given))
+            assert longest < 1_000_000, "the tokenizer would need over 100 bytes for each of these characters"
+            return real(self, given, *more, **options)
+
+        monkeypatch.setattr(Tokenizer, name, bounded)
+    rows = [{"prompt": "Q", "completion": text} for text in [*"abcde", "ab cd " * 5_000_000]]
+    assert len(prepare(Demonstrations, rows, limit=2048)) == 5
+    assert "are longer than 2048 tokens and were dropped, the first at rows.jsonl, line 6" in caplog.text
