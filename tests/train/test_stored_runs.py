@@ -1,6 +1,7 @@
 """tests/stored/format-N.tar.gz holds a two-step run that the first release of that format wrote, with its inputs.
 
-`unbroken/` in it is the same release's run of four steps.
+`unbroken/` in it is the same release's run of four steps. format-1-algorithms.tar.gz, which stored/write_runs.py
+describes, holds the same for other kinds of algorithm.
 """
 
 import tarfile
@@ -14,12 +15,17 @@ from rlhf import export
 from rlhf.train.manifests import FORMAT_VERSION
 from support.layouts import layouts
 from support.processes import Launch
+from support.runs import read_jsonl
+
+
+def unpack(name, folder):
+    with tarfile.open(Path(__file__).parents[1] / f"stored/{name}.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def stored(request, runner):
-    with tarfile.open(Path(__file__).parents[1] / f"stored/format-{request.param}.tar.gz") as archive:
-        archive.extractall(runner.path, filter="data")
+    unpack(f"format-{request.param}", runner.path)
     return runner.folder()
 
 
@@ -36,3 +42,26 @@ def test_a_stored_run_resumes_from_its_own_config(runner, stored, layout):
 def test_a_stored_checkpoint_exports(stored):
     assert export.main(["run/checkpoints/step-2", "out"]) == 0
     torch.testing.assert_close(load_file("out/model.safetensors"), stored.weights(), rtol=0, atol=0)
+
+
+def resumed(runner, algorithm):
+    unpack("format-1-algorithms", runner.path)
+    assert runner.main([f"recipe={algorithm}/config.yaml", "train.steps=4"]) == 0, runner.err
+    return runner.folder(algorithm), runner.folder(f"{algorithm}-unbroken")
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dapo", "iterative_dpo", "sft", "dpo", "kto", "reward_model"])
+def test_a_stored_run_of_each_kind_ends_as_its_own_release_would_have_ended_it(runner, algorithm):
+    run, unbroken = resumed(runner, algorithm)
+    assert "Resuming after step 2" in runner.err
+    for ours, theirs in zip(run.steps(), unbroken.steps(), strict=True):
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    assert [each["completion_ids"] for each in run.samples()] == [each["completion_ids"] for each in unbroken.samples()]
+    for path in unbroken.path.rglob("model.safetensors"):
+        weights = load_file(run.path / path.relative_to(unbroken.path))
+        torch.testing.assert_close(weights, load_file(path), rtol=1e-4, atol=1e-5)
+
+
+def test_a_stored_run_of_generate_goes_on_after_its_last_row(runner):
+    ours, theirs = (read_jsonl(run.path / "outputs.jsonl") for run in resumed(runner, "generate"))
+    assert [(line["completion"], line["reward"]) for line in ours] == [(x["completion"], x["reward"]) for x in theirs]
