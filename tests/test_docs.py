@@ -21,7 +21,7 @@ from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups
 from rlhf.config.help import common_lines, descriptions, read_option
 from rlhf.config.recipes import named_recipes
 from rlhf.config.validation import validate, validate_rewards
-from rlhf.settings import Settings
+from rlhf.settings import NameIn, Settings
 from rlhf.train.job import Job
 from support.pages import FENCE, PAGES, ROOT, SPAN, code, read, shell_commands
 
@@ -141,6 +141,7 @@ def choices(kind, prefix=""):
         kinds = members(field.annotation)
         if words := {str(word) for each in kinds if get_origin(each) is Literal for word in get_args(each)}:
             yield prefix + name, words, all(get_origin(each) is Literal or each is NoneType for each in kinds)
+        yield from ((prefix + name, set(each.table), True) for each in field.metadata if isinstance(each, NameIn))
         for each in kinds:
             if isinstance(each, type) and not get_origin(each) and issubclass(each, Settings):
                 yield from choices(each, f"{prefix}{name}.")

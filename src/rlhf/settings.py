@@ -5,9 +5,10 @@ leaves such a value out, so they still resume.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationInfo, field_validator
 
 
 class Settings(BaseModel):
@@ -20,6 +21,16 @@ class Settings(BaseModel):
         if isinstance(given, bool) and bool not in (wanted, *get_args(wanted)):
             raise ValueError("it should not be true or false")
         return given
+
+
+@dataclass(frozen=True, eq=False)
+class NameIn:
+    """Makes a setting that is `Annotated[str, NameIn(table)]` take only the names in that table."""
+
+    table: Mapping[str, object]
+
+    def __get_pydantic_core_schema__(self, _: object, handler: GetCoreSchemaHandler) -> Any:
+        return handler.generate_schema(Literal[*self.table])
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

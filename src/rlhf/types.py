@@ -219,6 +219,11 @@ class PackedBatch:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         return segment_attention(query, key, value, self.segments, options)
 
+    @property
+    def response_lengths(self) -> list[int]:
+        """The number of trained tokens in each branch, in the order of `targets`."""
+        return [len(branch.targets) for branch in branches_of(self.groups)]
+
     def per_token(self, name: str) -> Tensor:
         """An annotation, aligned with `targets`."""
         joined = torch.cat([branch.per_token[name] for branch in branches_of(self.groups)])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rlhf.models.packing import pack
-from rlhf.objectives.scores import Labelling, Ranking
+from rlhf.objectives.scores import RANKING_LOSSES, Labelling, Ranking
 from rlhf.types import Branch, Group, TokenScores
 
 
@@ -15,12 +15,12 @@ def sums(objective, branches, values):
 @pytest.mark.parametrize(
     ("objective", "own_margin", "expected"),
     [
-        (Ranking("bradley_terry"), {}, 0.201413),
-        (Ranking("bradley_terry", margin=0.5), {}, 0.313262),
-        (Ranking("bradley_terry", margin=9), {"margin": 0.5}, 0.313262),
-        (Ranking("log_exp"), {}, 0.201413),
-        (Ranking("eurus"), {}, 0.988752),
-        (Ranking("bradley_terry", centre_coef=0.1), {}, 0.226413),
+        (Ranking(RANKING_LOSSES["bradley_terry"]), {}, 0.201413),
+        (Ranking(RANKING_LOSSES["bradley_terry"], margin=0.5), {}, 0.313262),
+        (Ranking(RANKING_LOSSES["bradley_terry"], margin=9), {"margin": 0.5}, 0.313262),
+        (Ranking(RANKING_LOSSES["log_exp"]), {}, 0.201413),
+        (Ranking(RANKING_LOSSES["eurus"]), {}, 0.988752),
+        (Ranking(RANKING_LOSSES["bradley_terry"], centre_coef=0.1), {}, 0.226413),
     ],
 )
 def test_worked_values_of_a_pair(objective, own_margin, expected):

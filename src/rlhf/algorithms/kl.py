@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from rlhf.errors import UserError
-from rlhf.settings import Settings
+from rlhf.objectives.kl import ESTIMATORS
+from rlhf.settings import NameIn, Settings
 from rlhf.strategies.optimizer import initial_state
 from rlhf.types import Group, Metrics, branches_of
 
@@ -18,7 +19,7 @@ _LARGEST_ERROR = 0.2  # of the adaptive controller, as a share of the target
 
 class KLSettings(Settings):
     coef: NonNegativeFloat
-    estimator: Literal["k1", "k2", "k3", "k3_offpolicy"] = "k3"
+    estimator: Annotated[str, NameIn(ESTIMATORS)] = "k3"
     placement: Literal["loss", "reward"] = "loss"
     controller: Literal["fixed", "adaptive", "pid", "ball"] = "fixed"
     target: PositiveFloat | None = None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -14,11 +14,15 @@ from rlhf.algorithms.online import gap_check, rollout_source
 from rlhf.algorithms.pretraining import MixedPretraining
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
+from rlhf.objectives.advantages import ADVANTAGES
+from rlhf.objectives.corrections import CORRECTIONS
 from rlhf.objectives.kl import ESTIMATORS, KLTerm
-from rlhf.objectives.policy_gradient import Correction, CorrectionName, PolicyGradient, Surrogate, SurrogateName
-from rlhf.objectives.reductions import Reduction, ReductionName
+from rlhf.objectives.policy_gradient import PolicyGradient
+from rlhf.objectives.policy_losses import POLICY_LOSSES, Clipping
+from rlhf.objectives.reductions import REDUCTIONS, Reduction
 from rlhf.protocols import Annotator, Follower, Learner, Source
 from rlhf.rollout.advantages import Advantages, ConstantGroups
+from rlhf.settings import NameIn
 from rlhf.types import Metrics
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -28,20 +32,20 @@ class PolicyGradientSettings(AlgorithmSettings):
     group_size: PositiveInt
     resample_rounds: NonNegativeInt = 0
     penalize_overlong: bool = False
-    advantage: Literal["standardised", "centred", "leave_one_out", "reward"] = "standardised"
+    advantage: Annotated[str, NameIn(ADVANTAGES)] = "standardised"
     gamma: Share = 1.0
     whiten: bool = False
-    loss: SurrogateName = "ppo"
+    loss: Annotated[str, NameIn(POLICY_LOSSES)] = "ppo"
     clip_low: Share
     clip_high: NonNegativeFloat
     dual_clip: Annotated[float, Field(gt=1)] | None = None
     entropy_coef: NonNegativeFloat = 0.0
-    reduction: ReductionName = "tokens"
+    reduction: Annotated[str, NameIn(REDUCTIONS)] = "tokens"
     update_epochs: PositiveInt
     mini_batches: PositiveInt
     max_update_kl: PositiveFloat | None = None
     max_staleness: NonNegativeInt = 0
-    correction: CorrectionName = "none"
+    correction: Annotated[str, NameIn(CORRECTIONS)] = "none"
     correction_range: tuple[Share, Annotated[float, Field(ge=1)]] = (0.5, 5.0)
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     kl: KLSettings
@@ -50,8 +54,9 @@ class PolicyGradientSettings(AlgorithmSettings):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        if self.group_size < 2 and (self.advantage != "reward" or self.resample_rounds):
-            key = "resample_rounds" if self.advantage == "reward" else f"advantage={self.advantage}"
+        compares = ADVANTAGES[self.advantage].compares_responses
+        if self.group_size < 2 and (compares or self.resample_rounds):
+            key = f"advantage={self.advantage}" if compares else "resample_rounds"
             raise UserError(
                 f"algorithm.group_size=1: algorithm.{key} compares the responses to one prompt, so it needs at least 2."
             )
@@ -103,9 +108,11 @@ class PolicyGradientSettings(AlgorithmSettings):
         objective = PolicyGradient(
             temperature=supplies.generator.temperature,
             on_policy=self.update_epochs == self.mini_batches == 1,
-            surrogate=Surrogate(self.loss, self.clip_low, self.clip_high, self.dual_clip),
-            reduction=Reduction(self.reduction, supplies.generator.max_new_tokens),
-            correction=Correction(self.correction, *self.correction_range),
+            loss=POLICY_LOSSES[self.loss],
+            clipping=Clipping(self.clip_low, self.clip_high, self.dual_clip),
+            reduction=Reduction(REDUCTIONS[self.reduction], supplies.generator.max_new_tokens),
+            correction=CORRECTIONS[self.correction],
+            correction_range=self.correction_range,
             kl=in_loss,
             entropy_coef=self.entropy_coef,
         )
@@ -126,7 +133,7 @@ class PolicyGradientSettings(AlgorithmSettings):
         annotators: list[Annotator] = [ConstantGroups()] if self.group_size > 1 else []
         if self.kl.coef:
             annotators.append(self.reference.annotator(supplies, policy, objective.temperature))
-        advantages = Advantages(self.advantage, self.gamma, self._gae_lambda, self.whiten, kl)
+        advantages = Advantages(ADVANTAGES[self.advantage], self.gamma, self._gae_lambda, self.whiten, kl)
         old = partial(outputs, supplies, policy, objective.temperature, old_logprobs="logprobs")
         if self.heads == "both":
             return [*annotators, old(old_values="values"), advantages]

@@ -16,11 +16,12 @@ from rlhf.algorithms.offline import OfflineSettings, expect_companion, row_limit
 from rlhf.data.shapes.preferences import Labelled, Pairs
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
-from rlhf.objectives.preferences import PairLoss, PairLossName, PairPreference, UnpairedPreference
+from rlhf.objectives.pair_losses import PAIR_LOSSES, PairLoss, PairOptions
+from rlhf.objectives.preferences import PairPreference, UnpairedPreference
 from rlhf.protocols import Annotator, Scorer
 from rlhf.rollout.examples import ExampleSource
 from rlhf.rollout.references import CachedReference, PairedPoints, Summed, UnpairedPoint, mismatched
-from rlhf.settings import Settings
+from rlhf.settings import NameIn, Settings
 from rlhf.types import Group
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def _summed_policy(supplies: Supplies, policy: Scorer) -> Summed:
 
 
 class PairSettings(Settings):
-    loss: PairLossName
+    loss: Annotated[str, NameIn(PAIR_LOSSES)]
     beta: PositiveFloat
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)]
     gamma: NonNegativeFloat
@@ -75,18 +76,18 @@ class PairSettings(Settings):
 
     @property
     def pair_loss(self) -> PairLoss:
-        return PairLoss(self.loss, self.beta, self.label_smoothing, self.gamma)
+        return PAIR_LOSSES[self.loss]
 
     @model_validator(mode="after")
     def _all_is_used(self) -> Self:
         unused = {
-            "label_smoothing": self.label_smoothing and self.loss not in ("dpo", "simpo"),
-            "gamma": self.gamma and self.loss not in ("dpo", "simpo"),
-            "reference.path": not self.reference.is_the_start and not self.pair_loss.has_reference,
+            "label_smoothing": self.label_smoothing and "label_smoothing" not in self.pair_loss.options,
+            "gamma": self.gamma and "gamma" not in self.pair_loss.options,
+            "reference.path": not self.reference.is_the_start and not self.pair_loss.needs_reference,
         }
         if keys := [key for key, is_unused in unused.items() if is_unused]:
             raise UserError(f"algorithm.{keys[0]} would go unused under algorithm.loss={self.loss}. Drop it.")
-        if not self.pair_loss.has_reference and not self.average:
+        if not self.pair_loss.needs_reference and not self.average:
             raise UserError(
                 f"algorithm.loss={self.loss} is of mean log-probs. Set algorithm.average=true; "
                 f"algorithm={self.loss} has that and its other usual settings."
@@ -94,10 +95,11 @@ class PairSettings(Settings):
         return self
 
     def pair_method(self, supplies: Supplies, start: Start, reference: Callable[[], Annotator]) -> Method:
-        annotators = [reference()] if self.pair_loss.has_reference else []
-        if self.loss == "kto_pair":
+        annotators = [reference()] if self.pair_loss.needs_reference else []
+        if self.pair_loss.needs_reference_points:
             annotators.append(PairedPoints(_summed_policy(supplies, start.policy), self.average))
-        return Method(annotators, PairPreference(self.pair_loss, self.average, self.sft_coef))
+        options = PairOptions(self.beta, self.label_smoothing, self.gamma)
+        return Method(annotators, PairPreference(self.pair_loss, options, self.average, self.sft_coef))
 
 
 class DPOSettings(PairSettings, OfflineSettings):
@@ -105,11 +107,11 @@ class DPOSettings(PairSettings, OfflineSettings):
 
     @property
     def roles(self) -> list[str]:
-        return ["reference"] * (self.pair_loss.has_reference and not self.reference.cache)
+        return ["reference"] * (self.pair_loss.needs_reference and not self.reference.cache)
 
     @model_validator(mode="after")
     def _cache_is_used(self) -> Self:
-        if self.reference.cache and not self.pair_loss.has_reference:
+        if self.reference.cache and not self.pair_loss.needs_reference:
             raise UserError(f"algorithm.reference.cache would go unused under algorithm.loss={self.loss}. Drop it.")
         return self
 
@@ -117,7 +119,7 @@ class DPOSettings(PairSettings, OfflineSettings):
         return self.reference.demands(policy, "reference" in self.roles)
 
     def shape(self, supplies: Supplies) -> Pairs:
-        if self.pair_loss.has_reference:
+        if self.pair_loss.needs_reference:
             expect_companion(self.reference, supplies)
         return shaped(Pairs, supplies, needs_rewards=self.pair_loss.needs_rewards)
 

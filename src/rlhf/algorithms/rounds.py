@@ -67,10 +67,10 @@ class RejectionSamplingSettings(RoundSettings):
 class IterativeDPOSettings(PairSettings, RoundSettings):
     @property
     def roles(self) -> list[str]:
-        return ["reward"] + ["reference"] * self.pair_loss.has_reference
+        return ["reward"] + ["reference"] * self.pair_loss.needs_reference
 
     def demands(self, policy: Pretrained) -> Demands:
-        demands = self.reference.demands(policy, self.pair_loss.has_reference)
+        demands = self.reference.demands(policy, self.pair_loss.needs_reference)
         return replace(demands, mini_batches=self.mini_batches, kept_responses=2)
 
     def source(self, supplies: Supplies) -> Source:

@@ -1,7 +1,7 @@
 """`reward_model`, `classifier` and `prm`: a language model's body, with a head that gives one number."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, model_validator
@@ -15,9 +15,10 @@ from rlhf.data.turns import ending_of
 from rlhf.errors import UserError
 from rlhf.models.blueprint import Heads
 from rlhf.models.scorers import describe_scorer, expect_scorer
-from rlhf.objectives.scores import Labelling, Ranking, RankingName
+from rlhf.objectives.scores import RANKING_LOSSES, Labelling, Ranking
 from rlhf.protocols import Source
 from rlhf.rollout.examples import ExampleSource
+from rlhf.settings import NameIn
 from rlhf.types import Facts, branches_of
 
 _ROWS_MEASURED = 128  # of the training set, where nothing is held out
@@ -48,21 +49,21 @@ class ScorerSettings(OfflineSettings):
 
 
 class RewardModelSettings(ScorerSettings):
-    loss: RankingName
+    loss: Annotated[str, NameIn(RANKING_LOSSES)]
     margin: float
     centre_coef: NonNegativeFloat
 
     @model_validator(mode="after")
     def _margin_is_used(self) -> Self:
-        if self.margin and self.loss != "bradley_terry":
+        if self.margin and not RANKING_LOSSES[self.loss].takes_margin:
             raise UserError(f"algorithm.margin would go unused under algorithm.loss={self.loss}. Drop it.")
         return self
 
     def shape(self, supplies: Supplies) -> Pairs:
-        return shaped(Pairs, supplies, is_for_scorer=True, reads_margin=self.loss == "bradley_terry")
+        return shaped(Pairs, supplies, is_for_scorer=True, reads_margin=RANKING_LOSSES[self.loss].takes_margin)
 
     def method(self, supplies: Supplies, start: Start) -> Method:
-        objective = Ranking(self.loss, self.margin, self.centre_coef)
+        objective = Ranking(RANKING_LOSSES[self.loss], self.margin, self.centre_coef)
         return Method([], objective, facts=lambda: _statistics(supplies, start))
 
 

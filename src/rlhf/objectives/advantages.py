@@ -1,7 +1,12 @@
-"""The formulas of advantages. In a group, a missing reward takes no part in the statistics and gets 0."""
+"""The estimators that `algorithm.advantage` names, and the formulas that spread an advantage over tokens.
+
+Each estimator is a plain function from a group's rewards to its advantages. A missing reward takes no part in the
+statistics and gets 0. To add one, write it here and enter it in `ADVANTAGES`.
+"""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,6 +16,7 @@ _VARIANCE_FLOOR = 1e-8
 
 
 def centred(rewards: Sequence[float | None]) -> list[float]:
+    """Subtracts the group's mean, as in Dr. GRPO (arXiv:2503.20783)."""
     present = [reward for reward in rewards if reward is not None]
     # statistics.mean is exact, so equal rewards leave no residue for a tiny deviation to magnify.
     mean = statistics.mean(present) if present else 0.0
@@ -18,26 +24,50 @@ def centred(rewards: Sequence[float | None]) -> list[float]:
 
 
 def standardised(rewards: Sequence[float | None]) -> list[float]:
+    """Subtracts the group's mean and divides by its standard deviation, as in GRPO (arXiv:2402.03300)."""
     present = [reward for reward in rewards if reward is not None]
     deviation = statistics.stdev(present) if len(present) > 1 else 0.0
     return [difference / (deviation + _STD_FLOOR) for difference in centred(rewards)]
 
 
 def leave_one_out(rewards: Sequence[float | None]) -> list[float]:
-    """Each reward less the mean of the others."""
+    """Subtracts from each reward the mean of the others, as in RLOO (arXiv:2402.14740)."""
     count = sum(reward is not None for reward in rewards)
     return [difference * count / max(1, count - 1) for difference in centred(rewards)]
 
 
 def as_given(rewards: Sequence[float | None]) -> list[float]:
+    """Subtracts nothing, which leaves the baseline to a critic or to whitening."""
     return [reward or 0.0 for reward in rewards]
 
 
-BASELINES = {"standardised": standardised, "centred": centred, "leave_one_out": leave_one_out, "reward": as_given}
+@dataclass(frozen=True)
+class AdvantageEstimator:
+    """A function from a group's rewards to its advantages, with what it assumes of those rewards."""
+
+    function: Callable[[Sequence[float | None]], list[float]]
+    compares_responses: bool = True  # so it needs two or more, and a reward can't be paid before the last token
+    includes_kl: bool = False  # a response's KL penalty is taken from its reward first, and not token by token
+
+
+ADVANTAGES = {
+    "standardised": AdvantageEstimator(standardised),
+    "centred": AdvantageEstimator(centred),
+    "leave_one_out": AdvantageEstimator(leave_one_out, includes_kl=True),
+    "reward": AdvantageEstimator(as_given, compares_responses=False),
+}
+
+
+def is_constant(rewards: Sequence[float | None]) -> bool:
+    """Says whether a group's rewards are all equal, so that comparing them teaches nothing."""
+    return len(set(rewards) - {None}) < 2
 
 
 def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, gae_lambda: float) -> list[float]:
-    """The advantage of each token of a response. With values of 0 and a lambda of 1, it is the reward still to come."""
+    """Returns each token's generalised advantage estimate (Schulman et al. 2015, arXiv:1506.02438).
+
+    With values of 0 and a lambda of 1, that is the reward still to come.
+    """
     advantages, advantage, next_value = [], 0.0, 0.0
     for reward, value in zip(reversed(rewards), reversed(values), strict=True):
         advantage = reward + gamma * next_value - value + gamma * gae_lambda * advantage
@@ -47,6 +77,7 @@ def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, gae_lam
 
 
 def whitened(advantages: Tensor) -> Tensor:
+    """Scales a whole step's advantages to mean 0 and variance 1, as in PPO and REINFORCE++ (arXiv:2501.03262)."""
     if not len(advantages) or advantages.min() == advantages.max():
         return torch.zeros_like(advantages)
     return (advantages - advantages.mean()) / (advantages.var() + _VARIANCE_FLOOR).sqrt()

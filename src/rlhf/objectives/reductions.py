@@ -1,19 +1,23 @@
 """From the losses of tokens to a sum that the update divides by a count."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from rlhf.types import Branch, PackedBatch, Sum, branches_of
-
-ReductionName = Literal["tokens", "responses", "sum", "constant"]
+from rlhf.types import Branch, PackedBatch, Sum
 
 
 def by_response(per_token: Tensor, batch: PackedBatch) -> Sequence[Tensor]:
-    return torch.split(per_token, [len(branch.targets) for branch in branches_of(batch.groups)])
+    """Splits a tensor with a number for each of a micro-batch's trained tokens into one for each response."""
+    return torch.split(per_token, batch.response_lengths)
+
+
+def response_means(per_token: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Gives every token the mean over its response."""
+    return torch.cat([each.mean().expand_as(each) for each in torch.split(per_token, list(lengths))])
 
 
 def wins(differences: Tensor, tie: float = 0.0) -> Tensor:
@@ -48,14 +52,40 @@ class EveryPair(EveryBranch):
         return "group"
 
 
+def token_mean(losses: Tensor, batch: PackedBatch, max_new_tokens: int) -> Sum:
+    """Weights all tokens of the update alike, as in DAPO (arXiv:2503.14476)."""
+    return Sum(losses.sum(), "tokens")
+
+
+def response_mean(losses: Tensor, batch: PackedBatch, max_new_tokens: int) -> Sum:
+    """Weights all responses alike, whatever their length, as in the GRPO paper (arXiv:2402.03300)."""
+    return Sum(torch.stack([each.mean() for each in by_response(losses, batch)]).sum(), "responses")
+
+
+def response_sum(losses: Tensor, batch: PackedBatch, max_new_tokens: int) -> Sum:
+    """Takes a whole response as one action, whose loss is the sum of its tokens', as in RLOO (arXiv:2402.14740)."""
+    return Sum(losses.sum(), "responses")
+
+
+def constant_divisor(losses: Tensor, batch: PackedBatch, max_new_tokens: int) -> Sum:
+    """Divides each response's sum by the longest allowed length, as in Dr. GRPO (arXiv:2503.20783)."""
+    return Sum(losses.sum() / max_new_tokens, "responses")
+
+
+REDUCTIONS: dict[str, Callable[[Tensor, PackedBatch, int], Sum]] = {
+    "tokens": token_mean,
+    "responses": response_mean,
+    "sum": response_sum,
+    "constant": constant_divisor,
+}
+
+
 @dataclass(frozen=True)
 class Reduction:
-    name: ReductionName = "tokens"
-    longest_response: int = 1
+    """The function that `algorithm.reduction` names, for a run with this `generator.max_new_tokens`."""
+
+    function: Callable[[Tensor, PackedBatch, int], Sum] = token_mean
+    max_new_tokens: int = 1
 
     def __call__(self, losses: Tensor, batch: PackedBatch) -> Sum:
-        if self.name == "responses":
-            return Sum(torch.stack([each.mean() for each in by_response(losses, batch)]).sum(), "responses")
-        if self.name == "constant":
-            return Sum(losses.sum() / self.longest_response, "responses")
-        return Sum(losses.sum(), "tokens" if self.name == "tokens" else "responses")
+        return self.function(losses, batch, self.max_new_tokens)

@@ -1,7 +1,7 @@
 """Losses of a model that gives a number for a text, or for each of its steps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,26 +11,46 @@ from rlhf.objectives.reductions import EveryBranch, EveryPair, by_response, wins
 from rlhf.protocols import Scorer
 from rlhf.types import PackedBatch, Sum, branches_of
 
-RankingName = Literal["bradley_terry", "log_exp", "eurus"]
+
+def bradley_terry(chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
+    """Returns the negative log-likelihood that the chosen response wins, by the Bradley-Terry model."""
+    return -F.logsigmoid(chosen - rejected - margins)
+
+
+def eurus(chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
+    """Also pushes chosen scores above 0 and rejected ones below it, as in Eurus (arXiv:2404.02078)."""
+    return bradley_terry(chosen, rejected, margins) - F.logsigmoid(chosen) - F.logsigmoid(-rejected)
+
+
+@dataclass(frozen=True)
+class RankingLoss:
+    """A loss on the scores of pairs, and whether it takes margins from the settings and the data."""
+
+    function: Callable[[Tensor, Tensor, Tensor], Tensor]
+    takes_margin: bool = False
+
+
+RANKING_LOSSES = {
+    "bradley_terry": RankingLoss(bradley_terry, takes_margin=True),
+    "log_exp": RankingLoss(bradley_terry),  # OpenRLHF's log(1 + exp(-D)) is the same loss, without a margin
+    "eurus": RankingLoss(eurus),
+}
 
 
 @dataclass(frozen=True)
 class Ranking(EveryPair):
-    """log(1 + exp(-D)) is the Bradley-Terry loss, so `log_exp` differs only in having no margin."""
+    """The objective of a reward model. `centre_coef` weights a penalty that keeps a pair's scores centred on 0."""
 
-    name: RankingName
+    loss: RankingLoss
     margin: float = 0.0
     centre_coef: float = 0.0
-
-    def losses(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
-        losses = -F.logsigmoid(chosen - rejected - margins) + self.centre_coef * (chosen + rejected).square()
-        return losses - F.logsigmoid(chosen) - F.logsigmoid(-rejected) if self.name == "eurus" else losses
 
     def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
         chosen, rejected = policy(batch, 1.0).values.view(-1, 2).T
         margins = batch.tensor([group.branches[0].numbers.get("margin", self.margin) for group in batch.groups])
+        losses = self.loss.function(chosen, rejected, margins) + self.centre_coef * (chosen + rejected).square()
         sums = {
-            "loss": self.losses(chosen, rejected, margins).sum(),
+            "loss": losses.sum(),
             "accuracy": wins(chosen - rejected),
             "chosen_score": chosen.sum(),
             "rejected_score": rejected.sum(),

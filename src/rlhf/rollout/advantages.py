@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rlhf.objectives.advantages import BASELINES, gae, whitened
+from rlhf.objectives.advantages import AdvantageEstimator, gae, is_constant, whitened
 from rlhf.objectives.kl import KLTerm
 from rlhf.types import Branch, Group, Metrics, branches_of
 
@@ -23,7 +23,7 @@ class Advantages:
     `gae_lambda` is None without a critic. A response without a reward gets 0 throughout, and teaches no critic.
     """
 
-    baseline: str
+    estimator: AdvantageEstimator
     gamma: float
     gae_lambda: float | None
     whiten: bool
@@ -57,13 +57,13 @@ class Advantages:
 
     def _of_group(self, branches: list[Branch], costs: dict[Branch, torch.Tensor]) -> dict[Branch, torch.Tensor]:
         rewards = [branch.reward for branch in branches]
-        if self.baseline == "leave_one_out":  # RLOO takes a whole response as one action, with its KL in its reward
+        if self.estimator.includes_kl:
             rewards = [None if b.reward is None else b.reward - float(costs[b].sum()) for b in branches]
             costs = {branch: torch.zeros_like(costs[branch]) for branch in branches}
         advantages = {}
-        for branch, score in zip(branches, BASELINES[self.baseline](rewards), strict=True):
+        for branch, score in zip(branches, self.estimator.function(rewards), strict=True):
             paid = [0.0 - cost for cost in costs[branch].tolist()]
-            for place, part in branch.early_rewards.items() if self.baseline == "reward" else ():
+            for place, part in () if self.estimator.compares_responses else branch.early_rewards.items():
                 paid[place] += part
                 score -= part
             paid[-1] += score
@@ -83,10 +83,6 @@ def _explained_variance(branches: Sequence[Branch]) -> float | None:
     returns, values = (torch.cat([b.per_token[name] for b in branches]).double() for name in ("returns", "old_values"))
     spread = returns.var(correction=0)
     return float(1 - (returns - values).var(correction=0) / spread) if spread else None
-
-
-def is_constant(rewards: Sequence[float | None]) -> bool:
-    return len(set(rewards) - {None}) < 2
 
 
 class ConstantGroups:

@@ -11,8 +11,8 @@ import torch
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
 from rlhf.data.sets import Sets
+from rlhf.objectives.advantages import is_constant
 from rlhf.protocols import Assess, Learner, Progress, Reward, Rewards, Rows, Workload
-from rlhf.rollout.advantages import is_constant
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.rollout.sampler import Sampler, measures, turns_of
 from rlhf.types import Branch, Clock, Example, Group, Metrics, Prompt, Response, Rollout, Scores
