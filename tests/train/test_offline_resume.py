@@ -1,6 +1,6 @@
 import pytest
 
-from rlhf.rollout.examples import ExampleSource
+from rlhf.data.offline_source import ExampleSource
 from support.layouts import layouts
 
 CACHED = "algorithm.reference.cache=true"

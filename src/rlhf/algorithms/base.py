@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -35,6 +35,8 @@ from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings
 from rlhf.types import Facts, Group, Metrics
+
+SourceT = TypeVar("SourceT", bound=Source)
 
 AVERAGE = "ema"  # the follower whose weights are exported beside the policy's
 
@@ -101,10 +103,10 @@ class Supplies(RolloutSettings):
 
 
 @dataclass(frozen=True)
-class Start:
+class Start(Generic[SourceT]):
     """In a run that resumes after `steps_done` the source is there already, but the policy has its first weights."""
 
-    source: Source
+    source: SourceT
     policy: Learner
     steps: int
     steps_done: int
@@ -163,7 +165,9 @@ class Demands:
     documents: int = 0  # that are mixed into an update
 
 
-class AlgorithmSettings(Settings):
+class AlgorithmSettings(Settings, Generic[SourceT]):
+    """The base of every algorithm that trains. `SourceT` is the kind of source that its steps come from."""
+
     generates: ClassVar[bool] = True
 
     @property
@@ -186,20 +190,20 @@ class AlgorithmSettings(Settings):
         """For a dry run: calls the user's own code once."""
 
     @abstractmethod
-    def source(self, supplies: Supplies) -> Source:
+    def source(self, supplies: Supplies) -> SourceT:
         """Called before any weights load, so this is where mistakes are found."""
 
     @abstractmethod
-    def method(self, supplies: Supplies, start: Start) -> Method: ...
+    def method(self, supplies: Supplies, start: Start[SourceT]) -> Method: ...
 
-    def added_targets(self, supplies: Supplies, source: Source) -> dict[int, str]:
+    def added_targets(self, supplies: Supplies, source: SourceT) -> dict[int, str]:
         """Returns the tokenizer's added tokens, by id, that the data teaches a LoRA run to write.
 
         A base model may never have learnt them, and LoRA alone then can't.
         """
         return {}
 
-    def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
+    def describe(self, supplies: Supplies, source: SourceT, facts: Facts, folder: Path) -> None:
         """Writes every file of the trained model but its weights."""
         supplies.pretrained.describe(supplies.eos_token_ids, folder)
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from rlhf.algorithms.base import Demands, Supplies
+from rlhf.annotators.model_outputs import Outputs
 from rlhf.errors import UserError
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.protocols import Annotator, Learner, Scorer
-from rlhf.rollout.annotators import Outputs
 from rlhf.settings import Settings
 from rlhf.types import Branch
 

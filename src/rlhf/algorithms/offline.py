@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 from rlhf.algorithms.base import AlgorithmSettings, Supplies
 from rlhf.algorithms.companions import FrozenSettings
 from rlhf.algorithms.rollouts import prompt_format
+from rlhf.data.offline_source import ExampleSource
 from rlhf.data.sets import load_sets
 from rlhf.data.shapes.base import Shape
 from rlhf.data.turns import ending_of
 from rlhf.errors import UserError
-from rlhf.protocols import Source
-from rlhf.rollout.examples import ExampleSource
 from rlhf.types import Example, Facts, branches_of
 
 S = TypeVar("S", bound=Shape[Example])
@@ -35,13 +34,13 @@ def shaped(kind: type[S], supplies: Supplies, **options: Any) -> S:
     return kind(prompt_format(supplies), supplies.data, limit, vocabulary, **options)
 
 
-class OfflineSettings(AlgorithmSettings):
+class OfflineSettings(AlgorithmSettings[ExampleSource]):
     generates = False
 
     @abstractmethod
     def shape(self, supplies: Supplies) -> Shape[Example]: ...
 
-    def source(self, supplies: Supplies) -> Source:
+    def source(self, supplies: Supplies) -> ExampleSource:
         if supplies.data.max_prompt_tokens is not None:
             raise UserError("data.max_prompt_tokens limits prompts to generate from. Here, set data.max_tokens.")
         sets = load_sets(shape := self.shape(supplies), supplies.progress)
@@ -50,16 +49,14 @@ class OfflineSettings(AlgorithmSettings):
             *(shape.form, supplies.progress, self.heads != "tokens"),
         )
 
-    def added_targets(self, supplies: Supplies, source: Source) -> dict[int, str]:
-        assert isinstance(source, ExampleSource)
+    def added_targets(self, supplies: Supplies, source: ExampleSource) -> dict[int, str]:
         if not supplies.model.lora.rank or self.heads != "tokens":
             return {}
         added = {index: token for token, index in supplies.pretrained.tokenizer.get_added_vocab().items()}
         branches = (branch for row in source.sets.train.spread(_ROWS_SEARCHED) for branch in branches_of(row.groups))
         return {index: added[index] for branch in branches for index in added.keys() & branch.targets}
 
-    def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
+    def describe(self, supplies: Supplies, source: ExampleSource, facts: Facts, folder: Path) -> None:
         """A base model learns to end its turn with the template's token, which its own files may not name."""
-        assert isinstance(source, ExampleSource)
         ending = ending_of(source.form).token_id
         supplies.pretrained.describe(sorted({*supplies.eos_token_ids, *([] if ending is None else [ending])}), folder)

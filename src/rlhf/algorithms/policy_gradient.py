@@ -12,6 +12,7 @@ from rlhf.algorithms.companions import ReferenceSettings, outputs
 from rlhf.algorithms.kl import KLController, KLSettings
 from rlhf.algorithms.online import gap_check, rollout_source
 from rlhf.algorithms.pretraining import MixedPretraining
+from rlhf.annotators.advantages import Advantages, ConstantGroups
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.advantages import ADVANTAGES
@@ -20,15 +21,15 @@ from rlhf.objectives.kl import ESTIMATORS, KLTerm
 from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.objectives.policy_losses import POLICY_LOSSES, Clipping
 from rlhf.objectives.reductions import REDUCTIONS, Reduction
-from rlhf.protocols import Annotator, Follower, Learner, Source
-from rlhf.rollout.advantages import Advantages, ConstantGroups
+from rlhf.protocols import Annotator, Follower, Learner
+from rlhf.rollout.source import RolloutSource
 from rlhf.settings import NameIn
 from rlhf.types import Metrics
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class PolicyGradientSettings(AlgorithmSettings):
+class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
     group_size: PositiveInt
     resample_rounds: NonNegativeInt = 0
     penalize_overlong: bool = False
@@ -83,7 +84,7 @@ class PolicyGradientSettings(AlgorithmSettings):
             documents=self.pretrain.batch_size,
         )
 
-    def source(self, supplies: Supplies) -> Source:
+    def source(self, supplies: Supplies) -> RolloutSource:
         if self.mini_batches > (responses := supplies.batch_size * self.group_size):
             raise UserError(f"algorithm.mini_batches: a step has only {responses} responses to share out. Lower it.")
         if not self.kl.coef and self.reference.path is not None:
@@ -95,7 +96,7 @@ class PolicyGradientSettings(AlgorithmSettings):
         source.documents = self.pretrain.documents(supplies)
         return source
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[RolloutSource]) -> Method:
         policy = start.policy
         followers: dict[str, Follower] = {}
         kl = KLTerm(ESTIMATORS[self.kl.estimator], lambda: self.kl.coef) if self.kl.coef else None

@@ -13,6 +13,7 @@ from rlhf.models.blueprint import Heads, LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.objectives.values import ValueRegression
+from rlhf.rollout.source import RolloutSource
 from rlhf.settings import Settings
 
 
@@ -58,7 +59,7 @@ class PPOSettings(PolicyGradientSettings):
         trained = {} if self.critic.shared else {"critic": self.critic.find(policy)}
         return replace(super().demands(policy), trained=trained)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[RolloutSource]) -> Method:
         method = super().method(supplies, start)
         assert isinstance(method.objective, PolicyGradient)
         regression = ValueRegression(self.critic.clip, method.objective.reduction)

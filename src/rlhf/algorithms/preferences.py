@@ -13,14 +13,14 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from rlhf.algorithms.base import Demands, Method, Start, Supplies
 from rlhf.algorithms.companions import ReferenceSettings, outputs
 from rlhf.algorithms.offline import OfflineSettings, expect_companion, row_limit, shaped
+from rlhf.annotators.references import CachedReference, PairedPoints, Summed, UnpairedPoint, mismatched
+from rlhf.data.offline_source import ExampleSource
 from rlhf.data.shapes.preferences import Labelled, Pairs
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.pair_losses import PAIR_LOSSES, PairLoss, PairOptions
 from rlhf.objectives.preferences import PairPreference, UnpairedPreference
 from rlhf.protocols import Annotator, Scorer
-from rlhf.rollout.examples import ExampleSource
-from rlhf.rollout.references import CachedReference, PairedPoints, Summed, UnpairedPoint, mismatched
 from rlhf.settings import NameIn, Settings
 from rlhf.types import Group
 
@@ -32,7 +32,7 @@ Wanted = Callable[[Sequence[Group]], Sequence[Group]]
 class CacheableReference(ReferenceSettings):
     cache: bool
 
-    def summed(self, supplies: Supplies, start: Start, wanted: Wanted = list) -> Annotator:
+    def summed(self, supplies: Supplies, start: Start[ExampleSource], wanted: Wanted = list) -> Annotator:
         """`wanted` gives all that will be asked for a batch."""
         if not self.cache:
             return Summed(self.annotator(supplies, start.policy, 1.0))
@@ -41,9 +41,8 @@ class CacheableReference(ReferenceSettings):
         torch.cuda.empty_cache()
         return cached
 
-    def _computed(self, supplies: Supplies, start: Start, wanted: Wanted) -> CachedReference:
+    def _computed(self, supplies: Supplies, start: Start[ExampleSource], wanted: Wanted) -> CachedReference:
         """A run that starts afresh trusts no file: the model in a folder may have changed since."""
-        assert isinstance(start.source, ExampleSource)
         whose = supplies.model.path, supplies.model.revision, supplies.model.lora.quantize, self.path, self.revision
         name = hashlib.sha256(repr((whose, supplies.compute_dtype)).encode()).hexdigest()[:8]
         path = start.folder / f"reference-{name}.npy"
@@ -94,10 +93,10 @@ class PairSettings(Settings):
             )
         return self
 
-    def pair_method(self, supplies: Supplies, start: Start, reference: Callable[[], Annotator]) -> Method:
+    def pair_method(self, supplies: Supplies, policy: Scorer, reference: Callable[[], Annotator]) -> Method:
         annotators = [reference()] if self.pair_loss.needs_reference else []
         if self.pair_loss.needs_reference_points:
-            annotators.append(PairedPoints(_summed_policy(supplies, start.policy), self.average))
+            annotators.append(PairedPoints(_summed_policy(supplies, policy), self.average))
         options = PairOptions(self.beta, self.label_smoothing, self.gamma)
         return Method(annotators, PairPreference(self.pair_loss, options, self.average, self.sft_coef))
 
@@ -123,8 +122,8 @@ class DPOSettings(PairSettings, OfflineSettings):
             expect_companion(self.reference, supplies)
         return shaped(Pairs, supplies, needs_rewards=self.pair_loss.needs_rewards)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
-        return self.pair_method(supplies, start, lambda: self.reference.summed(supplies, start))
+    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
+        return self.pair_method(supplies, start.policy, lambda: self.reference.summed(supplies, start))
 
 
 class KTOSettings(OfflineSettings):
@@ -148,7 +147,7 @@ class KTOSettings(OfflineSettings):
         expect_companion(self.reference, supplies)
         return shaped(Labelled, supplies)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
         limit = row_limit(supplies)
         reference = self.reference.summed(supplies, start, lambda groups: [*groups, *mismatched(groups, limit)])
         point = UnpairedPoint(_summed_policy(supplies, start.policy), reference, limit)

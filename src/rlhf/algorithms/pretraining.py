@@ -6,14 +6,13 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from rlhf.algorithms.base import AlgorithmSettings, Method, MixedIn, Start, Supplies
+from rlhf.algorithms.base import Method, MixedIn, Start, Supplies
 from rlhf.algorithms.offline import OfflineSettings, shaped
+from rlhf.data.offline_source import ExampleSource, groups_of
 from rlhf.data.sets import Sets, load_sets
 from rlhf.data.settings import ColumnSettings, Sources
 from rlhf.data.shapes.demonstrations import Documents
 from rlhf.objectives.imitation import CrossEntropy
-from rlhf.protocols import Source
-from rlhf.rollout.examples import groups_of
 from rlhf.rollout.source import RolloutSource
 from rlhf.seeds import derive_seed
 from rlhf.settings import Settings
@@ -26,11 +25,12 @@ class PretrainSettings(OfflineSettings):
     def shape(self, supplies: Supplies) -> Documents:
         return shaped(Documents, supplies)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
         return Method([], CrossEntropy())
 
-    def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
-        AlgorithmSettings.describe(self, supplies, source, facts, folder)
+    def describe(self, supplies: Supplies, source: ExampleSource, facts: Facts, folder: Path) -> None:
+        """Documents have no turns, so the chat template's ending isn't added to the EOS ids."""
+        supplies.pretrained.describe(supplies.eos_token_ids, folder)
 
 
 class MixedPretraining(Settings):
@@ -46,8 +46,7 @@ class MixedPretraining(Settings):
         data = supplies.data.model_copy(update=dict.fromkeys(_OF_THE_PROMPTS) | own)
         return load_sets(shaped(Documents, replace(supplies, data=data)), supplies.progress, "algorithm.pretrain.data")
 
-    def mixed_in(self, supplies: Supplies, source: Source) -> dict[str, MixedIn]:
-        assert isinstance(source, RolloutSource)
+    def mixed_in(self, supplies: Supplies, source: RolloutSource) -> dict[str, MixedIn]:
         if (documents := source.documents) is None:
             return {}
         order = documents.order(self.batch_size, derive_seed(supplies.seed, "pretrain"))

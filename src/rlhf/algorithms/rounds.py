@@ -11,17 +11,17 @@ from rlhf.algorithms.base import AlgorithmSettings, Demands, Method, Start, Supp
 from rlhf.algorithms.online import rollout_source
 from rlhf.algorithms.preferences import PairSettings
 from rlhf.algorithms.rollouts import prompt_format
+from rlhf.annotators.references import Summed
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.imitation import CrossEntropy
-from rlhf.protocols import Source
-from rlhf.rollout.references import Summed
 from rlhf.rollout.rounds import Condition, Line, RoundSource, Selection, best, best_and_worst
+from rlhf.rollout.source import RolloutSource
 
 _CONDITION_TOKENS = 32  # room for a stated reward
 
 
-class RoundSettings(AlgorithmSettings):
+class RoundSettings(AlgorithmSettings[RolloutSource]):
     group_size: PositiveInt
     update_epochs: PositiveInt
     mini_batches: PositiveInt
@@ -30,7 +30,7 @@ class RoundSettings(AlgorithmSettings):
     def roles(self) -> list[str]:
         return ["reward"]
 
-    def rounds(self, supplies: Supplies, select: Selection, added_tokens: int = 0) -> Source:
+    def rounds(self, supplies: Supplies, select: Selection, added_tokens: int = 0) -> RolloutSource:
         def keep(step: int, lines: Sequence[Line]) -> None:
             supplies.ranks.first(lambda: supplies.keep_round(step, lines))
 
@@ -53,14 +53,14 @@ class RejectionSamplingSettings(RoundSettings):
         kept = 1 if self.condition_on is None else None
         return Demands(mini_batches=self.mini_batches, kept_responses=kept, splits_groups=True)
 
-    def source(self, supplies: Supplies) -> Source:
+    def source(self, supplies: Supplies) -> RolloutSource:
         if self.condition_on is None:
             return self.rounds(supplies, partial(best, self.min_reward))
         if supplies.has_episodes:
             raise UserError("algorithm.condition_on rewrites prompts, which an environment may too. Drop one of them.")
         return self.rounds(supplies, Condition(prompt_format(supplies), self.condition_on), _CONDITION_TOKENS)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[RolloutSource]) -> Method:
         return Method([], CrossEntropy(), self.update_epochs, self.mini_batches)
 
 
@@ -73,13 +73,13 @@ class IterativeDPOSettings(PairSettings, RoundSettings):
         demands = self.reference.demands(policy, self.pair_loss.needs_reference)
         return replace(demands, mini_batches=self.mini_batches, kept_responses=2)
 
-    def source(self, supplies: Supplies) -> Source:
+    def source(self, supplies: Supplies) -> RolloutSource:
         if self.group_size < 2:
             raise UserError("algorithm.group_size: a pair is the best and the worst response, so it needs at least 2.")
         return self.rounds(supplies, best_and_worst)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[RolloutSource]) -> Method:
         method = self.pair_method(
-            supplies, start, lambda: Summed(self.reference.annotator(supplies, start.policy, 1.0))
+            supplies, start.policy, lambda: Summed(self.reference.annotator(supplies, start.policy, 1.0))
         )
         return replace(method, update_epochs=self.update_epochs, mini_batches=self.mini_batches)

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, model_validator
 from rlhf.algorithms.base import Method, Start, Supplies
 from rlhf.algorithms.companions import outputs
 from rlhf.algorithms.offline import OfflineSettings, shaped
+from rlhf.data.offline_source import ExampleSource
 from rlhf.data.shapes.preferences import Labelled, Pairs
 from rlhf.data.shapes.steps import Steps
 from rlhf.data.turns import ending_of
@@ -16,8 +17,6 @@ from rlhf.errors import UserError
 from rlhf.models.blueprint import Heads
 from rlhf.models.scorers import describe_scorer, expect_scorer
 from rlhf.objectives.scores import RANKING_LOSSES, Labelling, Ranking
-from rlhf.protocols import Source
-from rlhf.rollout.examples import ExampleSource
 from rlhf.settings import NameIn
 from rlhf.types import Facts, branches_of
 
@@ -29,15 +28,14 @@ class ScorerSettings(OfflineSettings):
     def heads(self) -> Heads:
         return "scores"
 
-    def source(self, supplies: Supplies) -> Source:
+    def source(self, supplies: Supplies) -> ExampleSource:
         expect_scorer(supplies.pretrained, self.heads == "steps")
         return super().source(supplies)
 
     def reading(self) -> dict[str, Any]:
         return {}
 
-    def describe(self, supplies: Supplies, source: Source, facts: Facts, folder: Path) -> None:
-        assert isinstance(source, ExampleSource)
+    def describe(self, supplies: Supplies, source: ExampleSource, facts: Facts, folder: Path) -> None:
         example = source.sets.train[0]
         reading = {"text": "chat" if example.is_chat else "joined", "arguments": supplies.data.chat_template_kwargs}
         group = example.groups[0]
@@ -62,15 +60,14 @@ class RewardModelSettings(ScorerSettings):
     def shape(self, supplies: Supplies) -> Pairs:
         return shaped(Pairs, supplies, is_for_scorer=True, reads_margin=RANKING_LOSSES[self.loss].takes_margin)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
         objective = Ranking(RANKING_LOSSES[self.loss], self.margin, self.centre_coef)
         return Method([], objective, facts=lambda: _statistics(supplies, start))
 
 
-def _statistics(supplies: Supplies, start: Start) -> Facts:
+def _statistics(supplies: Supplies, start: Start[ExampleSource]) -> Facts:
     """Of chosen and rejected scores together."""
     source = start.source
-    assert isinstance(source, ExampleSource)
     annotate, found = outputs(supplies, start.policy, 1.0, scores="values"), []
     records = next(iter(source.sets.eval.values()), source.sets.train.spread(_ROWS_MEASURED))
     for groups in source.batches(records, "the scores' mean and spread"):
@@ -84,7 +81,7 @@ class ClassifierSettings(ScorerSettings):
     def shape(self, supplies: Supplies) -> Labelled:
         return shaped(Labelled, supplies, is_for_scorer=True)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
         return Method([], Labelling())
 
 
@@ -101,5 +98,5 @@ class PRMSettings(ScorerSettings):
     def shape(self, supplies: Supplies) -> Steps:
         return shaped(Steps, supplies, is_for_scorer=True, separator=self.step_separator)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
         return Method([], Labelling(finds_mistakes=True))

@@ -6,6 +6,7 @@ from rlhf.algorithms.base import Demands, Method, Start, Supplies
 from rlhf.algorithms.companions import FrozenSettings
 from rlhf.algorithms.offline import OfflineSettings, expect_companion, shaped
 from rlhf.algorithms.policy_gradient import Share
+from rlhf.data.offline_source import ExampleSource
 from rlhf.data.shapes.demonstrations import Demonstrations
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
@@ -20,7 +21,7 @@ class SFTSettings(OfflineSettings):
     def shape(self, supplies: Supplies) -> Demonstrations:
         return shaped(Demonstrations, supplies, is_last_alone=self.turns == "last")
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
         return Method([], CrossEntropy())
 
 
@@ -37,6 +38,6 @@ class DistillSettings(SFTSettings):
         expect_companion(self.teacher, supplies, _TEACHER)
         return super().shape(supplies)
 
-    def method(self, supplies: Supplies, start: Start) -> Method:
+    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
         teacher = supplies.strategy.freeze(self.teacher.blueprint(supplies, _TEACHER))
         return Method([], Distillation(teacher, self.teacher_coef))

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from rlhf.algorithms.base import Method, Training
+from rlhf.annotators.model_outputs import Outputs
 from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.protocols import Annotator, Hosts, Learner, Progress, Ranks, Scorer, Team
-from rlhf.rollout.annotators import Outputs
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.strategies.state import expect_finite_to_resume, expect_finite_to_save, load_tensors, save_tensors

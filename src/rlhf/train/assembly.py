@@ -71,7 +71,7 @@ def run(job: Job, config: str) -> None:
 
 def _train(
     job: Job,
-    algorithm: AlgorithmSettings,
+    algorithm: AlgorithmSettings[Any],
     config: str,
     ranks: OneRank,
     folder: RunFolder,

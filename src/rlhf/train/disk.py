@@ -33,7 +33,9 @@ class Disk:
     export_in_bf16: float
 
 
-def disks_of(job: Job, algorithm: AlgorithmSettings, policy: Pretrained, folder: RunFolder, steps: int) -> list[Disk]:
+def disks_of(
+    job: Job, algorithm: AlgorithmSettings[Any], policy: Pretrained, folder: RunFolder, steps: int
+) -> list[Disk]:
     """There are two where checkpoints/ is a link to another file system."""
     described = policy, algorithm.demands(policy), algorithm.heads in ("scores", "steps")
     numbers = ((path.name.removeprefix("step-"), path) for path in folder.checkpoints.glob("step-*"))

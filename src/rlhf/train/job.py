@@ -28,7 +28,8 @@ class Job(Settings):
     data: DataSettings
     reward: dict[str, RewardSettings]
     environment: EnvironmentSettings | NoEnvironment
-    algorithm: AlgorithmSettings | InferenceSettings
+    # With a type argument, pydantic would rebuild the algorithm as another class.
+    algorithm: AlgorithmSettings | InferenceSettings  # type: ignore[type-arg]
     generator: GeneratorSettings
     eval: EvalSettings
     train: TrainSettings
