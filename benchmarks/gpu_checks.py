@@ -12,8 +12,10 @@ from transformers import Qwen2ForCausalLM
 
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import Kernels
-from rlhf.kernels.decoding import LayerCache, RowLayout, Written, shared_prompt_attention
-from rlhf.kernels.logprobs import IDENTITY, LogitTransform, fused_logprobs
+from rlhf.kernels.decoding import shared_prompt_attention
+from rlhf.kernels.head import IDENTITY, LogitTransform
+from rlhf.kernels.kv_cache import LayerCache, RowLayout, Written
+from rlhf.kernels.logprobs import fused_logprobs
 from rlhf.models.language_model import LanguageModel, Paths
 from rlhf.models.packing import pack
 from rlhf.models.probe import choose_paths, probe_groups

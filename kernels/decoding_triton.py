@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .attention import AttentionOptions
-from .decoding import LayerCache, RowLayout
+from .kv_cache import LayerCache, RowLayout
 from .logprobs_triton import soft_cap
 
 _SMALLEST_SIDE = 16  # of a matrix product

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .logprobs import Head, Pulls, Slice, Slicing, Totals, fused_logprobs, locate
+from .head import Head, Pulls, Slice, Slicing, Totals, locate
+from .logprobs import fused_logprobs
 from .products import linear_fp32
 
 

@@ -7,7 +7,7 @@ from liger_kernel.ops.rope import LigerStridedRopeFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
-from .logprobs import LogitTransform
+from .head import LogitTransform
 from .products import compute_dtype
 
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .logprobs import Pulls, Slice, Slicing, Totals
+from .head import Pulls, Slice, Slicing, Totals
 
 
 class Tile(NamedTuple):

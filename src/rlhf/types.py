@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
-from rlhf.kernels.logprobs import Head
+from rlhf.kernels.head import Head
 from rlhf.reasoning import Split, split_reasoning, tag_left_open
 
 Chat = list[dict[str, Any]]

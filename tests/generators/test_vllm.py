@@ -92,7 +92,7 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
         job("generator=vllm", f"model.path={model_folder}"),
         EnginePlan(2, torch.bfloat16, is_shared, 0.5, True, "127.0.0.1"),
     )
-    arguments = EngineArgs(**vllm_engine.engine_arguments(settings.generator, plan, Pretrained(settings.model)))
+    arguments = EngineArgs(**settings.generator.engine_arguments(plan, Pretrained(settings.model)))
     assert (arguments.weight_transfer_config.backend, arguments.enable_sleep_mode) == (backend, is_shared)
 
     source = vllm_transfer.Source(lambda: iter([("large", torch.empty(1 << 27, 3, device="meta"))]))
@@ -133,11 +133,9 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
 def test_tensor_parallel_engines_avoid_cuda_ipc_under_expandable_segments(model_folder, monkeypatch):
     from vllm import EngineArgs
 
-    from rlhf.generators.vllm_engine import engine_arguments
-
     def is_disabled(gpus):
         plan = EnginePlan(gpus, torch.bfloat16, False, 0.5, True, "127.0.0.1")
-        arguments = engine_arguments(settings.generator, plan, Pretrained(settings.model))
+        arguments = settings.generator.engine_arguments(plan, Pretrained(settings.model))
         return EngineArgs(**arguments).disable_custom_all_reduce
 
     settings = job("generator=vllm", f"model.path={model_folder}")

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlhf.kernels.attention import AttentionOptions
-from rlhf.kernels.decoding import LayerCache, RowLayout, Written, shared_prompt_attention
+from rlhf.kernels.decoding import shared_prompt_attention
+from rlhf.kernels.kv_cache import LayerCache, RowLayout, Written
 
 
 def plain(query, keys, values, options):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rlhf.kernels.distillation import fused_distillation
-from rlhf.kernels.logprobs import IDENTITY, Head, LogitTransform
+from rlhf.kernels.head import IDENTITY, Head, LogitTransform
 from support.memory import TensorShapes
 from support.oracle import relative_error
 

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.kernels.logprobs import LogitTransform, fused_logprobs
+from rlhf.kernels.head import LogitTransform
+from rlhf.kernels.logprobs import fused_logprobs
 from support.memory import TensorShapes
 from support.oracle import relative_error
 

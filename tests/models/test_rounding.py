@@ -9,7 +9,7 @@ import torch
 
 from rlhf.errors import UserError
 from rlhf.kernels.decoding import shared_prompt_attention
-from rlhf.kernels.logprobs import LogitTransform
+from rlhf.kernels.head import LogitTransform
 from rlhf.models import attention, probe
 from rlhf.models.kernel_choice import Candidates, choose_kernels
 from rlhf.models.language_model import LanguageModel, Paths

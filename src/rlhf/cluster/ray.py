@@ -7,22 +7,10 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from rlhf.cluster.base import ClusterSettings, Launch
+from rlhf.cluster.ray_setup import TrainerNodes, prepare_for_ray
 from rlhf.errors import require
 from rlhf.protocols import Hosts, Ranks
 from rlhf.settings import Settings
-
-OWN_CPUS = 256  # a Ray of our own shares its nodes with nobody, and its CPUs are only a count
-
-
-def prepare_for_ray(is_one_machine: bool) -> None:
-    """Before Ray is imported. On one machine it then listens on loopback."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    for name in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
-        os.environ.setdefault(name, "0")  # or a Ray of our own would start a process for each CPU
-    if shown := os.environ.get("ROCR_VISIBLE_DEVICES"):  # as Slurm sets it; Ray won't start without HIP's, within it
-        os.environ.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, range(len(shown.split(","))))))
-    if is_one_machine:
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
 
 class ApartSettings(Settings):
@@ -41,8 +29,9 @@ class RaySettings(ClusterSettings):
     variables: tuple[str, ...] = ()
 
     @property
-    def node_gpus(self) -> int:
-        return torch.cuda.device_count() if self.gpus_per_node is None else self.gpus_per_node
+    def trainer_nodes(self) -> TrainerNodes:
+        gpus = (torch.cuda.device_count() or None) if self.gpus_per_node is None else self.gpus_per_node
+        return TrainerNodes(self.nodes, gpus, self.wait_minutes, self.max_restarts, self.variables)
 
     def size(self, default: Callable[[int], int], engines_are_apart: bool, visible_gpus: int) -> int:
         """Engines may be on any node, so a trainer that was asked to fill its own may."""
@@ -56,10 +45,11 @@ class RaySettings(ClusterSettings):
         self.check()
         address = self.address or os.environ.get("RAY_ADDRESS")
         prepare_for_ray(is_one_machine=not address)
-        from rlhf.cluster.ray_nodes import connected, run_on_nodes
+        from rlhf.cluster.ray_actors import connected
+        from rlhf.cluster.ray_nodes import run_on_nodes
 
         with connected(address):
-            run_on_nodes(self, launch)
+            run_on_nodes(self.trainer_nodes, launch)
 
     def hosts(self, ranks: Ranks) -> Hosts:
         from rlhf.cluster.ray_hosts import RayHosts

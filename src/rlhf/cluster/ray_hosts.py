@@ -1,8 +1,5 @@
 """Engines with GPUs of their own as Ray actors, anywhere in the cluster. Each ends with the rank that started it."""
 
-import json
-import logging
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,21 +8,11 @@ import ray
 from ray.exceptions import RayActorError
 from ray.util.placement_group import PlacementGroup
 
-from rlhf.cluster.hosts import NodeHosts, Tenant, unwrapped
-from rlhf.cluster.interruptions import SIGNALS, keeping
-from rlhf.cluster.ray_nodes import CONNECTION, Actor, in_bundle, reserve
+from rlhf.cluster.hosts import NodeHosts, unwrapped
+from rlhf.cluster.ray_actors import Lodger, in_bundle, join, reserve
+from rlhf.cluster.ray_teams import RayTeam
 from rlhf.errors import Lost, first_line
 from rlhf.protocols import Host, Ranks, Team
-
-
-def join() -> None:
-    if not ray.is_initialized():
-        with keeping(SIGNALS):  # Ray would put in a handler that exits without saving
-            ray.init(**json.loads(os.environ[CONNECTION]), logging_level=logging.WARNING)
-
-
-class Lodger(Tenant, Actor):
-    """A Ray actor that holds one object, such as an engine, and calls its methods."""
 
 
 class _ActorHost:
@@ -64,8 +51,6 @@ class RayHosts(NodeHosts):
         return self._apart[role] > 0
 
     def team(self, role: str, make: Callable[[Ranks], object]) -> Team:
-        from rlhf.cluster.ray_teams import RayTeam
-
         return RayTeam(role, self._apart[role], make, self._ranks, self._wait_minutes)
 
     def gpus(self, is_shared: bool) -> tuple[int, int]:

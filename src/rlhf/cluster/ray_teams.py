@@ -12,8 +12,7 @@ from ray.exceptions import RayActorError
 
 from rlhf.cluster.hosts import unwrapped
 from rlhf.cluster.ranks import ManyRanks, OneRank
-from rlhf.cluster.ray_hosts import Lodger, join
-from rlhf.cluster.ray_nodes import free_port, in_bundle, reserve
+from rlhf.cluster.ray_actors import Lodger, free_port, in_bundle, join, reserve
 from rlhf.cluster.seat import Seat
 from rlhf.errors import Lost
 from rlhf.messages import die

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlhf.cluster.base import Launch
-from rlhf.cluster.ray import OWN_CPUS, RaySettings, prepare_for_ray
+from rlhf.cluster.ray import RaySettings
+from rlhf.cluster.ray_setup import OWN_CPUS, prepare_for_ray
 from rlhf.errors import UserError
 
 _SECONDS_TO_GATHER = 600
@@ -27,14 +28,15 @@ def run_on_ray(settings: RaySettings, launch: Launch, job: Any, port: int) -> No
     with _ray_node("--head", f"--port={port}", "--include-dashboard=false") as node:
         import ray
 
-        from rlhf.cluster.ray_nodes import connected, run_on_nodes
+        from rlhf.cluster.ray_actors import connected
+        from rlhf.cluster.ray_nodes import run_on_nodes
 
         _wait_until(lambda: node.poll() is not None or _is_listening(head, port), "Ray's head")
         if node.returncode is not None:
             raise UserError("Ray's head didn't start. See the first task's log.")
         with connected(f"{head}:{port}"):
             _wait_until(lambda: len(ray.nodes()) >= job.num_nodes, "the other nodes")
-            run_on_nodes(settings, launch)
+            run_on_nodes(settings.trainer_nodes, launch)
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from transformers import Cache
 
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import REFERENCE
-from rlhf.kernels.decoding import LayerCache, RowLayout, Written, shared_prompt_attention
+from rlhf.kernels.decoding import shared_prompt_attention
+from rlhf.kernels.kv_cache import LayerCache, RowLayout, Written
 from rlhf.models.language_model import LanguageModel, packed_inputs
 from rlhf.models.packing import micro_batches, pack
 from rlhf.types import Branch, Group, PackedBatch, Request

@@ -12,8 +12,9 @@ from pydantic import PositiveInt, field_validator
 from rlhf.errors import UserError, require
 from rlhf.generators.base import EnginePlan, GeneratorSettings
 from rlhf.generators.hf import HFGeneratorSettings
-from rlhf.generators.transfer import HostSender
+from rlhf.generators.transfer import HostSender, expandable_segments_variable
 from rlhf.models.pretrained import Pretrained
+from rlhf.models.sources import as_folder, source_of
 from rlhf.models.streaming import whole_weights
 from rlhf.protocols import Engine, Host, Ranks, Sender, Weights
 
@@ -51,6 +52,35 @@ class VLLMSettings(GeneratorSettings):
     def transfer_backend(self, has_gpus: bool, is_shared: bool) -> Literal["ipc", "nccl"] | None:
         return None if self.transfer == "host" or not has_gpus else "ipc" if is_shared else "nccl"
 
+    def engine_arguments(self, plan: EnginePlan, pretrained: Pretrained) -> dict[str, Any]:
+        """Returns the arguments of vLLM's `LLM`. The user's `generator.options` win over ours."""
+        model, revision = as_folder(source_of(*pretrained.base), needs_weights=plan.is_tied is None)
+        workers = plan.gpus or self.tensor_parallel or 1
+        arguments: dict[str, Any] = {
+            "model": model,
+            "revision": revision,
+            "dtype": str(plan.dtype).removeprefix("torch."),
+            "tensor_parallel_size": workers,
+            "distributed_executor_backend": "mp" if workers > 1 else "uni",
+            "max_model_len": -1,  # the model's context, or what the cache can hold
+            "enable_prefix_caching": True,
+            "generation_config": "vllm",  # not the model's own sampling settings
+            "logprobs_mode": "raw_logprobs",
+            "worker_extension_cls": "rlhf.generators.vllm_worker.Extension",
+        }
+        if plan.is_tied is not None:
+            arguments |= {"load_format": "dummy", "hf_overrides": {"tie_word_embeddings": plan.is_tied}}
+        if plan.gpus:
+            arguments |= {"gpu_memory_utilization": plan.memory_share, "enable_sleep_mode": plan.is_shared}
+        else:
+            arguments |= {"enforce_eager": True}
+        if plan.gpus > 1 and expandable_segments_variable(os.environ):
+            arguments |= {"disable_custom_all_reduce": True}  # it shares buffers by CUDA IPC, which rejects such memory
+        if backend := self.transfer_backend(plan.gpus > 0, plan.is_shared):
+            arguments |= {"weight_transfer_config": {"backend": backend}}
+        overrides = arguments.get("hf_overrides", {}) | self.options.get("hf_overrides", {})
+        return arguments | self.options | {"hf_overrides": overrides}
+
     def engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # this process is the engine's own already
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
@@ -60,7 +90,7 @@ class VLLMSettings(GeneratorSettings):
         os.environ.update(usual | dict(os.environ))
         from rlhf.generators.vllm_engine import VLLMEngine
 
-        return VLLMEngine(self, plan, pretrained, eos_token_ids)
+        return VLLMEngine(self, self.engine_arguments(plan, pretrained), pretrained, eos_token_ids)
 
     def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Sender:
         stream = partial(whole_weights, policy, plan.dtype, as_in_files=True)

@@ -1,62 +1,38 @@
 """vLLM's engine, with token ids in and out."""
 
 import inspect
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm import LLM, EngineArgs, SamplingParams
 
 from rlhf.errors import UserError, did_you_mean
-from rlhf.generators.base import EnginePlan, stop_reason
-from rlhf.generators.transfer import expandable_segments_variable
-from rlhf.generators.vllm import VLLMSettings
+from rlhf.generators.base import SamplingSettings, stop_reason
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.sources import as_folder, source_of
 from rlhf.protocols import Advance
 from rlhf.types import Bucket, Completion, Request
 
 
-def engine_arguments(settings: VLLMSettings, plan: EnginePlan, pretrained: Pretrained) -> dict[str, Any]:
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    """Refuses an argument that this release of vLLM doesn't have, with the nearest name."""
     known = {*inspect.signature(EngineArgs).parameters, *inspect.signature(LLM).parameters}
-    if unknown := sorted(settings.options.keys() - known):
+    if unknown := sorted(arguments.keys() - known):
         raise UserError(f"generator.options: vLLM has no argument {unknown[0]}.{did_you_mean(unknown[0], known)}")
-    model, revision = as_folder(source_of(*pretrained.base), needs_weights=plan.is_tied is None)
-    workers = plan.gpus or settings.tensor_parallel or 1
-    arguments: dict[str, Any] = {
-        "model": model,
-        "revision": revision,
-        "dtype": str(plan.dtype).removeprefix("torch."),
-        "tensor_parallel_size": workers,
-        "distributed_executor_backend": "mp" if workers > 1 else "uni",
-        "max_model_len": -1,  # the model's context, or what the cache can hold
-        "enable_prefix_caching": True,
-        "generation_config": "vllm",  # not the model's own sampling settings
-        "logprobs_mode": "raw_logprobs",
-        "worker_extension_cls": "rlhf.generators.vllm_worker.Extension",
-    }
-    if plan.is_tied is not None:
-        arguments |= {"load_format": "dummy", "hf_overrides": {"tie_word_embeddings": plan.is_tied}}
-    if plan.gpus:
-        arguments |= {"gpu_memory_utilization": plan.memory_share, "enable_sleep_mode": plan.is_shared}
-    else:
-        arguments |= {"enforce_eager": True}
-    if plan.gpus > 1 and expandable_segments_variable(os.environ):
-        arguments |= {"disable_custom_all_reduce": True}  # it shares buffers by CUDA IPC, which rejects such memory
-    if backend := settings.transfer_backend(plan.gpus > 0, plan.is_shared):
-        arguments |= {"weight_transfer_config": {"backend": backend}}
-    overrides = arguments.get("hf_overrides", {}) | settings.options.get("hf_overrides", {})
-    return arguments | settings.options | {"hf_overrides": overrides}
 
 
 class VLLMEngine:
     def __init__(
-        self, settings: VLLMSettings, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]
+        self,
+        settings: SamplingSettings,
+        arguments: Mapping[str, Any],
+        pretrained: Pretrained,
+        eos_token_ids: Sequence[int],
     ) -> None:
         self._settings = settings
         self._tokenizer = pretrained.tokenizer
         self._eos_token_ids = frozenset(eos_token_ids)
-        self._llm = LLM(**engine_arguments(settings, plan, pretrained))
+        check_arguments(arguments)
+        self._llm = LLM(**arguments)
         self.on_workers("temper_logits", settings.temperature)
 
     def generate(
@@ -70,7 +46,7 @@ class VLLMEngine:
         completions = (self._completion(output, *row) for output, row in zip(outputs, rows, strict=True))
         return [[next(completions) for _ in request.seeds] for request in requests]
 
-    def _sampling(self, settings: VLLMSettings, request: Request, seed: int) -> Any:
+    def _sampling(self, settings: SamplingSettings, request: Request, seed: int) -> Any:
         stop = list(settings.stop if request.stop is None else request.stop)
         return SamplingParams(
             seed=seed,

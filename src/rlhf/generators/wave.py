@@ -10,7 +10,7 @@ from rlhf.errors import UserError
 from rlhf.generators.decoders import Decoder
 from rlhf.generators.replay import Replay
 from rlhf.generators.sampling import Sampling, sample
-from rlhf.kernels.decoding import Written
+from rlhf.kernels.kv_cache import Written
 from rlhf.protocols import Advance
 from rlhf.types import Completion, StopReason
 

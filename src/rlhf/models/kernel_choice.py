@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 from rlhf.errors import UserError, first_line
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import PREFERRED, PREFERRED_ON_CPU, REFERENCE, Kernels, obstacle
-from rlhf.kernels.decoding import LayerCache, RowLayout, Written, shared_prompt_attention
+from rlhf.kernels.decoding import shared_prompt_attention
+from rlhf.kernels.kv_cache import LayerCache, RowLayout, Written
 from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION
 from rlhf.models.language_model import LanguageModel, Paths, packed_inputs

@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.kernels.backends import REFERENCE, Kernels
-from rlhf.kernels.logprobs import Head, LogitTransform, fused_logprobs
+from rlhf.kernels.head import Head, LogitTransform
+from rlhf.kernels.logprobs import fused_logprobs
 from rlhf.models.adapted import lora_layers, original, switch_adapter, weight_and_bias
 from rlhf.models.attention import Attend
 from rlhf.models.layer_kernels import set_layer_kernels

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.errors import first_line
-from rlhf.kernels.logprobs import LogitTransform
+from rlhf.kernels.head import LogitTransform
 from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
 from rlhf.models.language_model import LanguageModel, Paths, packed_inputs

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlhf.errors import UserError
 from rlhf.kernels.distillation import fused_distillation
-from rlhf.kernels.logprobs import Head
+from rlhf.kernels.head import Head
 from rlhf.kernels.products import compute_dtype
 from rlhf.objectives.reductions import EveryBranch
 from rlhf.protocols import Scorer

@@ -43,4 +43,11 @@ class DeepSpeedSettings(DistributedSettings):
         os.environ.setdefault("LOCAL_RANK", "0")
         from rlhf.strategies.zero import ZeroStrategy
 
-        return ZeroStrategy(self, ranks, optimizer)
+        return ZeroStrategy(
+            self,
+            ranks,
+            optimizer,
+            stage=self.stage,
+            offload_optimizer=self.offload_optimizer,
+            offload_parameters=self.offload_parameters,
+        )

@@ -15,8 +15,7 @@ from deepspeed import utils as fragments
 from torch import Tensor, nn
 
 from rlhf.protocols import Blueprint, Model, Ranks
-from rlhf.strategies.deepspeed import DeepSpeedSettings
-from rlhf.strategies.distributed import DistributedStrategy
+from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
 from rlhf.strategies.optimizer import MOMENTS, OptimizerSettings, initial_state
 from rlhf.strategies.placed import BaseLearner
 from rlhf.strategies.replica import Hollow
@@ -34,13 +33,22 @@ _LARGEST_BUCKET = 200_000_000
 
 
 class ZeroStrategy(DistributedStrategy):
-    def __init__(self, settings: DeepSpeedSettings, ranks: Ranks, optimizer: OptimizerSettings) -> None:
-        super().__init__(settings, ranks, optimizer, offload=settings.offload_parameters)
-        self._settings = settings
+    def __init__(
+        self,
+        settings: DistributedSettings,
+        ranks: Ranks,
+        optimizer: OptimizerSettings,
+        *,
+        stage: int,
+        offload_optimizer: bool,
+        offload_parameters: bool,
+    ) -> None:
+        super().__init__(settings, ranks, optimizer, offload=offload_parameters)
+        self._stage, self._offload_optimizer, self._offload_parameters = stage, offload_optimizer, offload_parameters
         deepspeed.init_distributed(auto_mpi_discovery=False)
 
     def train(self, blueprint: Blueprint) -> "ZeroLearner":
-        if self._settings.stage < 3:
+        if self._stage < 3:
             model = self.load_whole(blueprint)
             return ZeroLearner(model, self._config(model), self)
         model = blueprint.load_once(self.ranks, self.compute_dtype)
@@ -58,10 +66,10 @@ class ZeroStrategy(DistributedStrategy):
             "gradient_clipping": self.optimizer.max_grad_norm or 0.0,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {
-                "stage": self._settings.stage,
+                "stage": self._stage,
                 "overlap_comm": False,
-                "offload_optimizer": offload(self._settings.offload_optimizer),
-                "offload_param": offload(self._settings.offload_parameters),
+                "offload_optimizer": offload(self._offload_optimizer),
+                "offload_param": offload(self._offload_parameters),
                 "reduce_bucket_size": bucket,
                 "stage3_prefetch_bucket_size": bucket,
                 "stage3_max_live_parameters": 2 * bucket,
