@@ -27,8 +27,8 @@ from rlhf.generators.wave import Wave, decode
 from rlhf.kernels.backends import PREFERRED, REFERENCE
 from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import LanguageModel, Paths
+from rlhf.models.micro_batches import GPU_PASS_TOKENS
 from rlhf.models.packing import micro_batches, pack, row_length
-from rlhf.models.passes import GPU_PASS_TOKENS
 from rlhf.models.probe import choose_paths
 from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.types import Group, Request, branches_of

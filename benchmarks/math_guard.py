@@ -50,17 +50,17 @@ def bare(pairs):
 
 def whole_reward(pairs):
     # These import torch, which the other sides needn't wait for.
-    from rlhf.rewards.base import RewardSupplies
+    from rlhf.rewards.base import RewardContext
     from rlhf.rewards.math import MathSettings
-    from rlhf.types import Clock, Completion, Prompt, Response
+    from rlhf.types import Completion, Prompt, Response, StepInfo
 
     def decide(pairs):
         ended = Completion([], [], "eos")
         responses = [Response(Prompt("", "", "", [], label, {}), ended, text) for text, label in pairs]
-        return reward.score(responses, Clock(0, 1)).values
+        return reward.score(responses, StepInfo(0, 1)).values
 
     settings = MathSettings(kind="math", weight=1, require_finished=False, timeout_seconds=TIMEOUT_SECONDS)
-    with closing(settings.build("math", RewardSupplies(max_new_tokens=None))) as reward:
+    with closing(settings.build("math", RewardContext(max_new_tokens=None))) as reward:
         return timed(decide, pairs)
 
 

@@ -20,7 +20,7 @@ from trl import GRPOTrainer
 
 from rlhf.data.generated import addition
 from rlhf.rewards.math import MathReward, MathSettings
-from rlhf.types import Clock, Completion, Prompt, Response
+from rlhf.types import Completion, Prompt, Response, StepInfo
 
 RECIPE = yaml.safe_load((Path(__file__).parents[1] / "recipes/quickstart.yaml").read_text())
 TOKENIZER = AutoTokenizer.from_pretrained(workloads.MODEL, padding_side="left")
@@ -40,7 +40,7 @@ def reward(completion_ids: list[list[int]], label: list[int], **_: Any) -> list[
         )
         for ids, answer in zip(completion_ids, label, strict=True)
     ]
-    return MATH.score(responses, Clock(0, 1)).values
+    return MATH.score(responses, StepInfo(0, 1)).values
 
 
 class Evaluation(TrainerCallback):

@@ -14,26 +14,26 @@ class RowLayout:
     """Where the rows stand in a [prompts, seats] grid, and how long each one's prompt is."""
 
     prompt: Tensor
-    seat: Tensor
+    rank_info: Tensor
     seats: int
     prompt_length: Tensor
     padding: Tensor  # [prompts, 1, 1, longest prompt], minus infinity where there is no token and else 0
 
     @staticmethod
     def of(prompt_lengths: list[int], rows_of_each: list[int], device: torch.device) -> "RowLayout":
-        places = [(n, seat, prompt_lengths[n]) for n, rows in enumerate(rows_of_each) for seat in range(rows)]
-        prompt, seat, length = torch.tensor(places, device=device).T.contiguous()
+        places = [(n, rank_info, prompt_lengths[n]) for n, rows in enumerate(rows_of_each) for rank_info in range(rows)]
+        prompt, rank_info, length = torch.tensor(places, device=device).T.contiguous()
         is_absent = torch.arange(max(prompt_lengths), 0, -1) > torch.tensor(prompt_lengths)[:, None, None, None]
         padding = torch.where(is_absent, -torch.inf, 0.0).to(device)
-        return RowLayout(prompt, seat, max(rows_of_each), length, padding)
+        return RowLayout(prompt, rank_info, max(rows_of_each), length, padding)
 
     def select(self, rows: Tensor) -> "RowLayout":
-        return RowLayout(self.prompt[rows], self.seat[rows], self.seats, self.prompt_length[rows], self.padding)
+        return RowLayout(self.prompt[rows], self.rank_info[rows], self.seats, self.prompt_length[rows], self.padding)
 
     @cached_property
     def _places(self) -> tuple[Tensor, Tensor]:
         """Each row's place in the grid, and each place's row. An empty one has the first row, and nothing reads it."""
-        places = self.prompt * self.seats + self.seat
+        places = self.prompt * self.seats + self.rank_info
         rows = torch.arange(len(places), device=places.device)
         return places, places.new_zeros(len(self.padding) * self.seats).index_copy_(0, places, rows)
 

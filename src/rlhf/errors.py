@@ -12,7 +12,7 @@ class UserError(Exception):
     """Its message names the cause and the fix."""
 
 
-class Lost(UserError):
+class WorkerLostError(UserError):
     """A process that worked for a rank has died or is past use."""
 
 
@@ -35,7 +35,7 @@ class Stopped(BaseException):
         self.exit_status = 128 + cause
 
 
-class Reported(BaseException):
+class AlreadyReportedError(BaseException):
     """The run has ended early, and the cause is shown already, perhaps by another rank."""
 
     def __init__(self, exit_status: int = 1) -> None:
@@ -43,7 +43,7 @@ class Reported(BaseException):
         self.exit_status = exit_status
 
 
-class Killed(Reported):
+class Killed(AlreadyReportedError):
     """A rank was killed, so the same command may get further."""
 
 

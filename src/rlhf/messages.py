@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rlhf.errors import Reported, Stopped, UserError
+from rlhf.errors import AlreadyReportedError, Stopped, UserError
 from rlhf.redaction import printable
 
 log = logging.getLogger("rlhf")
@@ -39,7 +39,7 @@ def exit_status(work: Callable[[], int | None]) -> int:
     except Stopped as stop:
         log.error("%s", stop)
         return stop.exit_status
-    except Reported as end:
+    except AlreadyReportedError as end:
         return end.exit_status
     except KeyboardInterrupt:
         log.error("Interrupted.")

@@ -14,8 +14,6 @@ from torch import Tensor, nn
 
 from rlhf.types import (
     Branch,
-    Bucket,
-    Clock,
     Completion,
     Group,
     Metrics,
@@ -24,15 +22,17 @@ from rlhf.types import (
     Recomputation,
     Request,
     Response,
-    Rollout,
+    RolloutSize,
     Scores,
+    StepInfo,
     Sum,
     T,
     TokenScores,
+    WeightBucket,
 )
 
-Advance = Callable[[int], object]
-Assess = Callable[[Iterable[Sequence[Group]]], Metrics]
+ProgressCallback = Callable[[int], object]
+LossEvaluator = Callable[[Iterable[Sequence[Group]]], Metrics]
 
 
 class Ranks(Protocol):
@@ -54,7 +54,7 @@ class Ranks(Protocol):
     def first(self, work: Callable[[], T]) -> T:
         """Runs on the first rank only, and gives every rank the result."""
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """A place where the run may stop."""
 
     def connect(self) -> None:
@@ -62,7 +62,7 @@ class Ranks(Protocol):
 
 
 class Progress(Protocol):
-    def phase(self, name: str, total: int) -> AbstractContextManager[Advance]:
+    def phase(self, name: str, total: int) -> AbstractContextManager[ProgressCallback]:
         """Shows and times a part of a step. It is timed as `time/<name>`."""
 
 
@@ -83,7 +83,7 @@ class Model(nn.Module):
     def adapter_off(self) -> AbstractContextManager[None]: ...
 
 
-class Blueprint(Protocol):
+class ModelSpec(Protocol):
     """A model that isn't loaded yet."""
 
     def load(self, device: torch.device, compute_dtype: torch.dtype) -> Model: ...
@@ -92,7 +92,7 @@ class Blueprint(Protocol):
         """The first rank gets the weights, in host memory. On the others they are on the meta device."""
 
 
-class Scorer(Protocol):
+class ParallelModel(Protocol):
     """A model placed by a strategy. All ranks call it equally often."""
 
     @property
@@ -109,7 +109,7 @@ class Stateful(Protocol):
         """Takes back the tensors of `state()`, once they are filled from a checkpoint."""
 
 
-class Weights(Protocol):
+class WeightProvider(Protocol):
     @property
     def device(self) -> torch.device: ...
 
@@ -120,7 +120,7 @@ class Weights(Protocol):
         """The model's structure, and what gives a whole weight by its name, which all ranks must call alike."""
 
 
-class Learner(Scorer, Stateful, Weights, Protocol):
+class Learner(ParallelModel, Stateful, WeightProvider, Protocol):
     """A model being trained. Its master weights and optimizer state are fp32."""
 
     def backward(self, loss: Tensor) -> None:
@@ -129,7 +129,7 @@ class Learner(Scorer, Stateful, Weights, Protocol):
     def step(self, lr: float) -> float:
         """Applies and clears the gradient, and returns its norm before clipping. A non-finite one is only cleared."""
 
-    def without_adapter(self) -> Scorer:
+    def without_adapter(self) -> ParallelModel:
         """The model that LoRA started from, in the same memory."""
 
     def weights(self) -> dict[str, Tensor]:
@@ -139,14 +139,14 @@ class Learner(Scorer, Stateful, Weights, Protocol):
 
 
 class Strategy(Protocol):
-    def train(self, blueprint: Blueprint) -> Learner: ...
+    def train(self, spec: ModelSpec) -> Learner: ...
 
-    def freeze(self, blueprint: Blueprint) -> Scorer: ...
+    def freeze(self, spec: ModelSpec) -> ParallelModel: ...
 
 
-class Completer(Protocol):
+class Generator(Protocol):
     def generate(
-        self, requests: Sequence[Request], advance: Advance, changes: Mapping[str, Any] | None = None
+        self, requests: Sequence[Request], advance: ProgressCallback, changes: Mapping[str, Any] | None = None
     ) -> list[list[Completion]]:
         """Token ids in, token ids out. Log-probs are tempered and over the whole vocabulary.
 
@@ -155,21 +155,21 @@ class Completer(Protocol):
         """
 
 
-class Generator(Completer, Protocol):
+class ColocatedGenerator(Generator, Protocol):
     """It runs in a rank."""
 
-    def load_weights(self, policy: Weights) -> None: ...
+    def load_weights(self, policy: WeightProvider) -> None: ...
 
     def awake(self) -> AbstractContextManager[None]:
         """Holds the memory that generating needs. All ranks enter it together."""
 
 
-class Engine(Completer, Protocol):
+class Engine(Generator, Protocol):
     """It runs in a process of its own, and is sent the weights."""
 
     def begin_weights(self) -> None: ...
 
-    def take_weights(self, bucket: Bucket) -> None: ...
+    def take_weights(self, bucket: WeightBucket) -> None: ...
 
     def end_weights(self) -> None:
         """Forgets whatever it has cached from the old ones."""
@@ -178,7 +178,7 @@ class Engine(Completer, Protocol):
         """Frees its devices until the next weights come."""
 
 
-class Sender(Protocol):
+class WeightSender(Protocol):
     def send_weights(self) -> None:
         """All ranks call it together, and each sends to its own engines."""
 
@@ -189,7 +189,7 @@ class Host(Protocol):
     """A process that keeps one object. The first call, `__init__`, is given a function that makes it."""
 
     def submit(self, method: str, *args: Any) -> Callable[[], Any]:
-        """Calls are made in order. The result waits for this one, and raises `Lost` if the host is past use."""
+        """Calls are made in order. The result waits for this one, and raises `WorkerLostError` if the host died."""
 
     def close(self) -> None: ...
 
@@ -209,7 +209,7 @@ class Apart(Protocol):
     def annotator(self, temperature: float, **stored: str) -> "Annotator":
         """It stores each of the model's outputs that is named under its key."""
 
-    def update(self, groups: Sequence[Group], clock: Clock, epochs: int) -> Callable[[], tuple[Metrics, bool]]:
+    def update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> Callable[[], tuple[Metrics, bool]]:
         """The result waits for the metrics, and says whether any update was applied."""
 
     def save(self, folder: Path) -> None: ...
@@ -237,7 +237,7 @@ class Reward(Protocol):
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuses data that it can't score, before a model loads."""
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         """A failure is raised, never turned into a score."""
 
     def close(self) -> None: ...
@@ -249,7 +249,7 @@ class Rewards(Reward, Protocol):
     def load(self) -> None:
         """Loads their models."""
 
-    def trial(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
+    def trial(self, responses: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
         """The scores of each that is cheap."""
 
 
@@ -267,12 +267,12 @@ class Workload:
 
     sets: Mapping[str, Rows]
     rows: Sequence[Any]  # those that it will take, longest first: examples, prompts, or prompts with their completion
-    rollouts: Sequence[Rollout] = ()  # a step's, and then each evaluation's
+    rollouts: Sequence[RolloutSize] = ()  # a step's, and then each evaluation's
     rewards: Rewards | None = None
     documents: Sequence[Any] = ()  # the examples whose loss is mixed in, longest first
 
 
-class Source(Protocol):
+class GroupSource(Protocol):
     """Where a step's groups come from. Every rank gets all of them."""
 
     @property
@@ -287,12 +287,12 @@ class Source(Protocol):
     def load(self) -> None:
         """Loads its own models, once it is known that they fit."""
 
-    def collect(self, clock: Clock) -> tuple[list[Group], Metrics]: ...
+    def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]: ...
 
     def publish(self, policy: Learner) -> None:
         """Called before the first step and whenever the weights have changed."""
 
-    def evaluate(self, clock: Clock, assess: Assess) -> Metrics:
+    def evaluate(self, step_info: StepInfo, assess: LossEvaluator) -> Metrics:
         """Empty without evaluation data. `assess` gives the objective's means over batches, and trains nothing."""
 
     def state(self) -> dict[str, Any]:
@@ -316,7 +316,7 @@ class Inference(Protocol):
     def load(self) -> None:
         """Loads the models, once it is known that rows are left."""
 
-    def lines(self, rows: range, clock: Clock) -> tuple[list[dict[str, Any]], Metrics]: ...
+    def lines(self, rows: range, step_info: StepInfo) -> tuple[list[dict[str, Any]], Metrics]: ...
 
 
 class Annotator(Protocol):
@@ -337,12 +337,12 @@ class Objective(Protocol):
     def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
         """The divisors of a whole update."""
 
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         """`loss` is minimised, and all are logged."""
 
 
-class Follower(Stateful, Protocol):
-    def follow(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
+class StepCallback(Stateful, Protocol):
+    def on_step_end(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
         """Called after each step's updates, with its metrics so far."""
 
 

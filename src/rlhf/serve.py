@@ -69,10 +69,10 @@ def _serve(composition: Composition, listener: socket.socket, max_request_mb: in
     from torch.distributed import HashStore
 
     from rlhf.cluster.interruptions import Interruptions
+    from rlhf.cluster.rank_info import RankInfo
     from rlhf.cluster.ranks import OneRank
-    from rlhf.cluster.seat import Seat
     from rlhf.config.validation import validate_rewards
-    from rlhf.rewards.base import RewardSupplies
+    from rlhf.rewards.base import RewardContext
     from rlhf.rewards.endpoint import is_loopback, key_in
     from rlhf.rewards.server import ROUTE, RewardServer
     from rlhf.rewards.weighted import WeightedRewards
@@ -84,9 +84,9 @@ def _serve(composition: Composition, listener: socket.socket, max_request_mb: in
     host, port = listener.getsockname()[:2]
     if not (token or is_loopback(host)):
         log.warning("Anyone who can reach %s may use this server. Set %s to require a token.", host, _TOKEN)
-    ranks = OneRank(Seat(), HashStore(), stall_minutes=float("inf"))
+    ranks = OneRank(RankInfo(), HashStore(), stall_minutes=float("inf"))
     interruptions = Interruptions(allowed=True)
-    with closing(WeightedRewards(entries, ranks, RewardSupplies(None, ranks.device))) as reward:
+    with closing(WeightedRewards(entries, ranks, RewardContext(None, ranks.device))) as reward:
         reward.load()
         server = RewardServer(reward, token, max_request_mb * 2**20)
         with interruptions.catching_signals(), server.listening(listener):

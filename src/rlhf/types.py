@@ -14,16 +14,16 @@ from rlhf.reasoning import Split, split_reasoning, tag_left_open
 
 Chat = list[dict[str, Any]]
 Metrics = dict[str, float | None]
-Facts = dict[str, float]  # measured on a model as it is saved, and stored in its configuration
+ModelStats = dict[str, float]  # measured on a model as it is saved, and stored in its configuration
 StopReason = Literal["eos", "stop", "length"]
 Recomputation = bool | Literal["selective", "long"]  # "long": as True, but only in a long pass
 # Weights as names, types, shapes and NumPy arrays of bytes, which pickle and Ray move with the fewest copies.
-Bucket = list[tuple[str, torch.dtype, torch.Size, Any]]
+WeightBucket = list[tuple[str, torch.dtype, torch.Size, Any]]
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Clock:
+class StepInfo:
     """Steps finished, out of the run's total."""
 
     done: int
@@ -53,7 +53,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Rollout:
+class RolloutSize:
     """The most that is generated in one call. Without `new_tokens`, the generator's own limit holds."""
 
     prompts: int

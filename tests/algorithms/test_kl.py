@@ -10,7 +10,7 @@ def coefs_after(kls, **settings):
     controller, coefs = KLController(KLSettings(coef=0.01, target=0.2, horizon=12800, **settings)), []
     for kl in kls:
         before = controller.coef()
-        assert controller.follow(STEP, {"kl": kl}) == {"kl_coef": before}
+        assert controller.on_step_end(STEP, {"kl": kl}) == {"kl_coef": before}
         coefs.append(controller.coef())
     return coefs
 

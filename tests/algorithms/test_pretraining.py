@@ -44,7 +44,7 @@ class Mixed(Oracle):
         return results
 
 
-def mixed_in(runner, rows):
+def auxiliary_losses(runner, rows):
     documents = write_jsonl(runner.path / "documents.jsonl", rows)
     quick = ["train.batch_size=2", "model.gradient_checkpointing=false"]
     return [*ADAM, f"algorithm.pretrain.data={documents}", "algorithm.pretrain.coef=0.3", *quick]
@@ -52,23 +52,23 @@ def mixed_in(runner, rows):
 
 def test_it_is_mixed_into_grpo_even_when_no_response_teaches(runner, model_folder):
     runner.set_reward("def score(completions): return [1] * len(completions)")
-    Mixed().check(runner.train(*mixed_in(runner, DOCUMENTS[:3]), "train.micro_batch_tokens=1"), model_folder)
+    Mixed().check(runner.train(*auxiliary_losses(runner, DOCUMENTS[:3]), "train.micro_batch_tokens=1"), model_folder)
 
 
 @layouts("single", "fsdp", "zero3")
 def test_it_is_mixed_into_every_update_of_ppo(runner, model_folder, layout):
     train = runner.train if layout == ["strategy=single"] else runner.launch
     settings = ["algorithm=ppo", "algorithm.critic.shared=true", "algorithm.kl.coef=0", "train.micro_batch_tokens=40"]
-    run = train(*mixed_in(runner, DOCUMENTS[:3]), *settings, *layout)
+    run = train(*auxiliary_losses(runner, DOCUMENTS[:3]), *settings, *layout)
     ppo = {"advantage": "reward", "whiten": True, "epochs": 2, "mini_batches": 2, "gae_lambda": 0.95}
     Mixed(critic="shared", **ppo).check(run, model_folder)
 
 
 def test_mixed_in_documents_resume_exactly_and_may_not_change(runner):
-    settings = [*mixed_in(runner, DOCUMENTS), "algorithm.pretrain.batch_size=3", "algorithm=ppo"]
+    settings = [*auxiliary_losses(runner, DOCUMENTS), "algorithm.pretrain.batch_size=3", "algorithm=ppo"]
     whole = runner.train(*settings, name="whole")
     runner.train(*settings, "train.steps=1")
     runner.train(*settings).assert_same_run(whole)
     assert "critic/pretrain/loss" not in whole.steps()[0]
-    mixed_in(runner, DOCUMENTS[1:])
+    auxiliary_losses(runner, DOCUMENTS[1:])
     assert "content of data.train" in runner.error(*settings)

@@ -159,7 +159,9 @@ def test_a_crash_in_a_rounds_training_leaves_the_rounds_of_an_unbroken_run(runne
     unbroken = runner.train(*settings, name="unbroken")
     with monkeypatch.context() as patch:
         patch.setattr(
-            Updater, "__call__", lambda own, groups, clock: update(own, groups, clock) if clock.done < 1 else 1 / 0
+            Updater,
+            "__call__",
+            lambda own, groups, step_info: update(own, groups, step_info) if step_info.done < 1 else 1 / 0,
         )
         with pytest.raises(ZeroDivisionError):
             runner.train(*settings)

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from rlhf.cluster.seat import Seat, backend_for
+from rlhf.cluster.rank_info import RankInfo, backend_for
 from rlhf.errors import UserError
 from support.layouts import UNEVEN
 from support.runs import REWARD, Folder
@@ -101,12 +101,12 @@ def test_every_visible_gpu_gets_a_process_unless_the_strategy_is_single():
 def test_the_local_rank_picks_the_device_and_the_device_the_backend(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     with pytest.raises(UserError, match="not RANK, LOCAL_RANK"):
-        Seat.given()
+        RankInfo.from_environment()
     for name, value in {"RANK": 6, "LOCAL_RANK": 2, "LOCAL_WORLD_SIZE": 4, "MASTER_ADDR": "", "MASTER_PORT": 0}.items():
         monkeypatch.setenv(name, str(value))
     assert job().processes == 8
-    assert Seat.given().device() == torch.device("cuda", 2)
-    assert backend_for(Seat.given().device()) == "cpu:gloo,cuda:nccl"
+    assert RankInfo.from_environment().device() == torch.device("cuda", 2)
+    assert backend_for(RankInfo.from_environment().device()) == "cpu:gloo,cuda:nccl"
     assert backend_for(torch.device("cpu")) == "gloo"
     with pytest.raises(UserError, match="the launcher started 4"):
         job("cluster.processes=2")

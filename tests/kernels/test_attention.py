@@ -22,10 +22,10 @@ CAPPED = "gemma2 with soft caps"
 WITH_FLASH_ATTN = """
 import sys
 from rlhf.kernels.backends import Kernels
-from rlhf.models import blueprint
+from rlhf.models import spec
 from support import varlen
 sys.modules["flash_attn"] = varlen
-blueprint.choose_kernels = lambda *_: Kernels(attention="flash_attn")
+spec.choose_kernels = lambda *_: Kernels(attention="flash_attn")
 """
 
 

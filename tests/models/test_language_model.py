@@ -93,7 +93,7 @@ def test_a_cpu_recomputes_only_in_a_long_pass(monkeypatch):
 @pytest.mark.parametrize(("family", "expected"), [("llama", "long"), ("lfm2, a convolutional hybrid", "selective")])
 def test_the_plain_path_always_recomputes_since_its_layers_see_one_sequence(runner, family, expected, monkeypatch):
     asked = []
-    monkeypatch.setattr("rlhf.models.blueprint.choose_recomputation", lambda _, wanted: asked.append(wanted))
+    monkeypatch.setattr("rlhf.models.spec.choose_recomputation", lambda _, wanted: asked.append(wanted))
     runner.train(f"model.path={tiny.save(family, runner.path / 'start')}", "train.steps=1")
     assert asked == [expected]
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf import export
-from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.lora import quantization
 from rlhf.models.pretrained import Pretrained
+from rlhf.models.spec import LanguageModelSpec
 from rlhf.models.streaming import whole_weights
 from support import oracle, tiny
 from support.layouts import UNEVEN, layouts
@@ -199,7 +199,7 @@ def test_engines_are_sent_the_weights_that_are_exported(runner, family, more):
     settings = [*ADAM, *LORA, f"model.path={tiny.save(family, runner.path / 'start')}", *more.split()]
     run, given = runner.train(*settings), job(*settings)
     strategy = given.strategy.chosen(1).build(given.cluster.ranks(), given.optimizer)
-    policy = strategy.train(LanguageBlueprint(Pretrained(given.model)))
+    policy = strategy.train(LanguageModelSpec(Pretrained(given.model)))
     for name, weight in policy.weights().items():
         weight.copy_(run.state()[name])
     torch.testing.assert_close(dict(whole_weights(policy, torch.float32, as_in_files=True)), run.weights())

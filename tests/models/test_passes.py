@@ -3,8 +3,8 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlhf.models.micro_batches import MicroBatchPlanner, tokens_in
 from rlhf.models.packing import row_length
-from rlhf.models.passes import Passes, tokens_in
 from rlhf.types import Branch, Group, branches_of
 
 SHAPES = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 30), min_size=1, max_size=4)), max_size=20)
@@ -17,7 +17,7 @@ def groups_of(shapes):
 def plans(groups, lanes, context_parallel, max_tokens):
     size = lanes * context_parallel
     ranks = [SimpleNamespace(index=index, size=size) for index in range(size)]
-    return [Passes(rank, context_parallel, max_tokens).plan(groups) for rank in ranks]
+    return [MicroBatchPlanner(rank, context_parallel, max_tokens).plan(groups) for rank in ranks]
 
 
 @given(SHAPES, st.integers(1, 5), st.integers(1, 3), st.integers(1, 200))

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.errors import UserError
-from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
+from rlhf.models.spec import LanguageModelSpec
 from support import tiny
 from support.settings import job
 
@@ -17,7 +17,7 @@ def pretrained(path):
 
 
 def load(path):
-    return LanguageBlueprint(pretrained(path)).load(torch.device("cpu"), torch.float32)
+    return LanguageModelSpec(pretrained(path)).load(torch.device("cpu"), torch.float32)
 
 
 @pytest.fixture

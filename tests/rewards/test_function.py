@@ -5,7 +5,7 @@ import pytest
 from rlhf.errors import UserError
 from rlhf.rewards.function import FunctionSettings
 from rlhf.rewards.weighted import WeightedRewards
-from rlhf.types import Clock
+from rlhf.types import StepInfo
 from support.settings import SUPPLIES, job, response
 
 RESPONSES = [response("one", topic="a"), response("three", topic="b")]
@@ -21,7 +21,7 @@ def score(tmp_path):
         }
         with closing(WeightedRewards(entries, job().cluster.ranks(), SUPPLIES)) as reward:
             reward.check([each.prompt for each in responses])
-            return reward.score(responses, Clock(done=3, total=10))
+            return reward.score(responses, StepInfo(done=3, total=10))
 
     return score
 
@@ -104,6 +104,6 @@ def test_a_function_in_a_module(tmp_path, monkeypatch):
     (tmp_path / "my_rewards_package.py").write_text("def f(**_): return [1, 2]")
     monkeypatch.syspath_prepend(tmp_path)
     reward = FunctionSettings(kind="function", weight=1, path="my_rewards_package:f").build("f", SUPPLIES)
-    assert reward.score(RESPONSES, Clock(0, 1)).values == [1, 2]
+    assert reward.score(RESPONSES, StepInfo(0, 1)).values == [1, 2]
     with pytest.raises(UserError, match=r"there is no module not\.there"):
         FunctionSettings(kind="function", weight=1, path="not.there:f").build("f", SUPPLIES)

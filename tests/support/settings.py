@@ -4,13 +4,13 @@ import torch
 
 from rlhf.config.command_line import plan
 from rlhf.config.validation import validate
-from rlhf.rewards.base import RewardSupplies
+from rlhf.rewards.base import RewardContext
 from rlhf.train.progress import ProgressDisplay
-from rlhf.types import Clock, Completion, Prompt, Response
+from rlhf.types import Completion, Prompt, Response, StepInfo
 
 QUIET = ProgressDisplay(lambda _: None, is_shown=False)
-CLOCK = Clock(done=0, total=1)
-SUPPLIES = RewardSupplies(max_new_tokens=20)
+CLOCK = StepInfo(done=0, total=1)
+SUPPLIES = RewardContext(max_new_tokens=20)
 
 
 def job(*overrides):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.fitting.disk import DiskPlan
+from rlhf.memory.disk import DiskPlan
 from rlhf.train import disk, durable
 from support import tiny
 

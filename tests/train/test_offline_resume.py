@@ -11,7 +11,9 @@ def test_a_run_that_breaks_off_after_a_short_batch_goes_on_as_if_unbroken(runner
     settings, collect = [*settings.split(), "optimizer.schedule=linear", "train.steps=5"], ExampleSource.collect
     unbroken = runner.learn(*settings, name="unbroken")
     with monkeypatch.context() as patch:
-        patch.setattr(ExampleSource, "collect", lambda own, clock: collect(own, clock) if clock.done < 3 else 1 / 0)
+        patch.setattr(
+            ExampleSource, "collect", lambda own, step_info: collect(own, step_info) if step_info.done < 3 else 1 / 0
+        )
         with pytest.raises(ZeroDivisionError):
             runner.learn(*settings)
     assert runner.folder().checkpoints() == ["step-3"]

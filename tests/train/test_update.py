@@ -3,11 +3,11 @@ import math
 import pytest
 import torch
 
-from rlhf.algorithms.base import Method
+from rlhf.algorithms.base import Algorithm
 from rlhf.strategies.placed import TorchLearner
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.update import Updater
-from rlhf.types import Branch, Clock, Group, Sum, branches_of
+from rlhf.types import Branch, Group, StepInfo, Sum, branches_of
 from support.settings import job, learner
 
 
@@ -33,7 +33,7 @@ class TokenValues:
 
 def updater(*overrides, epochs=1, mini_batches=1):
     settings, (policy, weight) = job(*overrides), learner(*overrides)
-    method = Method([], TokenValues(weight), epochs, mini_batches)
+    method = Algorithm([], TokenValues(weight), epochs, mini_batches)
     passes = settings.train.passes(settings.cluster.ranks(), 1)
     return Updater(policy, method, settings.optimizer, passes, 0, ProgressDisplay(lambda _: None, False), lambda: None)
 
@@ -41,7 +41,7 @@ def updater(*overrides, epochs=1, mini_batches=1):
 @pytest.mark.parametrize("micro_batch_tokens", [1, 100])
 def test_the_mean_is_over_all_tokens_and_not_over_micro_batches(micro_batch_tokens):
     update = updater(f"train.micro_batch_tokens={micro_batch_tokens}")
-    metrics, _ = update([Group([0], [Branch([4]), Branch([1, 1, 1])])], Clock(0, 1))
+    metrics, _ = update([Group([0], [Branch([4]), Branch([1, 1, 1])])], StepInfo(0, 1))
     assert metrics["loss"] == metrics["grad_norm"] == 1.75
 
 
@@ -49,13 +49,13 @@ def test_the_schedule_is_sized_in_updates(monkeypatch):
     update, rates = updater("optimizer.lr=12", "optimizer.schedule=linear", epochs=2, mini_batches=2), []
     monkeypatch.setattr(update.policy, "step", lambda lr: rates.append(lr) or 0.0)
     for done in range(3):
-        update([Group([0], [Branch([1]), Branch([2])])], Clock(done, 3))
+        update([Group([0], [Branch([1]), Branch([2])])], StepInfo(done, 3))
     assert rates == pytest.approx(list(range(12, 0, -1)))
 
 
 def test_each_epoch_shares_every_branch_out_once_and_anew():
     update, groups = updater(epochs=2, mini_batches=3), [Group([n], [Branch([1]), Branch([2])]) for n in range(7)]
-    update(groups, Clock(0, 1))
+    update(groups, StepInfo(0, 1))
     updates = update.method.objective.updates
     assert [len(branches) for branches in updates] == [4, 5, 5] * 2
     first, second = ([branch for branches in epoch for branch in branches] for epoch in (updates[:3], updates[3:]))

@@ -16,7 +16,7 @@ class MovingAverage:
         self._decay = decay
         self._average = {name: weight.clone() for name, weight in policy.weights().items()}
 
-    def follow(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
+    def on_step_end(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
         for name, weight in self._policy.weights().items():
             if weight.is_floating_point():
                 self._average[name].lerp_(weight, 1 - self._decay)

@@ -15,28 +15,28 @@ from rlhf.environments.base import EnvironmentSettings, NoEnvironment
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.hub import ANSWERS
-from rlhf.models.blueprint import Heads, LanguageBlueprint
-from rlhf.models.passes import Passes
+from rlhf.models.micro_batches import MicroBatchPlanner
 from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.models.spec import Heads, LanguageModelSpec
 from rlhf.protocols import (
     Annotator,
     Apart,
-    Follower,
+    GroupSource,
     Hosts,
     Inference,
     Learner,
     Objective,
     Progress,
     Ranks,
-    Source,
+    StepCallback,
     Strategy,
 )
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings
-from rlhf.types import Facts, Group, Metrics
+from rlhf.types import Group, Metrics, ModelStats
 
-SourceT = TypeVar("SourceT", bound=Source)
+SourceT = TypeVar("SourceT", bound=GroupSource)
 
 AVERAGE = "ema"  # the follower whose weights are exported beside the policy's
 
@@ -86,24 +86,24 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Supplies(RolloutSettings):
+class RunContext(RolloutSettings):
     evaluation: EvalSettings
     ranks: Ranks
     hosts: Hosts
-    elsewhere: Callable[[str, LanguageBlueprint, Training | None], Apart]
+    elsewhere: Callable[[str, LanguageModelSpec, Training | None], Apart]
     engines_are_apart: bool
     strategy: Strategy
     compute_dtype: torch.dtype
     progress: Progress
     batch_size: int
-    passes: Passes
+    passes: MicroBatchPlanner
     seed: int
     sample_groups: int
     keep_round: Callable[[int, Sequence[Mapping[str, Any]]], None]
 
 
 @dataclass(frozen=True)
-class Start(Generic[SourceT]):
+class TrainingStart(Generic[SourceT]):
     """In a run that resumes after `steps_done` the source is there already, but the policy has its first weights."""
 
     source: SourceT
@@ -114,7 +114,7 @@ class Start(Generic[SourceT]):
 
 
 @dataclass(frozen=True)
-class MixedIn:
+class AuxiliaryLoss:
     """Another loss of the policy's. `groups` is given the number of an update, counted from 0."""
 
     objective: Objective
@@ -123,36 +123,36 @@ class MixedIn:
 
 
 @dataclass(frozen=True)
-class Trainee:
+class TrainedModel:
     learner: Learner
     objective: Objective
     lr: float
 
 
 @dataclass(frozen=True)
-class Method:
+class Algorithm:
     """`others` and those `apart` are trained on the policy's mini-batches, and alone in the first `idle_steps`.
 
-    After each epoch over a rollout, `is_far_enough` is given the policy's metrics, and may end the step. `check` is
-    given each update's before it is applied, and may raise. All ranks call `facts` before a checkpoint.
+    After each epoch over a rollout, `should_stop_early` is given the policy's metrics, and may end the step. `check` is
+    given each update's before it is applied, and may raise. All ranks call `stats` before a checkpoint.
     """
 
     annotators: Sequence[Annotator]
     objective: Objective
     update_epochs: int = 1
     mini_batches: int = 1
-    is_far_enough: Callable[[Metrics], bool] | None = None
+    should_stop_early: Callable[[Metrics], bool] | None = None
     check: Callable[[Metrics], None] | None = None
-    mixed_in: Mapping[str, MixedIn] = field(default_factory=dict)
-    facts: Callable[[], Facts] = dict
-    others: Mapping[str, Trainee] = field(default_factory=dict)
+    auxiliary_losses: Mapping[str, AuxiliaryLoss] = field(default_factory=dict)
+    stats: Callable[[], ModelStats] = dict
+    others: Mapping[str, TrainedModel] = field(default_factory=dict)
     apart: Mapping[str, Apart] = field(default_factory=dict)
     idle_steps: int = 0
-    followers: Mapping[str, Follower] = field(default_factory=dict)
+    callbacks: Mapping[str, StepCallback] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Demands:
+class Requirements:
     """What an algorithm holds beside the policy, by role, and how it cuts a step up."""
 
     frozen: Mapping[str, Pretrained] = field(default_factory=dict)
@@ -176,39 +176,39 @@ class AlgorithmSettings(Settings, Generic[SourceT]):
         return []
 
     @property
-    def runs_ahead(self) -> bool:
+    def is_asynchronous(self) -> bool:
         return False
 
     @property
     def heads(self) -> Heads:
         return "tokens"
 
-    def demands(self, policy: Pretrained) -> Demands:
-        return Demands()
+    def requirements(self, policy: Pretrained) -> Requirements:
+        return Requirements()
 
-    def trial(self, supplies: Supplies) -> None:
+    def trial(self, context: RunContext) -> None:
         """For a dry run: calls the user's own code once."""
 
     @abstractmethod
-    def source(self, supplies: Supplies) -> SourceT:
+    def source(self, context: RunContext) -> SourceT:
         """Called before any weights load, so this is where mistakes are found."""
 
     @abstractmethod
-    def method(self, supplies: Supplies, start: Start[SourceT]) -> Method: ...
+    def method(self, context: RunContext, start: TrainingStart[SourceT]) -> Algorithm: ...
 
-    def added_targets(self, supplies: Supplies, source: SourceT) -> dict[int, str]:
+    def added_targets(self, context: RunContext, source: SourceT) -> dict[int, str]:
         """Returns the tokenizer's added tokens, by id, that the data teaches a LoRA run to write.
 
         A base model may never have learnt them, and LoRA alone then can't.
         """
         return {}
 
-    def describe(self, supplies: Supplies, source: SourceT, facts: Facts, folder: Path) -> None:
+    def describe(self, context: RunContext, source: SourceT, stats: ModelStats, folder: Path) -> None:
         """Writes every file of the trained model but its weights."""
-        supplies.pretrained.describe(supplies.eos_token_ids, folder)
+        context.pretrained.describe(context.eos_token_ids, folder)
 
 
 class InferenceSettings(Settings):
     @abstractmethod
-    def inference(self, supplies: Supplies, resources: ExitStack) -> Inference:
+    def inference(self, context: RunContext, resources: ExitStack) -> Inference:
         """Called before the policy's weights load. Every rank holds whole models."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from rlhf.algorithms.base import Demands, Supplies
-from rlhf.annotators.model_outputs import Outputs
+from rlhf.algorithms.base import Requirements, RunContext
+from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.errors import UserError
-from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.pretrained import ModelSettings, Pretrained
-from rlhf.protocols import Annotator, Learner, Scorer
+from rlhf.models.spec import LanguageModelSpec
+from rlhf.protocols import Annotator, Learner, ParallelModel
 from rlhf.settings import Settings
 from rlhf.types import Branch
 
@@ -19,9 +19,9 @@ class FrozenSettings(Settings):
     def find(self, policy: Pretrained, key: str = "algorithm.reference") -> Pretrained:
         return companion(key, self.path, self.revision, policy, policy.settings.frozen())
 
-    def blueprint(self, supplies: Supplies, key: str = "algorithm.reference") -> LanguageBlueprint:
-        files = supplies.ranks.each(lambda: self.find(supplies.pretrained, key))
-        return LanguageBlueprint(files, context_parallel=supplies.passes.context_parallel)
+    def spec(self, context: RunContext, key: str = "algorithm.reference") -> LanguageModelSpec:
+        files = context.ranks.each(lambda: self.find(context.pretrained, key))
+        return LanguageModelSpec(files, context_parallel=context.passes.context_parallel)
 
 
 class ReferenceSettings(FrozenSettings):
@@ -29,18 +29,18 @@ class ReferenceSettings(FrozenSettings):
     def is_the_start(self) -> bool:
         return self.path is None and self.revision is None
 
-    def demands(self, policy: Pretrained, is_held: bool) -> Demands:
+    def requirements(self, policy: Pretrained, is_held: bool) -> Requirements:
         frozen = {"reference": self.find(policy)} if is_held else {}
-        return Demands(frozen, is_reference_the_start=self.is_the_start)
+        return Requirements(frozen, is_reference_the_start=self.is_the_start)
 
-    def annotator(self, supplies: Supplies, policy: Learner, temperature: float) -> Annotator:
+    def annotator(self, context: RunContext, policy: Learner, temperature: float) -> Annotator:
         """Never from a copy of the policy, which may have been resumed from a checkpoint."""
-        if supplies.hosts.is_apart("reference"):
-            reference = supplies.elsewhere("reference", self.blueprint(supplies), None)
+        if context.hosts.is_apart("reference"):
+            reference = context.elsewhere("reference", self.spec(context), None)
             return reference.annotator(temperature, reference_logprobs="logprobs")
-        is_within = self.is_the_start and supplies.pretrained.settings.lora.rank
-        model = policy.without_adapter() if is_within else supplies.strategy.freeze(self.blueprint(supplies))
-        return outputs(supplies, model, temperature, reference_logprobs="logprobs")
+        is_within = self.is_the_start and context.pretrained.settings.lora.rank
+        model = policy.without_adapter() if is_within else context.strategy.freeze(self.spec(context))
+        return outputs(context, model, temperature, reference_logprobs="logprobs")
 
 
 def companion(
@@ -58,11 +58,11 @@ def companion(
 
 
 def outputs(
-    supplies: Supplies,
-    model: Scorer,
+    context: RunContext,
+    model: ParallelModel,
     temperature: float,
     chosen: Callable[[Sequence[Branch]], list[Branch]] = list,
     /,
     **stored: str,
-) -> Outputs:
-    return Outputs(model, stored, temperature, chosen, supplies.passes, supplies.progress)
+) -> ModelOutputs:
+    return ModelOutputs(model, stored, temperature, chosen, context.passes, context.progress)

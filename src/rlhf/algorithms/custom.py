@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal
 
 from pydantic import PositiveInt
 
-from rlhf.algorithms.base import AlgorithmSettings, Demands, Method, SourceT, Start, Supplies
+from rlhf.algorithms.base import Algorithm, AlgorithmSettings, Requirements, RunContext, SourceT, TrainingStart
 from rlhf.algorithms.companions import ReferenceSettings
 from rlhf.algorithms.offline import OfflineSettings, expect_companion, shaped
 from rlhf.algorithms.online import gap_check, rollout_source
@@ -33,17 +33,17 @@ class _OwnLoss(AlgorithmSettings[SourceT], Generic[SourceT]):
     def roles(self) -> list[str]:
         return ["reference"] * self.needs_reference + ["reward"] * self.generates
 
-    def demands(self, policy: Pretrained) -> Demands:
-        return self.reference.demands(policy, self.needs_reference)
+    def requirements(self, policy: Pretrained) -> Requirements:
+        return self.reference.requirements(policy, self.needs_reference)
 
     @property
     @abstractmethod
     def _replies(self) -> int: ...
 
-    def trial(self, supplies: Supplies) -> None:
-        self._objective(supplies).trial(self.needs_reference, self.generates)
+    def trial(self, context: RunContext) -> None:
+        self._objective(context).trial(self.needs_reference, self.generates)
 
-    def _objective(self, supplies: Supplies) -> CustomLoss:
+    def _objective(self, context: RunContext) -> CustomLoss:
         if not (self.needs_reference or self.reference.is_the_start):
             raise UserError("algorithm.reference would go unused. Set algorithm.needs_reference=true, or drop it.")
         function, title = load_callable("algorithm.path", self.path), f"algorithm.path ({self.path})"
@@ -51,11 +51,11 @@ class _OwnLoss(AlgorithmSettings[SourceT], Generic[SourceT]):
             inspect.signature(function).bind([], **self.kwargs)
         except TypeError as error:
             raise UserError(f"{title} can't be called with the replies and algorithm.kwargs: {error}.") from error
-        temperature = supplies.generator.temperature if self.generates else 1.0
+        temperature = context.generator.temperature if self.generates else 1.0
         return CustomLoss(title, partial(function, **self.kwargs), self._replies, temperature)
 
-    def _annotators(self, supplies: Supplies, start: Start[SourceT], temperature: float) -> list[Annotator]:
-        return [self.reference.annotator(supplies, start.policy, temperature)] if self.needs_reference else []
+    def _annotators(self, context: RunContext, start: TrainingStart[SourceT], temperature: float) -> list[Annotator]:
+        return [self.reference.annotator(context, start.policy, temperature)] if self.needs_reference else []
 
 
 class CustomSettings(_OwnLoss[RolloutSource]):
@@ -65,15 +65,15 @@ class CustomSettings(_OwnLoss[RolloutSource]):
     def _replies(self) -> int:
         return self.group_size
 
-    def source(self, supplies: Supplies) -> RolloutSource:
-        self._objective(supplies)
-        return rollout_source(supplies, self.demands(supplies.pretrained), self.group_size)
+    def source(self, context: RunContext) -> RolloutSource:
+        self._objective(context)
+        return rollout_source(context, self.requirements(context.pretrained), self.group_size)
 
-    def method(self, supplies: Supplies, start: Start[RolloutSource]) -> Method:
-        objective = self._objective(supplies)
-        annotators = self._annotators(supplies, start, objective.temperature)
+    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
+        objective = self._objective(context)
+        annotators = self._annotators(context, start, objective.temperature)
         annotators += [ConstantGroups()] * (self.group_size > 1)
-        return Method(annotators, objective, check=gap_check(supplies, runs_ahead=False))
+        return Algorithm(annotators, objective, check=gap_check(context, is_asynchronous=False))
 
 
 class CustomOfflineSettings(_OwnLoss[ExampleSource], OfflineSettings):
@@ -83,11 +83,11 @@ class CustomOfflineSettings(_OwnLoss[ExampleSource], OfflineSettings):
     def _replies(self) -> int:
         return 2 if self.rows == "pairs" else 1
 
-    def shape(self, supplies: Supplies) -> Pairs | Demonstrations:
-        self._objective(supplies)
+    def shape(self, context: RunContext) -> Pairs | Demonstrations:
+        self._objective(context)
         if self.needs_reference:
-            expect_companion(self.reference, supplies)
-        return shaped(Pairs, supplies) if self.rows == "pairs" else shaped(Demonstrations, supplies)
+            expect_companion(self.reference, context)
+        return shaped(Pairs, context) if self.rows == "pairs" else shaped(Demonstrations, context)
 
-    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
-        return Method(self._annotators(supplies, start, 1.0), self._objective(supplies))
+    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+        return Algorithm(self._annotators(context, start, 1.0), self._objective(context))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from rlhf.algorithms.base import InferenceSettings, Supplies
+from rlhf.algorithms.base import InferenceSettings, RunContext
 from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
 from rlhf.algorithms.rollouts import prompt_format, rewards_of_tokens, sampler_and_format
 from rlhf.data.chat import PromptFormat
@@ -17,15 +17,15 @@ from rlhf.data.sets import load_every_row
 from rlhf.data.shapes.completions import Completions, response_of
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
-from rlhf.models.blueprint import LanguageBlueprint
+from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import Inference, Rewards, Workload
 from rlhf.reasoning import TAGS
-from rlhf.rewards.base import RewardSupplies
+from rlhf.rewards.base import RewardContext
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.sampler import PooledSampler, Sampler, measures, turns_of
-from rlhf.rollout.source import rollout_of, scored
+from rlhf.rollout.source import rollout_size, scored
 from rlhf.strategies.single import SingleStrategy
-from rlhf.types import Clock, Metrics, Prompt, Response, Scores
+from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -38,37 +38,37 @@ class GenerateSettings(InferenceSettings):
     group_size: PositiveInt
     keep: Literal["all", "best"]
 
-    def inference(self, supplies: Supplies, resources: ExitStack) -> Inference:
-        if self.keep == "best" and not supplies.rewards:
+    def inference(self, context: RunContext, resources: ExitStack) -> Inference:
+        if self.keep == "best" and not context.rewards:
             raise UserError("algorithm.keep=best needs a reward to choose by, such as reward=math.")
-        sampler, form = own_sampler(supplies, resources)
-        shape = Prompts(form, supplies.data, None, supplies.pretrained.vocabulary_size)
-        prompts, fingerprint = load_every_row(shape, supplies.progress)
-        limit = prompt_limit(supplies) or int(prompts.lengths.max())
+        sampler, form = own_sampler(context, resources)
+        shape = Prompts(form, context.data, None, context.pretrained.vocabulary_size)
+        prompts, fingerprint = load_every_row(shape, context.progress)
+        limit = prompt_limit(context) or int(prompts.lengths.max())
         fitting = _fitting(prompts, limit)
         reward = None
-        if supplies.rewards:
-            reward = rewards_of_tokens(supplies, supplies.rewards, supplies.ranks.device, supplies.ranks)
+        if context.rewards:
+            reward = rewards_of_tokens(context, context.rewards, context.ranks.device, context.ranks)
             resources.enter_context(closing(reward)).check(list(fitting.spread(MOST_CHECKED)))
-        return _Generation(self, supplies, prompts, limit, sampler, reward, fingerprint)
+        return _Generation(self, context, prompts, limit, sampler, reward, fingerprint)
 
 
-def own_sampler(supplies: Supplies, resources: ExitStack) -> tuple[Sampler, PromptFormat]:
-    if supplies.model.lora.rank:
+def own_sampler(context: RunContext, resources: ExitStack) -> tuple[Sampler, PromptFormat]:
+    if context.model.lora.rank:
         raise UserError("model.lora.rank starts a new adapter. To generate with a trained one, give it as model.path.")
-    sampler, form = sampler_and_format(supplies)
+    sampler, form = sampler_and_format(context)
     resources.callback(sampler.close)
     return sampler, form
 
 
-def load_models(supplies: Supplies, sampler: Sampler, reward: Rewards | None) -> None:
+def load_models(context: RunContext, sampler: Sampler, reward: Rewards | None) -> None:
     if reward is not None:
-        supplies.ranks.each(reward.load)
-    if isinstance(sampler, PooledSampler) and not supplies.pretrained.is_an_adapter:
+        context.ranks.each(reward.load)
+    if isinstance(sampler, PooledSampler) and not context.pretrained.is_an_adapter:
         return  # the engines read the model's files
-    strategy, blueprint = supplies.strategy, LanguageBlueprint(supplies.pretrained)
+    strategy, spec = context.strategy, LanguageModelSpec(context.pretrained)
     assert isinstance(strategy, SingleStrategy)
-    sampler.load_weights(supplies.ranks.each(lambda: strategy.freeze(blueprint)))
+    sampler.load_weights(context.ranks.each(lambda: strategy.freeze(spec)))
 
 
 def _fitting(prompts: Records[Prompt], limit: int) -> Records[Prompt]:
@@ -84,7 +84,7 @@ def _fitting(prompts: Records[Prompt], limit: int) -> Records[Prompt]:
 @dataclass(frozen=True)
 class _Generation:
     settings: GenerateSettings
-    supplies: Supplies
+    context: RunContext
     prompts: Records[Prompt]
     limit: int
     sampler: Sampler
@@ -96,18 +96,18 @@ class _Generation:
 
     def workload(self) -> Workload:
         rows = self.prompts[self.prompts.lengths <= self.limit].longest_first()
-        rollout = rollout_of(rows[: self.supplies.batch_size], self.settings.group_size)
+        rollout = rollout_size(rows[: self.context.batch_size], self.settings.group_size)
         return Workload({"train": self.prompts}, rows, [rollout], self.reward)
 
     def load(self) -> None:
-        load_models(self.supplies, self.sampler, self.reward)
+        load_models(self.context, self.sampler, self.reward)
 
-    def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
+    def lines(self, rows: range, step_info: StepInfo) -> tuple[list[Line], Metrics]:
         size, keeps_all = self.settings.group_size, self.settings.keep == "all"
         prompts = {row: self.prompts[row] for row in rows}
         fitting = {row: prompt for row, prompt in prompts.items() if len(prompt.token_ids) <= self.limit}
         responses = self.sampler(fitting, size, ("rows",), {})
-        scores = scored(responses, self.reward, clock, self.supplies.progress) if self.reward and responses else None
+        scores = scored(responses, self.reward, step_info, self.context.progress) if self.reward and responses else None
         results = (_generated(each) | _verdict(scores, place) for place, each in enumerate(responses))
         lines = []
         for row in rows:
@@ -129,25 +129,25 @@ def _merit(result: Line) -> float:
 class ScoreSettings(InferenceSettings):
     tokenize: bool
 
-    def inference(self, supplies: Supplies, resources: ExitStack) -> Inference:
-        if not supplies.rewards:
+    def inference(self, context: RunContext, resources: ExitStack) -> Inference:
+        if not context.rewards:
             raise UserError("reward: algorithm=score needs at least one. Choose one, such as reward=math.")
-        if supplies.has_episodes:
+        if context.has_episodes:
             raise UserError("algorithm=score plays no episodes. Set environment=none, or choose algorithm=generate.")
-        form = prompt_format(supplies) if self.tokenize else None
-        rows, fingerprint = load_every_row(Completions(form, supplies.data, None, None), supplies.progress)
+        form = prompt_format(context) if self.tokenize else None
+        rows, fingerprint = load_every_row(Completions(form, context.data, None, None), context.progress)
         if self.tokenize:
-            reward = rewards_of_tokens(supplies, supplies.rewards, supplies.ranks.device, supplies.ranks)
+            reward = rewards_of_tokens(context, context.rewards, context.ranks.device, context.ranks)
         else:
-            reward = WeightedRewards(supplies.rewards, supplies.ranks, RewardSupplies(None, supplies.ranks.device))
+            reward = WeightedRewards(context.rewards, context.ranks, RewardContext(None, context.ranks.device))
         shown = [prompt for prompt, text in rows.spread(MOST_CHECKED) if text is not None]
         resources.enter_context(closing(reward)).check(shown or [rows[0][0]])
-        return _Scoring(supplies, rows, form, reward, fingerprint)
+        return _Scoring(context, rows, form, reward, fingerprint)
 
 
 @dataclass(frozen=True)
 class _Scoring:
-    supplies: Supplies
+    context: RunContext
     rows: Records[tuple[Prompt, str | None]]
     form: PromptFormat | None
     reward: Rewards
@@ -160,13 +160,13 @@ class _Scoring:
         return Workload({"train": self.rows}, self.rows.longest_first(), rewards=self.reward)
 
     def load(self) -> None:
-        self.supplies.ranks.each(self.reward.load)
+        self.context.ranks.each(self.reward.load)
 
-    def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
+    def lines(self, rows: range, step_info: StepInfo) -> tuple[list[Line], Metrics]:
         given = {row: self.rows[row] for row in rows}
         responses = {row: self._response(prompt, text) for row, (prompt, text) in given.items() if text is not None}
         warn_of_unclosed_reasoning(responses.values())
-        scores = scored(list(responses.values()), self.reward, clock, self.supplies.progress) if responses else None
+        scores = scored(list(responses.values()), self.reward, step_info, self.context.progress) if responses else None
         verdicts = {row: _verdict(scores, place) for place, row in enumerate(responses)}
         lines = [line_of(prompt, verdicts.get(row, {"reward": None})) for row, (prompt, _) in given.items()]
         return lines, scores.metrics if scores else {}

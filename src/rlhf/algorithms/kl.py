@@ -48,7 +48,7 @@ class KLController:
     def coef(self) -> float:
         return float(self._coef)
 
-    def follow(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
+    def on_step_end(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
         settings, used, kl = self._settings, self.coef(), metrics.get("kl")
         assert settings.target is not None
         share = len(branches_of(groups)) / settings.horizon

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from rlhf.algorithms.base import Demands, Supplies
+from rlhf.algorithms.base import Requirements, RunContext
 from rlhf.algorithms.rollouts import rewards_apart, rewards_of_tokens, sampler_and_format
 from rlhf.data.sets import load_sets
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
 from rlhf.protocols import Rewards
 from rlhf.rewards.length import LengthPenaltySettings
-from rlhf.rollout.ahead import AheadSource
+from rlhf.rollout.asynchronous import AsyncRollouts
 from rlhf.rollout.source import RolloutSource
 from rlhf.types import Metrics
 
@@ -23,8 +23,8 @@ _GAP_AHEAD = 0.5
 
 
 def rollout_source(
-    supplies: Supplies,
-    demands: Demands,
+    context: RunContext,
+    requirements: Requirements,
     group_size: int,
     resample_rounds: int = 0,
     penalize_overlong: bool = False,
@@ -33,59 +33,59 @@ def rollout_source(
     added_tokens: int = 0,
 ) -> RolloutSource:
     """The source may lengthen each prompt by `added_tokens`."""
-    entries = dict(supplies.rewards)
+    entries = dict(context.rewards)
     if not entries:
         raise UserError("reward: this algorithm needs at least one. Choose one, such as reward=math.")
     merits = [name for name, entry in entries.items() if not isinstance(entry, LengthPenaltySettings)]
     if penalize_overlong and len(merits) == len(entries):
         entries.setdefault("length_penalty", LengthPenaltySettings(kind="length_penalty", weight=1, buffer_tokens=None))
-    sampler, form = sampler_and_format(supplies, entries if max_staleness else None)
-    reward: Rewards = rewards_of_tokens(supplies, entries, supplies.ranks.device, supplies.ranks)
-    shape = Prompts(form, supplies.data, prompt_limit(supplies, added_tokens), supplies.pretrained.vocabulary_size)
-    prompts = load_sets(shape, supplies.progress)
+    sampler, form = sampler_and_format(context, entries if max_staleness else None)
+    reward: Rewards = rewards_of_tokens(context, entries, context.ranks.device, context.ranks)
+    shape = Prompts(form, context.data, prompt_limit(context, added_tokens), context.pretrained.vocabulary_size)
+    prompts = load_sets(shape, context.progress)
     for prompt_set in (prompts.train, *prompts.eval.values()):
         reward.check(list(prompt_set.spread(MOST_CHECKED)))
-    longest = int(prompts.train.lengths.max()) + added_tokens + supplies.generator.max_new_tokens
-    for other in (*demands.frozen.values(), *demands.trained.values()):
+    longest = int(prompts.train.lengths.max()) + added_tokens + context.generator.max_new_tokens
+    for other in (*requirements.frozen.values(), *requirements.trained.values()):
         if longest > (other.context_length or longest):
             raise UserError(
                 f"{other.key}.path: this model reads at most {other.context_length} tokens, and a prompt with its "
                 f"response may have {longest}. Lower data.max_prompt_tokens or generator.max_new_tokens."
             )
-    supplies.evaluation.check(prompts.eval.values(), supplies.pretrained.context_length)
-    if supplies.hosts.is_apart("reward"):
+    context.evaluation.check(prompts.eval.values(), context.pretrained.context_length)
+    if context.hosts.is_apart("reward"):
         reward.close()
-        reward = rewards_apart(supplies, entries)
-    return (partial(AheadSource, max_staleness=max_staleness) if max_staleness else kind)(
+        reward = rewards_apart(context, entries)
+    return (partial(AsyncRollouts, max_staleness=max_staleness) if max_staleness else kind)(
         prompts=prompts,
-        order=prompts.order(supplies.batch_size, supplies.seed),
+        order=prompts.order(context.batch_size, context.seed),
         sampler=sampler,
         reward=reward,
         group_size=group_size,
         resample_rounds=resample_rounds,
         merits=merits or list(entries),
-        evaluation=supplies.evaluation,
+        evaluation=context.evaluation,
     )
 
 
-def prompt_limit(supplies: Supplies, added_tokens: int = 0) -> int | None:
-    if supplies.data.max_tokens is not None:
+def prompt_limit(context: RunContext, added_tokens: int = 0) -> int | None:
+    if context.data.max_tokens is not None:
         log.warning("data.max_tokens limits nothing here. Set data.max_prompt_tokens and generator.max_new_tokens.")
-    context, max_new_tokens = supplies.pretrained.context_length, supplies.generator.max_new_tokens
-    if context is not None and context <= max_new_tokens + added_tokens:
+    context_length, max_new_tokens = context.pretrained.context_length, context.generator.max_new_tokens
+    if context_length is not None and context_length <= max_new_tokens + added_tokens:
         raise UserError(
             f"generator.max_new_tokens: {max_new_tokens} leaves no room for a prompt in the model's context of "
-            f"{context} tokens. Lower it."
+            f"{context_length} tokens. Lower it."
         )
-    room = None if context is None else context - max_new_tokens - added_tokens
-    return min(filter(None, (supplies.data.max_prompt_tokens, room)), default=None)
+    room = None if context_length is None else context_length - max_new_tokens - added_tokens
+    return min(filter(None, (context.data.max_prompt_tokens, room)), default=None)
 
 
-def gap_check(supplies: Supplies, runs_ahead: bool) -> Callable[[Metrics], None] | None:
+def gap_check(context: RunContext, is_asynchronous: bool) -> Callable[[Metrics], None] | None:
     """Only an engine has weights of its own. One that runs ahead differs by the steps between, too."""
-    has_engines = supplies.engines_are_apart or supplies.generator.name != "hf"
-    is_loosened = runs_ahead and supplies.generator.max_gap == "auto"
-    limit = _GAP_AHEAD if is_loosened else supplies.generator.gap_limit(supplies.compute_dtype)
+    has_engines = context.engines_are_apart or context.generator.name != "hf"
+    is_loosened = is_asynchronous and context.generator.max_gap == "auto"
+    limit = _GAP_AHEAD if is_loosened else context.generator.gap_limit(context.compute_dtype)
     return partial(_check_gap, limit) if has_engines and limit is not None else None
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlhf.algorithms.averaging import MovingAverage
-from rlhf.algorithms.base import AVERAGE, AlgorithmSettings, Demands, Method, Start, Supplies
+from rlhf.algorithms.base import AVERAGE, Algorithm, AlgorithmSettings, Requirements, RunContext, TrainingStart
 from rlhf.algorithms.companions import ReferenceSettings, outputs
 from rlhf.algorithms.kl import KLController, KLSettings
 from rlhf.algorithms.online import gap_check, rollout_source
@@ -21,7 +21,7 @@ from rlhf.objectives.kl import ESTIMATORS, KLTerm
 from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.objectives.policy_losses import POLICY_LOSSES, Clipping
 from rlhf.objectives.reductions import REDUCTIONS, Reduction
-from rlhf.protocols import Annotator, Follower, Learner
+from rlhf.protocols import Annotator, Learner, StepCallback
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import NameIn
 from rlhf.types import Metrics
@@ -69,73 +69,73 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
 
     @property
     def roles(self) -> list[str]:
-        return ["reference"] * bool(self.kl.coef) + ["reward"] * (not self.runs_ahead)
+        return ["reference"] * bool(self.kl.coef) + ["reward"] * (not self.is_asynchronous)
 
     @property
-    def runs_ahead(self) -> bool:
+    def is_asynchronous(self) -> bool:
         return self.max_staleness > 0
 
-    def demands(self, policy: Pretrained) -> Demands:
+    def requirements(self, policy: Pretrained) -> Requirements:
         return replace(
-            self.reference.demands(policy, bool(self.kl.coef)),
+            self.reference.requirements(policy, bool(self.kl.coef)),
             has_average=self.ema_decay is not None,
             mini_batches=self.mini_batches,
             splits_groups=True,
             documents=self.pretrain.batch_size,
         )
 
-    def source(self, supplies: Supplies) -> RolloutSource:
-        if self.mini_batches > (responses := supplies.batch_size * self.group_size):
+    def source(self, context: RunContext) -> RolloutSource:
+        if self.mini_batches > (responses := context.batch_size * self.group_size):
             raise UserError(f"algorithm.mini_batches: a step has only {responses} responses to share out. Lower it.")
         if not self.kl.coef and self.reference.path is not None:
             raise UserError("algorithm.reference.path would go unused. Set algorithm.kl.coef above 0, or drop it.")
-        demands = self.demands(supplies.pretrained)
+        requirements = self.requirements(context.pretrained)
         source = rollout_source(
-            supplies, demands, self.group_size, self.resample_rounds, self.penalize_overlong, self.max_staleness
+            context, requirements, self.group_size, self.resample_rounds, self.penalize_overlong, self.max_staleness
         )
-        source.documents = self.pretrain.documents(supplies)
+        source.documents = self.pretrain.documents(context)
         return source
 
-    def method(self, supplies: Supplies, start: Start[RolloutSource]) -> Method:
+    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
         policy = start.policy
-        followers: dict[str, Follower] = {}
+        callbacks: dict[str, StepCallback] = {}
         kl = KLTerm(ESTIMATORS[self.kl.estimator], lambda: self.kl.coef) if self.kl.coef else None
         if self.kl.controller != "fixed":
-            followers["kl"] = controller = KLController(self.kl)
+            callbacks["kl"] = controller = KLController(self.kl)
             kl = KLTerm(ESTIMATORS[self.kl.estimator], controller.coef)
         if self.ema_decay is not None:
-            followers[AVERAGE] = MovingAverage(policy, self.ema_decay)
+            callbacks[AVERAGE] = MovingAverage(policy, self.ema_decay)
         in_loss, in_reward = (kl, None) if self.kl.placement == "loss" else (None, kl)
         objective = PolicyGradient(
-            temperature=supplies.generator.temperature,
+            temperature=context.generator.temperature,
             on_policy=self.update_epochs == self.mini_batches == 1,
             loss=POLICY_LOSSES[self.loss],
             clipping=Clipping(self.clip_low, self.clip_high, self.dual_clip),
-            reduction=Reduction(REDUCTIONS[self.reduction], supplies.generator.max_new_tokens),
+            reduction=Reduction(REDUCTIONS[self.reduction], context.generator.max_new_tokens),
             correction=CORRECTIONS[self.correction],
             correction_range=self.correction_range,
             kl=in_loss,
             entropy_coef=self.entropy_coef,
         )
-        return Method(
-            annotators=self._annotators(supplies, policy, objective, in_reward),
+        return Algorithm(
+            annotators=self._annotators(context, policy, objective, in_reward),
             objective=objective,
             update_epochs=self.update_epochs,
             mini_batches=self.mini_batches,
-            is_far_enough=None if self.max_update_kl is None else self._is_far_enough,
-            check=gap_check(supplies, self.runs_ahead),
-            mixed_in=self.pretrain.mixed_in(supplies, start.source),
-            followers=followers,
+            should_stop_early=None if self.max_update_kl is None else self._should_stop_early,
+            check=gap_check(context, self.is_asynchronous),
+            auxiliary_losses=self.pretrain.auxiliary_losses(context, start.source),
+            callbacks=callbacks,
         )
 
     def _annotators(
-        self, supplies: Supplies, policy: Learner, objective: PolicyGradient, kl: KLTerm | None
+        self, context: RunContext, policy: Learner, objective: PolicyGradient, kl: KLTerm | None
     ) -> list[Annotator]:
         annotators: list[Annotator] = [ConstantGroups()] if self.group_size > 1 else []
         if self.kl.coef:
-            annotators.append(self.reference.annotator(supplies, policy, objective.temperature))
+            annotators.append(self.reference.annotator(context, policy, objective.temperature))
         advantages = Advantages(ADVANTAGES[self.advantage], self.gamma, self._gae_lambda, self.whiten, kl)
-        old = partial(outputs, supplies, policy, objective.temperature, old_logprobs="logprobs")
+        old = partial(outputs, context, policy, objective.temperature, old_logprobs="logprobs")
         if self.heads == "both":
             return [*annotators, old(old_values="values"), advantages]
         if kl:
@@ -146,5 +146,5 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
     def _gae_lambda(self) -> float | None:
         return None
 
-    def _is_far_enough(self, epoch: Metrics) -> bool:
+    def _should_stop_early(self, epoch: Metrics) -> bool:
         return self.max_update_kl is not None and (epoch.get("update_kl") or 0) > self.max_update_kl

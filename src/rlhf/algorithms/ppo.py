@@ -5,12 +5,12 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from rlhf.algorithms.base import Demands, Method, Start, Supplies, Trainee, Training
+from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainedModel, Training, TrainingStart
 from rlhf.algorithms.companions import companion, outputs
 from rlhf.algorithms.policy_gradient import PolicyGradientSettings, Share
 from rlhf.errors import UserError
-from rlhf.models.blueprint import Heads, LanguageBlueprint
 from rlhf.models.pretrained import Pretrained
+from rlhf.models.spec import Heads, LanguageModelSpec
 from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.objectives.values import ValueRegression
 from rlhf.rollout.source import RolloutSource
@@ -55,25 +55,25 @@ class PPOSettings(PolicyGradientSettings):
     def _gae_lambda(self) -> float:
         return self.gae_lambda
 
-    def demands(self, policy: Pretrained) -> Demands:
+    def requirements(self, policy: Pretrained) -> Requirements:
         trained = {} if self.critic.shared else {"critic": self.critic.find(policy)}
-        return replace(super().demands(policy), trained=trained)
+        return replace(super().requirements(policy), trained=trained)
 
-    def method(self, supplies: Supplies, start: Start[RolloutSource]) -> Method:
-        method = super().method(supplies, start)
+    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
+        method = super().method(context, start)
         assert isinstance(method.objective, PolicyGradient)
         regression = ValueRegression(self.critic.clip, method.objective.reduction)
         if self.critic.shared:
             objective = replace(method.objective, value_head=regression, value_coef=self.critic.coef)
             return replace(method, objective=objective)
-        files = supplies.ranks.each(lambda: self.critic.find(supplies.pretrained))
-        blueprint = LanguageBlueprint(files, supplies.seed, supplies.passes.context_parallel, heads="values")
-        if supplies.hosts.is_apart("critic"):
+        files = context.ranks.each(lambda: self.critic.find(context.pretrained))
+        spec = LanguageModelSpec(files, context.seed, context.passes.context_parallel, heads="values")
+        if context.hosts.is_apart("critic"):
             training = Training(regression, self.critic.lr, self.update_epochs, self.mini_batches)
-            apart = supplies.elsewhere("critic", blueprint, training)
+            apart = context.elsewhere("critic", spec, training)
             method, values = replace(method, apart={"critic": apart}), apart.annotator(1.0, old_values="values")
         else:
-            critic = supplies.strategy.train(blueprint)
-            method = replace(method, others={"critic": Trainee(critic, regression, self.critic.lr)})
-            values = outputs(supplies, critic, 1.0, old_values="values")
+            critic = context.strategy.train(spec)
+            method = replace(method, others={"critic": TrainedModel(critic, regression, self.critic.lr)})
+            values = outputs(context, critic, 1.0, old_values="values")
         return replace(method, annotators=[values, *method.annotators], idle_steps=self.critic.warmup_steps)

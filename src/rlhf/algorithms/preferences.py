@@ -10,7 +10,7 @@ from typing import Annotated, Self
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from rlhf.algorithms.base import Demands, Method, Start, Supplies
+from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainingStart
 from rlhf.algorithms.companions import ReferenceSettings, outputs
 from rlhf.algorithms.offline import OfflineSettings, expect_companion, row_limit, shaped
 from rlhf.annotators.references import CachedReference, PairedPoints, Summed, UnpairedPoint, mismatched
@@ -20,7 +20,7 @@ from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.pair_losses import PAIR_LOSSES, PairLoss, PairOptions
 from rlhf.objectives.preferences import PairPreference, UnpairedPreference
-from rlhf.protocols import Annotator, Scorer
+from rlhf.protocols import Annotator, ParallelModel
 from rlhf.settings import NameIn, Settings
 from rlhf.types import Group
 
@@ -32,36 +32,36 @@ Wanted = Callable[[Sequence[Group]], Sequence[Group]]
 class CacheableReference(ReferenceSettings):
     cache: bool
 
-    def summed(self, supplies: Supplies, start: Start[ExampleSource], wanted: Wanted = list) -> Annotator:
+    def summed(self, context: RunContext, start: TrainingStart[ExampleSource], wanted: Wanted = list) -> Annotator:
         """`wanted` gives all that will be asked for a batch."""
         if not self.cache:
-            return Summed(self.annotator(supplies, start.policy, 1.0))
-        cached = self._computed(supplies, start, wanted)
+            return Summed(self.annotator(context, start.policy, 1.0))
+        cached = self._computed(context, start, wanted)
         gc.collect()
         torch.cuda.empty_cache()
         return cached
 
-    def _computed(self, supplies: Supplies, start: Start[ExampleSource], wanted: Wanted) -> CachedReference:
+    def _computed(self, context: RunContext, start: TrainingStart[ExampleSource], wanted: Wanted) -> CachedReference:
         """A run that starts afresh trusts no file: the model in a folder may have changed since."""
-        whose = supplies.model.path, supplies.model.revision, supplies.model.lora.quantize, self.path, self.revision
-        name = hashlib.sha256(repr((whose, supplies.compute_dtype)).encode()).hexdigest()[:8]
+        whose = context.model.path, context.model.revision, context.model.lora.quantize, self.path, self.revision
+        name = hashlib.sha256(repr((whose, context.compute_dtype)).encode()).hexdigest()[:8]
         path = start.folder / f"reference-{name}.npy"
-        cached = supplies.ranks.first(lambda: CachedReference.load(path) if start.steps_done else CachedReference())
+        cached = context.ranks.first(lambda: CachedReference.load(path) if start.steps_done else CachedReference())
 
         @cache
         def reference() -> Summed:
             log.info("Computing the reference's log-probs for the whole run.")
-            model = start.policy if self.is_the_start else supplies.strategy.freeze(self.blueprint(supplies))
-            return Summed(outputs(supplies, model, 1.0, reference_logprobs="logprobs"))
+            model = start.policy if self.is_the_start else context.strategy.freeze(self.spec(context))
+            return Summed(outputs(context, model, 1.0, reference_logprobs="logprobs"))
 
         for groups in start.source.batches_to_come(start.steps - start.steps_done, "reference"):
             cached.fill(wanted(groups), reference)
-        supplies.ranks.first(lambda: cached.save(path))
+        context.ranks.first(lambda: cached.save(path))
         return cached
 
 
-def _summed_policy(supplies: Supplies, policy: Scorer) -> Summed:
-    return Summed(outputs(supplies, policy, 1.0, old_logprobs="logprobs"), "old_logprobs", "policy")
+def _summed_policy(context: RunContext, policy: ParallelModel) -> Summed:
+    return Summed(outputs(context, policy, 1.0, old_logprobs="logprobs"), "old_logprobs", "policy")
 
 
 class PairSettings(Settings):
@@ -93,12 +93,12 @@ class PairSettings(Settings):
             )
         return self
 
-    def pair_method(self, supplies: Supplies, policy: Scorer, reference: Callable[[], Annotator]) -> Method:
+    def pair_method(self, context: RunContext, policy: ParallelModel, reference: Callable[[], Annotator]) -> Algorithm:
         annotators = [reference()] if self.pair_loss.needs_reference else []
         if self.pair_loss.needs_reference_points:
-            annotators.append(PairedPoints(_summed_policy(supplies, policy), self.average))
+            annotators.append(PairedPoints(_summed_policy(context, policy), self.average))
         options = PairOptions(self.beta, self.label_smoothing, self.gamma)
-        return Method(annotators, PairPreference(self.pair_loss, options, self.average, self.sft_coef))
+        return Algorithm(annotators, PairPreference(self.pair_loss, options, self.average, self.sft_coef))
 
 
 class DPOSettings(PairSettings, OfflineSettings):
@@ -114,16 +114,16 @@ class DPOSettings(PairSettings, OfflineSettings):
             raise UserError(f"algorithm.reference.cache would go unused under algorithm.loss={self.loss}. Drop it.")
         return self
 
-    def demands(self, policy: Pretrained) -> Demands:
-        return self.reference.demands(policy, "reference" in self.roles)
+    def requirements(self, policy: Pretrained) -> Requirements:
+        return self.reference.requirements(policy, "reference" in self.roles)
 
-    def shape(self, supplies: Supplies) -> Pairs:
+    def shape(self, context: RunContext) -> Pairs:
         if self.pair_loss.needs_reference:
-            expect_companion(self.reference, supplies)
-        return shaped(Pairs, supplies, needs_rewards=self.pair_loss.needs_rewards)
+            expect_companion(self.reference, context)
+        return shaped(Pairs, context, needs_rewards=self.pair_loss.needs_rewards)
 
-    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
-        return self.pair_method(supplies, start.policy, lambda: self.reference.summed(supplies, start))
+    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+        return self.pair_method(context, start.policy, lambda: self.reference.summed(context, start))
 
 
 class KTOSettings(OfflineSettings):
@@ -136,19 +136,21 @@ class KTOSettings(OfflineSettings):
     def roles(self) -> list[str]:
         return ["reference"] * (not self.reference.cache)
 
-    def demands(self, policy: Pretrained) -> Demands:
-        return self.reference.demands(policy, "reference" in self.roles)
+    def requirements(self, policy: Pretrained) -> Requirements:
+        return self.reference.requirements(policy, "reference" in self.roles)
 
-    def shape(self, supplies: Supplies) -> Labelled:
-        if supplies.batch_size < 2:
+    def shape(self, context: RunContext) -> Labelled:
+        if context.batch_size < 2:
             raise UserError(
                 "train.batch_size: KTO sets each prompt before another row's reply, so it needs at least 2."
             )
-        expect_companion(self.reference, supplies)
-        return shaped(Labelled, supplies)
+        expect_companion(self.reference, context)
+        return shaped(Labelled, context)
 
-    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
-        limit = row_limit(supplies)
-        reference = self.reference.summed(supplies, start, lambda groups: [*groups, *mismatched(groups, limit)])
-        point = UnpairedPoint(_summed_policy(supplies, start.policy), reference, limit)
-        return Method([reference, point], UnpairedPreference(self.beta, self.desirable_weight, self.undesirable_weight))
+    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+        limit = row_limit(context)
+        reference = self.reference.summed(context, start, lambda groups: [*groups, *mismatched(groups, limit)])
+        point = UnpairedPoint(_summed_policy(context, start.policy), reference, limit)
+        return Algorithm(
+            [reference, point], UnpairedPreference(self.beta, self.desirable_weight, self.undesirable_weight)
+        )

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from rlhf.algorithms.base import Method, MixedIn, Start, Supplies
+from rlhf.algorithms.base import Algorithm, AuxiliaryLoss, RunContext, TrainingStart
 from rlhf.algorithms.offline import OfflineSettings, shaped
 from rlhf.data.offline_source import ExampleSource, groups_of
 from rlhf.data.sets import Sets, load_sets
@@ -16,21 +16,21 @@ from rlhf.objectives.imitation import CrossEntropy
 from rlhf.rollout.source import RolloutSource
 from rlhf.seeds import derive_seed
 from rlhf.settings import Settings
-from rlhf.types import Example, Facts
+from rlhf.types import Example, ModelStats
 
 _OF_THE_PROMPTS = ("weights", "subset", "split", "revision", "eval", "holdout", "encoding", "delimiter", "header")
 
 
 class PretrainSettings(OfflineSettings):
-    def shape(self, supplies: Supplies) -> Documents:
-        return shaped(Documents, supplies)
+    def shape(self, context: RunContext) -> Documents:
+        return shaped(Documents, context)
 
-    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
-        return Method([], CrossEntropy())
+    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+        return Algorithm([], CrossEntropy())
 
-    def describe(self, supplies: Supplies, source: ExampleSource, facts: Facts, folder: Path) -> None:
+    def describe(self, context: RunContext, source: ExampleSource, stats: ModelStats, folder: Path) -> None:
         """Documents have no turns, so the chat template's ending isn't added to the EOS ids."""
-        supplies.pretrained.describe(supplies.eos_token_ids, folder)
+        context.pretrained.describe(context.eos_token_ids, folder)
 
 
 class MixedPretraining(Settings):
@@ -39,19 +39,19 @@ class MixedPretraining(Settings):
     batch_size: PositiveInt = 8
     max_tokens: Annotated[int, Field(ge=2)] = 1024
 
-    def documents(self, supplies: Supplies) -> Sets[Example] | None:
+    def documents(self, context: RunContext) -> Sets[Example] | None:
         if self.data is None:
             return None
         own = {"train": self.data, "max_tokens": self.max_tokens, "columns": ColumnSettings()}
-        data = supplies.data.model_copy(update=dict.fromkeys(_OF_THE_PROMPTS) | own)
-        return load_sets(shaped(Documents, replace(supplies, data=data)), supplies.progress, "algorithm.pretrain.data")
+        data = context.data.model_copy(update=dict.fromkeys(_OF_THE_PROMPTS) | own)
+        return load_sets(shaped(Documents, replace(context, data=data)), context.progress, "algorithm.pretrain.data")
 
-    def mixed_in(self, supplies: Supplies, source: RolloutSource) -> dict[str, MixedIn]:
+    def auxiliary_losses(self, context: RunContext, source: RolloutSource) -> dict[str, AuxiliaryLoss]:
         if (documents := source.documents) is None:
             return {}
-        order = documents.order(self.batch_size, derive_seed(supplies.seed, "pretrain"))
+        order = documents.order(self.batch_size, derive_seed(context.seed, "pretrain"))
         return {
-            "pretrain": MixedIn(
+            "pretrain": AuxiliaryLoss(
                 CrossEntropy(), self.coef, lambda update: groups_of(documents.train[row] for row in order.at(update))
             )
         }

@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 
-from rlhf.algorithms.base import RolloutSettings, Supplies
+from rlhf.algorithms.base import RolloutSettings, RunContext
 from rlhf.data.chat import PromptFormat
 from rlhf.environments.base import EnvironmentSettings
 from rlhf.generators.base import EnginePlan
 from rlhf.protocols import Ranks
 from rlhf.rewards.apart import RewardApart
-from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.base import RewardContext, RewardSettings
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.episodes import Episodes
 from rlhf.rollout.pool import Pool
@@ -34,29 +34,29 @@ def _episodes_and_format(settings: RolloutSettings) -> tuple[Episodes | None, Pr
 
 
 def sampler_and_format(
-    supplies: Supplies, engines_rewards: Mapping[str, RewardSettings] | None = None
+    context: RunContext, engines_rewards: Mapping[str, RewardSettings] | None = None
 ) -> tuple[Sampler, PromptFormat]:
     """Engines that run ahead also score."""
-    (episodes, form), settings = _episodes_and_format(supplies), supplies.generator
-    common = (form.tokenizer, supplies.progress, supplies.seed)
-    generator = settings.in_the_ranks(form.tokenizer, supplies.eos_token_ids)
-    if generator is not None and not supplies.engines_are_apart:
+    (episodes, form), settings = _episodes_and_format(context), context.generator
+    common = (form.tokenizer, context.progress, context.seed)
+    generator = settings.in_the_ranks(form.tokenizer, context.eos_token_ids)
+    if generator is not None and not context.engines_are_apart:
         worker = Worker(generator, episodes, form.tokenizer, settings.max_new_tokens)
-        return RankSampler(*common, generator, worker, supplies.ranks), form
-    portable = _portable(supplies, engines_rewards or {})
+        return RankSampler(*common, generator, worker, context.ranks), form
+    portable = _portable(context, engines_rewards or {})
     pool = Pool(
-        *(settings, supplies.pretrained, supplies.compute_dtype, not supplies.engines_are_apart),
-        *(partial(_engines_worker, portable), supplies.hosts, supplies.ranks, supplies.progress),
+        *(settings, context.pretrained, context.compute_dtype, not context.engines_are_apart),
+        *(partial(_engines_worker, portable), context.hosts, context.ranks, context.progress),
     )
     return PooledSampler(*common, pool), form
 
 
-def _portable(supplies: Supplies, rewards: Mapping[str, RewardSettings]) -> RolloutSettings:
-    return RolloutSettings(supplies.model, supplies.data, rewards, supplies.generator, supplies.environment)
+def _portable(context: RunContext, rewards: Mapping[str, RewardSettings]) -> RolloutSettings:
+    return RolloutSettings(context.model, context.data, rewards, context.generator, context.environment)
 
 
-def rewards_apart(supplies: Supplies, entries: Mapping[str, RewardSettings]) -> RewardApart:
-    return RewardApart(supplies.hosts, partial(_teams_rewards, _portable(supplies, entries)))
+def rewards_apart(context: RunContext, entries: Mapping[str, RewardSettings]) -> RewardApart:
+    return RewardApart(context.hosts, partial(_teams_rewards, _portable(context, entries)))
 
 
 def _teams_rewards(settings: RolloutSettings, ranks: Ranks) -> WeightedRewards:
@@ -75,4 +75,4 @@ def rewards_of_tokens(
     settings: RolloutSettings, entries: Mapping[str, RewardSettings], device: torch.device, ranks: Ranks | None
 ) -> WeightedRewards:
     limit, tokenizer = settings.generator.max_new_tokens, settings.pretrained.tokenizer
-    return WeightedRewards(entries, ranks, RewardSupplies(limit, device, tokenizer, settings.has_episodes))
+    return WeightedRewards(entries, ranks, RewardContext(limit, device, tokenizer, settings.has_episodes))

@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import PositiveInt, model_validator
 
-from rlhf.algorithms.base import AlgorithmSettings, Demands, Method, Start, Supplies
+from rlhf.algorithms.base import Algorithm, AlgorithmSettings, Requirements, RunContext, TrainingStart
 from rlhf.algorithms.online import rollout_source
 from rlhf.algorithms.preferences import PairSettings
 from rlhf.algorithms.rollouts import prompt_format
@@ -30,13 +30,13 @@ class RoundSettings(AlgorithmSettings[RolloutSource]):
     def roles(self) -> list[str]:
         return ["reward"]
 
-    def rounds(self, supplies: Supplies, select: Selection, added_tokens: int = 0) -> RolloutSource:
+    def rounds(self, context: RunContext, select: Selection, added_tokens: int = 0) -> RolloutSource:
         def keep(step: int, lines: Sequence[Line]) -> None:
-            supplies.ranks.first(lambda: supplies.keep_round(step, lines))
+            context.ranks.first(lambda: context.keep_round(step, lines))
 
         kind = partial(RoundSource, select=select, keep=keep)
-        demands = self.demands(supplies.pretrained)
-        return rollout_source(supplies, demands, self.group_size, kind=kind, added_tokens=added_tokens)
+        requirements = self.requirements(context.pretrained)
+        return rollout_source(context, requirements, self.group_size, kind=kind, added_tokens=added_tokens)
 
 
 class RejectionSamplingSettings(RoundSettings):
@@ -49,19 +49,19 @@ class RejectionSamplingSettings(RoundSettings):
             raise UserError("algorithm.min_reward would go unused: algorithm.condition_on trains on every response.")
         return self
 
-    def demands(self, policy: Pretrained) -> Demands:
+    def requirements(self, policy: Pretrained) -> Requirements:
         kept = 1 if self.condition_on is None else None
-        return Demands(mini_batches=self.mini_batches, kept_responses=kept, splits_groups=True)
+        return Requirements(mini_batches=self.mini_batches, kept_responses=kept, splits_groups=True)
 
-    def source(self, supplies: Supplies) -> RolloutSource:
+    def source(self, context: RunContext) -> RolloutSource:
         if self.condition_on is None:
-            return self.rounds(supplies, partial(best, self.min_reward))
-        if supplies.has_episodes:
+            return self.rounds(context, partial(best, self.min_reward))
+        if context.has_episodes:
             raise UserError("algorithm.condition_on rewrites prompts, which an environment may too. Drop one of them.")
-        return self.rounds(supplies, Condition(prompt_format(supplies), self.condition_on), _CONDITION_TOKENS)
+        return self.rounds(context, Condition(prompt_format(context), self.condition_on), _CONDITION_TOKENS)
 
-    def method(self, supplies: Supplies, start: Start[RolloutSource]) -> Method:
-        return Method([], CrossEntropy(), self.update_epochs, self.mini_batches)
+    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
+        return Algorithm([], CrossEntropy(), self.update_epochs, self.mini_batches)
 
 
 class IterativeDPOSettings(PairSettings, RoundSettings):
@@ -69,17 +69,17 @@ class IterativeDPOSettings(PairSettings, RoundSettings):
     def roles(self) -> list[str]:
         return ["reward"] + ["reference"] * self.pair_loss.needs_reference
 
-    def demands(self, policy: Pretrained) -> Demands:
-        demands = self.reference.demands(policy, self.pair_loss.needs_reference)
-        return replace(demands, mini_batches=self.mini_batches, kept_responses=2)
+    def requirements(self, policy: Pretrained) -> Requirements:
+        requirements = self.reference.requirements(policy, self.pair_loss.needs_reference)
+        return replace(requirements, mini_batches=self.mini_batches, kept_responses=2)
 
-    def source(self, supplies: Supplies) -> RolloutSource:
+    def source(self, context: RunContext) -> RolloutSource:
         if self.group_size < 2:
             raise UserError("algorithm.group_size: a pair is the best and the worst response, so it needs at least 2.")
-        return self.rounds(supplies, best_and_worst)
+        return self.rounds(context, best_and_worst)
 
-    def method(self, supplies: Supplies, start: Start[RolloutSource]) -> Method:
+    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
         method = self.pair_method(
-            supplies, start.policy, lambda: Summed(self.reference.annotator(supplies, start.policy, 1.0))
+            context, start.policy, lambda: Summed(self.reference.annotator(context, start.policy, 1.0))
         )
         return replace(method, update_epochs=self.update_epochs, mini_batches=self.mini_batches)

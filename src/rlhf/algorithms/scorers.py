@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 import torch
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from rlhf.algorithms.base import Method, Start, Supplies
+from rlhf.algorithms.base import Algorithm, RunContext, TrainingStart
 from rlhf.algorithms.companions import outputs
 from rlhf.algorithms.offline import OfflineSettings, shaped
 from rlhf.data.offline_source import ExampleSource
@@ -14,11 +14,11 @@ from rlhf.data.shapes.preferences import Labelled, Pairs
 from rlhf.data.shapes.steps import Steps
 from rlhf.data.turns import ending_of
 from rlhf.errors import UserError
-from rlhf.models.blueprint import Heads
 from rlhf.models.scorers import describe_scorer, expect_scorer
+from rlhf.models.spec import Heads
 from rlhf.objectives.scores import RANKING_LOSSES, Labelling, Ranking
 from rlhf.settings import NameIn
-from rlhf.types import Facts, branches_of
+from rlhf.types import ModelStats, branches_of
 
 _ROWS_MEASURED = 128  # of the training set, where nothing is held out
 
@@ -28,22 +28,22 @@ class ScorerSettings(OfflineSettings):
     def heads(self) -> Heads:
         return "scores"
 
-    def source(self, supplies: Supplies) -> ExampleSource:
-        expect_scorer(supplies.pretrained, self.heads == "steps")
-        return super().source(supplies)
+    def source(self, context: RunContext) -> ExampleSource:
+        expect_scorer(context.pretrained, self.heads == "steps")
+        return super().source(context)
 
     def reading(self) -> dict[str, Any]:
         return {}
 
-    def describe(self, supplies: Supplies, source: ExampleSource, facts: Facts, folder: Path) -> None:
+    def describe(self, context: RunContext, source: ExampleSource, stats: ModelStats, folder: Path) -> None:
         example = source.sets.train[0]
-        reading = {"text": "chat" if example.is_chat else "joined", "arguments": supplies.data.chat_template_kwargs}
+        reading = {"text": "chat" if example.is_chat else "joined", "arguments": context.data.chat_template_kwargs}
         group = example.groups[0]
         last_tokens = (group.prompt_ids + group.branches[0].token_ids)[-2:-1]
         if example.is_chat:  # this row may have been cut before its ending
             closer, tail, _ = ending_of(source.form)
             last_tokens += source.form.encode_part(closer + tail)[-1:]
-        describe_scorer(supplies.pretrained, reading | self.reading(), facts, last_tokens, folder)
+        describe_scorer(context.pretrained, reading | self.reading(), stats, last_tokens, folder)
 
 
 class RewardModelSettings(ScorerSettings):
@@ -57,18 +57,18 @@ class RewardModelSettings(ScorerSettings):
             raise UserError(f"algorithm.margin would go unused under algorithm.loss={self.loss}. Drop it.")
         return self
 
-    def shape(self, supplies: Supplies) -> Pairs:
-        return shaped(Pairs, supplies, is_for_scorer=True, reads_margin=RANKING_LOSSES[self.loss].takes_margin)
+    def shape(self, context: RunContext) -> Pairs:
+        return shaped(Pairs, context, is_for_scorer=True, reads_margin=RANKING_LOSSES[self.loss].takes_margin)
 
-    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
+    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         objective = Ranking(RANKING_LOSSES[self.loss], self.margin, self.centre_coef)
-        return Method([], objective, facts=lambda: _statistics(supplies, start))
+        return Algorithm([], objective, stats=lambda: _statistics(context, start))
 
 
-def _statistics(supplies: Supplies, start: Start[ExampleSource]) -> Facts:
+def _statistics(context: RunContext, start: TrainingStart[ExampleSource]) -> ModelStats:
     """Of chosen and rejected scores together."""
     source = start.source
-    annotate, found = outputs(supplies, start.policy, 1.0, scores="values"), []
+    annotate, found = outputs(context, start.policy, 1.0, scores="values"), []
     records = next(iter(source.sets.eval.values()), source.sets.train.spread(_ROWS_MEASURED))
     for groups in source.batches(records, "the scores' mean and spread"):
         annotate(groups)
@@ -78,11 +78,11 @@ def _statistics(supplies: Supplies, start: Start[ExampleSource]) -> Facts:
 
 
 class ClassifierSettings(ScorerSettings):
-    def shape(self, supplies: Supplies) -> Labelled:
-        return shaped(Labelled, supplies, is_for_scorer=True)
+    def shape(self, context: RunContext) -> Labelled:
+        return shaped(Labelled, context, is_for_scorer=True)
 
-    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
-        return Method([], Labelling())
+    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+        return Algorithm([], Labelling())
 
 
 class PRMSettings(ScorerSettings):
@@ -95,8 +95,8 @@ class PRMSettings(ScorerSettings):
     def reading(self) -> dict[str, Any]:
         return {"step_separator": self.step_separator}
 
-    def shape(self, supplies: Supplies) -> Steps:
-        return shaped(Steps, supplies, is_for_scorer=True, separator=self.step_separator)
+    def shape(self, context: RunContext) -> Steps:
+        return shaped(Steps, context, is_for_scorer=True, separator=self.step_separator)
 
-    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
-        return Method([], Labelling(finds_mistakes=True))
+    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+        return Algorithm([], Labelling(finds_mistakes=True))

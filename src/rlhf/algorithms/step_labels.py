@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from rlhf.algorithms.base import InferenceSettings, Supplies
+from rlhf.algorithms.base import InferenceSettings, RunContext
 from rlhf.algorithms.inference import Line, line_of, load_models, own_sampler, warn_of_unclosed_reasoning
 from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
 from rlhf.algorithms.rollouts import rewards_of_tokens
@@ -20,7 +20,7 @@ from rlhf.errors import UserError
 from rlhf.protocols import Inference, Rewards, Workload
 from rlhf.rollout.sampler import Sampler, measures
 from rlhf.rollout.source import scored
-from rlhf.types import Clock, Metrics, Prompt, Response, Rollout
+from rlhf.types import Metrics, Prompt, Response, RolloutSize, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -31,23 +31,23 @@ class LabelStepsSettings(InferenceSettings):
     pass_reward: float
     step_separator: str = Field(min_length=1)
 
-    def inference(self, supplies: Supplies, resources: ExitStack) -> Inference:
-        if not supplies.rewards or supplies.has_episodes:
+    def inference(self, context: RunContext, resources: ExitStack) -> Inference:
+        if not context.rewards or context.has_episodes:
             raise UserError(
                 "algorithm=label_steps needs a reward that checks answers, such as math, and no environment."
             )
-        sampler, form = own_sampler(supplies, resources)
-        shape = Solutions(form, supplies.data, None, supplies.pretrained.vocabulary_size, self.step_separator)
-        solutions, fingerprint = load_every_row(shape, supplies.progress)
-        reward = rewards_of_tokens(supplies, supplies.rewards, supplies.ranks.device, supplies.ranks)
+        sampler, form = own_sampler(context, resources)
+        shape = Solutions(form, context.data, None, context.pretrained.vocabulary_size, self.step_separator)
+        solutions, fingerprint = load_every_row(shape, context.progress)
+        reward = rewards_of_tokens(context, context.rewards, context.ranks.device, context.ranks)
         resources.enter_context(closing(reward)).check([prompt for prompt, _ in solutions.spread(MOST_CHECKED)])
-        return _Labelling(self, supplies, solutions, form, prompt_limit(supplies), sampler, reward, fingerprint)
+        return _Labelling(self, context, solutions, form, prompt_limit(context), sampler, reward, fingerprint)
 
 
 @dataclass(frozen=True)
 class _Labelling:
     settings: LabelStepsSettings
-    supplies: Supplies
+    context: RunContext
     solutions: Records[tuple[Prompt, list[str]]]
     form: PromptFormat
     limit: int | None
@@ -61,20 +61,20 @@ class _Labelling:
     def workload(self) -> Workload:
         """Each step but the last starts a prompt, which has at most the whole solution in it."""
         rows = self.solutions.longest_first()
-        batch = list(rows[: self.supplies.batch_size])
+        batch = list(rows[: self.context.batch_size])
         longest = max(len(p.token_ids) + len(self.form.encode_part("".join(steps))) for p, steps in batch)
-        rollout = Rollout(sum(len(steps) for _, steps in batch), self.settings.group_size, longest)
+        rollout = RolloutSize(sum(len(steps) for _, steps in batch), self.settings.group_size, longest)
         return Workload({"train": self.solutions}, rows, [rollout], self.reward)
 
     def load(self) -> None:
-        load_models(self.supplies, self.sampler, self.reward)
+        load_models(self.context, self.sampler, self.reward)
 
-    def lines(self, rows: range, clock: Clock) -> tuple[list[Line], Metrics]:
+    def lines(self, rows: range, step_info: StepInfo) -> tuple[list[Line], Metrics]:
         solutions = {row: self.solutions[row] for row in rows}
         trials = self._trials(solutions)
         warn_of_unclosed_reasoning(own[-1][0] for own in trials.values())
         responses = [response for own in trials.values() for step in own for response in step]
-        rewards = iter(scored(responses, self.reward, clock, self.supplies.progress).values)
+        rewards = iter(scored(responses, self.reward, step_info, self.context.progress).values)
         lines = []
         for row, (prompt, steps) in solutions.items():
             labels = [self._label([next(rewards) for _ in step]) for step in trials[row]]

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlhf.algorithms.base import Demands, Method, Start, Supplies
+from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainingStart
 from rlhf.algorithms.companions import FrozenSettings
 from rlhf.algorithms.offline import OfflineSettings, expect_companion, shaped
 from rlhf.algorithms.policy_gradient import Share
@@ -18,26 +18,26 @@ _TEACHER = "algorithm.teacher"
 class SFTSettings(OfflineSettings):
     turns: Literal["all", "last"]
 
-    def shape(self, supplies: Supplies) -> Demonstrations:
-        return shaped(Demonstrations, supplies, is_last_alone=self.turns == "last")
+    def shape(self, context: RunContext) -> Demonstrations:
+        return shaped(Demonstrations, context, is_last_alone=self.turns == "last")
 
-    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
-        return Method([], CrossEntropy())
+    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+        return Algorithm([], CrossEntropy())
 
 
 class DistillSettings(SFTSettings):
     teacher: FrozenSettings
     teacher_coef: Share
 
-    def demands(self, policy: Pretrained) -> Demands:
-        return Demands({"teacher": self.teacher.find(policy, _TEACHER)})
+    def requirements(self, policy: Pretrained) -> Requirements:
+        return Requirements({"teacher": self.teacher.find(policy, _TEACHER)})
 
-    def shape(self, supplies: Supplies) -> Demonstrations:
+    def shape(self, context: RunContext) -> Demonstrations:
         if self.teacher.path is None:
             raise UserError(f"{_TEACHER}.path must be set, to a model with the student's vocabulary.")
-        expect_companion(self.teacher, supplies, _TEACHER)
-        return super().shape(supplies)
+        expect_companion(self.teacher, context, _TEACHER)
+        return super().shape(context)
 
-    def method(self, supplies: Supplies, start: Start[ExampleSource]) -> Method:
-        teacher = supplies.strategy.freeze(self.teacher.blueprint(supplies, _TEACHER))
-        return Method([], Distillation(teacher, self.teacher_coef))
+    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+        teacher = context.strategy.freeze(self.teacher.spec(context, _TEACHER))
+        return Algorithm([], Distillation(teacher, self.teacher_coef))

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 
 import torch
 
+from rlhf.models.micro_batches import MicroBatchPlanner, tokens_in
 from rlhf.models.packing import select
-from rlhf.models.passes import Passes, tokens_in
 from rlhf.objectives.reductions import by_response
-from rlhf.protocols import Progress, Scorer
+from rlhf.protocols import ParallelModel, Progress
 from rlhf.types import Branch, Group, Metrics, branches_of
 
 
 @dataclass(frozen=True)
-class Outputs:
+class ModelOutputs:
     """Stores each of `outputs` under its key, for the branches that `chosen` picks. The first key names the phase."""
 
-    model: Scorer
+    model: ParallelModel
     outputs: Mapping[str, str]
     temperature: float
     chosen: Callable[[Sequence[Branch]], list[Branch]]
-    passes: Passes
+    passes: MicroBatchPlanner
     progress: Progress
 
     @torch.no_grad()

@@ -10,8 +10,8 @@ from pydantic import PositiveFloat, PositiveInt
 
 from rlhf.cluster.devices import describe_device, usable_gpus
 from rlhf.cluster.hosts import NodeHosts
+from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.ranks import ManyRanks, OneRank
-from rlhf.cluster.seat import Seat
 from rlhf.errors import UserError
 from rlhf.protocols import Hosts, Ranks
 from rlhf.settings import Settings
@@ -47,18 +47,18 @@ class ClusterSettings(Settings):
 
     def ranks(self) -> OneRank:
         """Joins the run's other ranks, if it has any."""
-        seat = Seat.given() or Seat()
-        device = describe_device(seat.device())
+        rank_info = RankInfo.from_environment() or RankInfo()
+        device = describe_device(rank_info.device())
         if (asked := getattr(self, "gpus_per_node", None)) and not usable_gpus():
             raise UserError(
-                f"cluster.gpus_per_node={asked}, but rank {seat.rank} would run on the {device}. "
+                f"cluster.gpus_per_node={asked}, but rank {rank_info.rank} would run on the {device}. "
                 "Check that node's driver with nvidia-smi, and that its torch is built for GPUs."
             )
-        if seat.rank == 0:
+        if rank_info.rank == 0:
             log.info("Device: %s.", device)
-        if seat.size > 1:
-            return ManyRanks(seat, self.stall_minutes, self.timeout_minutes)
-        return OneRank(seat, dist.HashStore(), self.stall_minutes, self.timeout_minutes)
+        if rank_info.size > 1:
+            return ManyRanks(rank_info, self.stall_minutes, self.timeout_minutes)
+        return OneRank(rank_info, dist.HashStore(), self.stall_minutes, self.timeout_minutes)
 
     @property
     def roles_apart(self) -> dict[str, int]:

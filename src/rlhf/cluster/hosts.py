@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-from rlhf.cluster.seat import STORE
+from rlhf.cluster.rank_info import STORE
 from rlhf.cluster.watch import explained
-from rlhf.errors import Lost, Reported, UserError
+from rlhf.errors import AlreadyReportedError, UserError, WorkerLostError
 from rlhf.messages import show_log
 from rlhf.protocols import Host, Ranks, Team
 
@@ -38,12 +38,12 @@ class Tenant:
             return (self._move_in if method == "__init__" else getattr(self._object, method))(*args), None
         except (UserError, OSError) as error:
             return None, UserError(str(error))
-        except Reported:  # by whichever of a team's members met it
+        except AlreadyReportedError:  # by whichever of a team's members met it
             return None, UserError("A model that is placed apart failed, as shown above.")
         except Exception as error:
             if isinstance(advice := explained(error), UserError):
-                return None, Lost(str(advice))
-            return None, (UserError if method == "__init__" else Lost)(
+                return None, WorkerLostError(str(advice))
+            return None, (UserError if method == "__init__" else WorkerLostError)(
                 f"A process beside the trainer failed:\n{traceback.format_exc()}"
             )
 
@@ -107,7 +107,7 @@ class ProcessHost:
 
         def result() -> Any:
             if future is None or isinstance(future.exception(), BrokenExecutor):
-                raise Lost("An engine's process died. That is often the system running out of memory.")
+                raise WorkerLostError("An engine's process died. That is often the system running out of memory.")
             return unwrapped(future.result())
 
         return result

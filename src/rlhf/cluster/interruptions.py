@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from rlhf.errors import Reported, Stopped
+from rlhf.errors import AlreadyReportedError, Stopped
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 _WAKE = signal.SIGURG  # ignored by default, so one that comes late does no harm
@@ -40,11 +40,11 @@ class Interruptions:
 
     def __init__(self, allowed: bool) -> None:
         self.held = False
-        self.pending: Stopped | Reported | None = None
+        self.pending: Stopped | AlreadyReportedError | None = None
         self._allowed = allowed
         self._signalled = self._raised = False
 
-    def request(self, cause: Stopped | Reported) -> None:
+    def request(self, cause: Stopped | AlreadyReportedError) -> None:
         """For other threads."""
         if self.pending is None:
             self.pending = cause

@@ -20,9 +20,9 @@ import torch
 import torch.distributed as dist
 
 from rlhf.cluster.interruptions import SIGNALS, handling
-from rlhf.cluster.seat import STORE, job_store
+from rlhf.cluster.rank_info import STORE, job_store
 from rlhf.cluster.watch import MEMORY_ADVICE, STOP
-from rlhf.errors import Killed, Reported, Stopped
+from rlhf.errors import AlreadyReportedError, Killed, Stopped
 from rlhf.messages import exit_status
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def start_ranks(processes: int, work: Callable[[], None], node: Node | None = No
     if stops and 128 + stops[0] not in statuses:  # the ranks ended some other way, but a sweep must not go on
         raise Stopped(signal.Signals(stops[0]))
     if set(statuses) != {0}:
-        raise (Killed if killed else Reported)(
+        raise (Killed if killed else AlreadyReportedError)(
             max((status for status in statuses if status and status > 128), default=1)
         )
 

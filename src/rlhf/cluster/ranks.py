@@ -11,10 +11,10 @@ from typing import Any
 import torch.distributed as dist
 
 from rlhf.cluster.interruptions import Interruptions
-from rlhf.cluster.seat import Seat, connect, job_store
+from rlhf.cluster.rank_info import RankInfo, connect, job_store
 from rlhf.cluster.stalls import Stalls
 from rlhf.cluster.watch import Watch, explained
-from rlhf.errors import Reported, Stopped
+from rlhf.errors import AlreadyReportedError, Stopped
 from rlhf.types import T
 
 _job_numbers = itertools.count()
@@ -22,13 +22,13 @@ _job_numbers = itertools.count()
 
 class OneRank:
     def __init__(
-        self, seat: Seat, store: dist.Store, stall_minutes: float, timeout_minutes: float | None = None
+        self, rank_info: RankInfo, store: dist.Store, stall_minutes: float, timeout_minutes: float | None = None
     ) -> None:
-        self.index, self.size, self.device = seat.rank, seat.size, seat.device()
-        self._seat = seat
-        self._interruptions = Interruptions(allowed=seat.size == 1)
-        self._stalls = Stalls(store, seat, stall_minutes, timeout_minutes)
-        self._watch = Watch(store, seat, self._interruptions, self._stalls)
+        self.index, self.size, self.device = rank_info.rank, rank_info.size, rank_info.device()
+        self._rank_info = rank_info
+        self._interruptions = Interruptions(allowed=rank_info.size == 1)
+        self._stalls = Stalls(store, rank_info, stall_minutes, timeout_minutes)
+        self._watch = Watch(store, rank_info, self._interruptions, self._stalls)
         self.note = self._stalls.note
 
     @contextmanager
@@ -52,11 +52,11 @@ class OneRank:
         result: Any = self.gather(lambda: None if self.index else work())[0]
         return result  # type: ignore[no-any-return]
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         self.each(self._interruptions.raise_pending)
 
     def connect(self) -> None:
-        connect(self._seat)
+        connect(self._rank_info)
 
     def hold(self) -> None:
         """From here to `release` the weights are between two steps, or being saved, so a request to stop waits."""
@@ -64,7 +64,7 @@ class OneRank:
 
     def release(self) -> None:
         self._interruptions.held = False
-        self.meet()
+        self.barrier()
 
     def recover_from(self, error: BaseException) -> bool:
         """Says whether the run can still be saved, and if so lifts the deadline for ending it."""
@@ -74,10 +74,10 @@ class OneRank:
 
 
 class ManyRanks(OneRank):
-    def __init__(self, seat: Seat, stall_minutes: float, timeout_minutes: float | None) -> None:
-        self._connection = connect(seat)
+    def __init__(self, rank_info: RankInfo, stall_minutes: float, timeout_minutes: float | None) -> None:
+        self._connection = connect(rank_info)
         store = job_store(self._connection.store, next(_job_numbers))
-        super().__init__(seat, store, stall_minutes, timeout_minutes)
+        super().__init__(rank_info, store, stall_minutes, timeout_minutes)
         self._shared_failure: BaseException | None = None
 
     @contextmanager
@@ -114,7 +114,7 @@ class ManyRanks(OneRank):
         if status := min((status for status, _ in outcomes if status), default=0):
             self._watch.met()
             is_news = status > 128 and self.index == 0
-            self._shared_failure = Stopped(signal.Signals(status - 128)) if is_news else Reported(status)
+            self._shared_failure = Stopped(signal.Signals(status - 128)) if is_news else AlreadyReportedError(status)
             raise self._shared_failure
         return [pickle.loads(result) for _, result in outcomes]
 

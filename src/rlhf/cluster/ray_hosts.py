@@ -11,7 +11,7 @@ from ray.util.placement_group import PlacementGroup
 from rlhf.cluster.hosts import NodeHosts, unwrapped
 from rlhf.cluster.ray_actors import Lodger, in_bundle, join, reserve
 from rlhf.cluster.ray_teams import RayTeam
-from rlhf.errors import Lost, first_line
+from rlhf.errors import WorkerLostError, first_line
 from rlhf.protocols import Host, Ranks, Team
 
 
@@ -29,7 +29,7 @@ class _ActorHost:
             try:
                 return unwrapped(ray.get(pending))
             except RayActorError as error:
-                raise Lost(f"An engine's actor died: {first_line(error)}") from error
+                raise WorkerLostError(f"An engine's actor died: {first_line(error)}") from error
 
         return result
 

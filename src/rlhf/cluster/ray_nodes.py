@@ -21,7 +21,7 @@ from rlhf.cluster.launch import Node, start_ranks
 from rlhf.cluster.network import SPANS_NODES
 from rlhf.cluster.ray_actors import CONNECTION, HELD, Actor, free_port, has_working_dir, in_bundle, reserve
 from rlhf.cluster.ray_setup import TrainerNodes
-from rlhf.errors import Killed, Reported, Stopped, UserError
+from rlhf.errors import AlreadyReportedError, Killed, Stopped, UserError
 from rlhf.messages import exit_status
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def run_on_nodes(trainer: TrainerNodes, launch: Launch) -> None:
             log.warning("A trainer died. Restart %d of %d, from the last checkpoint.", restart, trainer.max_restarts)
         if _KILLED not in (statuses := _attempt(trainer, launch)):
             if max(statuses):
-                raise Reported(max(statuses))
+                raise AlreadyReportedError(max(statuses))
             return
     raise UserError("A trainer died, and no restart is left. The same command goes on from the last checkpoint.")
 

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from ray.exceptions import RayActorError
 
 from rlhf.cluster.hosts import unwrapped
+from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.ranks import ManyRanks, OneRank
 from rlhf.cluster.ray_actors import Lodger, free_port, in_bundle, join, reserve
-from rlhf.cluster.seat import Seat
-from rlhf.errors import Lost
+from rlhf.errors import WorkerLostError
 from rlhf.messages import die
 from rlhf.protocols import Ranks
 
@@ -24,10 +24,12 @@ class _Member(Lodger):
         return free_port()
 
 
-def _seated(make: Callable[[Ranks], object], seat: Seat, address: tuple[str, int]) -> object:
-    place = {"RANK": seat.rank, "LOCAL_RANK": 0, "WORLD_SIZE": seat.size, "MASTER_ADDR": address[0]}
+def _seated(make: Callable[[Ranks], object], rank_info: RankInfo, address: tuple[str, int]) -> object:
+    place = {"RANK": rank_info.rank, "LOCAL_RANK": 0, "WORLD_SIZE": rank_info.size, "MASTER_ADDR": address[0]}
     os.environ.update({name: str(value) for name, value in (place | {"MASTER_PORT": address[1]}).items()})
-    return make(ManyRanks(seat, math.inf, None) if seat.size > 1 else OneRank(seat, dist.HashStore(), math.inf))
+    return make(
+        ManyRanks(rank_info, math.inf, None) if rank_info.size > 1 else OneRank(rank_info, dist.HashStore(), math.inf)
+    )
 
 
 class RayTeam:
@@ -37,7 +39,7 @@ class RayTeam:
         self._role = role
         self._ranks = ranks
         self._actors: list[Any] = []
-        self._failure: Lost | None = None
+        self._failure: WorkerLostError | None = None
         ranks.first(partial(self._start, size, make, wait_minutes))
 
     def _start(self, size: int, make: Callable[[Ranks], object], wait_minutes: float) -> None:
@@ -46,7 +48,7 @@ class RayTeam:
         group = reserve(f"cluster.apart.{self._role} asks for", size, bundle, "PACK", wait_minutes)
         self._actors = [in_bundle(_Member, group, index, bundle) for index in range(size)]
         address = ray.get(self._actors[0].address.remote())
-        seats = [partial(_seated, make, Seat(index, size), address) for index in range(size)]
+        seats = [partial(_seated, make, RankInfo(index, size), address) for index in range(size)]
         self._await([actor.call.remote("__init__", each) for actor, each in zip(self._actors, seats, strict=True)])
 
     def submit(self, method: str, *args: Any) -> Callable[[], Any]:
@@ -61,7 +63,7 @@ class RayTeam:
             while waiting and self._failure is None:
                 done, waiting = ray.wait(waiting, timeout=0.2)
                 for _, error in ray.get(done):
-                    if isinstance(error, Lost) and len(pending) > 1:
+                    if isinstance(error, WorkerLostError) and len(pending) > 1:
                         self._failure = error  # the others may be stuck in a collective, and could save nothing
                         ray.get(ray.wait(pending, num_returns=len(pending), timeout=2)[0])  # was a death its cause?
                     elif error is not None:

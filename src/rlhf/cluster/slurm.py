@@ -11,7 +11,7 @@ from rlhf.cluster.base import ClusterSettings, Launch
 from rlhf.cluster.ray import ApartSettings, RaySettings
 from rlhf.cluster.slurm_jobs import SlurmJob, run_on_slurm
 from rlhf.cluster.slurm_memory import gpus_in, memory_share
-from rlhf.errors import Reported, UserError, require
+from rlhf.errors import AlreadyReportedError, UserError, require
 from rlhf.protocols import Hosts, Ranks
 
 # submitit writes these into a shell script, where a line break would start a command.
@@ -79,7 +79,7 @@ class SlurmSettings(ClusterSettings):
     def run(self, launch: Launch) -> None:
         ((_, has_succeeded),) = run_on_slurm([self.job(launch)])
         if not has_succeeded:
-            raise Reported
+            raise AlreadyReportedError
 
     def job(self, launch: Launch) -> SlurmJob:
         """Describes the job for submitit. With a Ray inside the allocation, a task is a whole node."""

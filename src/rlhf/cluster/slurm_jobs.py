@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.cluster.base import Launch
+from rlhf.cluster.rank_info import STORE
 from rlhf.cluster.ray import RaySettings
-from rlhf.cluster.seat import STORE
 from rlhf.cluster.slurm_ray import run_on_ray
 from rlhf.errors import UserError
 from rlhf.messages import exit_status

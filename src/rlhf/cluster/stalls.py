@@ -9,16 +9,16 @@ from collections import defaultdict
 import torch.distributed as dist
 from tqdm import tqdm
 
-from rlhf.cluster.seat import Seat
+from rlhf.cluster.rank_info import RankInfo
 
 log = logging.getLogger(__name__)
 
 
 class Stalls:
-    def __init__(self, store: dist.Store, seat: Seat, warn_minutes: float, stop_minutes: float | None) -> None:
+    def __init__(self, store: dist.Store, rank_info: RankInfo, warn_minutes: float, stop_minutes: float | None) -> None:
         self.is_waiting = False
         self._store = store
-        self._seat = seat
+        self._rank_info = rank_info
         self._warn_after = 60 * warn_minutes
         self._stop_after = 60 * (stop_minutes or math.inf)
         self.activity = self._published = ""
@@ -35,7 +35,7 @@ class Stalls:
         status = json.dumps([self.activity, self.is_waiting, self._moved])
         if status != self._published:
             self._published = status
-            self._store.set(f"status/{self._seat.rank}", status)
+            self._store.set(f"status/{self._rank_info.rank}", status)
 
     def status(self, rank: int) -> tuple[str, bool, float]:
         key = f"status/{rank}"
@@ -50,7 +50,7 @@ class Stalls:
             self._publish()
         if now < max(self._next_look, self._moved + patience):
             return None
-        statuses = [self.status(rank) for rank in range(self._seat.size)]
+        statuses = [self.status(rank) for rank in range(self._rank_info.size)]
         moved = max(moved for *_, moved in statuses)
         warnings = int(max(0, now - moved) // self._warn_after)
         self._next_look = moved + min((warnings + 1) * self._warn_after, self._stop_after)

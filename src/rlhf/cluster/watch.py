@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 from rlhf.cluster.interruptions import Interruptions
-from rlhf.cluster.seat import Seat
+from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.stalls import Stalls
-from rlhf.errors import Reported, Stopped, UserError, first_line
+from rlhf.errors import AlreadyReportedError, Stopped, UserError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,9 @@ def explained(error: BaseException, activity: str = "") -> BaseException:
 class Watch:
     """Of errors that come at about the same time only the first is shown: the others are its echoes."""
 
-    def __init__(self, store: dist.Store, seat: Seat, interruptions: Interruptions, stalls: Stalls) -> None:
+    def __init__(self, store: dist.Store, rank_info: RankInfo, interruptions: Interruptions, stalls: Stalls) -> None:
         self._store = store
-        self._seat = seat
+        self._rank_info = rank_info
         self._interruptions = interruptions
         self._stalls = stalls
         self._error_key = "error"
@@ -84,7 +84,7 @@ class Watch:
         if report := self._stalls.poll():
             self._claim(report)
         if (seen_at := self._look_for_error()) is not None:
-            self._interruptions.request(Reported())
+            self._interruptions.request(AlreadyReportedError())
             if self._store.check([_CRASH]) or time.monotonic() - seen_at > _SECONDS_TO_MEET:
                 _exit(1)
 
@@ -93,12 +93,12 @@ class Watch:
         if key not in self._seen_at and self._store.check([key]):
             self._seen_at[key] = time.monotonic()
             _, node, message = json.loads(self._store.get(key))
-            if node != self._seat.node and self._seat.local_rank == 0:
+            if node != self._rank_info.node and self._rank_info.local_rank == 0:
                 log.error("%s", message)
         return self._seen_at.get(key)
 
     def _claim(self, message: str) -> None:
-        record = json.dumps([self._seat.rank, self._seat.node, message])
+        record = json.dumps([self._rank_info.rank, self._rank_info.node, message])
         key = self._error_key
         if not self._store.check([key]) and self._store.compare_set(key, "", record) == record.encode():
             log.error("%s", message)
@@ -107,11 +107,11 @@ class Watch:
         """Asks all ranks to come to their next meeting, and returns the exit status that this cause calls for."""
         if isinstance(cause, Stopped):
             self._store.compare_set(STOP, "", str(cause.exit_status - 128))
-        if isinstance(cause, Stopped | Reported):
+        if isinstance(cause, Stopped | AlreadyReportedError):
             return cause.exit_status
         cause = explained(cause, self._stalls.activity)
         text = str(cause) if isinstance(cause, UserError | OSError) else "".join(traceback.format_exception(cause))
-        self._claim(f"Rank {self._seat.rank}: {text.rstrip()}")
+        self._claim(f"Rank {self._rank_info.rank}: {text.rstrip()}")
         return 1
 
     def met(self) -> None:
@@ -125,7 +125,7 @@ class Watch:
         cause = UserError(str(cause)) if isinstance(cause, Stopped) else cause
         with suppress(RuntimeError):
             self.announce(cause)
-        self._abort(f"Rank {self._seat.rank}: {first_line(cause)}")
+        self._abort(f"Rank {self._rank_info.rank}: {first_line(cause)}")
 
     def _abort(self, message: str) -> NoReturn:
         try:
@@ -133,14 +133,14 @@ class Watch:
             self._look_for_error()
             self._store.set(_CRASH, "")
         except RuntimeError:
-            if self._seat.local_rank == 0:
+            if self._rank_info.local_rank == 0:
                 log.error("%s", message)
         _exit(1)
 
     @contextmanager
     def holding_lifeline(self, group: dist.ProcessGroup) -> Iterator[None]:
         """Each rank listens for a goodbye from the one before it. If that one is killed, the connection breaks."""
-        before, after = ((self._seat.rank + offset) % self._seat.size for offset in (-1, 1))
+        before, after = ((self._rank_info.rank + offset) % self._rank_info.size for offset in (-1, 1))
 
         def listen() -> None:
             try:

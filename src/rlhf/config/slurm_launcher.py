@@ -24,7 +24,7 @@ from rlhf.config.composition import JOB_ID, Composition, as_launched, compositio
 from rlhf.config.starting import launch_of
 from rlhf.config.submitit_keys import PASSED_ON
 from rlhf.config.validation import validate
-from rlhf.errors import JobFailed, Reported
+from rlhf.errors import AlreadyReportedError, JobFailed
 
 
 class SlurmLauncher(Launcher):
@@ -90,4 +90,4 @@ def _run_in_task(pickled: bytes) -> None:
         try:
             result.return_value  # noqa: B018
         except JobFailed:
-            raise Reported from None
+            raise AlreadyReportedError from None

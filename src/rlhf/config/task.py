@@ -19,7 +19,7 @@ from rlhf.config.composition import Composition, composition_of, placed
 from rlhf.config.starting import launch_of, start
 from rlhf.config.sweeps import is_basic
 from rlhf.config.validation import validate
-from rlhf.errors import JobFailed, Reported, UserError
+from rlhf.errors import AlreadyReportedError, JobFailed, UserError
 from rlhf.messages import outcome_of
 from rlhf.reporting.runs import Run
 from rlhf.reporting.sweep_metric import is_lower_better, sweep_metric
@@ -53,7 +53,7 @@ def run_task(config: DictConfig) -> float | None:
         return metric[0]
     # For a lone job, Hydra would only add a line to the error.
     if outcome.status > 128 or not (hydra.mode.name == "MULTIRUN" or hydra.callbacks):
-        raise Reported(outcome.status)
+        raise AlreadyReportedError(outcome.status)
     failed.append(composition.values["output_dir"])
     raise JobFailed(failed[-1], outcome.error or "The cause is in the log of the rank that met it.")
 

@@ -9,8 +9,8 @@ from rlhf.data.chat import PromptFormat, decoded
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
 from rlhf.data.sets import Sets
-from rlhf.protocols import Assess, Learner, Progress, Workload
-from rlhf.types import Clock, Example, Group, Metrics, branches_of
+from rlhf.protocols import Learner, LossEvaluator, Progress, Workload
+from rlhf.types import Example, Group, Metrics, StepInfo, branches_of
 
 
 def groups_of(examples: Iterable[Example]) -> list[Group]:
@@ -43,7 +43,7 @@ class ExampleSource:
     def load(self) -> None:
         """It has no model."""
 
-    def collect(self, clock: Clock) -> tuple[list[Group], Metrics]:
+    def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
         examples = [self.sets.train[row] for row in self.order.take()]
         sampled = [(example.origin, group) for example in examples for group in example.groups][: self.sample_groups]
         for origin, group in sampled:
@@ -75,7 +75,7 @@ class ExampleSource:
         for records in self.sets.eval.values():
             yield from self.batches(records, phase)
 
-    def evaluate(self, clock: Clock, assess: Assess) -> Metrics:
+    def evaluate(self, step_info: StepInfo, assess: LossEvaluator) -> Metrics:
         metrics: Metrics = {}
         for prefix, records in self.sets.eval.items():
             metrics |= {prefix + name: value for name, value in assess(self.batches(records, prefix[:-1])).items()}

@@ -14,7 +14,7 @@ from rlhf.data.chat import decoded
 from rlhf.errors import UserError
 from rlhf.generators.transfer import expandable_segments_variable
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Engine, Generator, Host, Ranks, Sender, Weights
+from rlhf.protocols import ColocatedGenerator, Engine, Host, Ranks, WeightProvider, WeightSender
 from rlhf.settings import Settings
 from rlhf.types import StopReason
 
@@ -51,7 +51,9 @@ class GeneratorSettings(SamplingSettings):
             return self.max_gap
         return 0.01 if dtype == torch.float32 else 0.2
 
-    def in_the_ranks(self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]) -> Generator | None:
+    def in_the_ranks(
+        self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]
+    ) -> ColocatedGenerator | None:
         """None for a backend that always has processes of its own."""
         return None
 
@@ -79,7 +81,7 @@ class GeneratorSettings(SamplingSettings):
         """Called in the engine's process."""
 
     @abstractmethod
-    def sender(self, plan: "EnginePlan", policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Sender:
+    def sender(self, plan: "EnginePlan", policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks) -> WeightSender:
         """All ranks call this together, each with its own hosts."""
 
 

@@ -16,12 +16,12 @@ from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.transfer import HostSender, unpacked
 from rlhf.generators.wave import Wave, decode
 from rlhf.models.adapted import unwrapped
-from rlhf.models.blueprint import LanguageBlueprint
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
+from rlhf.models.spec import LanguageModelSpec
 from rlhf.models.streaming import whole_weights
-from rlhf.protocols import Advance, Engine, Generator, Host, Ranks, Sender, Weights
-from rlhf.types import Bucket, Completion, Request, StopReason
+from rlhf.protocols import ColocatedGenerator, Engine, Host, ProgressCallback, Ranks, WeightProvider, WeightSender
+from rlhf.types import Completion, Request, StopReason, WeightBucket
 
 
 class HFGeneratorSettings(GeneratorSettings):
@@ -30,18 +30,20 @@ class HFGeneratorSettings(GeneratorSettings):
     max_rows: PositiveInt
     max_cache_tokens: PositiveInt
 
-    def in_the_ranks(self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]) -> Generator | None:
+    def in_the_ranks(
+        self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]
+    ) -> ColocatedGenerator | None:
         return HFGenerator(self, tokenizer, eos_token_ids)
 
     def engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
         return HFEngine(self, plan, pretrained, eos_token_ids)
 
-    def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Sender:
+    def sender(self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks) -> WeightSender:
         return HostSender(partial(whole_weights, policy, plan.dtype, False), hosts, ranks)
 
 
 class HFGenerator:
-    _policy: Weights
+    _policy: WeightProvider
     _model: LanguageModel
 
     def __init__(
@@ -51,7 +53,7 @@ class HFGenerator:
         self._tokenizer = tokenizer
         self._eos_token_ids = frozenset(eos_token_ids)
 
-    def load_weights(self, policy: Weights) -> None:
+    def load_weights(self, policy: WeightProvider) -> None:
         self._policy = policy
 
     @contextmanager
@@ -65,7 +67,7 @@ class HFGenerator:
                 del self._model
 
     def generate(
-        self, requests: Sequence[Request], advance: Advance, changes: Mapping[str, Any] | None = None
+        self, requests: Sequence[Request], advance: ProgressCallback, changes: Mapping[str, Any] | None = None
     ) -> list[list[Completion]]:
         settings = self._settings.model_copy(update=changes)
         completions: list[list[Completion]] = [[] for _ in requests]
@@ -103,7 +105,9 @@ class HFGenerator:
         if wave:
             yield wave
 
-    def _decode(self, requests: list[Request], settings: HFGeneratorSettings, advance: Advance) -> list[Completion]:
+    def _decode(
+        self, requests: list[Request], settings: HFGeneratorSettings, advance: ProgressCallback
+    ) -> list[Completion]:
         limit = max(request.max_tokens or settings.max_new_tokens for request in requests)
         decoder: Decoder
         if self._model.paths.packed_attention:
@@ -129,12 +133,12 @@ class HFEngine(HFGenerator):
     ) -> None:
         super().__init__(settings, pretrained.tokenizer, eos_token_ids)
         files = Pretrained(pretrained.settings.frozen())
-        self._model = LanguageBlueprint(files).load(torch.device("cuda" if plan.gpus else "cpu"), plan.dtype)
+        self._model = LanguageModelSpec(files).load(torch.device("cuda" if plan.gpus else "cpu"), plan.dtype)
 
     def begin_weights(self) -> None:
         self._tensors = self._model.network.state_dict()
 
-    def take_weights(self, bucket: Bucket) -> None:
+    def take_weights(self, bucket: WeightBucket) -> None:
         for name, tensor in unpacked(bucket):
             self._tensors[name].copy_(tensor)
 

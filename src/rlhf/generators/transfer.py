@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.errors import Lost
+from rlhf.errors import WorkerLostError
 from rlhf.protocols import Host, Ranks
-from rlhf.types import Bucket
+from rlhf.types import WeightBucket
 
 Stream = Callable[[], Iterator[tuple[str, Tensor]]]
 
@@ -37,7 +37,7 @@ def tell(hosts: Sequence[Host], method: str, *args: Any) -> None:
 def tell_the_living(hosts: Sequence[Host], method: str, *args: Any) -> None:
     """A dead one is found out at its next rollout, and replaced."""
     for result in [host.submit("engine", method, *args) for host in hosts]:
-        with suppress(Lost):
+        with suppress(WorkerLostError):
             result()
 
 
@@ -65,7 +65,7 @@ def _packed(name: str, tensor: Tensor) -> tuple[str, torch.dtype, torch.Size, An
     return name, tensor.dtype, tensor.shape, tensor.cpu().flatten().view(torch.uint8).numpy()
 
 
-def unpacked(bucket: Bucket) -> list[tuple[str, Tensor]]:
+def unpacked(bucket: WeightBucket) -> list[tuple[str, Tensor]]:
     with warnings.catch_warnings(action="ignore"):  # that Ray's arrays are read-only
         return [(name, torch.from_numpy(raw).view(dtype).view(shape)) for name, dtype, shape, raw in bucket]
 

@@ -16,7 +16,7 @@ from rlhf.generators.transfer import HostSender, expandable_segments_variable
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.sources import as_folder, source_of
 from rlhf.models.streaming import whole_weights
-from rlhf.protocols import Engine, Host, Ranks, Sender, Weights
+from rlhf.protocols import Engine, Host, Ranks, WeightProvider, WeightSender
 
 _WEIGHTS_SHARE = 0.5  # of an engine's memory; the rest is for its cache
 _OURS = ("model", "tensor_parallel_size", "dtype", "load_format", "logprobs_mode", "worker_extension_cls", "hf_token")
@@ -92,7 +92,7 @@ class VLLMSettings(GeneratorSettings):
 
         return VLLMEngine(self, self.engine_arguments(plan, pretrained), pretrained, eos_token_ids)
 
-    def sender(self, plan: EnginePlan, policy: Weights, hosts: Sequence[Host], ranks: Ranks) -> Sender:
+    def sender(self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks) -> WeightSender:
         stream = partial(whole_weights, policy, plan.dtype, as_in_files=True)
         if (backend := self.transfer_backend(plan.gpus > 0, plan.is_shared)) is None:
             return HostSender(stream, hosts, ranks)

@@ -9,8 +9,8 @@ from vllm import LLM, EngineArgs, SamplingParams
 from rlhf.errors import UserError, did_you_mean
 from rlhf.generators.base import SamplingSettings, stop_reason
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Advance
-from rlhf.types import Bucket, Completion, Request
+from rlhf.protocols import ProgressCallback
+from rlhf.types import Completion, Request, WeightBucket
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> None:
@@ -36,7 +36,7 @@ class VLLMEngine:
         self.on_workers("temper_logits", settings.temperature)
 
     def generate(
-        self, requests: Sequence[Request], advance: Advance, changes: Mapping[str, Any] | None = None
+        self, requests: Sequence[Request], advance: ProgressCallback, changes: Mapping[str, Any] | None = None
     ) -> list[list[Completion]]:
         """A request for each response, so that each has its own seed. The prefix cache shares their prompt."""
         settings = self._settings.model_copy(update=changes)
@@ -84,7 +84,7 @@ class VLLMEngine:
         if self._llm.llm_engine.is_sleeping():
             self._llm.wake_up(["weights"])
 
-    def take_weights(self, bucket: Bucket) -> None:
+    def take_weights(self, bucket: WeightBucket) -> None:
         self.on_workers("take_bucket", bucket)
 
     def end_weights(self) -> None:

@@ -17,7 +17,7 @@ from rlhf.errors import UserError
 from rlhf.generators.base import EnginePlan
 from rlhf.generators.transfer import BUCKET_BYTES, Stream, tell
 from rlhf.messages import die
-from rlhf.protocols import Host, Sender
+from rlhf.protocols import Host, WeightSender
 
 
 class Source(WeightSource):  # type: ignore[misc]
@@ -80,8 +80,8 @@ def init_info(backend: str, source: Source, engines: int, plan: EnginePlan) -> A
     return NCCLTrainerInitInfo(plan.address, get_open_port(), 1 + engines * plan.gpus, **common)
 
 
-def sender(backend: str, stream: Stream, hosts: Sequence[Host], plan: EnginePlan) -> Sender:
+def sender(backend: str, stream: Stream, hosts: Sequence[Host], plan: EnginePlan) -> WeightSender:
     source, client = Source(stream), Client(hosts, plan.gpus)
     info = init_info(backend, source, len(hosts), plan)
-    engine: Sender = WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
+    engine: WeightSender = WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
     return engine

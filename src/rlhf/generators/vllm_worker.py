@@ -8,7 +8,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from rlhf.generators.transfer import unpacked
-from rlhf.types import Bucket
+from rlhf.types import WeightBucket
 
 
 class Extension:
@@ -22,7 +22,7 @@ class Extension:
                     lambda _, __, logits: None if logits is None else logits.float() / temperature
                 )
 
-    def take_bucket(self: Any, bucket: Bucket) -> None:
+    def take_bucket(self: Any, bucket: WeightBucket) -> None:
         with set_current_vllm_config(self.vllm_config):
             if not self.is_taking_buckets:
                 self.is_taking_buckets = True

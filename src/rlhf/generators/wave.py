@@ -11,7 +11,7 @@ from rlhf.generators.decoders import Decoder
 from rlhf.generators.replay import Replay
 from rlhf.generators.sampling import Sampling, sample
 from rlhf.kernels.kv_cache import Written
-from rlhf.protocols import Advance
+from rlhf.protocols import ProgressCallback
 from rlhf.types import Completion, StopReason
 
 # Reading tokens makes the host wait for the device, so a GPU draws several between looks. Rows that end meanwhile run
@@ -71,7 +71,7 @@ class Wave:
 
 
 def decode(
-    wave: Wave, limit: int, stop_reason: Callable[[int, list[int]], StopReason | None], advance: Advance
+    wave: Wave, limit: int, stop_reason: Callable[[int, list[int]], StopReason | None], advance: ProgressCallback
 ) -> list[Completion]:
     """`stop_reason` is asked after every token of a row, and `limit` ends those that it doesn't."""
     drafts: list[tuple[list[int], list[float]]] = [([], []) for _ in range(len(wave))]

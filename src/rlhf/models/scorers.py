@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rlhf.errors import UserError
 from rlhf.models.pretrained import READING, Pretrained
 from rlhf.models.value_head import ValueHead
-from rlhf.types import Facts
+from rlhf.types import ModelStats
 
 
 def _hollow(config: PreTrainedConfig, is_by_step: bool) -> tuple[PreTrainedModel, str]:
@@ -39,7 +39,7 @@ def expect_scorer(pretrained: Pretrained, is_by_step: bool) -> None:
 
 
 def describe_scorer(
-    pretrained: Pretrained, reading: Mapping[str, Any], facts: Facts, last_tokens: Sequence[int], folder: Path
+    pretrained: Pretrained, reading: Mapping[str, Any], stats: ModelStats, last_tokens: Sequence[int], folder: Path
 ) -> None:
     """transformers reads a score at the last token that isn't padding, so none of `last_tokens` may be the padding."""
     pretrained.describe([], folder)
@@ -51,7 +51,7 @@ def describe_scorer(
     tokenizer.pad_token_id = config.pad_token_id = config.get_text_config().pad_token_id = padding
     labels = ["bad", "good"] if "step_separator" in reading else ["score"]
     config.id2label, config.label2id = dict(enumerate(labels)), {label: at for at, label in enumerate(labels)}
-    config.update({READING: dict(reading), **facts})
+    config.update({READING: dict(reading), **stats})
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlhf.errors import UserError, user_code_error
 from rlhf.objectives.reductions import EveryBranch, by_response
-from rlhf.protocols import Scorer
+from rlhf.protocols import ParallelModel
 from rlhf.types import Branch, PackedBatch, Sum
 
 _PREFIX = "custom/"  # so that none of the function's numbers can take the place of one of the run's
@@ -45,7 +45,7 @@ class CustomLoss(EveryBranch):
     def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
         return super().counts(branches, computed) | {"prompts": len(branches) // self.replies}
 
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, self.temperature)
         parts = zip(by_response(scores.logprobs, batch), by_response(scores.entropy, batch), strict=True)
         totals: dict[str, Tensor] = defaultdict(lambda: scores.logprobs.new_zeros(()))

@@ -10,22 +10,22 @@ from rlhf.kernels.distillation import fused_distillation
 from rlhf.kernels.head import Head
 from rlhf.kernels.products import compute_dtype
 from rlhf.objectives.reductions import EveryBranch
-from rlhf.protocols import Scorer
+from rlhf.protocols import ParallelModel
 from rlhf.types import PackedBatch, Sum
 
 
 class CrossEntropy(EveryBranch):
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, 1.0)
         return {"loss": Sum(-scores.logprobs.sum(), "tokens"), "entropy": Sum(scores.entropy.sum(), "tokens")}
 
 
 @dataclass(frozen=True)
 class Distillation(EveryBranch):
-    teacher: Scorer
+    teacher: ParallelModel
     coef: float
 
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         """A sharded head is whole only inside its model's pass, so the teacher's is copied out for the student's."""
         lessons: list[tuple[Tensor, Head]] = []
 

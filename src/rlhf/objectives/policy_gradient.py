@@ -8,7 +8,7 @@ from rlhf.objectives.kl import KLTerm, k3
 from rlhf.objectives.policy_losses import Clipping, PolicyLoss, SampledTokens, ppo
 from rlhf.objectives.reductions import EveryBranch, Reduction
 from rlhf.objectives.values import ValueRegression
-from rlhf.protocols import Scorer
+from rlhf.protocols import ParallelModel
 from rlhf.types import Branch, PackedBatch, Sum
 
 
@@ -36,7 +36,7 @@ class PolicyGradient(EveryBranch):
         # One is enough to go on measuring the sampler's gap.
         return needed or [branches[0]]
 
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, self.temperature)
         old_logprobs = scores.logprobs.detach() if self.on_policy else batch.per_token("old_logprobs")
         tokens = SampledTokens(scores.logprobs, old_logprobs, batch.per_token("advantages"), batch.response_lengths)

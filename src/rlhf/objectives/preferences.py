@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlhf.objectives.pair_losses import PairLoss, PairOptions, PairScores, kto
 from rlhf.objectives.reductions import EveryBranch, EveryPair, by_response, wins
-from rlhf.protocols import Scorer
+from rlhf.protocols import ParallelModel
 from rlhf.types import PackedBatch, Sum, branches_of
 
 # Keys of `Branch.numbers`: the reference's summed log-probs, and what KTO measures a response against.
@@ -16,7 +16,7 @@ REFERENCE, POINT = "reference", "point"
 _TIE = 1e-4
 
 
-def _totals(policy: Scorer, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+def _totals(policy: ParallelModel, batch: PackedBatch) -> tuple[Tensor, Tensor]:
     """Each response's log-prob and length. Their differences are small, so they are summed in fp64."""
     parts = by_response(policy(batch, 1.0).logprobs.double(), batch)
     return torch.stack([part.sum() for part in parts]), batch.tensor([len(part) for part in parts])
@@ -37,7 +37,7 @@ class PairPreference(EveryPair):
     average: bool
     sft_coef: float
 
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         logprobs, lengths = _totals(policy, batch)
         ratios = logprobs - _reference(batch) if self.loss.needs_reference else logprobs
         ratios = (ratios / lengths if self.average else ratios).view(-1, 2)
@@ -62,7 +62,7 @@ class UnpairedPreference(EveryBranch):
     desirable_weight: float
     undesirable_weight: float
 
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         ratios, points = _totals(policy, batch)[0] - _reference(batch), _points(batch)
         is_good = batch.tensor([branch.labels[0] for branch in branches_of(batch.groups)])
         weights = is_good * self.desirable_weight + (1 - is_good) * self.undesirable_weight

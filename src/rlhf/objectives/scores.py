@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.objectives.reductions import EveryBranch, EveryPair, by_response, wins
-from rlhf.protocols import Scorer
+from rlhf.protocols import ParallelModel
 from rlhf.types import PackedBatch, Sum, branches_of
 
 
@@ -45,7 +45,7 @@ class Ranking(EveryPair):
     margin: float = 0.0
     centre_coef: float = 0.0
 
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         chosen, rejected = policy(batch, 1.0).values.view(-1, 2).T
         margins = batch.tensor([group.branches[0].numbers.get("margin", self.margin) for group in batch.groups])
         losses = self.loss.function(chosen, rejected, margins) + self.centre_coef * (chosen + rejected).square()
@@ -64,7 +64,7 @@ class Labelling(EveryBranch):
 
     finds_mistakes: bool = False
 
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, 1.0).values
         labels = batch.tensor([label for branch in branches_of(batch.groups) for label in branch.labels]).float()
         sums = {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlhf.objectives.reductions import EveryBranch, Reduction
-from rlhf.protocols import Scorer
+from rlhf.protocols import ParallelModel
 from rlhf.types import PackedBatch, Sum
 
 
@@ -23,7 +23,7 @@ class ValueRegression(EveryBranch):
     clip: float | None
     reduction: Reduction
 
-    def __call__(self, policy: Scorer, batch: PackedBatch) -> dict[str, Sum]:
+    def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         return self.sums(policy(batch, 1.0).values, batch)
 
     def sums(self, values: Tensor, batch: PackedBatch) -> dict[str, Sum]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from rlhf.protocols import Hosts, Ranks, Reward, Team
-from rlhf.types import Clock, Prompt, Response, Scores
+from rlhf.types import Prompt, Response, Scores, StepInfo
 
 
 class RewardApart:
@@ -18,12 +18,12 @@ class RewardApart:
     def load(self) -> None:
         """The team starts when it is first needed."""
 
-    def trial(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
+    def trial(self, responses: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
         return {}
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         self._team = self._team or self._hosts.team("reward", self._make)
-        scores: Scores = self._team.submit("score", list(responses), clock)()
+        scores: Scores = self._team.submit("score", list(responses), step_info)()
         return scores
 
     def close(self) -> None:

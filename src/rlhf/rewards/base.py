@@ -14,7 +14,7 @@ from rlhf.settings import Settings
 
 
 @dataclass(frozen=True)
-class RewardSupplies:
+class RewardContext:
     max_new_tokens: int | None  # None where responses arrive as text, without their tokens
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     tokenizer: PreTrainedTokenizerBase | None = None  # the policy's
@@ -59,5 +59,5 @@ class RewardSettings(Settings):
         return clip
 
     @abstractmethod
-    def build(self, name: str, supplies: RewardSupplies) -> Reward:
+    def build(self, name: str, context: RewardContext) -> Reward:
         """`name` is the entry's key under `reward`."""

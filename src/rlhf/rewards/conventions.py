@@ -14,7 +14,7 @@ from transformers import TrainerState
 from rlhf.reasoning import PART_NAMES
 from rlhf.rewards import openrlhf
 from rlhf.rewards.verdicts import Batch, Failure, Outcome, Verdict, one_each, outcome
-from rlhf.types import Clock, Prompt, Response
+from rlhf.types import Prompt, Response, StepInfo
 
 _TRL_KEYWORDS = (
     *("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"),
@@ -26,9 +26,9 @@ _VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 class Call(ABC):
     """One call of a function. Its arguments are copies, so that editing them changes neither data nor training."""
 
-    def __init__(self, batch: Batch, clock: Clock) -> None:
+    def __init__(self, batch: Batch, step_info: StepInfo) -> None:
         self._batch = batch
-        self._clock = clock
+        self._step_info = step_info
 
     def positional(self) -> list[Any]:
         return []
@@ -46,8 +46,8 @@ class Call(ABC):
 
 
 class Trl(Call):
-    def __init__(self, batch: Batch, clock: Clock) -> None:
-        super().__init__(batch, clock)
+    def __init__(self, batch: Batch, step_info: StepInfo) -> None:
+        super().__init__(batch, step_info)
         self._columns: dict[str, list[Any]] = defaultdict(list)
         self._metrics: dict[str, list[float]] = defaultdict(list)
 
@@ -62,7 +62,7 @@ class Trl(Call):
                 response.text if isinstance(response.prompt.content, str) else copy.deepcopy(response.turns)
                 for response in self._batch
             ],
-            "trainer_state": TrainerState(global_step=self._clock.done, max_steps=self._clock.total),
+            "trainer_state": TrainerState(global_step=self._step_info.done, max_steps=self._step_info.total),
             "log_extra": lambda column, values: self._columns[column].extend(values),
             "log_metric": lambda name, value: self._metrics[name].append(float(value)),
         }

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from rlhf.errors import UserError
-from rlhf.rewards.base import RewardSettings, RewardSupplies
-from rlhf.types import Clock, Prompt, Response, Scores
+from rlhf.rewards.base import RewardContext, RewardSettings
+from rlhf.types import Prompt, Response, Scores, StepInfo
 
 
 class EnvironmentRewardSettings(RewardSettings):
     is_cheap = False
 
-    def build(self, name: str, supplies: RewardSupplies) -> "EnvironmentReward":
-        if not supplies.has_episodes:
+    def build(self, name: str, context: RewardContext) -> "EnvironmentReward":
+        if not context.has_episodes:
             raise UserError(f"reward.{name} needs episodes. Add environment=custom, or choose another reward.")
         return EnvironmentReward()
 
@@ -20,7 +20,7 @@ class EnvironmentReward:
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Only the environment knows what it can play."""
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         return Scores(list(map(earned, responses)))
 
     def close(self) -> None:

@@ -8,8 +8,8 @@ from pydantic import field_validator
 
 from rlhf.reasoning import TAGS
 from rlhf.rewards.answers import last_boxed
-from rlhf.rewards.base import RewardSettings, RewardSupplies
-from rlhf.types import Clock, Prompt, Response, Scores
+from rlhf.rewards.base import RewardContext, RewardSettings
+from rlhf.types import Prompt, Response, Scores, StepInfo
 
 _ENDS_LIKE_GSM8K = re.compile(r"#### *-?\$?\d[\d,]*(\.\d+)?\s*\Z")
 
@@ -27,7 +27,7 @@ class FormatSettings(RewardSettings):
             raise ValueError(f"this is no regular expression: {error}") from error
         return pattern
 
-    def build(self, name: str, supplies: RewardSupplies) -> "FormatReward":
+    def build(self, name: str, context: RewardContext) -> "FormatReward":
         return FormatReward(self)
 
 
@@ -38,7 +38,7 @@ class FormatReward:
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Any data will do."""
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         return Scores([float(self._fits(response)) for response in responses])
 
     def _fits(self, response: Response) -> bool:

@@ -11,13 +11,13 @@ from pydantic import Field, PositiveInt
 
 from rlhf.errors import UserError, did_you_mean, user_code_error
 from rlhf.reasoning import PART_NAMES
-from rlhf.rewards.base import RewardSupplies
+from rlhf.rewards.base import RewardContext
 from rlhf.rewards.conventions import Call, OpenRlhf, Verl, VerlBatch, convention_of, ground_truth, is_required
 from rlhf.rewards.event_loop import Job
 from rlhf.rewards.guard import Guard, GuardedSettings
 from rlhf.rewards.user_code import load_callable
 from rlhf.rewards.verdicts import Batch, Failure, Outcome, Verdict, plain
-from rlhf.types import Clock, Completion, Prompt, Response, Scores
+from rlhf.types import Completion, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -31,18 +31,18 @@ class FunctionSettings(GuardedSettings):
     kwargs: dict[str, Any] = Field(default_factory=dict)
     concurrency: PositiveInt = 1
 
-    def build(self, name: str, supplies: RewardSupplies) -> "FunctionReward":
-        return FunctionReward(name, self, supplies)
+    def build(self, name: str, context: RewardContext) -> "FunctionReward":
+        return FunctionReward(name, self, context)
 
 
 class FunctionReward:
-    def __init__(self, name: str, settings: FunctionSettings, supplies: RewardSupplies) -> None:
+    def __init__(self, name: str, settings: FunctionSettings, context: RewardContext) -> None:
         self._name = name
         self._kwargs = settings.kwargs
         self._function = load_callable(f"reward.{name}.path", settings.path)
         self._parameters = inspect.signature(self._function).parameters
         if "completion_ids" in self._parameters:
-            supplies.token_limit(name)
+            context.token_limit(name)
         kinds = [parameter.kind for parameter in self._parameters.values()]
         self._takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
         self._by_position = [
@@ -63,7 +63,7 @@ class FunctionReward:
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         convention = convention_of(self._function, prompts[0].columns)
-        example = convention([Response(prompts[0], Completion([], [], "eos"), "")], Clock(0, 1))
+        example = convention([Response(prompts[0], Completion([], [], "eos"), "")], StepInfo(0, 1))
         placed = self._by_position[: len(example.positional())]
         offered = [*example.keywords(), *example.on_request(), *self._kwargs]
         for name, parameter in self._parameters.items():
@@ -79,13 +79,15 @@ class FunctionReward:
         if reads_truth and all(ground_truth(prompt) is None for prompt in prompts):
             log.warning("%s gets None as the ground truth. Name its column in data.columns.label.", self._guard.title)
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         convention = convention_of(self._function, responses[0].prompt.columns)
-        singly = convention is Verl or (convention is OpenRlhf and self._expects_one(responses[0], clock))
+        singly = convention is Verl or (convention is OpenRlhf and self._expects_one(responses[0], step_info))
         batches: list[Batch] = [[response] for response in responses] if singly else [responses]
-        return self._score(batches, lambda batch: convention(batch, clock), lambda call, returned: call.read(returned))
+        return self._score(
+            batches, lambda batch: convention(batch, step_info), lambda call, returned: call.read(returned)
+        )
 
-    def _expects_one(self, response: Response, clock: Clock) -> bool:
+    def _expects_one(self, response: Response, step_info: StepInfo) -> bool:
         """OpenRLHF's later versions pass one response and want a dict. The signature is the same, so a trial tells."""
 
         def note(call: Call, returned: Any) -> list[Outcome]:
@@ -93,7 +95,7 @@ class FunctionReward:
             return [Verdict(None)]
 
         if self._answers_in_a_dict is None:
-            self._score([[response]], lambda batch: OpenRlhf(batch, clock), note)
+            self._score([[response]], lambda batch: OpenRlhf(batch, step_info), note)
         return self._answers_in_a_dict is not False
 
     def _score(

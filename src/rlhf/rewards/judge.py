@@ -13,11 +13,11 @@ from pydantic import field_validator
 from rlhf.data.chat import as_text
 from rlhf.errors import UserError, missing_file
 from rlhf.reasoning import PART_NAMES, split_reasoning
-from rlhf.rewards.base import RewardSupplies
+from rlhf.rewards.base import RewardContext
 from rlhf.rewards.endpoint import Endpoint, EndpointSettings, check_url
 from rlhf.rewards.guard import Guard
 from rlhf.rewards.verdicts import BadRequest, Batch, Failure, Outcome, PassingFailure, outcome
-from rlhf.types import Chat, Clock, Prompt, Response, Scores
+from rlhf.types import Chat, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class JudgeSettings(EndpointSettings):
             raise ValueError("only the score should be a group. Write the others as (?:...)")
         return pattern
 
-    def build(self, name: str, supplies: RewardSupplies) -> "JudgeReward":
+    def build(self, name: str, context: RewardContext) -> "JudgeReward":
         return JudgeReward(name, self)
 
 
@@ -84,7 +84,7 @@ class JudgeReward:
                 "Mend the row, or name the right column with data.columns.label=NAME."
             )
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         return self._guard.gather(self._ask, [[response] for response in responses])
 
     async def _ask(self, batch: Batch) -> list[Outcome]:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pydantic import PositiveInt
 
 from rlhf.errors import UserError
-from rlhf.rewards.base import RewardSettings, RewardSupplies
-from rlhf.types import Clock, Completion, Prompt, Response, Scores
+from rlhf.rewards.base import RewardContext, RewardSettings
+from rlhf.types import Completion, Prompt, Response, Scores, StepInfo
 
 
 class Rule:
@@ -16,7 +16,7 @@ class Rule:
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Any data will do."""
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         return Scores([self._pay(response.completion) for response in responses])
 
     def close(self) -> None:
@@ -26,8 +26,8 @@ class Rule:
 class LengthPenaltySettings(RewardSettings):
     buffer_tokens: PositiveInt | None
 
-    def build(self, name: str, supplies: RewardSupplies) -> Rule:
-        most = supplies.token_limit(name)
+    def build(self, name: str, context: RewardContext) -> Rule:
+        most = context.token_limit(name)
         buffer = self.buffer_tokens or max(1, most // 5)
         if buffer > most:
             raise UserError(f"reward.{name}.buffer_tokens={buffer} is above generator.max_new_tokens={most}. Lower it.")
@@ -37,16 +37,16 @@ class LengthPenaltySettings(RewardSettings):
 class BadEndingSettings(RewardSettings):
     replaces_others = True
 
-    def build(self, name: str, supplies: RewardSupplies) -> Rule:
-        supplies.token_limit(name)
+    def build(self, name: str, context: RewardContext) -> Rule:
+        context.token_limit(name)
         return Rule(lambda completion: 0.0 if completion.finished else -1.0)
 
 
 class ShortResponseSettings(RewardSettings):
     threshold_tokens: PositiveInt
 
-    def build(self, name: str, supplies: RewardSupplies) -> Rule:
-        if self.threshold_tokens >= (most := supplies.token_limit(name)):
+    def build(self, name: str, context: RewardContext) -> Rule:
+        if self.threshold_tokens >= (most := context.token_limit(name)):
             raise UserError(
                 f"reward.{name}.threshold_tokens={self.threshold_tokens} makes every response short, since "
                 f"generator.max_new_tokens={most}. Lower it."
@@ -55,6 +55,6 @@ class ShortResponseSettings(RewardSettings):
 
 
 class OutputLengthSettings(RewardSettings):
-    def build(self, name: str, supplies: RewardSupplies) -> Rule:
-        most = supplies.token_limit(name)
+    def build(self, name: str, context: RewardContext) -> Rule:
+        most = context.token_limit(name)
         return Rule(lambda completion: len(completion.token_ids) / most)

@@ -12,10 +12,10 @@ from pydantic import PositiveFloat
 from rlhf.errors import UserError
 from rlhf.rewards import exact
 from rlhf.rewards.answers import LONGEST_ANSWER, boxed_answers, label_answer, response_answer
-from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.base import RewardContext, RewardSettings
 from rlhf.rewards.notation import normalize
 from rlhf.rewards.symbolic import SymbolicVerifier
-from rlhf.types import Clock, Prompt, Response, Scores
+from rlhf.types import Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class MathSettings(RewardSettings):
     require_finished: bool
     timeout_seconds: PositiveFloat
 
-    def build(self, name: str, supplies: RewardSupplies) -> "MathReward":
+    def build(self, name: str, context: RewardContext) -> "MathReward":
         return MathReward(name, self)
 
 
@@ -61,7 +61,7 @@ class MathReward:
                 scattered[0].origin,
             )
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         answers, verdicts = self._judge(responses)
         values: list[float | None] = [
             float(bool(verdict) and (response.completion.finished or not self._require_finished))

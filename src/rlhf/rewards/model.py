@@ -11,11 +11,11 @@ from pydantic import Field, PositiveInt, model_validator
 from rlhf.errors import UserError
 from rlhf.kernels.backends import dtype_of, has_bf16
 from rlhf.models.classifier import ClassifierFiles, Reading
-from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.base import RewardContext, RewardSettings
 from rlhf.rewards.process import COMBINATIONS, CombinationName, StepReader
 from rlhf.rewards.segments import Granularity, beginnings
 from rlhf.rewards.texts import TextName, TextReader
-from rlhf.types import Clock, Metrics, Prompt, Response, Scores, shared_length
+from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo, shared_length
 
 log = logging.getLogger(__name__)
 
@@ -48,18 +48,18 @@ class ModelRewardSettings(RewardSettings):
             raise UserError("A reward with steps=product multiplies probabilities. Set its probability=true.")
         return self
 
-    def build(self, name: str, supplies: RewardSupplies) -> "ModelReward":
-        return ModelReward(name, self, supplies)
+    def build(self, name: str, context: RewardContext) -> "ModelReward":
+        return ModelReward(name, self, context)
 
 
 class ModelReward:
-    def __init__(self, name: str, settings: ModelRewardSettings, supplies: RewardSupplies) -> None:
-        self._name, self._key, self._settings, self._device = name, f"reward.{name}", settings, supplies.device
+    def __init__(self, name: str, settings: ModelRewardSettings, context: RewardContext) -> None:
+        self._name, self._key, self._settings, self._device = name, f"reward.{name}", settings, context.device
         self._files = ClassifierFiles(self._key, settings.path, settings.revision)
-        tokenizer, self._policys_tokenizer = self._files.tokenizer, supplies.tokenizer
+        tokenizer, self._policys_tokenizer = self._files.tokenizer, context.tokenizer
         if settings.granularity != "response":
-            supplies.token_limit(name)
-            if supplies.has_episodes:
+            context.token_limit(name)
+            if context.has_episodes:
                 raise UserError(f"{self._key}.granularity: an episode is scored as a whole. Choose response.")
         if settings.standardize is True and not self._files.has_statistics:
             raise UserError(f"{self._key}.standardize: {settings.path} stores no mean and std. Use normalize=true.")
@@ -67,7 +67,7 @@ class ModelReward:
         self._classifier = self._files.load(dtype_of(settings.precision, has_bf16(self._device)), is_standardized)
         self._label = self._chosen_label()
         text = self._files.reading.get("text", "auto") if settings.text == "auto" else settings.text
-        shares_tokens = bool(supplies.tokenizer and supplies.tokenizer.get_vocab() == tokenizer.get_vocab())
+        shares_tokens = bool(context.tokenizer and context.tokenizer.get_vocab() == tokenizer.get_vocab())
         reads_tokens = text == "transcript" or settings.granularity != "response" or self._files.labels_steps
         if settings.answer_only and reads_tokens:
             raise UserError(
@@ -76,7 +76,7 @@ class ModelReward:
             )
         is_decoder = self._classifier.scores_every_token
         self._reader = TextReader(self._key, self._files, text, is_decoder, shares_tokens, settings.answer_only)
-        self._steps = self._step_reader(supplies)
+        self._steps = self._step_reader(context)
         if settings.max_tokens and settings.max_tokens <= tokenizer.num_special_tokens_to_add():
             raise UserError(f"{self._key}.max_tokens leaves no room beside the model's special tokens. Raise it.")
         if (settings.max_tokens or 0) > self._files.context_length:
@@ -85,7 +85,7 @@ class ModelReward:
             torch.nn.Module.to(self._classifier.network, self._device)
         log.info("Loaded %s for %s, as %s.", settings.path, self._device, self._key)
 
-    def _step_reader(self, supplies: RewardSupplies) -> StepReader | None:
+    def _step_reader(self, context: RewardContext) -> StepReader | None:
         settings = self._settings
         if not self._files.labels_steps:
             if settings.granularity == "step" or settings.steps != "min" or settings.step_separator:
@@ -95,7 +95,7 @@ class ModelReward:
             raise UserError(
                 f"{self._key}: a process reward model takes text=chat or joined, and granularity=response or step."
             )
-        if supplies.has_episodes:
+        if context.has_episodes:
             raise UserError(f"{self._key}: a process reward model reads one response, not an episode. Give another.")
         separator = settings.step_separator or self._files.reading.get("step_separator", "\n")
         return StepReader(self._reader.form, separator, settings.max_tokens)
@@ -111,7 +111,7 @@ class ModelReward:
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Any data will do."""
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         if self._steps is not None:
             return self._by_steps(responses, self._steps)
         rows, cut = zip(*map(self._fitted, responses), strict=True)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pydantic import PositiveInt, field_validator
 
 from rlhf.rewards import openrlhf
-from rlhf.rewards.base import RewardSupplies
+from rlhf.rewards.base import RewardContext
 from rlhf.rewards.endpoint import Endpoint, EndpointSettings, check_url
 from rlhf.rewards.guard import Guard
 from rlhf.rewards.verdicts import Batch, Outcome
-from rlhf.types import Clock, Prompt, Response, Scores
+from rlhf.types import Prompt, Response, Scores, StepInfo
 
 
 class RemoteSettings(EndpointSettings):
@@ -25,7 +25,7 @@ class RemoteSettings(EndpointSettings):
             raise ValueError("it should name a server")
         return check_url(url) if isinstance(url, str) else list(map(check_url, url))
 
-    def build(self, name: str, supplies: RewardSupplies) -> "RemoteReward":
+    def build(self, name: str, context: RewardContext) -> "RemoteReward":
         return RemoteReward(name, self)
 
 
@@ -40,7 +40,7 @@ class RemoteReward:
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Only the server knows what it can score."""
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         size = self._batch_size
         return self._guard.gather(self._ask, [responses[at : at + size] for at in range(0, len(responses), size)])
 

@@ -20,7 +20,7 @@ from starlette.routing import Route
 from rlhf.errors import UserError
 from rlhf.protocols import Reward
 from rlhf.rewards.queries import Queries, reply
-from rlhf.types import Clock
+from rlhf.types import StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class RewardServer:
         except UserError as error:
             return _error(422, str(error))
         try:
-            return JSONResponse(reply(self._reward.score(responses, Clock(0, 0))))
+            return JSONResponse(reply(self._reward.score(responses, StepInfo(0, 0))))
         except Exception as error:  # one request mustn't end the service for the others
             log.error("%s", error, exc_info=not isinstance(error, UserError))
             return _error(500, "A reward failed. The server's log has the cause.")

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from rlhf.protocols import Ranks
-from rlhf.rewards.base import RewardSettings, RewardSupplies
+from rlhf.rewards.base import RewardContext, RewardSettings
 from rlhf.rewards.environment import EnvironmentReward, earned
 from rlhf.rewards.scaling import clipped, mean_of_present, normalized
-from rlhf.types import Clock, Metrics, Prompt, Response, Scores
+from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -19,37 +19,37 @@ log = logging.getLogger(__name__)
 class WeightedRewards:
     """A response to which no part applies has no reward, which is not a reward of 0."""
 
-    def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks | None, supplies: RewardSupplies) -> None:
+    def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks | None, context: RewardContext) -> None:
         """Without ranks it gives only `parts`. Reward models wait for `load`, or for their first use."""
         self._ranks = ranks
-        self._parts = {name: entry.build(name, supplies) for name, entry in entries.items() if not entry.has_weights}
+        self._parts = {name: entry.build(name, context) for name, entry in entries.items() if not entry.has_weights}
         self._entries = entries
-        self._supplies = supplies
+        self._context = context
 
     def load(self) -> None:
         for name, entry in self._entries.items():
             if name not in self._parts:
-                self._parts[name] = entry.build(name, self._supplies)
+                self._parts[name] = entry.build(name, self._context)
 
-    def trial(self, responses: Sequence[Response], clock: Clock) -> dict[str, Scores]:
+    def trial(self, responses: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
         cheap = [name for name, entry in self._entries.items() if entry.is_cheap]
-        return {name: self._parts[name].score(responses, clock) for name in cheap}
+        return {name: self._parts[name].score(responses, step_info) for name in cheap}
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         for part in self._parts.values():
             part.check(prompts)
 
-    def score(self, responses: Sequence[Response], clock: Clock) -> Scores:
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         """Each rank scores a share of whole groups, and all get every score."""
         assert self._ranks is not None
         groups = [list(group) for _, group in itertools.groupby(responses, lambda each: id(each.prompt.token_ids))]
         start, stop = (-(-len(groups) * (self._ranks.index + n) // self._ranks.size) for n in (0, 1))
         share = [response for group in groups[start:stop] for response in group]
-        return self.combined(self._ranks.gather(partial(self.parts, share, clock)), responses)
+        return self.combined(self._ranks.gather(partial(self.parts, share, step_info)), responses)
 
-    def parts(self, share: Sequence[Response], clock: Clock) -> dict[str, Scores]:
+    def parts(self, share: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
         self.load()
-        return {name: self._parts[name].score(share, clock) for name in self._entries if share}
+        return {name: self._parts[name].score(share, step_info) for name in self._entries if share}
 
     def combined(self, shares: Sequence[Mapping[str, Scores]], responses: Sequence[Response]) -> Scores:
         """The metrics are from before normalising, which would make every step's mean 0, and every evaluation's."""

@@ -14,7 +14,7 @@ from rlhf.environments.base import EnvironmentSettings, Stage
 from rlhf.environments.bridge import Bridge, messages_of
 from rlhf.environments.calls import Caller, call, requested_by
 from rlhf.errors import UserError, user_code_error
-from rlhf.protocols import Advance, Completer
+from rlhf.protocols import Generator, ProgressCallback
 from rlhf.reasoning import split_reasoning, tag_left_open
 from rlhf.rewards.verdicts import finite
 from rlhf.seeds import derive_seed
@@ -74,10 +74,10 @@ class Episodes:
     def play(
         self,
         work: Sequence[tuple[Prompt, list[int]]],
-        generator: Completer,
+        generator: Generator,
         sampling: Mapping[str, Any],
         max_tokens: int,
-        advance: Advance,
+        advance: ProgressCallback,
     ) -> list[tuple[list[int], list[Completion]]]:
         """For each prompt and its seeds: the ids that all its episodes begin with, and what follows in each."""
         groups = [[_Play(prompt, seed, prompt.token_ids, max_tokens) for seed in seeds] for prompt, seeds in work]
@@ -98,7 +98,7 @@ class Episodes:
         return list(map(_joined, groups))
 
     def _round(
-        self, live: list[_Play], turn: int, generator: Completer, sampling: Mapping[str, Any], advance: Advance
+        self, live: list[_Play], turn: int, generator: Generator, sampling: Mapping[str, Any], advance: ProgressCallback
     ) -> None:
         alike: dict[Any, list[_Play]] = {}
         for play in live:

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from rlhf.errors import Lost, UserError
+from rlhf.errors import UserError, WorkerLostError
 from rlhf.generators.base import EnginePlan, GeneratorSettings
 from rlhf.generators.transfer import tell_the_living
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Host, Hosts, Progress, Ranks, Sender, Weights
+from rlhf.protocols import Host, Hosts, Progress, Ranks, WeightProvider, WeightSender
 from rlhf.rollout.shutdown import close_workers
 from rlhf.rollout.worker import Work, Worker
 
@@ -49,16 +49,16 @@ class Pool:
     hosts: Hosts
     ranks: Ranks
     progress: Progress
-    _policy: Weights | None = None
-    _sender: Sender | None = None
+    _policy: WeightProvider | None = None
+    _sender: WeightSender | None = None
     _is_current: bool = False
     _places: Sequence[tuple[int, Callable[[], Host]]] = ()
     _mine: dict[int, Host] = field(default_factory=dict)
-    _losses: dict[Host, Lost] = field(default_factory=dict)
+    _losses: dict[Host, WorkerLostError] = field(default_factory=dict)
     _started: set[Host] = field(default_factory=set)  # those that have a worker to close
     _stop_file: Path = field(default_factory=lambda: Path(tempfile.gettempdir(), f"rlhf-stop-{uuid.uuid4().hex}"))
 
-    def load_weights(self, policy: Weights) -> None:
+    def load_weights(self, policy: WeightProvider) -> None:
         """They are sent when they are next needed."""
         self._policy, self._is_current = policy, False
 
@@ -103,7 +103,7 @@ class Pool:
             engine, (host, result) = order.pending.popitem()
             try:
                 results[engine] = result()
-            except Lost as loss:
+            except WorkerLostError as loss:
                 self._losses.setdefault(host, loss)
         return results
 
@@ -154,7 +154,7 @@ class Pool:
         for engine, host in list(self._mine.items()):
             try:
                 host.submit("is_idle")()
-            except Lost as loss:
+            except WorkerLostError as loss:
                 self._losses.setdefault(host, loss)
             if host in self._losses:
                 with closing(self._mine.pop(engine)):

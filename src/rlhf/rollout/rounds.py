@@ -9,7 +9,7 @@ from rlhf.data.chat import PromptFormat
 from rlhf.data.shapes.asking import with_last_question
 from rlhf.data.shapes.prompts import rewritten
 from rlhf.rollout.source import RolloutSource, scored
-from rlhf.types import Branch, Chat, Clock, Group, Metrics, Prompt, Response, Scores
+from rlhf.types import Branch, Chat, Group, Metrics, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -74,14 +74,14 @@ class RoundSource(RolloutSource):
     select: Selection
     keep: Callable[[int, Sequence[Line]], None]
 
-    def collect(self, clock: Clock) -> tuple[list[Group], Metrics]:
-        drawn, metrics = super().collect(clock)
+    def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
+        drawn, metrics = super().collect(step_info)
         chosen = [each for group in drawn for each in self.select(group)]
         if not chosen:
             log.warning(
-                "Round %d found nothing to train on: every prompt's rewards were equal, or too low.", clock.done + 1
+                "Round %d found nothing to train on: every prompt's rewards were equal, or too low.", step_info.done + 1
             )
-        self.keep(clock.done + 1, [line for _, line in chosen])
+        self.keep(step_info.done + 1, [line for _, line in chosen])
         return [group for group, _ in chosen], metrics | {"rows": len(chosen)}
 
     def _roll_out(
@@ -89,13 +89,13 @@ class RoundSource(RolloutSource):
         prompts: Sequence[Prompt],
         samples: int,
         place: tuple[int | str, ...],
-        clock: Clock,
+        step_info: StepInfo,
         sampling: Mapping[str, Any],
     ) -> tuple[list[Response], Scores]:
         if not isinstance(self.select, Condition):
-            return super()._roll_out(prompts, samples, place, clock, sampling)
+            return super()._roll_out(prompts, samples, place, step_info, sampling)
         plain = list(prompts)
         asked = self.sampler(dict(enumerate(map(self.select.asking, plain))), samples, place, sampling)
         # Rewards don't see what was asked for.
         responses = [replace(response, prompt=plain[at // samples]) for at, response in enumerate(asked)]
-        return responses, scored(responses, self.reward, clock, self.sampler.progress)
+        return responses, scored(responses, self.reward, step_info, self.sampler.progress)

@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.models.passes import balanced
-from rlhf.protocols import Generator, Progress, Ranks, Weights
+from rlhf.models.micro_batches import balanced
+from rlhf.protocols import ColocatedGenerator, Progress, Ranks, WeightProvider
 from rlhf.rollout.pool import Pool
 from rlhf.rollout.worker import Drawn, Work, Worker, responses_of
 from rlhf.seeds import derive_seed
@@ -42,7 +42,7 @@ class Sampler(ABC):
     def _complete(self, work: Work, sampling: Mapping[str, Any]) -> Drawn: ...
 
     @abstractmethod
-    def load_weights(self, policy: Weights) -> None: ...
+    def load_weights(self, policy: WeightProvider) -> None: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -50,7 +50,7 @@ class Sampler(ABC):
 
 @dataclass(frozen=True)
 class RankSampler(Sampler):
-    generator: Generator
+    generator: ColocatedGenerator
     worker: Worker
     ranks: Ranks
 
@@ -63,7 +63,7 @@ class RankSampler(Sampler):
         by_row = dict(zip(itertools.chain(*shares), itertools.chain(*done), strict=True))
         return [by_row[row] for row in range(len(work))]
 
-    def load_weights(self, policy: Weights) -> None:
+    def load_weights(self, policy: WeightProvider) -> None:
         self.generator.load_weights(policy)
 
     def close(self) -> None:
@@ -78,7 +78,7 @@ class PooledSampler(Sampler):
         order = self.pool.start("complete", work, sampling, version=0)
         return list(itertools.chain(*self.pool.finish(order, version=0)))
 
-    def load_weights(self, policy: Weights) -> None:
+    def load_weights(self, policy: WeightProvider) -> None:
         self.pool.load_weights(policy)
 
     def close(self) -> None:

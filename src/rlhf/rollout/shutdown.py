@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rlhf.environments.calls import CLOSING_SECONDS
-from rlhf.errors import Lost, Stopped, UserError
+from rlhf.errors import Stopped, UserError, WorkerLostError
 from rlhf.protocols import Host
 from rlhf.types import T
 
@@ -53,7 +53,7 @@ def close_workers(hosts: Sequence[Host]) -> None:
     def wait_for(result: Callable[[], object]) -> None:
         try:
             result()
-        except Lost:
+        except WorkerLostError:
             pass  # a dead engine has nothing left to close
         except UserError as error:
             log.warning("An engine's environments and rewards weren't all closed: %s", error)

@@ -12,23 +12,23 @@ from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
 from rlhf.data.sets import Sets
 from rlhf.objectives.advantages import is_constant
-from rlhf.protocols import Assess, Learner, Progress, Reward, Rewards, Rows, Workload
+from rlhf.protocols import Learner, LossEvaluator, Progress, Reward, Rewards, Rows, Workload
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.rollout.sampler import Sampler, measures, turns_of
-from rlhf.types import Branch, Clock, Example, Group, Metrics, Prompt, Response, Rollout, Scores
+from rlhf.types import Branch, Example, Group, Metrics, Prompt, Response, RolloutSize, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
 
-def scored(responses: Sequence[Response], reward: Reward, clock: Clock, progress: Progress) -> Scores:
+def scored(responses: Sequence[Response], reward: Reward, step_info: StepInfo, progress: Progress) -> Scores:
     with progress.phase("reward", len(responses)) as advance:
-        scores = reward.score(responses, clock)
+        scores = reward.score(responses, step_info)
         advance(len(responses))
     return report_unscored(scores)
 
 
-def rollout_of(prompts: Records[Any], samples: int, new_tokens: int | None = None) -> Rollout:
-    return Rollout(len(prompts), samples, int(prompts.lengths.max()), new_tokens)
+def rollout_size(prompts: Records[Any], samples: int, new_tokens: int | None = None) -> RolloutSize:
+    return RolloutSize(len(prompts), samples, int(prompts.lengths.max()), new_tokens)
 
 
 def report_unscored(scores: Scores) -> Scores:
@@ -61,8 +61,10 @@ class RolloutSource:
 
     def workload(self, steps: int) -> Workload:
         rows, settings = self.prompts.longest_taken(self.order, steps), self.evaluation
-        rollouts = [rollout_of(rows[: len(self.order.at(0))], self.group_size)]
-        rollouts += [rollout_of(each, settings.samples, settings.max_new_tokens) for each in self.prompts.eval.values()]
+        rollouts = [rollout_size(rows[: len(self.order.at(0))], self.group_size)]
+        rollouts += [
+            rollout_size(each, settings.samples, settings.max_new_tokens) for each in self.prompts.eval.values()
+        ]
         if self.documents is None:
             return Workload(self.prompts.by_name, rows, rollouts, self.reward)
         sets: dict[str, Rows] = {**self.prompts.by_name, "pretrain": self.documents.train}
@@ -74,29 +76,31 @@ class RolloutSource:
     def publish(self, policy: Learner) -> None:
         self.sampler.load_weights(policy)
 
-    def collect(self, clock: Clock) -> tuple[list[Group], Metrics]:
+    def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
         """Under resampling the means stay those of the first batch, which no filter has skewed."""
-        first, metrics, _ = self._draw(("rollout", clock.done), clock)
+        first, metrics, _ = self._draw(("rollout", step_info.done), step_info)
         if not self.resample_rounds:
             return first, metrics
         drawn, kept = len(first), list(filter(self._teaches, first))
         for attempt in range(self.resample_rounds):
             if len(kept) < len(first):
-                groups, more, totals = self._draw(("resampling", clock.done, attempt), clock)
+                groups, more, totals = self._draw(("resampling", step_info.done, attempt), step_info)
                 drawn, kept = drawn + len(groups), [*kept, *filter(self._teaches, groups)]
                 metrics |= {name: (metrics.get(name) or 0) + (more[name] or 0) for name in totals}
         kept = kept[: len(first)]
         return kept or first, metrics | {"drawn_groups": drawn, "kept_groups": len(kept)}
 
-    def _draw(self, place: tuple[int | str, ...], clock: Clock) -> tuple[list[Group], Metrics, list[str]]:
+    def _draw(self, place: tuple[int | str, ...], step_info: StepInfo) -> tuple[list[Group], Metrics, list[str]]:
         """Also names the metrics that are totals."""
-        (responses, scores), size = self._next_batch(place, clock), self.group_size
+        (responses, scores), size = self._next_batch(place, step_info), self.group_size
         branches = (_branch(response, scores, index) for index, response in enumerate(responses))
         groups = [Group(first.prompt.token_ids, [next(branches) for _ in range(size)]) for first in responses[::size]]
         return groups, scores.metrics | measures(responses), [*scores.counts, "response_tokens"]
 
-    def _next_batch(self, place: tuple[int | str, ...], clock: Clock) -> tuple[list[Response], Scores]:
-        return self._roll_out([self.prompts.train[row] for row in self.order.take()], self.group_size, place, clock, {})
+    def _next_batch(self, place: tuple[int | str, ...], step_info: StepInfo) -> tuple[list[Response], Scores]:
+        return self._roll_out(
+            [self.prompts.train[row] for row in self.order.take()], self.group_size, place, step_info, {}
+        )
 
     def _teaches(self, group: Group) -> bool:
         def varies(column: str) -> bool:
@@ -104,12 +108,12 @@ class RolloutSource:
 
         return varies("reward") and any(varies(f"reward/{name}") for name in self.merits)
 
-    def evaluate(self, clock: Clock, assess: Assess) -> Metrics:
+    def evaluate(self, step_info: StepInfo, assess: LossEvaluator) -> Metrics:
         metrics: Metrics = {}
         for prefix, prompts in self.prompts.eval.items():
             # The same seeds at every evaluation, so that a change comes from the weights alone.
             responses, scores = self._roll_out(
-                prompts, self.evaluation.samples, (prefix,), clock, self.evaluation.sampling
+                prompts, self.evaluation.samples, (prefix,), step_info, self.evaluation.sampling
             )
             found = scores.metrics | self.evaluation.pass_rates(scores.values) | measures(responses)
             metrics |= {prefix + name: value for name, value in found.items()}
@@ -120,11 +124,11 @@ class RolloutSource:
         prompts: Sequence[Prompt],
         samples: int,
         place: tuple[int | str, ...],
-        clock: Clock,
+        step_info: StepInfo,
         sampling: Mapping[str, Any],
     ) -> tuple[list[Response], Scores]:
         responses = self.sampler(dict(enumerate(prompts)), samples, place, sampling)
-        return responses, scored(responses, self.reward, clock, self.sampler.progress)
+        return responses, scored(responses, self.reward, step_info, self.sampler.progress)
 
     def state(self) -> dict[str, Any]:
         return self.order.state()

@@ -11,11 +11,11 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.chat import decoded
 from rlhf.data.decoding import reply_text
-from rlhf.protocols import Advance, Completer
+from rlhf.protocols import Generator, ProgressCallback
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.episodes import Episodes
 from rlhf.rollout.shutdown import unless_stopped
-from rlhf.types import Clock, Completion, Prompt, Request, Response, Scores
+from rlhf.types import Completion, Prompt, Request, Response, Scores, StepInfo
 
 Work = Sequence[tuple[Prompt, list[int]]]  # prompts and their seeds
 Drawn = list[tuple[list[int], list[Completion]]]  # for each: the ids that all its responses follow, and these
@@ -23,23 +23,23 @@ Drawn = list[tuple[list[int], list[Completion]]]  # for each: the ids that all i
 
 @dataclass(frozen=True)
 class Worker:
-    generator: Completer
+    generator: Generator
     episodes: Episodes | None
     tokenizer: PreTrainedTokenizerBase
     max_new_tokens: int
     reward: WeightedRewards | None = None
 
-    def complete(self, work: Work, sampling: Mapping[str, Any], advance: Advance = lambda _: None) -> Drawn:
+    def complete(self, work: Work, sampling: Mapping[str, Any], advance: ProgressCallback = lambda _: None) -> Drawn:
         if self.episodes is not None:
             limit = sampling.get("max_new_tokens", self.max_new_tokens)
             return self.episodes.play(work, self.generator, sampling, limit, advance)
         drawn = self.generator.generate([Request(prompt.token_ids, seeds) for prompt, seeds in work], advance, sampling)
         return [(prompt.token_ids, group) for (prompt, _), group in zip(work, drawn, strict=True)]
 
-    def complete_and_score(self, work: Work, clock: Clock) -> tuple[Drawn, dict[str, Scores]]:
+    def complete_and_score(self, work: Work, step_info: StepInfo) -> tuple[Drawn, dict[str, Scores]]:
         assert self.reward is not None
         drawn = self.complete(work, {})
-        return drawn, self.reward.parts(responses_of(work, drawn, self.tokenizer), clock)
+        return drawn, self.reward.parts(responses_of(work, drawn, self.tokenizer), step_info)
 
     def run(self, stop_file: Path, method: str, *args: Any) -> Any:
         """Calls one of the methods above in an engine's process, and gives it up if the run ends meanwhile."""

@@ -20,13 +20,13 @@ from rlhf.types import PackedBatch, TokenScores
 
 def run_split(forward: Callable[[PackedBatch], TokenScores], batch: PackedBatch, group: ProcessGroup) -> TokenScores:
     """Every rank gets the whole row's outputs, and its backward pass takes the gradient of its own part."""
-    size, seat = group.size(), group.rank()
+    size, context_rank = group.size(), group.rank()
     owners = batch.predictors % size
-    mine = owners == seat
+    mine = owners == context_rank
     part = _Part(
         groups=batch.groups,
-        input_ids=_padded(batch.input_ids, 0, size)[seat::size],
-        position_ids=_padded(batch.position_ids, 0, size)[seat::size],
+        input_ids=_padded(batch.input_ids, 0, size)[context_rank::size],
+        position_ids=_padded(batch.position_ids, 0, size)[context_rank::size],
         segments=batch.segments,
         targets=batch.targets[mine],
         predictors=batch.predictors[mine] // size,

@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf.protocols import Blueprint, Ranks
+from rlhf.protocols import ModelSpec, Ranks
 from rlhf.strategies.base import Footprint
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
 from rlhf.strategies.optimizer import OptimizerSettings
@@ -21,8 +21,8 @@ class DDPSettings(DistributedSettings):
 
 
 class DDPStrategy(DistributedStrategy):
-    def train(self, blueprint: Blueprint) -> "DDPLearner":
-        return DDPLearner(self.place(lower_frozen(self.load_whole(blueprint), self.compute_dtype)), self.optimizer)
+    def train(self, spec: ModelSpec) -> "DDPLearner":
+        return DDPLearner(self.place(lower_frozen(self.load_whole(spec), self.compute_dtype)), self.optimizer)
 
 
 class DDPLearner(TorchLearner):

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from rlhf.errors import UserError
-from rlhf.protocols import Blueprint, Model, Ranks
+from rlhf.protocols import Model, ModelSpec, Ranks
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.strategies.placed import Placed
@@ -69,11 +69,11 @@ class DistributedStrategy:
     def place(self, model: Model, wrapper: nn.Module | None = None) -> Placed:
         return Placed(model, model if wrapper is None else wrapper, self.ranks.device, self._sequence_group)
 
-    def load_whole(self, blueprint: Blueprint) -> Model:
-        return self.ranks.each(lambda: blueprint.load(self.ranks.device, self.compute_dtype))
+    def load_whole(self, spec: ModelSpec) -> Model:
+        return self.ranks.each(lambda: spec.load(self.ranks.device, self.compute_dtype))
 
-    def freeze(self, blueprint: Blueprint) -> Placed:
-        model = blueprint.load_once(self.ranks, self.compute_dtype).requires_grad_(False)
+    def freeze(self, spec: ModelSpec) -> Placed:
+        model = spec.load_once(self.ranks, self.compute_dtype).requires_grad_(False)
         self.shard(model)
         return self.place(model)
 

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from rlhf.protocols import Blueprint, Model, Ranks
+from rlhf.protocols import Model, ModelSpec, Ranks
 from rlhf.strategies.base import Footprint, StrategySettings
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy, expect_divisor
 from rlhf.strategies.optimizer import OptimizerSettings
@@ -49,8 +49,8 @@ class AutoSettings(FSDPSettings):
 
 
 class FSDPStrategy(DistributedStrategy):
-    def train(self, blueprint: Blueprint) -> "FSDPLearner":
-        return FSDPLearner(blueprint.load_once(self.ranks, self.compute_dtype), self)
+    def train(self, spec: ModelSpec) -> "FSDPLearner":
+        return FSDPLearner(spec.load_once(self.ranks, self.compute_dtype), self)
 
 
 class FSDPLearner(TorchLearner):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from rlhf.errors import UserError
-from rlhf.protocols import Blueprint, Ranks
+from rlhf.protocols import ModelSpec, Ranks
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.strategies.placed import Placed, TorchLearner, lower_frozen
@@ -32,10 +32,10 @@ class SingleStrategy:
     compute_dtype: torch.dtype
     optimizer: OptimizerSettings
 
-    def train(self, blueprint: Blueprint) -> TorchLearner:
-        model = lower_frozen(blueprint.load(self.device, self.compute_dtype), self.compute_dtype)
+    def train(self, spec: ModelSpec) -> TorchLearner:
+        model = lower_frozen(spec.load(self.device, self.compute_dtype), self.compute_dtype)
         return TorchLearner(Placed(model, model, self.device), self.optimizer)
 
-    def freeze(self, blueprint: Blueprint) -> Placed:
-        model = lower_frozen(blueprint.load(self.device, self.compute_dtype).requires_grad_(False), self.compute_dtype)
+    def freeze(self, spec: ModelSpec) -> Placed:
+        model = lower_frozen(spec.load(self.device, self.compute_dtype).requires_grad_(False), self.compute_dtype)
         return Placed(model, model, self.device)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 
-from rlhf.protocols import Blueprint, Model, Ranks
+from rlhf.protocols import Model, ModelSpec, Ranks
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
 from rlhf.strategies.optimizer import MOMENTS, OptimizerSettings, initial_state
 from rlhf.strategies.placed import BaseLearner
@@ -47,11 +47,11 @@ class ZeroStrategy(DistributedStrategy):
         self._stage, self._offload_optimizer, self._offload_parameters = stage, offload_optimizer, offload_parameters
         deepspeed.init_distributed(auto_mpi_discovery=False)
 
-    def train(self, blueprint: Blueprint) -> "ZeroLearner":
+    def train(self, spec: ModelSpec) -> "ZeroLearner":
         if self._stage < 3:
-            model = self.load_whole(blueprint)
+            model = self.load_whole(spec)
             return ZeroLearner(model, self._config(model), self)
-        model = blueprint.load_once(self.ranks, self.compute_dtype)
+        model = spec.load_once(self.ranks, self.compute_dtype)
         return Zero3Learner(model, self._config(model), self)
 
     def _config(self, model: Model) -> dict[str, Any]:

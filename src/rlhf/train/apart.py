@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from rlhf.algorithms.base import Method, Training
-from rlhf.annotators.model_outputs import Outputs
-from rlhf.models.blueprint import LanguageBlueprint
-from rlhf.protocols import Annotator, Hosts, Learner, Progress, Ranks, Scorer, Team
+from rlhf.algorithms.base import Algorithm, Training
+from rlhf.annotators.model_outputs import ModelOutputs
+from rlhf.models.spec import LanguageModelSpec
+from rlhf.protocols import Annotator, Hosts, Learner, ParallelModel, Progress, Ranks, Team
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.strategies.state import expect_finite_to_resume, expect_finite_to_save, load_tensors, save_tensors
@@ -22,7 +22,7 @@ from rlhf.train.determinism import reproducible
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.settings import TrainSettings
 from rlhf.train.update import Updater
-from rlhf.types import Clock, Group, Metrics, branches_of
+from rlhf.types import Group, Metrics, StepInfo, branches_of
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Common:
 
 
 class _Member:
-    _model: Scorer
+    _model: ParallelModel
 
     def __init__(
-        self, role: str, blueprint: LanguageBlueprint, training: Training | None, common: Common, ranks: Ranks
+        self, role: str, spec: LanguageModelSpec, training: Training | None, common: Common, ranks: Ranks
     ) -> None:
         self._role, self._training, self._common, self._ranks = role, training, common, ranks
         self._resources = ExitStack()
@@ -48,26 +48,28 @@ class _Member:
         self._passes = common.train.passes(ranks, context_parallel=1)
         self._progress = ProgressDisplay(lambda _: None, is_shown=False)
         strategy = common.strategy.undivided().chosen(ranks.size).build(ranks, common.optimizer)
-        blueprint = replace(blueprint, context_parallel=1)
+        spec = replace(spec, context_parallel=1)
         if training is None:
-            self._model = strategy.freeze(blueprint)
+            self._model = strategy.freeze(spec)
         else:
-            self._learner: Learner = strategy.train(blueprint)
+            self._learner: Learner = strategy.train(spec)
             self._model = self._learner
 
     def outputs(self, groups: list[Group], temperature: float, stored: Mapping[str, str]) -> list[dict[str, Any]]:
-        Outputs(self._model, stored, temperature, list, self._passes, self._progress)(groups)
+        ModelOutputs(self._model, stored, temperature, list, self._passes, self._progress)(groups)
         branches = [] if self._ranks.index else branches_of(groups)
         return [{key: branch.per_token[key].tolist() for key in stored} for branch in branches]
 
-    def update(self, groups: list[Group], clock: Clock, epochs: int) -> tuple[Metrics, bool]:
+    def update(self, groups: list[Group], step_info: StepInfo, epochs: int) -> tuple[Metrics, bool]:
         training = self._training
         assert training is not None
         ended = itertools.count(1)
-        method = Method([], training.objective, training.epochs, training.mini_batches, lambda _: next(ended) == epochs)
+        method = Algorithm(
+            [], training.objective, training.epochs, training.mini_batches, lambda _: next(ended) == epochs
+        )
         optimizer, seed = self._common.optimizer.model_copy(update={"lr": training.lr}), self._common.seed
         return Updater(self._learner, method, optimizer, self._passes, seed, self._progress, lambda: None)(
-            groups, clock
+            groups, step_info
         )
 
     def save(self, folder: Path) -> None:
@@ -100,8 +102,8 @@ class ModelApart:
 
         return annotate
 
-    def update(self, groups: Sequence[Group], clock: Clock, epochs: int) -> Callable[[], tuple[Metrics, bool]]:
-        return self.team.submit("update", list(groups), clock, epochs)
+    def update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> Callable[[], tuple[Metrics, bool]]:
+        return self.team.submit("update", list(groups), step_info, epochs)
 
     def save(self, folder: Path) -> None:
         self.team.submit("save", folder.absolute())()
@@ -117,6 +119,6 @@ class Elsewhere:
     progress: Progress
     resources: ExitStack
 
-    def __call__(self, role: str, blueprint: LanguageBlueprint, training: Training | None) -> ModelApart:
-        team = self.hosts.team(role, partial(_Member, role, blueprint, training, self.common))
+    def __call__(self, role: str, spec: LanguageModelSpec, training: Training | None) -> ModelApart:
+        team = self.hosts.team(role, partial(_Member, role, spec, training, self.common))
         return ModelApart(self.resources.enter_context(closing(team)), self.progress)

@@ -10,13 +10,13 @@ from typing import Any
 
 import transformers
 
-from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, Start
+from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, TrainingStart
 from rlhf.cluster.ranks import OneRank
 from rlhf.cluster.watch import LOADING
 from rlhf.errors import UserError
 from rlhf.loggers.base import LoggedRun
 from rlhf.loggers.guard import Loggers
-from rlhf.models.blueprint import LanguageBlueprint
+from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import Ranks
 from rlhf.reporting.page import REPORT
 from rlhf.rewards.user_code import forget_user_code
@@ -29,15 +29,15 @@ from rlhf.train.exporting import has_dtype, write_model
 from rlhf.train.hub_sharing import share_hub_answers
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
-from rlhf.train.learnt import Learnt
 from rlhf.train.libraries import without_importing_deepspeed
 from rlhf.train.loop import Loop
 from rlhf.train.manifests import differences
 from rlhf.train.memory import check_memory
-from rlhf.train.preparation import resume_point, supplies_for
+from rlhf.train.preparation import build_context, resume_point
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.report import Report
 from rlhf.train.run_folder import RunFolder
+from rlhf.train.state import TrainState
 from rlhf.train.update import Updater
 
 log = logging.getLogger(__name__)
@@ -81,20 +81,20 @@ def _train(
     """Returns the last checkpoint and its step."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
     strategy = job.strategy.chosen(ranks.size)
-    supplies = supplies_for(job, strategy, ranks, progress, folder, resources)
-    source = ranks.each(lambda: resources.enter_context(closing(algorithm.source(supplies))))
+    context = build_context(job, strategy, ranks, progress, folder, resources)
+    source = ranks.each(lambda: resources.enter_context(closing(algorithm.source(context))))
     steps = job.train.length(source.steps_per_epoch)
     identity = job.identity(source.fingerprint)
     _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
-    ranks.first(lambda: check_memory(job, supplies, source.workload(steps)))
+    ranks.first(lambda: check_memory(job, context, source.workload(steps)))
     if job.memory.check:
-        ranks.first(lambda: expect_disk_space(disks_of(job, algorithm, supplies.pretrained, folder, steps), True))
+        ranks.first(lambda: expect_disk_space(disks_of(job, algorithm, context.pretrained, folder, steps), True))
     if algorithm.generates:
-        ranks.each(lambda: supplies.generator.check_transfer(ranks.device, is_shared=not job.engines_are_apart))
+        ranks.each(lambda: context.generator.check_transfer(ranks.device, is_shared=not job.engines_are_apart))
     ranks.each(source.load)
     mark = ranks.first(lambda: lock.enter_context(folder.locked()))
     ranks.each(lambda: folder.expect_shared(mark) if ranks.index else None)
-    describe = partial(algorithm.describe, supplies, source)
+    describe = partial(algorithm.describe, context, source)
     checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity, describe, ranks)
     ranks.note("verifying the checkpoint")
     resumed = resume_point(job, steps, folder, checkpoints)
@@ -103,23 +103,25 @@ def _train(
         steps,
         folder.path,
         strategy.name,
-        f" generator={supplies.generator.name}" if algorithm.generates else "",
+        f" generator={context.generator.name}" if algorithm.generates else "",
         f", {ranks.size} processes" if ranks.size > 1 else "",
     )
     ranks.note(LOADING)
-    added_targets = ranks.first(lambda: algorithm.added_targets(supplies, source))
-    policy = supplies.strategy.train(
-        LanguageBlueprint(supplies.pretrained, job.seed, strategy.ranks_per_sequence, algorithm.heads, added_targets)
+    added_targets = ranks.first(lambda: algorithm.added_targets(context, source))
+    policy = context.strategy.train(
+        LanguageModelSpec(context.pretrained, job.seed, strategy.ranks_per_sequence, algorithm.heads, added_targets)
     )
     resources.callback(policy.close)
     if resumed is not None:
         source.restore(resumed.source)
-    method = algorithm.method(supplies, Start(source, policy, steps, resumed.step if resumed else 0, folder.path))
+    method = algorithm.method(
+        context, TrainingStart(source, policy, steps, resumed.step if resumed else 0, folder.path)
+    )
     for trainee in method.others.values():
         resources.callback(trainee.learner.close)
-    learnt = Learnt(policy, method)
+    train_state = TrainState(policy, method)
     if resumed is not None:
-        checkpoints.load(learnt, resumed)
+        checkpoints.load(train_state, resumed)
     resumed_step = None if resumed is None else resumed.step
     ranks.first(checkpoints.set_aside_damaged)
     evaluations = ranks.first(lambda: folder.open(config, resumed_step))
@@ -129,10 +131,10 @@ def _train(
         steps=steps,
         source=source,
         annotators=method.annotators,
-        update=Updater(policy, method, job.optimizer, supplies.passes, job.seed, progress, ranks.hold),
-        followers=list(method.followers.values()),
+        update=Updater(policy, method, job.optimizer, context.passes, job.seed, progress, ranks.hold),
+        callbacks=list(method.callbacks.values()),
         policy=policy,
-        learnt=learnt,
+        train_state=train_state,
         folder=folder,
         checkpoints=checkpoints,
         loggers=loggers,
@@ -149,11 +151,11 @@ def _infer(
     job: Job, algorithm: InferenceSettings, config: str, ranks: OneRank, folder: RunFolder, resources: ExitStack
 ) -> None:
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
-    supplies = supplies_for(job, SingleSettings(precision=job.strategy.precision), ranks, progress, folder, resources)
-    work = ranks.each(lambda: algorithm.inference(supplies, resources))
+    context = build_context(job, SingleSettings(precision=job.strategy.precision), ranks, progress, folder, resources)
+    work = ranks.each(lambda: algorithm.inference(context, resources))
     identity = job.identity(work.fingerprint)
     _expect_agreement(ranks, identity | job.train.model_dump(include={"batch_size", "steps"}))
-    ranks.first(lambda: check_memory(job, supplies, work.workload()))
+    ranks.first(lambda: check_memory(job, context, work.workload()))
     ranks.first(lambda: resources.enter_context(folder.locked()))
     outputs = Outputs(folder, identity)
     mark = ranks.first(lambda: outputs.open(config, job.checkpoint.allow_changes))

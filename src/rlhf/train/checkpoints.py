@@ -25,11 +25,11 @@ from rlhf.strategies.state import (
     save_tensors,
 )
 from rlhf.train import checksums, durable, manifests
-from rlhf.train.learnt import Learnt
+from rlhf.train.state import TrainState
 from rlhf.train.verification import DESCRIPTION as DESCRIPTION
 from rlhf.train.verification import MANIFEST, find_damage
 from rlhf.train.verification import STATE as STATE
-from rlhf.types import Facts, Metrics
+from rlhf.types import Metrics, ModelStats
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Checkpoints:
         folder: Path,
         settings: CheckpointSettings,
         identity: Mapping[str, Any],
-        describe: Callable[[Facts, Path], None],
+        describe: Callable[[ModelStats, Path], None],
         ranks: Ranks,
     ) -> None:
         self.ranks = ranks
@@ -135,8 +135,8 @@ class Checkpoints:
                 path.rename(aside)
             log.warning("Moved %s to %s, which is kept until you delete it.", path, aside)
 
-    def load(self, learnt: Learnt, position: Position) -> None:
-        state, path = learnt.state(), self.path(position.step)
+    def load(self, train_state: TrainState, position: Position) -> None:
+        state, path = train_state.state(), self.path(position.step)
 
         def holder(part: str) -> Path:
             """A model that was placed apart has a folder of its own, with the same keys."""
@@ -151,8 +151,8 @@ class Checkpoints:
             expect_finite_to_resume(state, path)
 
         self.ranks.each(load)
-        learnt.restore(state)
-        for name, model in learnt.apart.items():
+        train_state.restore(state)
+        for name, model in train_state.apart.items():
             model.load(holder(name))
         log.info("Resuming after step %d.", position.step)
 
@@ -182,14 +182,16 @@ class Checkpoints:
         scores = {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
         return max(scores, key=scores.__getitem__, default=None)
 
-    def save(self, learnt: Learnt, position: Position, evaluations: Evaluations, facts: Callable[[], Facts]) -> None:
+    def save(
+        self, train_state: TrainState, position: Position, evaluations: Evaluations, stats: Callable[[], ModelStats]
+    ) -> None:
         """A step that is saved already stays as it is. Older checkpoints go only once the new one is whole."""
         if position.step not in self.ranks.first(self._steps):
-            self._write(learnt, position, facts())
+            self._write(train_state, position, stats())
         self.ranks.first(lambda: self._rotate(evaluations))
 
-    def _write(self, learnt: Learnt, position: Position, facts: Facts) -> None:
-        path, state = self.path(position.step), learnt.state()
+    def _write(self, train_state: TrainState, position: Position, stats: ModelStats) -> None:
+        path, state = self.path(position.step), train_state.state()
         self.ranks.each(lambda: expect_finite_to_save(state))
 
         @durable.writing(path)
@@ -200,7 +202,7 @@ class Checkpoints:
 
         @durable.writing(path / DESCRIPTION)
         def describe() -> list[str]:
-            self._describe(facts, draft / DESCRIPTION)
+            self._describe(stats, draft / DESCRIPTION)
             return [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
 
         @durable.writing(path)
@@ -211,7 +213,7 @@ class Checkpoints:
         draft = self.ranks.first(begin)
         try:
             self.ranks.each(durable.writing(path)(lambda: save_tensors(state, draft / STATE, self.ranks.size == 1)))
-            for name, model in learnt.apart.items():
+            for name, model in train_state.apart.items():
                 model.save(draft / f"{STATE}-{name}")
             files = checksums.of_files(draft, self.ranks.first(describe), self.ranks)
             self.ranks.first(finish)

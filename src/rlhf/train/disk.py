@@ -12,9 +12,9 @@ from typing import Any
 
 from rlhf.algorithms.base import AlgorithmSettings
 from rlhf.errors import UserError
-from rlhf.fitting.advice import ROOMY
-from rlhf.fitting.disk import DiskPlan, checkpoint_bytes, export_bytes
-from rlhf.fitting.hardware import in_gigabytes
+from rlhf.memory.advice import ROOMY
+from rlhf.memory.disk import DiskPlan, checkpoint_bytes, export_bytes
+from rlhf.memory.hardware import in_gigabytes
 from rlhf.models.pretrained import Pretrained
 from rlhf.train import durable
 from rlhf.train.job import Job
@@ -37,7 +37,7 @@ def disks_of(
     job: Job, algorithm: AlgorithmSettings[Any], policy: Pretrained, folder: RunFolder, steps: int
 ) -> list[Disk]:
     """There are two where checkpoints/ is a link to another file system."""
-    described = policy, algorithm.demands(policy), algorithm.heads in ("scores", "steps")
+    described = policy, algorithm.requirements(policy), algorithm.heads in ("scores", "steps")
     numbers = ((path.name.removeprefix("step-"), path) for path in folder.checkpoints.glob("step-*"))
     saved = dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
     steps_done, settings = max(saved, default=0), job.checkpoint

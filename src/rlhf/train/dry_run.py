@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 from torch.distributed import HashStore
 
-from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, Supplies
+from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, RunContext
 from rlhf.algorithms.rollouts import prompt_format
 from rlhf.cluster.hosts import NodeHosts
+from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.ranks import OneRank
-from rlhf.cluster.seat import Seat
 from rlhf.data.shapes.completions import response_of
 from rlhf.errors import UserError
-from rlhf.fitting.hardware import UNNAMED_GPU, Hardware, named_gpu, this_machine
-from rlhf.fitting.plan import Plan
 from rlhf.kernels.backends import dtype_of
+from rlhf.memory.hardware import UNNAMED_GPU, Hardware, named_gpu, this_machine
+from rlhf.memory.plan import Plan
 from rlhf.models.kernel_choice import kernel_candidates
 from rlhf.protocols import Workload
 from rlhf.rewards.user_code import forget_user_code
@@ -32,10 +32,10 @@ from rlhf.train.hub_sharing import share_hub_answers
 from rlhf.train.inference import Mark, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.memory import expect_room, plan_of
-from rlhf.train.preparation import resume_point, supplies_for
+from rlhf.train.preparation import build_context, resume_point
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder
-from rlhf.types import Clock, Prompt, Response
+from rlhf.types import Prompt, Response, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 def dry_run(job: Job) -> None:
     """It fills the caches of data and of configurations, and writes nothing else. Faults wait for the page's end."""
     forget_user_code()
-    ranks, faults = OneRank(Seat(), HashStore(), stall_minutes=math.inf), list[str]()
+    ranks, faults = OneRank(RankInfo(), HashStore(), stall_minutes=math.inf), list[str]()
     hardware, generator = _hardware(job, ranks.device), job.generator
     folder = RunFolder(Path(job.output_dir).expanduser(), has_adapter=job.model.lora.rank > 0)
     with _noting(faults):
@@ -58,20 +58,20 @@ def dry_run(job: Job) -> None:
     share_hub_answers(job, ranks)
     with ExitStack() as resources:
         progress, strategy = ProgressDisplay(ranks.note, is_shown=True), SingleSettings(precision="fp32")
-        supplies = supplies_for(job, strategy, ranks, progress, folder, resources, generator, NodeHosts(ranks))
-        workload, steps = _work(job, supplies, folder, resources, faults)
-        plan = plan_of(job, supplies, workload, hardware, job.processes)
+        context = build_context(job, strategy, ranks, progress, folder, resources, generator, NodeHosts(ranks))
+        workload, steps = _work(job, context, folder, resources, faults)
+        plan = plan_of(job, context, workload, hardware, job.processes)
         _show([f"Dry run for {job.output_dir}"])
         _show(preview.lengths(workload.sets))
         _show(preview.examples(workload.rows, plan.policy.tokenizer if plan.policy else None))
         with _noting(faults):
-            _try_rewards(job, supplies, workload, steps)
+            _try_rewards(job, context, workload, steps)
         _show(_summary(job, plan, steps))
         _show(preview.memory(plan))
         with _noting(faults):
             expect_room(plan, job.memory.check)
         if isinstance(job.algorithm, AlgorithmSettings):
-            disks = disks_of(job, job.algorithm, supplies.pretrained, folder, steps)
+            disks = disks_of(job, job.algorithm, context.pretrained, folder, steps)
             _show(preview.disk(disks))
             with _noting(faults):
                 expect_disk_space(disks, job.memory.check and not _is_for_another_machine(job))
@@ -120,36 +120,36 @@ def _expect_writable(folder: Path) -> None:
 
 
 def _work(
-    job: Job, supplies: Supplies, folder: RunFolder, resources: ExitStack, faults: list[str]
+    job: Job, context: RunContext, folder: RunFolder, resources: ExitStack, faults: list[str]
 ) -> tuple[Workload, int]:
     """And its steps."""
     if isinstance(job.algorithm, InferenceSettings):
-        work = job.algorithm.inference(supplies, resources)
+        work = job.algorithm.inference(context, resources)
         mark = Mark()
         with _noting(faults):
             if (mark := Outputs(folder, job.identity(work.fingerprint)).written(job.checkpoint.allow_changes)).rows:
                 log.info("The run would resume after row %d.", mark.rows)
         return work.workload(), steps_in_all(mark, len(work), job.train.batch_size, job.train.steps)
-    source = resources.enter_context(closing(job.algorithm.source(supplies)))
+    source = resources.enter_context(closing(job.algorithm.source(context)))
     steps = job.train.length(source.steps_per_epoch)
     identity = job.identity(source.fingerprint)
-    checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity, lambda *_: None, supplies.ranks)
+    checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity, lambda *_: None, context.ranks)
     with _noting(faults):
         if position := resume_point(job, steps, folder, checkpoints):
             log.info("The run would resume after step %d.", position.step)
     with _noting(faults):
-        job.algorithm.trial(supplies)
+        job.algorithm.trial(context)
     return source.workload(steps), steps
 
 
-def _try_rewards(job: Job, supplies: Supplies, workload: Workload, steps: int) -> None:
-    if workload.rewards is not None and (responses := _trial_responses(job, supplies, workload)):
-        _show(preview.scores(list(job.reward), responses, workload.rewards.trial(responses, Clock(0, steps))))
+def _try_rewards(job: Job, context: RunContext, workload: Workload, steps: int) -> None:
+    if workload.rewards is not None and (responses := _trial_responses(job, context, workload)):
+        _show(preview.scores(list(job.reward), responses, workload.rewards.trial(responses, StepInfo(0, steps))))
 
 
-def _trial_responses(job: Job, supplies: Supplies, workload: Workload) -> list[Response]:
+def _trial_responses(job: Job, context: RunContext, workload: Workload) -> list[Response]:
     """A completion of the data's if they are to be scored, else one that gives the label and one that doesn't."""
-    form = prompt_format(supplies) if getattr(job.algorithm, "tokenize", True) else None
+    form = prompt_format(context) if getattr(job.algorithm, "tokenize", True) else None
     if not workload.rollouts:
         given = next(([row] for row in workload.rows if row[1] is not None), [])
         return [response_of(prompt, text, form) for prompt, text in given]
@@ -162,13 +162,13 @@ def _trial_responses(job: Job, supplies: Supplies, workload: Workload) -> list[R
 def _summary(job: Job, plan: Plan, steps: int) -> Iterator[str]:
     yield "Run"
     if plan.policy is not None:
-        trained = f", of which {plan.trained_parameters(plan.policy):,.0f} are trained" if plan.demands else ""
+        trained = f", of which {plan.trained_parameters(plan.policy):,.0f} are trained" if plan.requirements else ""
         adapter = plan.trained_parameters(plan.policy) if job.model.lora.rank else 0
         yield f"  {job.model.path} has {plan.policy.size.parameters + adapter:,.0f} parameters{trained}."
     responses = [f"with {_counted(rollout.samples, 'response')} each" for rollout in plan.workload.rollouts[:1]]
     rows = min(job.train.batch_size, len(plan.workload.sets["train"].lengths))
     yield "  " + ", ".join([f"{_counted(steps, 'step')} of {_counted(rows, 'row')}", *responses]) + "."
-    chosen = [f"strategy={job.strategy.chosen(plan.processes).name}"] * (plan.demands is not None)
+    chosen = [f"strategy={job.strategy.chosen(plan.processes).name}"] * (plan.requirements is not None)
     chosen += [f"generator={plan.generator.name}"] * bool(plan.workload.rollouts)
     yield "  " + ", ".join([_counted(plan.processes, "process", "es"), *chosen]) + "."
 

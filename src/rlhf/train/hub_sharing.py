@@ -4,7 +4,7 @@ import secrets
 
 from torch.distributed import PrefixStore
 
-from rlhf.cluster.seat import Seat, connect
+from rlhf.cluster.rank_info import RankInfo, connect
 from rlhf.hub import ANSWERS
 from rlhf.models.sources import locate
 from rlhf.protocols import Ranks
@@ -15,8 +15,8 @@ from rlhf.train.job import Job
 def share_hub_answers(job: Job, ranks: Ranks) -> None:
     """Forgets an earlier run's answers, so that each run of a sweep or a notebook asks anew. All ranks call this."""
     store = None
-    if ranks.size > 1 and (seat := Seat.given()):
-        store = PrefixStore(f"hub/{ranks.first(secrets.token_hex)}", connect(seat).store)
+    if ranks.size > 1 and (rank_info := RankInfo.from_environment()):
+        store = PrefixStore(f"hub/{ranks.first(secrets.token_hex)}", connect(rank_info).store)
     ANSWERS.start_run(store)
 
     def locate_reward_models() -> None:

@@ -15,7 +15,7 @@ from rlhf.train import durable, manifests
 from rlhf.train.checksums import RunningChecksum
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.run_folder import RunFolder, append_lines
-from rlhf.types import Clock, Metrics
+from rlhf.types import Metrics, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class InferenceLoop:
     def _step(self) -> None:
         step, rows = self.mark.step + 1, range(len(self.work))[self.mark.rows :][: self.batch_size]
         self.progress.begin(f"step {step}/{self.steps}")
-        lines, metrics = self.work.lines(rows, Clock(step - 1, self.steps))
+        lines, metrics = self.work.lines(rows, StepInfo(step - 1, self.steps))
         metrics = {"rows": len(rows), **metrics, **self.progress.phase_times(), "time/step": self.progress.elapsed()}
 
         def write() -> Mark:
@@ -122,4 +122,4 @@ class InferenceLoop:
             return mark
 
         self.mark = self.ranks.first(write)
-        self.ranks.meet()
+        self.ranks.barrier()

@@ -10,9 +10,9 @@ from rlhf.cluster.base import ClusterSettings
 from rlhf.data.settings import DataSettings
 from rlhf.environments.base import EnvironmentSettings, NoEnvironment
 from rlhf.errors import UserError
-from rlhf.fitting.hardware import MemorySettings
 from rlhf.generators.base import GeneratorSettings, SamplingSettings
 from rlhf.loggers.base import LoggerSettings
+from rlhf.memory.hardware import MemorySettings
 from rlhf.models.pretrained import ModelSettings
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
@@ -52,15 +52,15 @@ class Job(Settings):
 
     @property
     def engines_are_apart(self) -> bool:
-        return self._generates and (self.generator.placement == "own" or self._runs_ahead)
+        return self._generates and (self.generator.placement == "own" or self._is_asynchronous)
 
     @property
     def _generates(self) -> bool:
         return not isinstance(self.algorithm, AlgorithmSettings) or self.algorithm.generates
 
     @property
-    def _runs_ahead(self) -> bool:
-        return isinstance(self.algorithm, AlgorithmSettings) and self.algorithm.runs_ahead
+    def _is_asynchronous(self) -> bool:
+        return isinstance(self.algorithm, AlgorithmSettings) and self.algorithm.is_asynchronous
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -68,7 +68,7 @@ class Job(Settings):
             raise UserError(
                 "model.lora.quantize: 4-bit weights can't be sharded. Choose strategy=ddp, or ZeRO stage 1 or 2."
             )
-        if self._runs_ahead and self.generator.placement == "shared":
+        if self._is_asynchronous and self.generator.placement == "shared":
             raise UserError(
                 "algorithm.max_staleness needs engines that run beside the trainer. Set generator.placement=own."
             )

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from rlhf.cluster.ranks import OneRank
 from rlhf.errors import UserError
 from rlhf.loggers.guard import Loggers
-from rlhf.protocols import Annotator, Follower, Learner, Source
+from rlhf.protocols import Annotator, GroupSource, Learner, StepCallback
 from rlhf.train.checkpoints import Checkpoints, Evaluations, Position
-from rlhf.train.learnt import Learnt
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.report import Report
 from rlhf.train.run_folder import RunFolder
 from rlhf.train.settings import TrainSettings
+from rlhf.train.state import TrainState
 from rlhf.train.update import Updater
-from rlhf.types import Clock, Group, Metrics
+from rlhf.types import Group, Metrics, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +27,12 @@ _MOST_STALLED_STEPS = 3
 class Loop:
     settings: TrainSettings
     steps: int
-    source: Source
+    source: GroupSource
     annotators: Sequence[Annotator]
     update: Updater
-    followers: Sequence[Follower]
+    callbacks: Sequence[StepCallback]
     policy: Learner
-    learnt: Learnt
+    train_state: TrainState
     folder: RunFolder
     checkpoints: Checkpoints
     loggers: Loggers
@@ -60,20 +60,20 @@ class Loop:
             log.warning("Every gradient was 0, so nothing was learnt. samples.jsonl shows what the rewards were.")
 
     def _step(self) -> None:
-        clock, step = Clock(self.position.step, self.steps), self.position.step + 1
+        step_info, step = StepInfo(self.position.step, self.steps), self.position.step + 1
         self.progress.begin(f"step {step}/{self.steps}")
-        groups, metrics = self.source.collect(clock)
+        groups, metrics = self.source.collect(step_info)
         for annotate in self.annotators:
             metrics |= annotate(groups)
-        means, applied = self.update(groups, clock)  # holds interruptions once it changes the weights
+        means, applied = self.update(groups, step_info)  # holds interruptions once it changes the weights
         stalled_steps = 0 if applied else self.position.stalled_steps + 1
         if stalled_steps >= min(_MOST_STALLED_STEPS, self.steps):
             if not (self.update.method.others or self.update.method.apart):  # else one of them may have learnt
                 self.ranks.release()
             self.ranks.first(lambda: _give_up(step, stalled_steps))
         self._had_gradient |= any(value != 0 for name, value in means.items() if name.endswith("grad_norm"))
-        for follower in self.followers:
-            means |= follower.follow(groups, metrics | means)
+        for callback in self.callbacks:
+            means |= callback.on_step_end(groups, metrics | means)
         self.source.publish(self.policy)
         times = self.progress.phase_times() | {"time/step": self.progress.elapsed()}
         self.ranks.first(lambda: self._log(step, metrics | means | times, groups[: self.settings.sample_groups]))
@@ -84,7 +84,7 @@ class Loop:
         step, every = self.position.step, self.settings.eval_every
         if step not in self.evaluations and (step in (0, self.steps) or (every is not None and step % every == 0)):
             self.progress.begin(f"evaluation at step {step}")
-            if metrics := self.source.evaluate(Clock(step, self.steps), self.update.assess):
+            if metrics := self.source.evaluate(StepInfo(step, self.steps), self.update.assess):
                 self.ranks.first(lambda: self._log(step, metrics | {"time/eval": self.progress.elapsed()}))
                 self.evaluations[step] = metrics
                 self.ranks.first(lambda: self.checkpoints.expect_metric(metrics))
@@ -99,8 +99,8 @@ class Loop:
         if self.position.step > 0:
             self.ranks.note(f"saving step {self.position.step}")
             self.ranks.first(self.folder.sync)
-            facts = dict if is_in_haste else self.update.method.facts
-            self.checkpoints.save(self.learnt, self.position, self.evaluations, facts)
+            stats = dict if is_in_haste else self.update.method.stats
+            self.checkpoints.save(self.train_state, self.position, self.evaluations, stats)
             self.ranks.first(self.report.refresh)
 
     @contextmanager

@@ -3,12 +3,12 @@
 import logging
 import os
 
-from rlhf.algorithms.base import AlgorithmSettings, Supplies
+from rlhf.algorithms.base import AlgorithmSettings, RunContext
 from rlhf.errors import UserError
-from rlhf.fitting.advice import ROOMY, advice
-from rlhf.fitting.estimate import estimate
-from rlhf.fitting.hardware import Hardware, in_gigabytes, this_machine
-from rlhf.fitting.plan import Plan, RewardModel
+from rlhf.memory.advice import ROOMY, advice
+from rlhf.memory.estimate import estimate
+from rlhf.memory.hardware import Hardware, in_gigabytes, this_machine
+from rlhf.memory.plan import Plan, RewardModel
 from rlhf.models.classifier import ClassifierOutline
 from rlhf.protocols import Workload
 from rlhf.rewards.model import ModelRewardSettings
@@ -18,9 +18,9 @@ from rlhf.train.job import Job
 log = logging.getLogger(__name__)
 
 
-def plan_of(job: Job, supplies: Supplies, workload: Workload, hardware: Hardware, processes: int) -> Plan:
+def plan_of(job: Job, context: RunContext, workload: Workload, hardware: Hardware, processes: int) -> Plan:
     algorithm, nodes = job.algorithm, getattr(job.cluster, "nodes", 0)
-    demands = algorithm.demands(supplies.pretrained) if isinstance(algorithm, AlgorithmSettings) else None
+    requirements = algorithm.requirements(context.pretrained) if isinstance(algorithm, AlgorithmSettings) else None
     per_node = processes // nodes if nodes else min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
     return Plan(
         hardware=job.memory.limited(hardware),
@@ -28,10 +28,10 @@ def plan_of(job: Job, supplies: Supplies, workload: Workload, hardware: Hardware
         processes_per_node=per_node,
         can_add_nodes=nodes > 0,
         apart=job.cluster.roles_apart,
-        strategy=job.strategy if demands else DDPSettings(precision=job.strategy.precision, context_parallel=1),
+        strategy=job.strategy if requirements else DDPSettings(precision=job.strategy.precision, context_parallel=1),
         model=job.model,
-        policy=supplies.pretrained if demands or workload.rollouts else None,
-        demands=demands,
+        policy=context.pretrained if requirements or workload.rollouts else None,
+        requirements=requirements,
         reward_models={
             name: RewardModel(
                 ClassifierOutline(f"reward.{name}", entry.path, entry.revision).count_parameters(),
@@ -40,22 +40,22 @@ def plan_of(job: Job, supplies: Supplies, workload: Workload, hardware: Hardware
             for name, entry in job.reward.items()
             if isinstance(entry, ModelRewardSettings)
         },
-        generator=supplies.generator,
+        generator=context.generator,
         engines_are_apart=job.engines_are_apart,
-        runs_ahead=isinstance(algorithm, AlgorithmSettings) and algorithm.runs_ahead,
+        is_asynchronous=isinstance(algorithm, AlgorithmSettings) and algorithm.is_asynchronous,
         batch_size=job.train.batch_size,
         micro_batch_tokens=job.train.micro_batch_tokens,
         workload=workload,
     )
 
 
-def check_memory(job: Job, supplies: Supplies, workload: Workload) -> None:
+def check_memory(job: Job, context: RunContext, workload: Workload) -> None:
     """For a real run, on the device that it has."""
-    hardware = this_machine(supplies.ranks.device)
+    hardware = this_machine(context.ranks.device)
     if job.memory.hardware and hardware.is_cpu:
         log.warning("memory.hardware is for dry runs. This run is on %s.", hardware.name)
     if job.memory.check:
-        expect_room(plan_of(job, supplies, workload, hardware, supplies.ranks.size), is_binding=True)
+        expect_room(plan_of(job, context, workload, hardware, context.ranks.size), is_binding=True)
 
 
 def expect_room(plan: Plan, is_binding: bool) -> None:

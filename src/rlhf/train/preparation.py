@@ -3,7 +3,7 @@
 import logging
 from contextlib import ExitStack
 
-from rlhf.algorithms.base import Supplies
+from rlhf.algorithms.base import RunContext
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.protocols import Hosts, Ranks
@@ -17,7 +17,7 @@ from rlhf.train.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def supplies_for(
+def build_context(
     job: Job,
     strategy: StrategySettings,
     ranks: Ranks,
@@ -26,11 +26,11 @@ def supplies_for(
     resources: ExitStack,
     generator: GeneratorSettings | None = None,
     hosts: Hosts | None = None,
-) -> Supplies:
+) -> RunContext:
     """A dry run gives the last two, since it isn't where the run will be."""
     hosts = hosts or job.cluster.hosts(ranks)
     common = Common(job.strategy, job.optimizer, job.train, job.seed, job.deterministic)
-    return Supplies(
+    return RunContext(
         model=job.model,
         data=job.data,
         rewards=job.reward,

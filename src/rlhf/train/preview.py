@@ -9,9 +9,9 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.chat import decoded
-from rlhf.fitting.estimate import estimate
-from rlhf.fitting.hardware import GB, in_gigabytes
-from rlhf.fitting.plan import Plan
+from rlhf.memory.estimate import estimate
+from rlhf.memory.hardware import GB, in_gigabytes
+from rlhf.memory.plan import Plan
 from rlhf.protocols import Rows
 from rlhf.train.disk import Disk
 from rlhf.types import Branch, Example, Prompt, Response, Scores
@@ -88,7 +88,7 @@ def memory(plan: Plan) -> Iterator[str]:
     table = [[name, *(f"{parts[name] / GB:.2f}" if parts.get(name) else "" for parts in phases)] for name in names]
     totals = ["total", *(f"{sum(parts.values()) / GB:.2f}" for parts in phases)]
     yield from _table([["", *needs.phases], *table, totals])
-    if plan.demands is not None and not plan.hardware.is_cpu:
+    if plan.requirements is not None and not plan.hardware.is_cpu:
         yield f"  A node needs {in_gigabytes(needs.host)} GB of its own memory to load, offload and export."
 
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 from tqdm import tqdm
 
-from rlhf.protocols import Advance
+from rlhf.protocols import ProgressCallback
 from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -42,10 +42,10 @@ class ProgressDisplay:
         return {f"time/{name}": seconds for name, seconds in self._seconds.items()}
 
     @contextmanager
-    def phase(self, name: str, total: int) -> Iterator[Advance]:
+    def phase(self, name: str, total: int) -> Iterator[ProgressCallback]:
         started, title = time.perf_counter(), f"{self._title}: {name}".removeprefix(": ")
         with ExitStack() as display:
-            show: Advance = _Lines(title, total).advance
+            show: ProgressCallback = _Lines(title, total).advance
             if self._is_shown and sys.stderr.isatty():
                 bar = tqdm(total=total, desc=title, bar_format=_BAR, leave=False, miniters=1)
                 show = display.enter_context(bar).update

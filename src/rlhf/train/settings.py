@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from rlhf.models.passes import Passes, pass_limits
+from rlhf.models.micro_batches import MicroBatchPlanner, pass_limits
 from rlhf.protocols import Ranks
 from rlhf.settings import Settings
 
@@ -20,5 +20,7 @@ class TrainSettings(Settings):
     def length(self, steps_per_epoch: int) -> int:
         return self.steps or self.epochs * steps_per_epoch
 
-    def passes(self, ranks: Ranks, context_parallel: int) -> Passes:
-        return Passes(ranks, context_parallel, *pass_limits(self.micro_batch_tokens, ranks.device, context_parallel))
+    def passes(self, ranks: Ranks, context_parallel: int) -> MicroBatchPlanner:
+        return MicroBatchPlanner(
+            ranks, context_parallel, *pass_limits(self.micro_batch_tokens, ranks.device, context_parallel)
+        )

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rlhf.algorithms.base import Method, Trainee
+from rlhf.algorithms.base import Algorithm, TrainedModel
+from rlhf.models.micro_batches import MicroBatch, MicroBatchPlanner, tokens_in
 from rlhf.models.packing import select
-from rlhf.models.passes import Pass, Passes, tokens_in
-from rlhf.protocols import Advance, Learner, Objective, Progress
+from rlhf.protocols import Learner, Objective, Progress, ProgressCallback
 from rlhf.seeds import derive_seed
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.types import Branch, Clock, Group, Metrics, branches_of
+from rlhf.types import Branch, Group, Metrics, StepInfo, branches_of
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _POLICY = ""  # its metrics have no prefix
 @dataclass(frozen=True)
 class _Term:
     objective: Objective
-    passes: list[Pass]
+    passes: list[MicroBatch]
     counts: dict[str, int]
     weight: float = 1.0
 
@@ -45,19 +45,19 @@ class _Update:
 @dataclass(frozen=True)
 class Updater:
     policy: Learner
-    method: Method
+    method: Algorithm
     optimizer: OptimizerSettings
-    passes: Passes
+    passes: MicroBatchPlanner
     seed: int
     progress: Progress
     before_weights_change: Callable[[], None]
 
-    def __call__(self, groups: Sequence[Group], clock: Clock) -> tuple[Metrics, bool]:
+    def __call__(self, groups: Sequence[Group], step_info: StepInfo) -> tuple[Metrics, bool]:
         """Means over the step's updates, and whether each model that was trained took at least one of its own."""
         epochs = self.method.update_epochs
-        early = {} if self.method.is_far_enough else self._start_apart(groups, clock, epochs)
-        metrics, is_applied = self._update_here(groups, clock)
-        pending = early or self._start_apart(groups, clock, epochs - int(metrics.get("skipped_epochs") or 0))
+        early = {} if self.method.should_stop_early else self._start_apart(groups, step_info, epochs)
+        metrics, is_applied = self._update_here(groups, step_info)
+        pending = early or self._start_apart(groups, step_info, epochs - int(metrics.get("skipped_epochs") or 0))
         for name, result in pending.items():
             with self.progress.phase("update", 0):
                 theirs, is_theirs_applied = result()
@@ -84,17 +84,17 @@ class Updater:
         return {name: total / counts[divisors[name]] for name, total in self._over_ranks(totals).items()}
 
     def _start_apart(
-        self, groups: Sequence[Group], clock: Clock, epochs: int
+        self, groups: Sequence[Group], step_info: StepInfo, epochs: int
     ) -> dict[str, Callable[[], tuple[Metrics, bool]]]:
         """They learn at the same time as the policy, unless it may end the step early."""
         if self.method.apart:
             self.before_weights_change()
-        return {name: model.update(groups, clock, epochs) for name, model in self.method.apart.items()}
+        return {name: model.update(groups, step_info, epochs) for name, model in self.method.apart.items()}
 
-    def _update_here(self, groups: Sequence[Group], clock: Clock) -> tuple[Metrics, bool]:
-        method, trainees = self.method, self._trainees(clock) if groups else {}
+    def _update_here(self, groups: Sequence[Group], step_info: StepInfo) -> tuple[Metrics, bool]:
+        method, trainees = self.method, self._trainees(step_info) if groups else {}
         epochs = [
-            {prefix: list(self._plan(trainee, groups, clock, epoch)) for prefix, trainee in trainees.items()}
+            {prefix: list(self._plan(trainee, groups, step_info, epoch)) for prefix, trainee in trainees.items()}
             for epoch in range(method.update_epochs)
         ]
         tokens = sum(update.tokens for epoch in epochs for updates in epoch.values() for update in updates)
@@ -107,30 +107,32 @@ class Updater:
                     results[prefix] += own
                 if (
                     number < len(epochs)
-                    and method.is_far_enough
-                    and method.is_far_enough(_means(latest.get(_POLICY, [])))
+                    and method.should_stop_early
+                    and method.should_stop_early(_means(latest.get(_POLICY, [])))
                 ):
                     metrics["skipped_epochs"] = len(epochs) - number
                     break
         skipped = {p: sum(not math.isfinite(result["grad_norm"]) for result in own) for p, own in results.items()}
         if count := sum(skipped.values()):
-            log.warning("Step %d: skipped %d updates whose gradient wasn't finite.", clock.done + 1, count)
+            log.warning("Step %d: skipped %d updates whose gradient wasn't finite.", step_info.done + 1, count)
         for prefix, own in results.items():
             metrics |= {prefix + name: value for name, value in (_means(own) | {"lr": own[-1]["lr"]}).items()}
         return metrics | {"skipped_updates": count}, all(skipped[prefix] < len(own) for prefix, own in results.items())
 
-    def _trainees(self, clock: Clock) -> dict[str, Trainee]:
+    def _trainees(self, step_info: StepInfo) -> dict[str, TrainedModel]:
         others = {f"{name}/": trainee for name, trainee in self.method.others.items()}
-        policy = Trainee(self.policy, self.method.objective, self.optimizer.lr)
-        return others if clock.done < self.method.idle_steps else {_POLICY: policy, **others}
+        policy = TrainedModel(self.policy, self.method.objective, self.optimizer.lr)
+        return others if step_info.done < self.method.idle_steps else {_POLICY: policy, **others}
 
-    def _plan(self, trainee: Trainee, groups: Sequence[Group], clock: Clock, epoch: int) -> Iterator[_Update]:
+    def _plan(
+        self, trainee: TrainedModel, groups: Sequence[Group], step_info: StepInfo, epoch: int
+    ) -> Iterator[_Update]:
         objective, parts = trainee.objective, self.method.mini_batches
         per_step, schedule = self.method.update_epochs * parts, self.optimizer.model_copy(update={"lr": trainee.lr})
         worth_computing = dict.fromkeys(objective.computed(branches_of(groups)))
-        mixed_in = self.method.mixed_in if trainee.learner is self.policy else {}
-        mini_batches = self._mini_batches(groups, objective, clock, epoch)
-        for index, branches in enumerate(mini_batches, clock.done * per_step + epoch * parts):
+        auxiliary_losses = self.method.auxiliary_losses if trainee.learner is self.policy else {}
+        mini_batches = self._mini_batches(groups, objective, step_info, epoch)
+        for index, branches in enumerate(mini_batches, step_info.done * per_step + epoch * parts):
             if branches:
                 computed = [branch for branch in branches if branch in worth_computing]
                 chosen = select(groups, computed or [next(iter(worth_computing))])
@@ -138,27 +140,27 @@ class Updater:
                 if not computed:  # Adam still steps, and DeepSpeed can't without a backward pass
                     passes = [replace(one, is_filler=True, is_reported=False) for one in passes]
                 terms = {"": _Term(objective, passes, objective.counts(branches, computed))}
-                for name, other in mixed_in.items():
+                for name, other in auxiliary_losses.items():
                     terms[f"{name}/"] = replace(self._whole(other.objective, other.groups(index)), weight=other.coef)
-                yield _Update(terms, schedule.rate(index, clock.total, per_step))
+                yield _Update(terms, schedule.rate(index, step_info.total, per_step))
 
     def _whole(self, objective: Objective, groups: Sequence[Group]) -> _Term:
         passes, branches = self.passes.plan(groups, may_split=objective.unit == "response"), branches_of(groups)
         return _Term(objective, passes, objective.counts(branches, branches))
 
     def _mini_batches(
-        self, groups: Sequence[Group], objective: Objective, clock: Clock, epoch: int
+        self, groups: Sequence[Group], objective: Objective, step_info: StepInfo, epoch: int
     ) -> Iterator[list[Branch]]:
         """Whole groups are shuffled, so that a prompt is repeated only where a mini-batch ends."""
         parts = self.method.mini_batches
-        draw = random.Random(derive_seed(self.seed, "mini-batches", clock.done, epoch))
+        draw = random.Random(derive_seed(self.seed, "mini-batches", step_info.done, epoch))
         units = [group.branches for group in draw.sample(groups, len(groups))]
         if objective.unit == "response":
             units = [[branch] for unit in units for branch in unit]
         for part in range(parts):
             yield list(itertools.chain(*units[len(units) * part // parts : len(units) * (part + 1) // parts]))
 
-    def _apply(self, trainee: Trainee, update: _Update, advance: Advance) -> dict[str, float]:
+    def _apply(self, trainee: TrainedModel, update: _Update, advance: ProgressCallback) -> dict[str, float]:
         shares: dict[str, torch.Tensor | float] = defaultdict(float, loss=0.0)
         for prefix, term in update.terms.items():
             for one, batch in self.passes.batches(term.passes, advance):

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlhf.fitting.estimate import estimate
-from rlhf.fitting.hardware import named_gpu
-from rlhf.fitting.plan import Plan
 from rlhf.generators.base import GeneratorSettings
 from rlhf.generators.hf import HFGeneratorSettings
 from rlhf.generators.vllm import VLLMSettings
+from rlhf.memory.estimate import estimate
+from rlhf.memory.hardware import named_gpu
+from rlhf.memory.plan import Plan
 from rlhf.strategies.deepspeed import DeepSpeedSettings
 from rlhf.strategies.fsdp import FSDPSettings
 
@@ -90,7 +90,7 @@ def _smaller_cache(route: Route) -> Iterator[Route]:
 
 def _smaller_engines(route: Route) -> Iterator[Route]:
     """vLLM then leaves room for the reward models that score in its process."""
-    if isinstance(generator := route.plan.generator, VLLMSettings) and route.plan.runs_ahead:
+    if isinstance(generator := route.plan.generator, VLLMSettings) and route.plan.is_asynchronous:
         for share in (percent / 100 for percent in range(80, 25, -5)):
             smaller = generator.model_copy(update={"options": generator.options | {"gpu_memory_utilization": share}})
             yield route.then(f"generator.options.gpu_memory_utilization={share}", generator=smaller)
@@ -105,7 +105,7 @@ def _through_host_memory(route: Route) -> Iterator[Route]:
 def _shared_sequences(route: Route) -> Iterator[Route]:
     plan = route.plan
     for ranks in (2, 4, 8):
-        if plan.demands and plan.processes % ranks == 0 and plan.strategy.ranks_per_sequence < ranks:
+        if plan.requirements and plan.processes % ranks == 0 and plan.strategy.ranks_per_sequence < ranks:
             yield _with_strategy(route, context_parallel=ranks)
 
 
@@ -138,12 +138,12 @@ def _with_fsdp(route: Route) -> Route:
 
 
 def _can_shard(plan: Plan) -> bool:
-    return plan.demands is not None and not plan.hardware.is_cpu and not plan.model.lora.quantize
+    return plan.requirements is not None and not plan.hardware.is_cpu and not plan.model.lora.quantize
 
 
 def _more_gpus(route: Route) -> Iterator[Route]:
     plan = route.plan
-    has_only_engines = plan.demands is None and isinstance(plan.generator, VLLMSettings)
+    has_only_engines = plan.requirements is None and isinstance(plan.generator, VLLMSettings)
     if not (has_only_engines or _can_shard(plan)):
         return
     sharded, here = route if has_only_engines else _sharding(route), plan.processes_per_node
@@ -191,7 +191,7 @@ def _adapted(route: Route) -> Iterator[Route]:
         lora = route.plan.model.lora.model_copy(update=keys)
         return route.then(override, model=route.plan.model.model_copy(update={"lora": lora}))
 
-    if (plan := route.plan).demands is None or plan.policy is None:
+    if (plan := route.plan).requirements is None or plan.policy is None:
         return
     if not plan.model.lora.rank:
         yield (route := with_lora(route, f"model.lora.rank={_LORA_RANK}", rank=_LORA_RANK))

@@ -19,20 +19,20 @@ _FOREVER = timedelta(days=365)
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
 
     @staticmethod
-    def given() -> "Seat | None":
+    def from_environment() -> "RankInfo | None":
         """None unless a launcher started this process as one of several."""
         if os.environ.get("WORLD_SIZE", "1") == "1":
             return None
         needed = ["RANK", "LOCAL_RANK", *([] if STORE in os.environ else ["MASTER_ADDR", "MASTER_PORT"])]
         if missing := [name for name in needed if name not in os.environ]:
             raise UserError(f"WORLD_SIZE is set, but not {', '.join(missing)}. Start with torchrun, or unset it.")
-        return Seat(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+        return RankInfo(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
 
     @property
     def node(self) -> int:
@@ -61,8 +61,8 @@ class Connection:
     lifeline: dist.ProcessGroup
 
 
-def _store(seat: Seat) -> dist.Store:
-    if seat.size == 1:
+def _store(rank_info: RankInfo) -> dist.Store:
+    if rank_info.size == 1:
         return dist.HashStore()
     return dist.FileStore(os.environ[STORE]) if STORE in os.environ else next(dist.rendezvous("env://"))[0]
 
@@ -73,19 +73,21 @@ def job_store(store: dist.Store, job: int) -> dist.Store:
 
 
 @functools.cache
-def connect(seat: Seat) -> Connection:
+def connect(rank_info: RankInfo) -> Connection:
     """Lasts as long as the process, through all jobs of a sweep."""
-    device = seat.device()
+    device = rank_info.device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     try:
-        store = _store(seat)
-        if seat.size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(seat.size):
+        store = _store(rank_info)
+        if rank_info.size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(rank_info.size):
             stay_on_loopback()
         else:
-            choose_interface(job_store(store, -1), seat.rank, seat.size)
-        dist.init_process_group(backend_for(device), store=job_store(store, -1), rank=seat.rank, world_size=seat.size)
+            choose_interface(job_store(store, -1), rank_info.rank, rank_info.size)
+        dist.init_process_group(
+            backend_for(device), store=job_store(store, -1), rank=rank_info.rank, world_size=rank_info.size
+        )
     except dist.DistError as error:
-        raise UserError(f"Rank {seat.rank} can't reach the others: {first_line(error)}") from error
+        raise UserError(f"Rank {rank_info.rank} can't reach the others: {first_line(error)}") from error
     atexit.register(dist.destroy_process_group)
     return Connection(store, *(dist.new_group(backend="gloo", timeout=_FOREVER) for _ in range(2)))

@@ -47,7 +47,7 @@ def _shapes(model: LanguageModel) -> list[tuple[str, torch.Size, bool]]:
 
 
 @dataclass(frozen=True)
-class LanguageBlueprint:
+class LanguageModelSpec:
     pretrained: Pretrained
     seed: int = 0
     context_parallel: int = 1

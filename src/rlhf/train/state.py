@@ -4,18 +4,18 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from rlhf.algorithms.base import Method
+from rlhf.algorithms.base import Algorithm
 from rlhf.protocols import Learner, Stateful
 
 
-class Learnt:
+class TrainState:
     """The policy's keys stand alone, and those of every other part follow its name."""
 
-    def __init__(self, policy: Learner, method: Method) -> None:
+    def __init__(self, policy: Learner, method: Algorithm) -> None:
         self._policy = policy
         self.apart = method.apart
         others = {name: trainee.learner for name, trainee in method.others.items()}
-        self._parts: dict[str, Stateful] = {**others, **method.followers}
+        self._parts: dict[str, Stateful] = {**others, **method.callbacks}
 
     def state(self) -> dict[str, Tensor]:
         state = self._policy.state()

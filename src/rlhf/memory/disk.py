@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlhf.algorithms.base import Demands
+from rlhf.algorithms.base import Requirements
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.save_dtype import SaveDtype, stated_dtype
 
@@ -48,17 +48,17 @@ class DiskPlan:
         return max(0.0, max(peak, sum(held[-keep:]) + self.export) - sum(self.existing))
 
 
-def checkpoint_bytes(policy: Pretrained, demands: Demands, is_scorer: bool) -> float:
+def checkpoint_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool) -> float:
     """A checkpoint holds what is trained, in fp32 and with its optimizer's state, and any moving average."""
-    critics = sum(_trained(model, is_scorer=True) for model in demands.trained.values())
-    return (_WITH_ADAM + _FP32 * demands.has_average) * _trained(policy, is_scorer) + _WITH_ADAM * critics
+    critics = sum(_trained(model, is_scorer=True) for model in requirements.trained.values())
+    return (_WITH_ADAM + _FP32 * requirements.has_average) * _trained(policy, is_scorer) + _WITH_ADAM * critics
 
 
-def export_bytes(policy: Pretrained, demands: Demands, is_scorer: bool, save_dtype: SaveDtype) -> float:
+def export_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool, save_dtype: SaveDtype) -> float:
     """The export is the whole model and any adapter, and the same again for a moving average."""
     original = stated_dtype(policy.config)  # if only the weights' files tell it, the smaller size is assumed
     each = {"fp32": _FP32, "bf16": 2, "original": original.itemsize if original else 2}[save_dtype]
-    return (1 + demands.has_average) * (each * _parameters(policy, is_scorer) + _FP32 * _adapter(policy))
+    return (1 + requirements.has_average) * (each * _parameters(policy, is_scorer) + _FP32 * _adapter(policy))
 
 
 def _trained(model: Pretrained, is_scorer: bool) -> float:

@@ -11,7 +11,7 @@ from rlhf.rollout.pool import Order
 from rlhf.rollout.sampler import PooledSampler
 from rlhf.rollout.source import RolloutSource, report_unscored
 from rlhf.rollout.worker import Work, responses_of
-from rlhf.types import Clock, Group, Metrics, Response, Scores, branches_of
+from rlhf.types import Group, Metrics, Response, Scores, StepInfo, branches_of
 
 
 @dataclass
@@ -22,7 +22,7 @@ class _Batch:
 
 
 @dataclass(kw_only=True)
-class AheadSource(RolloutSource):
+class AsyncRollouts(RolloutSource):
     """Whenever too few batches are left for the next step, the engines get new weights and `max_staleness` steps' work.
 
     So which weights a batch gets doesn't depend on timing. A checkpoint has the position after the last batch that was
@@ -38,31 +38,33 @@ class AheadSource(RolloutSource):
     def __post_init__(self) -> None:
         self._position = self.order.state()
 
-    def collect(self, clock: Clock) -> tuple[list[Group], Metrics]:
+    def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
         self._used = 0
-        groups, metrics = super().collect(clock)
+        groups, metrics = super().collect(step_info)
         if len(self._queue) < self._used:
-            while len(self._queue) < self._used * min(self.max_staleness, clock.total - clock.done - 1):
-                self._queue_one(clock)
-        lags = [clock.done - branch.record["version"] for branch in branches_of(groups)]
+            while len(self._queue) < self._used * min(self.max_staleness, step_info.total - step_info.done - 1):
+                self._queue_one(step_info)
+        lags = [step_info.done - branch.record["version"] for branch in branches_of(groups)]
         return groups, metrics | {"staleness": statistics.fmean(lags)}
 
-    def _queue_one(self, clock: Clock) -> None:
+    def _queue_one(self, step_info: StepInfo) -> None:
         prompts = dict(enumerate(self.prompts.train[row] for row in self.order.take()))
         position = self.order.state()
         work = self.sampler.work(prompts, self.group_size, ("ahead", *position.values()))
-        self._queue.append(_Batch(work, position, self._started(work, clock)))
+        self._queue.append(_Batch(work, position, self._started(work, step_info)))
 
-    def _started(self, work: Work, clock: Clock) -> Order:
-        return self.sampler.pool.start("complete_and_score", work, clock, clock.done)
+    def _started(self, work: Work, step_info: StepInfo) -> Order:
+        return self.sampler.pool.start("complete_and_score", work, step_info, step_info.done)
 
-    def _next_batch(self, place: tuple[int | str, ...], clock: Clock) -> tuple[list[Response], Scores]:
+    def _next_batch(self, place: tuple[int | str, ...], step_info: StepInfo) -> tuple[list[Response], Scores]:
         if not self._queue:
-            self._queue_one(clock)
+            self._queue_one(step_info)
         batch = self._queue.popleft()
-        if clock.done - min(batch.order.versions.values()) > self.max_staleness:  # steps have used fewer than foreseen
-            batch.order = self._started(batch.work, clock)
-        results = self.sampler.pool.finish(batch.order, clock.done)
+        if (
+            step_info.done - min(batch.order.versions.values()) > self.max_staleness
+        ):  # steps have used fewer than foreseen
+            batch.order = self._started(batch.work, step_info)
+        results = self.sampler.pool.finish(batch.order, step_info.done)
         self._position, self._used = batch.position, self._used + 1
         responses = responses_of(batch.work, [each for drawn, _ in results for each in drawn], self.sampler.tokenizer)
         scores = report_unscored(self.reward.combined([parts for _, parts in results], responses))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlhf.fitting import hardware
+from rlhf.memory import hardware
 from rlhf.models.pretrained import Pretrained
 from rlhf.strategies.placed import TorchLearner
 from support import tiny

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from rlhf.algorithms.base import Demands
-from rlhf.fitting.plan import Plan
+from rlhf.algorithms.base import Requirements
 from rlhf.kernels.backends import REFERENCE, obstacle
+from rlhf.memory.plan import Plan
+from rlhf.models.micro_batches import pass_limits
 from rlhf.models.packing import micro_batches, row_length
-from rlhf.models.passes import pass_limits
 from rlhf.models.recompute import MOST_KEPT, recomputation_for
 from rlhf.models.size import Size
 from rlhf.types import Branch, Example, Group, Prompt
@@ -15,27 +15,27 @@ from rlhf.types import Branch, Example, Group, Prompt
 _PASSES_TRIED = 4
 
 
-def pass_lengths(plan: Plan, demands: Demands) -> list[int]:
+def pass_lengths(plan: Plan, requirements: Requirements) -> list[int]:
     """Tokens on a device, in passes of the longest rows and of rows of all lengths. Responses run to their limit."""
     sharers = plan.strategy.chosen(plan.processes).ranks_per_sequence
     most, fill = pass_limits(plan.micro_batch_tokens, plan.hardware.device, sharers)
-    rows, shares = plan.workload.rows, plan.processes // sharers * demands.mini_batches
+    rows, shares = plan.workload.rows, plan.processes // sharers * requirements.mini_batches
     count = math.ceil(min(plan.batch_size, len(rows)) / shares)
     passes = []
     for places in (range(count), range(0, len(rows), len(rows) // count)[:count]):
-        groups = (group for place in places for group in _groups(rows[place], plan, demands))
-        passes += micro_batches(list(_filling(groups, _PASSES_TRIED * most)), most, fill, demands.splits_groups)
-    documents = plan.workload.documents[: math.ceil(demands.documents * sharers / plan.processes)]
+        groups = (group for place in places for group in _groups(rows[place], plan, requirements))
+        passes += micro_batches(list(_filling(groups, _PASSES_TRIED * most)), most, fill, requirements.splits_groups)
+    documents = plan.workload.documents[: math.ceil(requirements.documents * sharers / plan.processes)]
     passes += micro_batches([group for document in documents for group in document.groups], most, fill)
     return [math.ceil(row_length(one) / sharers) for one in passes]
 
 
-def _groups(row: Example | Prompt, plan: Plan, demands: Demands) -> list[Group]:
+def _groups(row: Example | Prompt, plan: Plan, requirements: Requirements) -> list[Group]:
     if isinstance(row, Example):
         return row.groups
-    responses = demands.kept_responses or plan.workload.rollouts[0].samples
-    if demands.splits_groups:
-        responses = min(responses, math.ceil(plan.batch_size * responses / demands.mini_batches))
+    responses = requirements.kept_responses or plan.workload.rollouts[0].samples
+    if requirements.splits_groups:
+        responses = min(responses, math.ceil(plan.batch_size * responses / requirements.mini_batches))
     return [Group(row.token_ids, [Branch([0] * plan.generator.max_new_tokens)] * responses)]
 
 

@@ -3,18 +3,18 @@
 import math
 from dataclasses import dataclass
 
-from rlhf.algorithms.base import Demands
-from rlhf.fitting.activations import activation_bytes, pass_lengths
-from rlhf.fitting.hardware import GB
-from rlhf.fitting.plan import Plan
+from rlhf.algorithms.base import Requirements
 from rlhf.generators.hf import HFGeneratorSettings
 from rlhf.generators.transfer import BUCKET_BYTES
 from rlhf.kernels.backends import dtype_of
+from rlhf.memory.activations import activation_bytes, pass_lengths
+from rlhf.memory.hardware import GB
+from rlhf.memory.plan import Plan
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.size import Size
 from rlhf.rollout.pool import FREE_MEMORY_SHARE, OWN_MEMORY_SHARE
 from rlhf.strategies.base import Footprint, StrategySettings
-from rlhf.types import Rollout
+from rlhf.types import RolloutSize
 
 Parts = dict[str, float]
 
@@ -43,22 +43,26 @@ def estimate(plan: Plan) -> Estimate:
     rewards, offloaded = _reward_models(plan)
     phases: dict[str, Parts] = {}
     rest = process | ({} if "reward" in plan.apart else rewards)
-    sends_weights = plan.demands is not None and bool(plan.workload.rollouts) and _has_engines(plan)
+    sends_weights = plan.requirements is not None and bool(plan.workload.rollouts) and _has_engines(plan)
     # An engine drops its weights and its cache to sleep, but its process keeps its context on the GPU.
     is_sleeping = sends_weights and not (plan.engines_are_apart or plan.hardware.is_cpu)
     sleeping = {"sleeping engine": _PROCESS["cuda"]} if is_sleeping else {}
     if (policy := plan.policy) is not None:
         strategy, size = plan.strategy.chosen(plan.processes), plan.size(policy)
-        if not (strategy.shards_weights or plan.model.lora.quantize or (plan.demands is None and _has_engines(plan))):
+        if not (
+            strategy.shards_weights or plan.model.lora.quantize or (plan.requirements is None and _has_engines(plan))
+        ):
             phases["loading"] = rest | {"weights": 4 * size.parameters}
-        if plan.demands is not None:
-            rest |= _state(plan, policy, plan.demands, can_offload=not plan.hardware.is_cpu)
-            phases["update"] = rest | sleeping | _update(plan, policy, plan.demands)
-            phases |= {f"{role} apart": process | parts for role, parts in _apart(plan, plan.demands).items()}
+        if plan.requirements is not None:
+            rest |= _state(plan, policy, plan.requirements, can_offload=not plan.hardware.is_cpu)
+            phases["update"] = rest | sleeping | _update(plan, policy, plan.requirements)
+            phases |= {f"{role} apart": process | parts for role, parts in _apart(plan, plan.requirements).items()}
         elif not _has_engines(plan):
             rest |= {"weights": _frozen(size, plan.dtype.itemsize, is_whole=True)}
         if plan.workload.rollouts:
-            beside = rest if not plan.engines_are_apart else process | (rewards | offloaded if plan.runs_ahead else {})
+            beside = (
+                rest if not plan.engines_are_apart else process | (rewards | offloaded if plan.is_asynchronous else {})
+            )
             engine = _generation(plan, policy, beside)
             sending, receiving = _transfer_buffers(plan, size, engine) if sends_weights else (0.0, 0.0)
             if plan.engines_are_apart:
@@ -109,25 +113,25 @@ def _trained(plan: Plan, model: Pretrained, footprint: Footprint) -> Parts:
     return {"weights": base + footprint.weights * trained, "optimizer": footprint.optimizer * trained}
 
 
-def _state(plan: Plan, policy: Pretrained, demands: Demands, can_offload: bool) -> Parts:
+def _state(plan: Plan, policy: Pretrained, requirements: Requirements, can_offload: bool) -> Parts:
     """What stays between steps."""
     footprint = _footprint(plan, plan.strategy, plan.processes, can_offload)
     parts = _trained(plan, policy, footprint)
-    if demands.has_average:
+    if requirements.has_average:
         parts["average"] = footprint.weights * plan.trained_parameters(policy)
-    for role, model in demands.frozen.items():
-        if role not in plan.apart and not (demands.is_reference_the_start and plan.model.lora.rank):
+    for role, model in requirements.frozen.items():
+        if role not in plan.apart and not (requirements.is_reference_the_start and plan.model.lora.rank):
             parts[role] = _frozen(plan.size(model), footprint.frozen, plan.processes == 1 and not footprint.gathered)
-    for role, model in demands.trained.items():
+    for role, model in requirements.trained.items():
         if role not in plan.apart:
             parts[role] = sum(_trained(plan, model, footprint).values())
     return parts
 
 
-def _update(plan: Plan, policy: Pretrained, demands: Demands) -> Parts:
+def _update(plan: Plan, policy: Pretrained, requirements: Requirements) -> Parts:
     """The models learn in turn, so only one has gradients and activations at a time."""
-    models = [policy, *(model for role, model in demands.trained.items() if role not in plan.apart)]
-    footprint, lengths = _footprint(plan, plan.strategy, plan.processes), pass_lengths(plan, demands)
+    models = [policy, *(model for role, model in requirements.trained.items() if role not in plan.apart)]
+    footprint, lengths = _footprint(plan, plan.strategy, plan.processes), pass_lengths(plan, requirements)
     return max((_learning(plan, model, footprint, lengths) for model in models), key=lambda own: sum(own.values()))
 
 
@@ -143,16 +147,16 @@ def _learning(plan: Plan, model: Pretrained, footprint: Footprint, lengths: list
     }
 
 
-def _apart(plan: Plan, demands: Demands) -> dict[str, Parts]:
+def _apart(plan: Plan, requirements: Requirements) -> dict[str, Parts]:
     found = {}
-    for role, model in {**demands.frozen, **demands.trained}.items():
+    for role, model in {**requirements.frozen, **requirements.trained}.items():
         if processes := plan.apart.get(role):
             footprint = _footprint(plan, plan.strategy.undivided(), processes)
-            if role in demands.frozen:
+            if role in requirements.frozen:
                 found[role] = {role: _frozen(plan.size(model), footprint.frozen, processes == 1)}
             else:
                 held = {role: sum(_trained(plan, model, footprint).values())}
-                found[role] = held | _learning(plan, model, footprint, pass_lengths(plan, demands))
+                found[role] = held | _learning(plan, model, footprint, pass_lengths(plan, requirements))
     return found
 
 
@@ -171,7 +175,7 @@ def _generation(plan: Plan, policy: Pretrained, beside: Parts) -> Parts:
         "KV cache": each * size.cached_per_token * tokens / gpus,
     }
     reserve = sum(engine.values()) * (1 / share - 1) + _PROCESS[plan.hardware.device.type]
-    if plan.runs_ahead and plan.reward_models and not plan.hardware.is_cpu and math.isfinite(plan.capacity):
+    if plan.is_asynchronous and plan.reward_models and not plan.hardware.is_cpu and math.isfinite(plan.capacity):
         # The reward models load after vLLM has taken its whole share, so they must fit into what that leaves.
         taken = getattr(generator, "options", {}).get("gpu_memory_utilization", share) * plan.capacity
         reserve = max(reserve, taken - sum(engine.values()) - beside["process"])
@@ -197,7 +201,7 @@ def _transfer_buffers(plan: Plan, size: Size, engine: Parts) -> tuple[float, flo
             return reading + min(BUCKET_BYTES, each * size.parameters), loading
 
 
-def _wave(plan: Plan, generator: HFGeneratorSettings, size: Size, rollout: Rollout) -> Parts:
+def _wave(plan: Plan, generator: HFGeneratorSettings, size: Size, rollout: RolloutSize) -> Parts:
     new_tokens = rollout.new_tokens or generator.max_new_tokens
     rows = min(generator.max_rows, math.ceil(rollout.prompts / plan.processes) * rollout.samples)
     wanted = math.ceil(rows / rollout.samples) * rollout.prompt_tokens + rows * new_tokens
@@ -210,7 +214,7 @@ def _decoding_copy(plan: Plan, size: Size) -> float:
     """A sharded model is gathered. Linear layers are then cast to bf16, or on a CPU laid out anew."""
     each, linear = plan.dtype.itemsize, size.head + (0 if plan.model.lora.quantize else size.linear)
     whole = 4 if plan.engines_are_apart else _footprint(plan, plan.strategy, plan.processes).gathered
-    is_frozen = plan.demands is None or plan.model.lora.rank > 0
+    is_frozen = plan.requirements is None or plan.model.lora.rank > 0
     stored = whole or (_footprint(plan, plan.strategy, plan.processes).base if is_frozen else 4)
     is_copied = stored != each or (plan.hardware.is_cpu and each == 4)
     return whole * size.parameters + each * linear * is_copied
@@ -219,11 +223,11 @@ def _decoding_copy(plan: Plan, size: Size) -> float:
 def _host(plan: Plan, offloaded_rewards: float) -> float:
     """Weights are read in fp32: by the first rank if they are to be sharded, else by all. The export is in fp32 too."""
     loaded, offloaded = 0.0, offloaded_rewards
-    if plan.policy is not None and plan.demands is not None:
+    if plan.policy is not None and plan.requirements is not None:
         readers = 1 if plan.strategy.chosen(plan.processes).shards_weights else plan.processes_per_node
         loaded = 4 * plan.size(plan.policy).parameters * (1 if plan.model.lora.quantize else readers)
         for sign, can_offload in ((1, False), (-1, True)):
             gradients = _footprint(plan, plan.strategy, plan.processes, can_offload).gradients
-            state = sum(_state(plan, plan.policy, plan.demands, can_offload).values())
+            state = sum(_state(plan, plan.policy, plan.requirements, can_offload).values())
             offloaded += sign * (state + gradients * plan.trained_parameters(plan.policy))
     return plan.processes_per_node * _PROCESS["cpu"] + max(loaded, plan.processes_per_node * offloaded)

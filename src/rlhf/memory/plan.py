@@ -6,10 +6,10 @@ from typing import Literal
 
 import torch
 
-from rlhf.algorithms.base import Demands
-from rlhf.fitting.hardware import Hardware
+from rlhf.algorithms.base import Requirements
 from rlhf.generators.base import GeneratorSettings
 from rlhf.kernels.backends import dtype_of
+from rlhf.memory.hardware import Hardware
 from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.models.size import Size
 from rlhf.protocols import Workload
@@ -33,11 +33,11 @@ class Plan:
     strategy: StrategySettings
     model: ModelSettings
     policy: Pretrained | None  # None where only rewards run
-    demands: Demands | None  # None where nothing is trained
+    requirements: Requirements | None  # None where nothing is trained
     reward_models: Mapping[str, RewardModel]
     generator: GeneratorSettings
     engines_are_apart: bool
-    runs_ahead: bool  # so that each engine holds the reward models too
+    is_asynchronous: bool  # so that each engine holds the reward models too
     batch_size: int
     micro_batch_tokens: int | Literal["auto"]
     workload: Workload

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from rlhf.models.packing import micro_batches, pack, row_length
-from rlhf.protocols import Advance, Ranks
+from rlhf.protocols import ProgressCallback, Ranks
 from rlhf.types import Group, PackedBatch, branches_of
 
 GPU_PASS_TOKENS = 16384
@@ -36,7 +36,7 @@ def balanced(costs: Sequence[int], count: int) -> list[list[int]]:
 
 
 @dataclass(frozen=True)
-class Pass:
+class MicroBatch:
     groups: list[Group]
     is_filler: bool  # it only keeps this rank in step with those that have work, and adds nothing
     is_reported: bool  # every result is reported by exactly one rank
@@ -44,7 +44,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Passes:
+class MicroBatchPlanner:
     """A lane is `context_parallel` neighbouring ranks, which work on the same row."""
 
     ranks: Ranks
@@ -52,10 +52,10 @@ class Passes:
     max_tokens: int
     fill_tokens: int | None = None
 
-    def plan(self, groups: Sequence[Group], may_split: bool = True) -> list[Pass]:
+    def plan(self, groups: Sequence[Group], may_split: bool = True) -> list[MicroBatch]:
         """This rank's passes. All ranks get equally many, and those that run at the same time are of like length."""
         lanes = self.ranks.size // self.context_parallel
-        lane, seat = divmod(self.ranks.index, self.context_parallel)
+        lane, context_rank = divmod(self.ranks.index, self.context_parallel)
         by_start = sorted(groups, key=lambda group: group.prompt_ids)
         rows = micro_batches(by_start, self.max_tokens, self.fill_tokens, may_split)
         if lanes > 1:
@@ -67,7 +67,7 @@ class Passes:
             is_filler = place >= len(together)
             row = together[-1][:1] if is_filler else together[place]
             most_branches = max(len(branches_of(row)) for row in together)
-            passes.append(Pass(row, is_filler, seat == 0 and not is_filler, most_branches))
+            passes.append(MicroBatch(row, is_filler, context_rank == 0 and not is_filler, most_branches))
         return passes
 
     def _evened(self, rows: list[list[Group]], lanes: int) -> list[list[Group]]:
@@ -76,12 +76,14 @@ class Passes:
         evened = [[pieces[index] for index in indices] for indices in bins if indices]
         return evened if all(len(row) == 1 or row_length(row) <= self.max_tokens for row in evened) else rows
 
-    def batches(self, passes: Sequence[Pass], advance: Advance) -> Iterator[tuple[Pass, PackedBatch]]:
+    def batches(
+        self, passes: Sequence[MicroBatch], advance: ProgressCallback
+    ) -> Iterator[tuple[MicroBatch, PackedBatch]]:
         for one in passes:
-            self.ranks.meet()
+            self.ranks.barrier()
             yield one, replace(pack(one.groups, self.ranks.device), least_sequences=one.most_branches)
             advance(row_length(one.groups))
 
 
-def tokens_in(passes: Sequence[Pass]) -> int:
+def tokens_in(passes: Sequence[MicroBatch]) -> int:
     return sum(row_length(one.groups) for one in passes)
