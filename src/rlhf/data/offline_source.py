@@ -1,4 +1,4 @@
-"""The source of offline algorithms: rows of a data set, as they were prepared."""
+"""The source of training groups for offline algorithms, which draws them from a tokenised data set."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,12 +14,16 @@ from rlhf.types import Example, Group, Metrics, StepInfo, branches_of
 
 
 def groups_of(examples: Iterable[Example]) -> list[Group]:
+    """Returns the groups of all the examples in one list."""
     return [group for example in examples for group in example.groups]
 
 
 @dataclass
 class ExampleSource:
-    """The first `sample_groups` of a step get their text, for samples.jsonl."""
+    """A source that gives each step the next batch of a data set's examples.
+
+    The first `sample_groups` groups of a step are also decoded to text, for samples.jsonl.
+    """
 
     sets: Sets[Example]
     order: RowOrder
@@ -41,7 +45,7 @@ class ExampleSource:
         return Workload(self.sets.by_name, self.sets.longest_taken(self.order, steps))
 
     def load(self) -> None:
-        """It has no model."""
+        """Does nothing, since a data set has no model to load."""
 
     def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
         examples = [self.sets.train[row] for row in self.order.take()]
@@ -52,6 +56,7 @@ class ExampleSource:
         return groups, {"rows": len(examples), "targets": sum(len(branch.targets) for branch in branches_of(groups))}
 
     def _record(self, origin: str, group: Group) -> None:
+        """Attaches to each branch of the group the line that samples.jsonl gets for it."""
         tokenizer = self.form.tokenizer
         prompt = decoded(tokenizer, group.prompt_ids, special_too=True)
         for branch in group.branches:
@@ -60,13 +65,14 @@ class ExampleSource:
             branch.record = {"origin": origin, "prompt": prompt, "completion": text, **labels}
 
     def batches(self, records: Records[Example], phase: str) -> Iterator[list[Group]]:
+        """Yields the groups of `records` a batch at a time, in order, under a progress bar named `phase`."""
         with self.progress.phase(phase, len(records)) as advance:
             for start in range(0, len(records), self.batch_size):
                 yield groups_of(batch := records[start : start + self.batch_size])
                 advance(len(batch))
 
     def batches_to_come(self, steps: int, phase: str) -> Iterator[list[Group]]:
-        """Those of the next steps, and of the evaluations."""
+        """Yields the batches of the next `steps` steps and of every evaluation set, without advancing the order."""
         order = copy.copy(self.order)
         with self.progress.phase(phase, steps) as advance:
             for _ in range(steps):
@@ -82,7 +88,7 @@ class ExampleSource:
         return metrics
 
     def publish(self, policy: Learner) -> None:
-        """The data doesn't depend on the weights."""
+        """Does nothing, since a data set doesn't depend on the policy's weights."""
 
     def state(self) -> dict[str, Any]:
         return self.order.state()
@@ -91,4 +97,4 @@ class ExampleSource:
         self.order.restore(state)
 
     def close(self) -> None:
-        """The records are only mapped."""
+        """Does nothing, since the memory-mapped records need no closing."""
