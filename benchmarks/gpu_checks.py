@@ -14,9 +14,9 @@ from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import Kernels
 from rlhf.kernels.decoding import shared_prompt_attention
 from rlhf.kernels.head import IDENTITY, LogitTransform
-from rlhf.kernels.kv_cache import LayerCache, RowLayout, Written
+from rlhf.kernels.kv_cache import CacheLength, LayerCache, RowLayout
 from rlhf.kernels.logprobs import fused_logprobs
-from rlhf.models.language_model import LanguageModel, Paths
+from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.packing import pack
 from rlhf.models.probe import choose_paths, probe_groups
 from rlhf.types import Branch, Group
@@ -141,7 +141,12 @@ def _decoding() -> Iterator[Case]:
             found = [
                 shared_prompt_attention(
                     *(states[step].to(BF16) for states in drawn),
-                    *(cache, layout, Written(step, torch.tensor(step, device=GPU)), replace(options, backend=backend)),
+                    *(
+                        cache,
+                        layout,
+                        CacheLength(step, torch.tensor(step, device=GPU)),
+                        replace(options, backend=backend),
+                    ),
                 )
                 for step in range(steps)
             ]
@@ -155,14 +160,14 @@ def _model() -> Iterator[Case]:
         network = Qwen2ForCausalLM(sizes).eval()
     batch = pack(probe_groups(network, [(300, [2, 150, 77]), (41, [129, 5])]), GPU)
 
-    def results(paths: Paths, dtype: torch.dtype) -> list[Tensor]:
-        model = LanguageModel(network, paths, dtype).recomputing(True)
+    def results(paths: FastPaths, dtype: torch.dtype) -> list[Tensor]:
+        model = LanguageModel(network, paths, dtype).set_recomputation(True)
         logprobs, entropy, *gradients = _with_gradients(
             lambda: model(batch, 0.7)[:2], [*model.parameters()], bf16=False
         )
         return [logprobs, entropy, *(torch.cat([g.flatten() for g in gradients if g.ndim == n]) for n in (1, 2))]
 
-    expected = results(Paths(packed_attention=False, fused_head=None), torch.float32)
+    expected = results(FastPaths(packed_attention=False, fused_head=None), torch.float32)
     paths = choose_paths(network)
     for layers in installed("liger"):
         kernels = Kernels(installed("triton")[-1], installed("varlen", "flash_attn")[-1], layers)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from transformers import Qwen2Config
 
-from rlhf.kernels.backends import REFERENCE, obstacle
+from rlhf.kernels.backends import REFERENCE, why_unavailable
 from rlhf.types import Branch, Group
 
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
@@ -46,7 +46,7 @@ def attention_flops(sizes: Qwen2Config, prompts: int) -> float:
 
 
 def installed(*backends: str) -> list[str]:
-    return [backend for backend in (REFERENCE, *backends) if obstacle(backend, GPU, BF16) is None]
+    return [backend for backend in (REFERENCE, *backends) if why_unavailable(backend, GPU, BF16) is None]
 
 
 def peak_rate(tflops: float | None) -> float:

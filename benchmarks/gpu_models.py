@@ -26,7 +26,7 @@ from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.wave import Wave, decode
 from rlhf.kernels.backends import PREFERRED, REFERENCE
 from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
-from rlhf.models.language_model import LanguageModel, Paths
+from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.micro_batches import GPU_PASS_TOKENS
 from rlhf.models.packing import micro_batches, pack, row_length
 from rlhf.models.probe import choose_paths
@@ -43,7 +43,7 @@ def _network(shape: str) -> Qwen2ForCausalLM:
         return Qwen2ForCausalLM(config(shape)).eval()
 
 
-def _probed(network: Qwen2ForCausalLM) -> Paths:
+def _probed(network: Qwen2ForCausalLM) -> FastPaths:
     """As a run chooses them at its start."""
     paths = choose_paths(network)
     candidates = kernel_candidates(dict.fromkeys(PREFERRED, "auto"), GPU, BF16)
@@ -116,15 +116,15 @@ def _time_update(shape: str, peak: float) -> None:
 
     plain = {}
     for is_recomputed in (False, True):
-        LanguageModel(network, Paths(packed_attention=False, fused_head=None)).recomputing(is_recomputed)
+        LanguageModel(network, FastPaths(packed_attention=False, fused_head=None)).set_recomputation(is_recomputed)
         plain[is_recomputed] = measure(partial(_update, partial(_plain_gradient, network, work), adam), 2)
         report("plain", is_recomputed, plain[is_recomputed])
-    LanguageModel(network, Paths(packed_attention=False, fused_head=None)).recomputing(False)
+    LanguageModel(network, FastPaths(packed_attention=False, fused_head=None)).set_recomputation(False)
     paths = _probed(network)
     trials = [(replace(paths.kernels, layers=REFERENCE), False, GPU_PASS_TOKENS)]
     trials += [(paths.kernels, each, GPU_PASS_TOKENS * times) for times in (1, 2) for each in (False, True)]
     for kernels, is_recomputed, pass_tokens in dict.fromkeys(trials):
-        model = LanguageModel(network, replace(paths, kernels=kernels), BF16).recomputing(is_recomputed)
+        model = LanguageModel(network, replace(paths, kernels=kernels), BF16).set_recomputation(is_recomputed)
         result = measure(partial(_update, partial(_our_gradient, model, work, pass_tokens), adam), 2)
         name = f"head={kernels.head} attention={kernels.attention} layers={kernels.layers}, {pass_tokens} a pass"
         report(name, is_recomputed, result)

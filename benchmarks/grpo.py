@@ -44,7 +44,7 @@ def matmul_rate() -> float:
     """The best fp32 FLOP/s of large square products, by torch's default library or by the one that rlhf picks."""
     import torch
 
-    from rlhf.kernels.products import product
+    from rlhf.kernels.matmul import product
 
     rates = []
     for size, multiply in itertools.product((1024, 2048, 3072) * 3, (torch.mm, product)):

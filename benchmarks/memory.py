@@ -76,7 +76,9 @@ def _measure(arguments: list[str], results: Path) -> None:
         found.update(idle=before - start, peak=_status("VmHWM") - _status("RssFile") - start)
         return result
 
-    Pretrained.network, Pretrained.hollow_network = map(at_first_load, (Pretrained.network, Pretrained.hollow_network))
+    Pretrained.load_network, Pretrained.meta_network = map(
+        at_first_load, (Pretrained.load_network, Pretrained.meta_network)
+    )
     Updater.__call__ = measured
     if status := main(arguments):
         sys.exit(status)

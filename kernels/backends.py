@@ -40,7 +40,7 @@ def dtype_of(precision: str, is_bf16_native: bool) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and is_bf16_native) else torch.float32
 
 
-def obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def why_unavailable(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a backend can't run here, as the end of a sentence that starts with its name."""
     if backend == REFERENCE:
         return None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .attention import AttentionOptions
 from .attention_cpu import Partial
-from .kv_cache import LayerCache, RowLayout, Written
+from .kv_cache import CacheLength, LayerCache, RowLayout
 
 
 def shared_prompt_attention(
@@ -14,7 +14,7 @@ def shared_prompt_attention(
     value: Tensor,
     cache: LayerCache,
     layout: RowLayout,
-    written: Written,
+    written: CacheLength,
     options: AttentionOptions,
 ) -> Tensor:
     """Takes and returns [rows, heads, width], and caches the new key and value."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .head import Head, Pulls, Slice, Slicing, Totals, locate
 from .logprobs import fused_logprobs
-from .products import linear_fp32
+from .matmul import linear_fp32
 
 
 def fused_distillation(

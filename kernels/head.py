@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .products import linear_fp32
+from .matmul import linear_fp32
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class RowLayout:
         return torch.unflatten(grid, 2, (self.seats, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._places[0])
 
 
-class Written(NamedTuple):
+class CacheLength(NamedTuple):
     """How many tokens each row has cached. A kernel that reads the copy on the device can be replayed as it grows."""
 
     on_host: int

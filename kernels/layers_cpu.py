@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .products import compute_dtype, prefers_onednn, product
+from .matmul import compute_dtype, prefers_onednn, product
 
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

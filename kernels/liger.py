@@ -8,7 +8,7 @@ from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
 from .head import LogitTransform
-from .products import compute_dtype
+from .matmul import compute_dtype
 
 
 def logprobs(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .head import IDENTITY, LogitTransform, Pulls, Slicing
-from .products import add_product_, compute_dtype, write_product_
+from .matmul import add_product_, compute_dtype, write_product_
 
 # Logits held at once: a slice should fit a CPU's cache, and be large enough to fill a GPU.
 CPU_SLICE_ELEMENTS = 1 << 20

@@ -8,7 +8,7 @@ import yaml
 from transformers import AutoTokenizer, GenerationConfig
 
 from rlhf.models.pretrained import Pretrained
-from rlhf.strategies.placed import TorchLearner
+from rlhf.strategies.learner import TorchLearner
 from support import tiny
 from support.runs import read_jsonl, write_jsonl
 
@@ -93,7 +93,7 @@ def test_a_sweep_runs_each_job_in_its_own_folder_and_reports_failures(runner):
 )
 def test_a_mistake_is_found_before_weights_load_or_a_folder_is_made(runner, monkeypatch, overrides, message):
     write_jsonl(runner.path / "unlabelled.jsonl", [{"prompt": "Hi"}])
-    monkeypatch.setattr(Pretrained, "network", None)
+    monkeypatch.setattr(Pretrained, "load_network", None)
     assert message in runner.error(*overrides.split())
     assert not (runner.path / "run").exists()
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from rlhf.strategies.placed import TorchLearner
+from rlhf.strategies.learner import TorchLearner
 from rlhf.train import checkpoints
 from rlhf.train.run_folder import RunFolder
 from support.runs import REWARD

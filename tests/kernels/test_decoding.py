@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.decoding import shared_prompt_attention
-from rlhf.kernels.kv_cache import LayerCache, RowLayout, Written
+from rlhf.kernels.kv_cache import CacheLength, LayerCache, RowLayout
 
 
 def plain(query, keys, values, options):
@@ -37,7 +37,7 @@ def test_two_steps_equal_attention_over_each_whole_sequence(backend, prompts, ea
     for cached, states in zip(cache.own, own, strict=True):
         cached.fill_(torch.nan)[:-1, :, :earlier] = states[:, :earlier].transpose(1, 2)
     for at in (earlier, earlier + 1):
-        query, written = torch.randn(sum(seats), 2 * group, widths[0], 2)[..., 0], Written(at, torch.tensor(at))
+        query, written = torch.randn(sum(seats), 2 * group, widths[0], 2)[..., 0], CacheLength(at, torch.tensor(at))
         found = shared_prompt_attention(query, own[0][:, at], own[1][:, at], cache, layout, written, options)
         for row, prompt in enumerate(layout.prompt.tolist()):
             whole = (torch.cat([old, new[row, : at + 1]]) for old, new in zip(shared[prompt], own, strict=True))

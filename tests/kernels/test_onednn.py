@@ -7,7 +7,7 @@ from torch import nn
 from rlhf.generators.prepacked import prepacked_weights
 from rlhf.kernels import layers_cpu
 from rlhf.kernels.backends import Kernels
-from rlhf.kernels.products import suits_onednn
+from rlhf.kernels.matmul import suits_onednn
 from rlhf.models.packing import pack
 from rlhf.models.probe import choose_recomputation
 from support import tiny
@@ -21,9 +21,9 @@ pytestmark = pytest.mark.skipif(not suits_onednn(torch.empty(512, 512)), reason=
 KERNELS = Kernels(layers="cpu")
 AT_ANY_SIZE = """
 import pathlib, torch
-from rlhf.kernels import products
+from rlhf.kernels import matmul
 from rlhf.models import recompute
-products.IS_AMD, products.SMALLEST_FOR_ONEDNN, recompute.MOST_KEPT = True, 1, 2 * {tokens} * 32
+matmul.IS_AMD, matmul.SMALLEST_FOR_ONEDNN, recompute.MOST_KEPT = True, 1, 2 * {tokens} * 32
 def checkpointed(*given, real=recompute._checkpointed, **rest):
     if torch.is_grad_enabled():
         pathlib.Path("{folder}", "kept" if given[3].numel() <= given[2] else "recomputed").touch()
@@ -34,8 +34,8 @@ recompute._checkpointed = checkpointed
 
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr("rlhf.kernels.products.SMALLEST_FOR_ONEDNN", 1)
-    monkeypatch.setattr("rlhf.kernels.products.IS_AMD", True)
+    monkeypatch.setattr("rlhf.kernels.matmul.SMALLEST_FOR_ONEDNN", 1)
+    monkeypatch.setattr("rlhf.kernels.matmul.IS_AMD", True)
 
 
 def products_in(work):
@@ -64,7 +64,7 @@ def test_prepacked_weights_change_no_result_and_leave_the_model_as_it_was(family
 
 @torch.no_grad()
 def test_on_intel_only_prepacked_weights_go_through_it(monkeypatch):
-    monkeypatch.setattr("rlhf.kernels.products.IS_AMD", False)
+    monkeypatch.setattr("rlhf.kernels.matmul.IS_AMD", False)
     model, batch = tiny.language_model("llama", KERNELS), pack(some_groups(), CPU)
     assert products_in(lambda: model(batch, 1.0)) == 0
     with prepacked_weights(model):

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlhf.memory import hardware
 from rlhf.models.pretrained import Pretrained
-from rlhf.strategies.placed import TorchLearner
+from rlhf.strategies.learner import TorchLearner
 from support import tiny
 from support.runs import write_jsonl
 from support.settings import job
@@ -262,7 +262,7 @@ def test_running_out_of_a_cpus_memory_names_the_keys_to_lower(runner, monkeypatc
 
 @pytest.mark.parametrize("algorithm", ["grpo", "generate"])
 def test_running_out_while_loading_names_what_can_help_there(runner, monkeypatch, algorithm):
-    monkeypatch.setattr(Pretrained, "network", lambda *_, **__: torch.empty(1 << 55))
+    monkeypatch.setattr(Pretrained, "load_network", lambda *_, **__: torch.empty(1 << 55))
     error = runner.error(f"algorithm={algorithm}")
     assert "The models themselves don't fit" in error
     assert "micro_batch_tokens" not in error

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf import export
+from rlhf.models.full_weights import named_full_weights
 from rlhf.models.lora import quantization
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.spec import LanguageModelSpec
-from rlhf.models.streaming import whole_weights
 from support import oracle, tiny
 from support.layouts import UNEVEN, layouts
 from support.replay import ADAM, replay
@@ -176,7 +176,7 @@ def test_token_rows_and_whole_modules_train_as_in_plain_peft(runner, family, mor
     replay(run, adapted(untrained), adapted(run), reference=plain(folder), kl_coef=0.3)
     exported, start = plain(run.path / "model"), plain(folder)
     assert_same_logits(exported, adapted(run))
-    assert_same_logits(Pretrained(job(f"model.path={run.path / 'adapter'}").model).network(), exported)
+    assert_same_logits(Pretrained(job(f"model.path={run.path / 'adapter'}").model).load_network(), exported)
     assert exported.num_parameters() == start.num_parameters()
     trained = sum(tensor.numel() for key, tensor in run.state().items() if key.startswith("weight/"))
     assert Pretrained(job(*settings).model).size.adapter_per_rank * 4 == trained
@@ -202,7 +202,7 @@ def test_engines_are_sent_the_weights_that_are_exported(runner, family, more):
     policy = strategy.train(LanguageModelSpec(Pretrained(given.model)))
     for name, weight in policy.weights().items():
         weight.copy_(run.state()[name])
-    torch.testing.assert_close(dict(whole_weights(policy, torch.float32, as_in_files=True)), run.weights())
+    torch.testing.assert_close(dict(named_full_weights(policy, torch.float32, as_in_files=True)), run.weights())
     assert policy.parts()[0].is_tied == (family == "llama")
 
 

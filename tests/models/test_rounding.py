@@ -12,13 +12,13 @@ from rlhf.kernels.decoding import shared_prompt_attention
 from rlhf.kernels.head import LogitTransform
 from rlhf.models import attention, probe
 from rlhf.models.kernel_choice import Candidates, choose_kernels
-from rlhf.models.language_model import LanguageModel, Paths
+from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.packing import pack
 from support import tiny, varlen
 from support.comparison import CPU
 from support.oracle import relative_error
 
-FAST = Paths(packed_attention=True, fused_head=LogitTransform(1.0, None))
+FAST = FastPaths(packed_attention=True, fused_head=LogitTransform(1.0, None))
 WINDOW = {"use_sliding_window": True, "sliding_window": tiny.WINDOW, "max_window_layers": 0, "head_dim": 32}
 RIGHT = varlen.flash_attn_varlen_func
 WRONG = {

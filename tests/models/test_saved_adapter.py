@@ -78,9 +78,9 @@ def test_an_adapter_at_the_embeddings_or_the_head(tmp_path, kind, family, size):
         SIZE + 1,
     ):
         with pytest.raises(UserError, match=f"no numbers for token {SIZE}"):  # peft saved only one of the two matrices
-            files(tmp_path).network()
+            files(tmp_path).load_network()
         return
-    network = files(tmp_path).network()
+    network = files(tmp_path).load_network()
     network.save_pretrained(tmp_path / "merged")
     for ours in (network, AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
         assert_same_function(ours, theirs)
@@ -108,7 +108,7 @@ IN_THE_BODY = {
 @pytest.mark.parametrize("kind", IN_THE_BODY)
 def test_an_adapter_in_the_body(tmp_path, kind):
     theirs = save_adapter(tmp_path, IN_THE_BODY[kind](), "qwen2_moe with a window" if "experts" in kind else "qwen2")
-    network = files(tmp_path).network()
+    network = files(tmp_path).load_network()
     assert_same_function(network, theirs)
     assert all(weight.requires_grad for weight in network.parameters())
 
@@ -140,29 +140,29 @@ def test_what_can_never_be_merged_is_refused_before_any_weights_load(tmp_path, c
 def test_what_fails_to_merge_is_refused_with_the_reason(tmp_path, config, size, reason):
     save_adapter(tmp_path, config, "mistral with a window", size, save_embedding_layers=False)
     with pytest.raises(UserError, match=reason):
-        files(tmp_path).network()
+        files(tmp_path).load_network()
 
 
 def test_new_tokens_may_come_as_rows_alone(tmp_path):
     theirs = save_adapter(tmp_path, lora(trainable_token_indices=[SIZE]), size=SIZE + 1, save_embedding_layers=False)
-    assert_same_function(files(tmp_path).network(), theirs)
+    assert_same_function(files(tmp_path).load_network(), theirs)
 
 
 def test_peft_warns_only_of_weights_that_are_really_left_out(tmp_path):
     save_adapter(tmp_path, lora(modules_to_save=ENDS), size=SIZE + 1)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        files(tmp_path).network()
+        files(tmp_path).load_network()
     config = tmp_path / "adapter/adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": ["q_proj"]}))
     with pytest.warns(UserWarning, match=r"unexpected adapter keys: .*down_proj\.lora_A"):
-        files(tmp_path).network()
+        files(tmp_path).load_network()
 
 
 def test_a_merge_that_gives_another_function_is_refused(tmp_path, monkeypatch):
     save_adapter(tmp_path, lora())
     monkeypatch.setattr(peft.tuners.lora.Linear, "merge", lambda *_, **__: None)
     with pytest.raises(UserError, match="other logits than peft"):
-        files(tmp_path).network()
+        files(tmp_path).load_network()
 
 
 def test_missing_weights_and_unknown_methods_are_refused(tmp_path):
@@ -170,7 +170,7 @@ def test_missing_weights_and_unknown_methods_are_refused(tmp_path):
     weights, config = tmp_path / "adapter/adapter_model.safetensors", tmp_path / "adapter/adapter_config.json"
     save_file({k.replace(".layers.", ".language_model.layers."): v for k, v in load_file(weights).items()}, weights)
     with pytest.raises(UserError, match="missing adapter keys"):
-        files(tmp_path).network()
+        files(tmp_path).load_network()
     weights.unlink()
     with pytest.raises(UserError, match=r"has no adapter_model\.safetensors"):
         files(tmp_path)
@@ -189,7 +189,7 @@ def test_an_adapter_with_an_added_token_trains_and_is_exported(runner, layout):
     assert AutoTokenizer.from_pretrained(still.path / "model").convert_tokens_to_ids("<|new0|>") == SIZE
     run = runner.learn("sft", *settings, "model.lora.rank=2", rows=rows, train=train)
     assert run.steps()[1]["loss"] < run.steps()[0]["loss"] == pytest.approx(still.steps()[0]["loss"])
-    chained = Pretrained(job(f"model.path={run.path / 'adapter'}").model).network()
+    chained = Pretrained(job(f"model.path={run.path / 'adapter'}").model).load_network()
     assert_same_function(AutoModelForCausalLM.from_pretrained(run.path / "model"), chained)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from rlhf import export
 from rlhf.objectives.reductions import by_response
-from rlhf.strategies.placed import Placed
+from rlhf.strategies.learner import WrappedModel
 from support import tiny
 from support.offline import CHATS, LABELLED, PAIRS, SOLUTIONS
 
@@ -36,7 +36,7 @@ HELD_OUT = {
 @pytest.fixture
 def last_outputs(monkeypatch):
     """What the trainer last computed for each text, by the places that it was read at."""
-    found, call = {}, Placed.__call__
+    found, call = {}, WrappedModel.__call__
 
     def recorded(model, batch, temperature):
         scores = call(model, batch, temperature)
@@ -49,7 +49,7 @@ def last_outputs(monkeypatch):
                 found[text] = dict(zip(places, next(numbers).tolist(), strict=True))
         return scores
 
-    monkeypatch.setattr(Placed, "__call__", recorded)
+    monkeypatch.setattr(WrappedModel, "__call__", recorded)
     return found
 
 

@@ -13,7 +13,7 @@ SFT = ["algorithm=sft", "checkpoint.every=1", "checkpoint.keep=1", "model.gradie
 # After its second step, the last rank spoils one number of its own part of a tensor.
 SPOIL = """
 import os
-from rlhf.strategies.placed import TorchLearner
+from rlhf.strategies.learner import TorchLearner
 step, calls = TorchLearner.step, []
 def spoiled(learner, lr):
     norm = step(learner, lr)

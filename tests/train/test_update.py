@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlhf.algorithms.base import Algorithm
-from rlhf.strategies.placed import TorchLearner
+from rlhf.strategies.learner import TorchLearner
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.update import Updater
 from rlhf.types import Branch, Group, StepInfo, Sum, branches_of

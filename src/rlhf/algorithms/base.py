@@ -205,7 +205,7 @@ class AlgorithmSettings(Settings, Generic[SourceT]):
 
     def describe(self, context: RunContext, source: SourceT, stats: ModelStats, folder: Path) -> None:
         """Writes every file of the trained model but its weights."""
-        context.pretrained.describe(context.eos_token_ids, folder)
+        context.pretrained.save_description(context.eos_token_ids, folder)
 
 
 class InferenceSettings(Settings):

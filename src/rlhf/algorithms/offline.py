@@ -61,4 +61,6 @@ class OfflineSettings(AlgorithmSettings[ExampleSource]):
     def describe(self, context: RunContext, source: ExampleSource, stats: ModelStats, folder: Path) -> None:
         """A base model learns to end its turn with the template's token, which its own files may not name."""
         ending = ending_of(source.form).token_id
-        context.pretrained.describe(sorted({*context.eos_token_ids, *([] if ending is None else [ending])}), folder)
+        context.pretrained.save_description(
+            sorted({*context.eos_token_ids, *([] if ending is None else [ending])}), folder
+        )

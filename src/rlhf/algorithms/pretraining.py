@@ -30,7 +30,7 @@ class PretrainSettings(OfflineSettings):
 
     def describe(self, context: RunContext, source: ExampleSource, stats: ModelStats, folder: Path) -> None:
         """Documents have no turns, so the chat template's ending isn't added to the EOS ids."""
-        context.pretrained.describe(context.eos_token_ids, folder)
+        context.pretrained.save_description(context.eos_token_ids, folder)
 
 
 class MixedPretraining(Settings):

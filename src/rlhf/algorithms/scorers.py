@@ -14,7 +14,7 @@ from rlhf.data.shapes.preferences import Labelled, Pairs
 from rlhf.data.shapes.steps import Steps
 from rlhf.data.turns import ending_of
 from rlhf.errors import UserError
-from rlhf.models.scorers import describe_scorer, expect_scorer
+from rlhf.models.scorer_export import expect_scorer, save_scorer_description
 from rlhf.models.spec import Heads
 from rlhf.objectives.scores import RANKING_LOSSES, Labelling, Ranking
 from rlhf.settings import NameIn
@@ -43,7 +43,7 @@ class ScorerSettings(OfflineSettings):
         if example.is_chat:  # this row may have been cut before its ending
             closer, tail, _ = ending_of(source.form)
             last_tokens += source.form.encode_part(closer + tail)[-1:]
-        describe_scorer(context.pretrained, reading | self.reading(), stats, last_tokens, folder)
+        save_scorer_description(context.pretrained, reading | self.reading(), stats, last_tokens, folder)
 
 
 class RewardModelSettings(ScorerSettings):

@@ -10,7 +10,7 @@ from transformers import Cache
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import REFERENCE
 from rlhf.kernels.decoding import shared_prompt_attention
-from rlhf.kernels.kv_cache import LayerCache, RowLayout, Written
+from rlhf.kernels.kv_cache import CacheLength, LayerCache, RowLayout
 from rlhf.models.language_model import LanguageModel, packed_inputs
 from rlhf.models.packing import micro_batches, pack
 from rlhf.types import Branch, Group, PackedBatch, Request
@@ -27,7 +27,7 @@ class Decoder(Protocol):
     def keep(self, rows: Tensor, written: int) -> None:
         """Row i continues what was `rows[i]`. The others are dropped."""
 
-    def step(self, tokens: Tensor, written: Written) -> Tensor: ...
+    def step(self, tokens: Tensor, written: CacheLength) -> Tensor: ...
 
 
 def _asking_for_a_token(prompt_ids: list[int]) -> Group:
@@ -81,7 +81,7 @@ class SharedPromptDecoder:
                 states[moved, :, :written] = states[rows[moved], :, :written]
         self._layout = self._layout.select(rows)
 
-    def step(self, tokens: Tensor, written: Written) -> Tensor:
+    def step(self, tokens: Tensor, written: CacheLength) -> Tensor:
         layers = iter(self._layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -115,7 +115,7 @@ class StockDecoder:
         for cache in self._cache.values():
             cache.reorder_cache(rows)  # type: ignore[arg-type]
 
-    def step(self, tokens: Tensor, written: Written) -> Tensor:
+    def step(self, tokens: Tensor, written: CacheLength) -> Tensor:
         self._sequences = torch.cat([self._sequences, tokens[:, None]], dim=1)
         return self._forward()
 

@@ -15,11 +15,11 @@ from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
 from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.transfer import HostSender, unpacked
 from rlhf.generators.wave import Wave, decode
-from rlhf.models.adapted import unwrapped
+from rlhf.models.full_weights import named_full_weights
 from rlhf.models.language_model import LanguageModel
+from rlhf.models.peft_layers import unwrapped
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.spec import LanguageModelSpec
-from rlhf.models.streaming import whole_weights
 from rlhf.protocols import ColocatedGenerator, Engine, Host, ProgressCallback, Ranks, WeightProvider, WeightSender
 from rlhf.types import Completion, Request, StopReason, WeightBucket
 
@@ -39,7 +39,7 @@ class HFGeneratorSettings(GeneratorSettings):
         return HFEngine(self, plan, pretrained, eos_token_ids)
 
     def sender(self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks) -> WeightSender:
-        return HostSender(partial(whole_weights, policy, plan.dtype, False), hosts, ranks)
+        return HostSender(partial(named_full_weights, policy, plan.dtype, False), hosts, ranks)
 
 
 class HFGenerator:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlhf.kernels.products import linear_fp32, product, suits_onednn
+from rlhf.kernels.matmul import linear_fp32, product, suits_onednn
 from rlhf.models.language_model import LanguageModel
 
 _TYPICAL_ROWS = 32

@@ -13,9 +13,9 @@ from rlhf.errors import UserError, require
 from rlhf.generators.base import EnginePlan, GeneratorSettings
 from rlhf.generators.hf import HFGeneratorSettings
 from rlhf.generators.transfer import HostSender, expandable_segments_variable
+from rlhf.models.files import model_files
+from rlhf.models.full_weights import named_full_weights
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.sources import as_folder, source_of
-from rlhf.models.streaming import whole_weights
 from rlhf.protocols import Engine, Host, Ranks, WeightProvider, WeightSender
 
 _WEIGHTS_SHARE = 0.5  # of an engine's memory; the rest is for its cache
@@ -54,7 +54,7 @@ class VLLMSettings(GeneratorSettings):
 
     def engine_arguments(self, plan: EnginePlan, pretrained: Pretrained) -> dict[str, Any]:
         """Returns the arguments of vLLM's `LLM`. The user's `generator.options` win over ours."""
-        model, revision = as_folder(source_of(*pretrained.base), needs_weights=plan.is_tied is None)
+        model, revision = model_files(*pretrained.base).as_folder(needs_weights=plan.is_tied is None)
         workers = plan.gpus or self.tensor_parallel or 1
         arguments: dict[str, Any] = {
             "model": model,
@@ -93,7 +93,7 @@ class VLLMSettings(GeneratorSettings):
         return VLLMEngine(self, self.engine_arguments(plan, pretrained), pretrained, eos_token_ids)
 
     def sender(self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks) -> WeightSender:
-        stream = partial(whole_weights, policy, plan.dtype, as_in_files=True)
+        stream = partial(named_full_weights, policy, plan.dtype, as_in_files=True)
         if (backend := self.transfer_backend(plan.gpus > 0, plan.is_shared)) is None:
             return HostSender(stream, hosts, ranks)
         from rlhf.generators.vllm_transfer import sender

@@ -10,7 +10,7 @@ from rlhf.errors import UserError
 from rlhf.generators.decoders import Decoder
 from rlhf.generators.replay import Replay
 from rlhf.generators.sampling import Sampling, sample
-from rlhf.kernels.kv_cache import Written
+from rlhf.kernels.kv_cache import CacheLength
 from rlhf.protocols import ProgressCallback
 from rlhf.types import Completion, StopReason
 
@@ -55,7 +55,7 @@ class Wave:
         return self._tokens.clone(), logprobs.clone()
 
     def _step(self) -> tuple[Tensor, Tensor]:
-        logits = self._decoder.step(self._tokens, Written(self._drawn - 1, self._written))
+        logits = self._decoder.step(self._tokens, CacheLength(self._drawn - 1, self._written))
         return sample(logits, self._seeds, self._written + 1, self._sampling)
 
     def is_worth_narrowing(self, live: int) -> bool:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator
 
 from rlhf.algorithms.base import Requirements
-from rlhf.kernels.backends import REFERENCE, obstacle
+from rlhf.kernels.backends import REFERENCE, why_unavailable
 from rlhf.memory.plan import Plan
 from rlhf.models.micro_batches import pass_limits
 from rlhf.models.packing import micro_batches, row_length
 from rlhf.models.recompute import MOST_KEPT, recomputation_for
-from rlhf.models.size import Size
+from rlhf.models.size import ModelSize
 from rlhf.types import Branch, Example, Group, Prompt
 
 _PASSES_TRIED = 4
@@ -46,12 +46,14 @@ def _filling(groups: Iterable[Group], tokens: int) -> Iterator[Group]:
             return
 
 
-def activation_bytes(plan: Plan, size: Size, tokens: int, residual_bytes: int) -> float:
+def activation_bytes(plan: Plan, size: ModelSize, tokens: int, residual_bytes: int) -> float:
     """A layer's outputs are about as many as its weights over its width, since most matrices have that for one side."""
     each, device = plan.dtype.itemsize, plan.hardware.device
     stream, inner = size.layers * size.width, size.active / size.width
     whole = each * (inner + 3 * stream) + 2 * residual_bytes * stream
-    if plan.model.kernels.layers == REFERENCE or (device.type != "cpu" and obstacle("liger", device, plan.dtype)):
+    if plan.model.kernels.layers == REFERENCE or (
+        device.type != "cpu" and why_unavailable("liger", device, plan.dtype)
+    ):
         whole += each * inner / 3 + 12 * stream
     if plan.model.lora.rank and device.type == "cpu":
         whole += each * inner  # an adapter's small saved tensors split the heap's holes that its outputs could reuse

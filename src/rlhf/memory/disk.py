@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from rlhf.algorithms.base import Requirements
-from rlhf.models.pretrained import Pretrained
-from rlhf.models.save_dtype import SaveDtype, stated_dtype
+from rlhf.models.pretrained import Pretrained, SaveDtype, stated_dtype
 
 _FP32 = 4
 _WITH_ADAM = 3 * _FP32  # a weight and its two moments

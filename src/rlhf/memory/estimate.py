@@ -11,7 +11,7 @@ from rlhf.memory.activations import activation_bytes, pass_lengths
 from rlhf.memory.hardware import GB
 from rlhf.memory.plan import Plan
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.size import Size
+from rlhf.models.size import ModelSize
 from rlhf.rollout.pool import FREE_MEMORY_SHARE, OWN_MEMORY_SHARE
 from rlhf.strategies.base import Footprint, StrategySettings
 from rlhf.types import RolloutSize
@@ -100,7 +100,7 @@ def _footprint(plan: Plan, strategy: StrategySettings, processes: int, can_offlo
     )
 
 
-def _frozen(size: Size, each: float, is_whole: bool) -> float:
+def _frozen(size: ModelSize, each: float, is_whole: bool) -> float:
     """A model that isn't sharded keeps its embeddings in fp32."""
     return each * size.parameters + (max(0.0, 4 - each) * size.head if is_whole else 0)
 
@@ -151,7 +151,7 @@ def _apart(plan: Plan, requirements: Requirements) -> dict[str, Parts]:
     found = {}
     for role, model in {**requirements.frozen, **requirements.trained}.items():
         if processes := plan.apart.get(role):
-            footprint = _footprint(plan, plan.strategy.undivided(), processes)
+            footprint = _footprint(plan, plan.strategy.without_group_sizes(), processes)
             if role in requirements.frozen:
                 found[role] = {role: _frozen(plan.size(model), footprint.frozen, processes == 1)}
             else:
@@ -182,7 +182,7 @@ def _generation(plan: Plan, policy: Pretrained, beside: Parts) -> Parts:
     return engine | {"engine's reserve": reserve}
 
 
-def _transfer_buffers(plan: Plan, size: Size, engine: Parts) -> tuple[float, float]:
+def _transfer_buffers(plan: Plan, size: ModelSize, engine: Parts) -> tuple[float, float]:
     """The most that sending weights holds on a trainer's device, and that receiving them holds on an engine's."""
     each, gathered = plan.dtype.itemsize, _footprint(plan, plan.strategy, plan.processes).gathered
     largest = each * size.head  # the embeddings are the largest single tensor of nearly every model
@@ -201,7 +201,7 @@ def _transfer_buffers(plan: Plan, size: Size, engine: Parts) -> tuple[float, flo
             return reading + min(BUCKET_BYTES, each * size.parameters), loading
 
 
-def _wave(plan: Plan, generator: HFGeneratorSettings, size: Size, rollout: RolloutSize) -> Parts:
+def _wave(plan: Plan, generator: HFGeneratorSettings, size: ModelSize, rollout: RolloutSize) -> Parts:
     new_tokens = rollout.new_tokens or generator.max_new_tokens
     rows = min(generator.max_rows, math.ceil(rollout.prompts / plan.processes) * rollout.samples)
     wanted = math.ceil(rows / rollout.samples) * rollout.prompt_tokens + rows * new_tokens
@@ -210,7 +210,7 @@ def _wave(plan: Plan, generator: HFGeneratorSettings, size: Size, rollout: Rollo
     return {"KV cache": plan.dtype.itemsize * size.cached_per_token * tokens, "activations": logits}
 
 
-def _decoding_copy(plan: Plan, size: Size) -> float:
+def _decoding_copy(plan: Plan, size: ModelSize) -> float:
     """A sharded model is gathered. Linear layers are then cast to bf16, or on a CPU laid out anew."""
     each, linear = plan.dtype.itemsize, size.head + (0 if plan.model.lora.quantize else size.linear)
     whole = 4 if plan.engines_are_apart else _footprint(plan, plan.strategy, plan.processes).gathered

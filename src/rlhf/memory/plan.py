@@ -11,7 +11,7 @@ from rlhf.generators.base import GeneratorSettings
 from rlhf.kernels.backends import dtype_of
 from rlhf.memory.hardware import Hardware
 from rlhf.models.pretrained import ModelSettings, Pretrained
-from rlhf.models.size import Size
+from rlhf.models.size import ModelSize
 from rlhf.protocols import Workload
 from rlhf.strategies.base import StrategySettings
 
@@ -56,7 +56,7 @@ class Plan:
         """Of one process."""
         return self.hardware.device_bytes / (self.processes_per_node if self.hardware.is_cpu else 1)
 
-    def size(self, model: Pretrained) -> Size:
+    def size(self, model: Pretrained) -> ModelSize:
         return model.size.scaled_to(self.scale * model.size.parameters)
 
     def trained_parameters(self, model: Pretrained) -> float:

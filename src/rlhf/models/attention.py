@@ -8,7 +8,7 @@ from transformers import AttentionInterface
 
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import REFERENCE
-from rlhf.kernels.products import compute_dtype
+from rlhf.kernels.matmul import compute_dtype
 
 IMPLEMENTATION = "rlhf_segments"
 

@@ -19,24 +19,24 @@ from transformers import (
 )
 
 from rlhf.errors import UserError
-from rlhf.models.pretrained import READING
-from rlhf.models.sources import explained, find_file, locate, with_weights
+from rlhf.models.files import explain_load_errors, locate
+from rlhf.models.pretrained import INPUT_FORMAT_KEY
 from rlhf.models.weight_files import WeightFiles
 
 _COMPOSE_RL_BODY = "lm_backbone."
 _COMPOSE_RL_HEAD = ["value_head.dense.weight", "value_head.score.weight"]
 
 
-class ClassifierOutline:
+class ClassifierConfig:
     """Its configuration and tokenizer, which are quick to get."""
 
     def __init__(self, key: str, path: str, revision: str | None) -> None:
         self._name = f"{key}.path: {path}"
-        self._source = locate(key, path, revision)
-        self._explained = partial(explained, key, path)
-        with self._explained("configuration"):
-            if (file := find_file(self._source, "config.json")) is None:
-                if find_file(self._source, "adapter_config.json"):
+        self._files = locate(key, path, revision)
+        self._explain_errors = partial(explain_load_errors, key, path)
+        with self._explain_errors("configuration"):
+            if (file := self._files.find("config.json")) is None:
+                if self._files.find("adapter_config.json"):
                     raise UserError(f"{self._name} is a peft adapter. Give the merged model, such as a run's model/.")
                 raise ValueError("it has no config.json")
             self._stated: dict[str, Any] = json.loads(Path(file).read_text(encoding="utf-8"))
@@ -44,31 +44,33 @@ class ClassifierOutline:
             if self._is_compose_rl:
                 self.config = AutoConfig.for_model(**self._stated["base_config"])
             else:
-                self.config = AutoConfig.from_pretrained(**self._source, trust_remote_code=False)
-        with self._explained("tokenizer"):
-            self.tokenizer = AutoTokenizer.from_pretrained(**self._source, config=self.config, trust_remote_code=False)
+                self.config = AutoConfig.from_pretrained(**self._files.loading_args(), trust_remote_code=False)
+        with self._explain_errors("tokenizer"):
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                **self._files.loading_args(), config=self.config, trust_remote_code=False
+            )
             if not self.tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("its files are missing")
 
     def count_parameters(self) -> int:
         """Of the body."""
-        with self._explained("configuration"), torch.device("meta"):
+        with self._explain_errors("configuration"), torch.device("meta"):
             return int(AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False).num_parameters())
 
 
-class ClassifierFiles(ClassifierOutline):
+class ClassifierFiles(ClassifierConfig):
     """It fetches the weights' files too, since only they may show its head."""
 
     def __init__(self, key: str, path: str, revision: str | None) -> None:
         super().__init__(key, path, revision)
-        with self._explained("weights"):
-            self._weights = WeightFiles(partial(find_file, self._source))
+        with self._explain_errors("weights"):
+            self._weights = WeightFiles(self._files.find)
         self._head = self._peers_head()
         if self._head:
             self.config.num_labels = len(self._weights[self._head[-1]])
 
     @property
-    def is_from_a_peer(self) -> bool:
+    def has_custom_head(self) -> bool:
         return bool(self._head)
 
     @property
@@ -78,9 +80,9 @@ class ClassifierFiles(ClassifierOutline):
         return is_by_token and self.config.num_labels == 2
 
     @property
-    def reading(self) -> dict[str, Any]:
+    def input_format(self) -> dict[str, Any]:
         """Empty unless it was trained here."""
-        return dict(self._stated.get(READING, {}))
+        return dict(self._stated.get(INPUT_FORMAT_KEY, {}))
 
     @property
     def has_statistics(self) -> bool:
@@ -111,9 +113,9 @@ class ClassifierFiles(ClassifierOutline):
     def load(self, dtype: torch.dtype, is_standardized: bool) -> "Classifier":
         kind = AutoModelForTokenClassification if self.labels_steps else AutoModelForSequenceClassification
         renamed: Any = {"key_mapping": {f"^{_COMPOSE_RL_BODY}": ""}} if self._is_compose_rl else {}
-        with self._explained("weights"):
+        with self._explain_errors("weights"):
             loaded: Any = kind.from_pretrained(
-                **with_weights(self._source),
+                **self._files.weight_loading_args(),
                 **renamed,
                 config=self.config,
                 dtype=dtype,
@@ -135,7 +137,7 @@ def _linear(weight: Tensor) -> nn.Linear:
     return linear
 
 
-class Reading(NamedTuple):
+class ScoreQuery(NamedTuple):
     """The score of a text, or a decoder's at one place in it."""
 
     ids: list[int]
@@ -151,7 +153,7 @@ class Classifier:
         self.scores_every_token = hasattr(network, "score")
 
     @torch.no_grad()
-    def logits(self, readings: Sequence[Reading], max_tokens: int) -> Tensor:
+    def logits(self, readings: Sequence[ScoreQuery], max_tokens: int) -> Tensor:
         """[readings, labels], in host memory. Equal texts share a pass."""
         by_text: dict[tuple[int, ...], list[int]] = {}
         for number, reading in enumerate(readings):

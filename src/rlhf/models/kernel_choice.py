@@ -12,23 +12,23 @@ from transformers import PreTrainedModel
 
 from rlhf.errors import UserError, first_line
 from rlhf.kernels.attention import AttentionOptions
-from rlhf.kernels.backends import PREFERRED, PREFERRED_ON_CPU, REFERENCE, Kernels, obstacle
+from rlhf.kernels.backends import PREFERRED, PREFERRED_ON_CPU, REFERENCE, Kernels, why_unavailable
 from rlhf.kernels.decoding import shared_prompt_attention
-from rlhf.kernels.kv_cache import LayerCache, RowLayout, Written
+from rlhf.kernels.kv_cache import CacheLength, LayerCache, RowLayout
 from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION
-from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
+from rlhf.models.language_model import FastPaths, LanguageModel, packed_inputs
 from rlhf.models.layer_kernels import has_layer_kernels, set_layer_kernels
 from rlhf.models.packing import pack
 from rlhf.models.probe import probe_groups
-from rlhf.models.twins import first_layers, shrink_biases, temper_head, with_short_windows
+from rlhf.models.proxy_models import first_layers, shrink_biases, temper_head, with_short_windows
 from rlhf.types import Group
 
 log = logging.getLogger(__name__)
 
 # A kernel may be off by a few times what rounding does to the model's own pass, plus this much.
 _TOLERANCE = {torch.float32: rounding.TOLERANCE, torch.bfloat16: 1e-2}
-_PLAIN = Paths(packed_attention=False, fused_head=None)
+_PLAIN = FastPaths(packed_attention=False, fused_head=None)
 _TEMPERATURE = 0.7
 _SHAPES = [(37, [3]), (70, [20, 131])]  # longer than a kernel's tile
 
@@ -45,9 +45,9 @@ def kernel_candidates(wanted: Mapping[str, str], device: torch.device, dtype: to
     for part, backend in wanted.items():
         if backend == "auto":
             preferred = (PREFERRED if device.type == "cuda" else PREFERRED_ON_CPU).get(part, [])
-            present = [each for each in preferred if not obstacle(each, device, dtype)]
+            present = [each for each in preferred if not why_unavailable(each, device, dtype)]
             candidates[part] = Candidates(present, is_named=False)
-        elif problem := obstacle(backend, device, dtype):
+        elif problem := why_unavailable(backend, device, dtype):
             raise UserError(f"model.kernels.{part}={backend} {problem}")
         elif backend != REFERENCE:
             candidates[part] = Candidates([backend], is_named=True)
@@ -56,7 +56,7 @@ def kernel_candidates(wanted: Mapping[str, str], device: torch.device, dtype: to
 
 def choose_kernels(
     network: PreTrainedModel,
-    paths: Paths,
+    paths: FastPaths,
     candidates: Mapping[str, Candidates],
     device: torch.device,
     dtype: torch.dtype,
@@ -80,7 +80,7 @@ def choose_kernels(
 
 
 class _Trial:
-    def __init__(self, network: PreTrainedModel, paths: Paths, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, network: PreTrainedModel, paths: FastPaths, device: torch.device, dtype: torch.dtype) -> None:
         self._network, self._paths, self._device, self._dtype = network, paths, device, dtype
 
     def complaint(self, part: str, kernels: Kernels) -> str | None:
@@ -115,7 +115,7 @@ class _Trial:
         shapes = [(min(prompt, half), [min(branch, half) for branch in branches]) for prompt, branches in _SHAPES]
         return probe_groups(self._twin, shapes)
 
-    def _model(self, paths: Paths, dtype: torch.dtype) -> LanguageModel:
+    def _model(self, paths: FastPaths, dtype: torch.dtype) -> LanguageModel:
         if self._paths.packed_attention:
             self._twin.set_attn_implementation(IMPLEMENTATION if paths.packed_attention else "eager")
         return LanguageModel(self._twin, paths, dtype)
@@ -143,7 +143,7 @@ class _Trial:
         return {name: rounding.allowance(effects[name] for effects in draws) for name in self._exact}
 
     @torch.enable_grad()
-    def _results(self, paths: Paths, dtype: torch.dtype) -> dict[str, Tensor]:
+    def _results(self, paths: FastPaths, dtype: torch.dtype) -> dict[str, Tensor]:
         """The gradient of the embeddings has passed through every kernel's backward pass."""
         model = self._model(paths, dtype)
         ends: list[Any] = [
@@ -166,7 +166,7 @@ class _Trial:
         lengths = [len(group.prompt_ids) for group in self._groups]
         keys = batch.segments.key_indices[-batch.segments.key_lengths[-1] :]
         prompts, own = [torch.arange(lengths[0], device=self._device), keys[: lengths[-1]]], keys[lengths[-1] :]
-        written = Written(len(own) - 1, own.new_tensor(len(own) - 1))
+        written = CacheLength(len(own) - 1, own.new_tensor(len(own) - 1))
         layout = RowLayout.of(lengths, [0, 1], self._device)
         draw = torch.Generator().manual_seed(0)
 

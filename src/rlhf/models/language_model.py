@@ -14,16 +14,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rlhf.kernels.backends import REFERENCE, Kernels
 from rlhf.kernels.head import Head, LogitTransform
 from rlhf.kernels.logprobs import fused_logprobs
-from rlhf.models.adapted import lora_layers, original, switch_adapter, weight_and_bias
 from rlhf.models.attention import Attend
 from rlhf.models.layer_kernels import set_layer_kernels
+from rlhf.models.peft_layers import lora_layers, original, switch_adapter, weight_and_bias
 from rlhf.models.recompute import recompute
 from rlhf.protocols import Model
 from rlhf.types import PackedBatch, Recomputation, TokenScores
 
 
 @dataclass(frozen=True)
-class Paths:
+class FastPaths:
     """What the probe found that a model can use. Attention and head fall back separately."""
 
     packed_attention: bool
@@ -40,7 +40,7 @@ class LanguageModel(Model):
     def __init__(
         self,
         network: PreTrainedModel,
-        paths: Paths,
+        paths: FastPaths,
         compute_dtype: torch.dtype = torch.float32,
         value_head: nn.Module | None = None,
     ) -> None:
@@ -49,10 +49,10 @@ class LanguageModel(Model):
         self.value_head = value_head
         self.compute_dtype = compute_dtype
         self._selects_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
-        self.take(paths)
+        self.set_paths(paths)
         self.eval()
 
-    def take(self, paths: Paths) -> None:
+    def set_paths(self, paths: FastPaths) -> None:
         self.paths = paths
         set_layer_kernels(self.network, paths.kernels.layers)
 
@@ -65,7 +65,7 @@ class LanguageModel(Model):
     def layers(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
 
-    def recomputing(self, recomputation: Recomputation) -> Self:
+    def set_recomputation(self, recomputation: Recomputation) -> Self:
         self.recomputation = recomputation
         for layer in (layers := self.layers()):
             recompute(layer, recomputation, len(layers))

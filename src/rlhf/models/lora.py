@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError, did_you_mean, require
-from rlhf.models.adapted import ADAPTER_NAME, lora_layers, vocabulary_layers
+from rlhf.models.peft_layers import ADAPTER_NAME, lora_layers, vocabulary_layers
 from rlhf.settings import Settings
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlhf.models.adapted import vocabulary_layers
 from rlhf.models.lora import LoraSettings
+from rlhf.models.peft_layers import vocabulary_layers
 
 log = logging.getLogger(__name__)
 

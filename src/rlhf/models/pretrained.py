@@ -19,16 +19,18 @@ from transformers import (
 
 from rlhf.errors import UserError, require
 from rlhf.models import lora
+from rlhf.models.files import explain_load_errors, locate, model_files
 from rlhf.models.lora import LoraSettings
-from rlhf.models.save_dtype import SAVE_DTYPE_FILE, SaveDtype, stated_dtype
 from rlhf.models.saved_adapter import SavedAdapter
-from rlhf.models.size import Size
-from rlhf.models.sources import explained, find_file, locate, source_of, with_weights
+from rlhf.models.size import ModelSize
 from rlhf.models.weight_files import WeightFiles
 from rlhf.settings import Settings
 
-LORA_START = "lora.json"
-READING = "rlhf_reading"  # in the configuration of a scorer that was trained here: how it reads a text
+SaveDtype = Literal["fp32", "bf16", "original"]
+
+SAVE_DTYPE_FILE = "save_dtype.txt"
+LORA_SETTINGS_FILE = "lora.json"
+INPUT_FORMAT_KEY = "rlhf_reading"  # in the configuration of a scorer that was trained here: how it reads a text
 
 
 class KernelSettings(Settings):
@@ -52,6 +54,12 @@ class ModelSettings(Settings):
         return self.model_copy(update={"lora": whole, "gradient_checkpointing": False})
 
 
+def stated_dtype(config: PreTrainedConfig) -> torch.dtype | None:
+    """Returns the type that a model's config.json gives for its weights, if it gives one."""
+    stated = (part.dtype for part in (config, config.get_text_config()))
+    return next((dtype for dtype in stated if isinstance(dtype, torch.dtype)), None)
+
+
 def untie(config: PreTrainedConfig) -> None:
     for part in (config, config.get_text_config()):
         if getattr(part, "tie_word_embeddings", False):
@@ -65,43 +73,45 @@ class Pretrained:
         self.settings = settings
         self.key = key
         self._base = locate(key, settings.path, settings.revision)
-        self.location = self._base["pretrained_model_name_or_path"]
-        self._explained = partial(explained, key, settings.path)
+        self.location = self._base.path
+        self._explain_errors = partial(explain_load_errors, key, settings.path)
         self._adapters: list[SavedAdapter] = []
-        with self._explained("configuration"):
+        with self._explain_errors("configuration"):
             self._find_base()
-            self.config = AutoConfig.from_pretrained(**self._base, trust_remote_code=False)
+            self.config = AutoConfig.from_pretrained(**self._base.loading_args(), trust_remote_code=False)
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
-        for of_a_scorer in {READING, "mean", "std", "value_head_prefix"} & vars(self.config).keys():
+        for of_a_scorer in {INPUT_FORMAT_KEY, "mean", "std", "value_head_prefix"} & vars(self.config).keys():
             delattr(self.config, of_a_scorer)
         for adapter in self._adapters:
-            with self._explained("adapter"):
-                base = self.hollow_network(copy.deepcopy(self.config))
+            with self._explain_errors("adapter"):
+                base = self.meta_network(copy.deepcopy(self.config))
                 self.config.get_text_config().vocab_size = adapter.vocabulary_size(base)
-        with self._explained("tokenizer"):
-            own = [adapter.source for adapter in self._adapters if find_file(adapter.source, "tokenizer_config.json")]
-            self.tokenizer = AutoTokenizer.from_pretrained(**[self._base, *own][-1], trust_remote_code=False)
+        with self._explain_errors("tokenizer"):
+            own = [adapter.files for adapter in self._adapters if adapter.files.find("tokenizer_config.json")]
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                **[self._base, *own][-1].loading_args(), trust_remote_code=False
+            )
             if not self.tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("its files are missing")
 
     def _find_base(self) -> None:
         """A peft adapter stands for its base with the adapter merged in."""
-        while file := find_file(self._base, "adapter_config.json"):
+        while file := self._base.find("adapter_config.json"):
             require("peft", "lora", f"{self.key}.path, which is an adapter,")
             if self.settings.lora.quantize:
                 raise UserError(f"{self.key}.lora.quantize can't start from an adapter. Give a merged model.")
             adapter = SavedAdapter(self.key, self._base, Path(file))
-            is_circular = any(self._base == earlier.source for earlier in self._adapters)
+            is_circular = any(self._base == earlier.files for earlier in self._adapters)
             if is_circular or not adapter.config.get("base_model_name_or_path"):
                 raise ValueError(f"{file} names no base model")
             self._adapters.insert(0, adapter)
-            self._base = source_of(adapter.config["base_model_name_or_path"], adapter.config.get("revision"))
+            self._base = model_files(adapter.config["base_model_name_or_path"], adapter.config.get("revision"))
 
     @property
     def base(self) -> tuple[str, str | None]:
         """The name or folder of its configuration, and its revision."""
-        return self._base["pretrained_model_name_or_path"], self._base["revision"]
+        return self._base.path, self._base.revision
 
     @property
     def is_an_adapter(self) -> bool:
@@ -116,26 +126,26 @@ class Pretrained:
         return int(self.config.get_text_config().vocab_size)
 
     @cached_property
-    def size(self) -> Size:
-        with self._explained("configuration"):
-            network = self.hollow_network(copy.deepcopy(self.config))
-        return Size.of(network, self.settings.lora)
+    def size(self) -> ModelSize:
+        with self._explain_errors("configuration"):
+            network = self.meta_network(copy.deepcopy(self.config))
+        return ModelSize.of(network, self.settings.lora)
 
     def eos_token_ids(self) -> list[int]:
         """Every id that the model's files say ends a reply."""
         holders = [self.tokenizer, self.config.get_text_config()]
-        with self._explained("generation settings"):
-            if find_file(self._base, transformers.utils.GENERATION_CONFIG_NAME):
+        with self._explain_errors("generation settings"):
+            if self._base.find(transformers.utils.GENERATION_CONFIG_NAME):
                 path, revision = self.base
                 holders.append(GenerationConfig.from_pretrained(path, revision=revision or "main"))
         stated = [getattr(holder, "eos_token_id", None) for holder in holders]
         return sorted({i for ids in stated if ids is not None for i in ([ids] if isinstance(ids, int) else ids)})
 
-    def network(self, quantized_on: torch.device | None = None, needs_head: bool = True) -> PreTrainedModel:
+    def load_network(self, quantized_on: torch.device | None = None, needs_head: bool = True) -> PreTrainedModel:
         """In fp32 and in host memory, or with 4-bit linear layers on the given device."""
-        with self._explained("weights"):
+        with self._explain_errors("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                **with_weights(self._base),
+                **self._base.weight_loading_args(),
                 **self._build_options(),
                 **({} if quantized_on is None else lora.quantization(quantized_on)),
                 output_loading_info=True,
@@ -152,7 +162,7 @@ class Pretrained:
         if stated_dtype(self.config) is None:  # `describe` records it, for model.save_dtype=original
             self.config.dtype = self.weight_files().dtype()
         for adapter in self._adapters:
-            with self._explained("adapter"):
+            with self._explain_errors("adapter"):
                 adapter.merge_into(network)
         # transformers unties a head that the files hold separately, but leaves the configuration as it was.
         if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
@@ -160,10 +170,10 @@ class Pretrained:
         return network
 
     def weight_files(self) -> WeightFiles:
-        with self._explained("weights"):
-            return WeightFiles(partial(find_file, self._base))
+        with self._explain_errors("weights"):
+            return WeightFiles(self._base.find)
 
-    def hollow_network(self, config: PreTrainedConfig) -> PreTrainedModel:
+    def meta_network(self, config: PreTrainedConfig) -> PreTrainedModel:
         with torch.device("meta"):
             network: PreTrainedModel = AutoModelForCausalLM.from_config(config, **self._build_options())
         return network
@@ -174,7 +184,7 @@ class Pretrained:
         attention = "eager" if is_capped else None
         return {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": attention}
 
-    def describe(self, eos_token_ids: list[int], folder: Path) -> None:
+    def save_description(self, eos_token_ids: list[int], folder: Path) -> None:
         """Writes every file of a trained model but its weights."""
         self.config.save_pretrained(folder)
         self._generation_config(eos_token_ids).save_pretrained(folder)
@@ -183,7 +193,7 @@ class Pretrained:
             (folder / SAVE_DTYPE_FILE).write_text(self.settings.save_dtype, encoding="utf-8")
         if self.settings.lora.rank:
             start = self.settings.model_copy(update={"path": self.location})
-            (folder / LORA_START).write_text(start.model_dump_json(indent=1), encoding="utf-8")
+            (folder / LORA_SETTINGS_FILE).write_text(start.model_dump_json(indent=1), encoding="utf-8")
 
     def _generation_config(self, eos_token_ids: list[int]) -> GenerationConfig:
         """Of the original generation settings only the special ids are kept: the rest played no part in training."""

@@ -17,10 +17,10 @@ from rlhf.errors import first_line
 from rlhf.kernels.head import LogitTransform
 from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
-from rlhf.models.language_model import LanguageModel, Paths, packed_inputs
+from rlhf.models.language_model import FastPaths, LanguageModel, packed_inputs
 from rlhf.models.packing import pack
+from rlhf.models.proxy_models import with_short_windows
 from rlhf.models.recompute import EditedInPlace
-from rlhf.models.twins import with_short_windows
 from rlhf.types import Branch, Group, Recomputation
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class _Differs(Exception):
     pass
 
 
-def choose_paths(network: PreTrainedModel) -> Paths:
+def choose_paths(network: PreTrainedModel) -> FastPaths:
     """Probes an fp32 model, leaves it set to the attention that it can use, and says what was chosen."""
     transform = None
     # Any exception means the same as a mismatch: the model's code doesn't expect to be called this way.
@@ -42,22 +42,22 @@ def choose_paths(network: PreTrainedModel) -> Paths:
         _check_attention(network, transform)
     except Exception as reason:
         log.warning("Using plain attention, which is slower and repeats each prompt: %s.", first_line(reason))
-        return Paths(packed_attention=False, fused_head=transform)
+        return FastPaths(packed_attention=False, fused_head=transform)
     network.set_attn_implementation(IMPLEMENTATION)
-    return Paths(packed_attention=True, fused_head=transform)
+    return FastPaths(packed_attention=True, fused_head=transform)
 
 
 def choose_recomputation(model: LanguageModel, wanted: Recomputation) -> None:
     """Turns gradient checkpointing on. A selective one fails in a layer that edits a product in place."""
     if wanted and not model.layers():
         log.warning("This model's layers don't support gradient checkpointing, so it is off.")
-    elif model.recomputing(wanted).recomputation == "selective":
+    elif model.set_recomputation(wanted).recomputation == "selective":
         try:
             with torch.enable_grad():
                 model(pack(probe_groups(model.network)[:1], model.network.device), 1.0)
         except EditedInPlace as reason:
             log.warning("Recomputing whole layers, since this model can't be selective: %s.", first_line(reason))
-            model.recomputing(True)
+            model.set_recomputation(True)
 
 
 @torch.no_grad()
@@ -127,7 +127,7 @@ def _check_attention(network: PreTrainedModel, transform: LogitTransform | None)
     network = with_short_windows(network)
     groups = probe_groups(network)
     batch = pack(groups, network.device)
-    model = LanguageModel(network, Paths(packed_attention=True, fused_head=transform))
+    model = LanguageModel(network, FastPaths(packed_attention=True, fused_head=transform))
     with _packed_attention(network), _embeddings_as_leaf(network) as embeddings, torch.enable_grad():
         inputs = packed_inputs(batch.input_ids, batch.position_ids, batch.attend)
         found = model.states(batch.predictors, **inputs)[0]

@@ -4,7 +4,6 @@ import json
 import re
 import textwrap
 import warnings
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.errors import UserError
-from rlhf.models.adapted import vocabulary_layers
-from rlhf.models.sources import Source, as_folder, find_file
+from rlhf.models.files import ModelFiles
+from rlhf.models.peft_layers import vocabulary_layers
 from rlhf.models.weight_files import WeightFiles
 
 _FORMATS = [("adapter_model.safetensors", None), ("adapter_model.bin", None)]
@@ -36,10 +35,10 @@ class SavedAdapter:
     peft's own `PeftModel`, or refused with the reason.
     """
 
-    def __init__(self, key: str, source: Source, config_file: Path) -> None:
+    def __init__(self, key: str, files: ModelFiles, config_file: Path) -> None:
         import peft
 
-        self.source = source
+        self.files = files
         self._key = key
         self.config: dict[str, Any] = json.loads(config_file.read_text(encoding="utf-8"))
         if self.config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
@@ -53,7 +52,7 @@ class SavedAdapter:
                 raise self._refusal(reason)
 
     def _refusal(self, reason: str) -> UserError:
-        name = f"the {self.config.get('peft_type')} adapter {self.source['pretrained_model_name_or_path']}"
+        name = f"the {self.config.get('peft_type')} adapter {self.files.path}"
         return UserError(
             f"{self._key}.path: {name} can't be merged into its base: {reason.rstrip('.')}.\n"
             "Give a whole model, or an adapter that merges into the base that it names, such as a plain LoRA."
@@ -64,7 +63,7 @@ class SavedAdapter:
 
         peft doesn't record a resize, so it is read off the embeddings that the adapter holds, whole or as token rows.
         """
-        files = WeightFiles(partial(find_file, self.source), _FORMATS)
+        files = WeightFiles(self.files.find, _FORMATS)
         if not any(files):
             raise ValueError(f"it has no {_FORMATS[0][0]}")
         layers = "|".join(map(re.escape, vocabulary_layers(base)))
@@ -107,7 +106,7 @@ class SavedAdapter:
         embeddings: Any = network.get_input_embeddings()
         head, was_tied = network.get_output_embeddings(), network.get_output_embeddings().weight is embeddings.weight
         input_ids = torch.linspace(0, len(embeddings.weight) - 1, _PROBED_TOKENS).long()[None]
-        path, revision = as_folder(self.source, needs_weights=True)
+        path, revision = self.files.as_folder(needs_weights=True)
         adapted = PeftModel.from_pretrained(network, path, revision=revision, torch_device="cpu")
         expected = adapted(input_ids=input_ids, use_cache=False).logits
         if was_tied:  # otherwise what is merged into the embeddings would reach the head too, and the reverse

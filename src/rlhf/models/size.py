@@ -11,7 +11,7 @@ from rlhf.models.lora import LoraSettings
 
 
 @dataclass(frozen=True)
-class Size:
+class ModelSize:
     parameters: float
     linear: float  # in the body's linear layers
     active: float  # in the layers' weights that one token passes through

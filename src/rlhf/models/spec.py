@@ -11,12 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
-from rlhf.models.adapted import original
 from rlhf.models.attention import IMPLEMENTATION
 from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
-from rlhf.models.language_model import LanguageModel, Paths
+from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.lora import compute_quantized_in
 from rlhf.models.lora_warnings import warn_of_frozen_experts, warn_of_unlearnt_tokens
+from rlhf.models.peft_layers import original
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.probe import choose_paths, choose_recomputation
 from rlhf.models.recompute import recomputation_for
@@ -36,7 +36,7 @@ class _Outline:
     """All of a loaded model but its weights."""
 
     config: PreTrainedConfig
-    paths: Paths
+    paths: FastPaths
     recomputation: Recomputation
     buffers: dict[str, Tensor]
     shapes: list[tuple[str, torch.Size, bool]]
@@ -77,7 +77,7 @@ class LanguageModelSpec:
         return ranks.each(lambda: loaded.pop() if loaded else self._hollow(outline, compute_dtype))
 
     def _hollow(self, outline: _Outline, compute_dtype: torch.dtype) -> LanguageModel:
-        network = self.pretrained.hollow_network(outline.config)
+        network = self.pretrained.meta_network(outline.config)
         if outline.paths.packed_attention:
             network.set_attn_implementation(IMPLEMENTATION)
         model = self._fitted(network, outline.paths, compute_dtype)
@@ -90,9 +90,9 @@ class LanguageModelSpec:
         for name, buffer in outline.buffers.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffer)
-        return model.recomputing(outline.recomputation)
+        return model.set_recomputation(outline.recomputation)
 
-    def _fitted(self, network: PreTrainedModel, paths: Paths, compute_dtype: torch.dtype) -> LanguageModel:
+    def _fitted(self, network: PreTrainedModel, paths: FastPaths, compute_dtype: torch.dtype) -> LanguageModel:
         """With its adapter and its heads."""
         if (lora := self.pretrained.settings.lora).rank:
             lora.add_adapter(network, lora.parts(network), derive_seed(self.seed, "lora"))
@@ -113,7 +113,9 @@ class LanguageModelSpec:
     def _probed(self, device: torch.device, destination: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
         settings = self.pretrained.settings
         candidates = kernel_candidates(settings.kernels.model_dump(), destination, compute_dtype)
-        network = self.pretrained.network(device if settings.lora.quantize else None, needs_head=self._predicts_tokens)
+        network = self.pretrained.load_network(
+            device if settings.lora.quantize else None, needs_head=self._predicts_tokens
+        )
         torch.nn.Module.to(network, device)
         if settings.lora.quantize:
             compute_quantized_in(network, torch.float32)
@@ -149,5 +151,5 @@ class LanguageModelSpec:
         wanted = recomputation_for(settings.gradient_checkpointing, destination, paths.packed_attention)
         # Only now are the kernels set: this probe may run on the host, where they can't.
         choose_recomputation(model, wanted)
-        model.take(replace(paths, kernels=kernels))
+        model.set_paths(replace(paths, kernels=kernels))
         return model

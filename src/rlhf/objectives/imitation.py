@@ -8,7 +8,7 @@ from torch import Tensor
 from rlhf.errors import UserError
 from rlhf.kernels.distillation import fused_distillation
 from rlhf.kernels.head import Head
-from rlhf.kernels.products import compute_dtype
+from rlhf.kernels.matmul import compute_dtype
 from rlhf.objectives.reductions import EveryBranch
 from rlhf.protocols import ParallelModel
 from rlhf.types import PackedBatch, Sum

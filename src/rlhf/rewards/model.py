@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from rlhf.errors import UserError
 from rlhf.kernels.backends import dtype_of, has_bf16
-from rlhf.models.classifier import ClassifierFiles, Reading
+from rlhf.models.classifier import ClassifierFiles, ScoreQuery
 from rlhf.rewards.base import RewardContext, RewardSettings
 from rlhf.rewards.process import COMBINATIONS, CombinationName, StepReader
 from rlhf.rewards.segments import Granularity, beginnings
@@ -63,10 +63,10 @@ class ModelReward:
                 raise UserError(f"{self._key}.granularity: an episode is scored as a whole. Choose response.")
         if settings.standardize is True and not self._files.has_statistics:
             raise UserError(f"{self._key}.standardize: {settings.path} stores no mean and std. Use normalize=true.")
-        is_standardized = self._files.is_from_a_peer if settings.standardize == "auto" else settings.standardize
+        is_standardized = self._files.has_custom_head if settings.standardize == "auto" else settings.standardize
         self._classifier = self._files.load(dtype_of(settings.precision, has_bf16(self._device)), is_standardized)
         self._label = self._chosen_label()
-        text = self._files.reading.get("text", "auto") if settings.text == "auto" else settings.text
+        text = self._files.input_format.get("text", "auto") if settings.text == "auto" else settings.text
         shares_tokens = bool(context.tokenizer and context.tokenizer.get_vocab() == tokenizer.get_vocab())
         reads_tokens = text == "transcript" or settings.granularity != "response" or self._files.labels_steps
         if settings.answer_only and reads_tokens:
@@ -97,7 +97,7 @@ class ModelReward:
             )
         if context.has_episodes:
             raise UserError(f"{self._key}: a process reward model reads one response, not an episode. Give another.")
-        separator = settings.step_separator or self._files.reading.get("step_separator", "\n")
+        separator = settings.step_separator or self._files.input_format.get("step_separator", "\n")
         return StepReader(self._reader.form, separator, settings.max_tokens)
 
     def _chosen_label(self) -> int:
@@ -116,7 +116,9 @@ class ModelReward:
             return self._by_steps(responses, self._steps)
         rows, cut = zip(*map(self._fitted, responses), strict=True)
         earlier = list(map(self._earlier_readings, responses, rows, cut))
-        scores, is_top = self._scores([*map(Reading, rows), *(reading for own in earlier for reading in own.values())])
+        scores, is_top = self._scores(
+            [*map(ScoreQuery, rows), *(reading for own in earlier for reading in own.values())]
+        )
         last = [next(scores) for _ in rows]
         early = [{place: next(scores) for place in own} for own in earlier]
         totals = [value + sum(own.values()) for value, own in zip(last, early, strict=True)]
@@ -137,7 +139,7 @@ class ModelReward:
         columns = {f"reward/{self._name}/steps": by_step}
         return Scores([*totals], columns, self._label_share(is_top), self._truncated(cut), early)
 
-    def _scores(self, readings: Sequence[Reading]) -> tuple[Iterator[float], list[bool]]:
+    def _scores(self, readings: Sequence[ScoreQuery]) -> tuple[Iterator[float], list[bool]]:
         """And, if there are several labels, whether the chosen one is the likeliest."""
         torch.nn.Module.to(self._classifier.network, self._device)
         logits = self._classifier.logits(readings, self._settings.micro_batch_tokens)
@@ -157,7 +159,7 @@ class ModelReward:
     def _truncated(self, cut: Sequence[bool]) -> dict[str, int]:
         return {f"reward/{self._name}/truncated": sum(cut)} if self._settings.max_tokens else {}
 
-    def _earlier_readings(self, response: Response, whole: list[int], is_cut: bool) -> dict[int, Reading]:
+    def _earlier_readings(self, response: Response, whole: list[int], is_cut: bool) -> dict[int, ScoreQuery]:
         """By the policy's token that ends each segment but the last. A decoder gives them all in the whole's pass."""
         if self._settings.granularity in ("response", "step"):
             return {}
@@ -166,7 +168,9 @@ class ModelReward:
         for beginning in beginnings(response, self._settings.granularity, self._policys_tokenizer):
             ids, _ = self._fitted(beginning)
             shared = shared_length(ids, whole) if self._classifier.scores_every_token and not is_cut else 0
-            readings[len(beginning.completion.token_ids) - 1] = Reading(whole, shared - 1) if shared else Reading(ids)
+            readings[len(beginning.completion.token_ids) - 1] = (
+                ScoreQuery(whole, shared - 1) if shared else ScoreQuery(ids)
+            )
         return readings
 
     def _fitted(self, response: Response) -> tuple[list[int], bool]:

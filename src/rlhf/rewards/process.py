@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.chat import PromptFormat, as_text
 from rlhf.data.shapes.steps import step_tokens
-from rlhf.models.classifier import Reading
+from rlhf.models.classifier import ScoreQuery
 from rlhf.rewards.segments import tokens_until
 from rlhf.types import Response
 
@@ -38,7 +38,7 @@ class StepReader:
         ends = (end - len(self.separator) for end in accumulate(len(part + self.separator) for part in parts))
         return [(part, end) for part, end in zip(parts, ends, strict=True) if part.strip()] or [("", 0)]
 
-    def readings(self, response: Response) -> tuple[list[Reading], bool]:
+    def readings(self, response: Response) -> tuple[list[ScoreQuery], bool]:
         """One for each step, and whether a start was cut."""
         content = response.prompt.content
         text = self.form.render(content, response.prompt.origin) if self.form.template else as_text(content)
@@ -46,9 +46,9 @@ class StepReader:
         ids, is_end = step_tokens(self.form, self.form.encode([text])[0], steps, self.separator)
         ends = [place for place, marked in enumerate(is_end) if marked]
         if self.max_tokens is None or len(ids) <= self.max_tokens:
-            return [Reading(ids, end) for end in ends], False
+            return [ScoreQuery(ids, end) for end in ends], False
         windows = [ids[: end + 1][-self.max_tokens :] for end in ends]
-        return [Reading(window, len(window) - 1) for window in windows], True
+        return [ScoreQuery(window, len(window) - 1) for window in windows], True
 
     def early(self, response: Response, scores: Sequence[float], policys: PreTrainedTokenizerBase) -> dict[int, float]:
         """The score of each step but the last, by the policy's token that ends it."""

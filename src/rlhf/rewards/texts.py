@@ -33,7 +33,7 @@ class TextReader:
     def form(self) -> PromptFormat:
         """In which `algorithm=reward_model` and its kin would have read the text."""
         if self.text == "chat":
-            return PromptFormat(self.files.tokenizer, "auto", self.files.reading.get("arguments", {}))
+            return PromptFormat(self.files.tokenizer, "auto", self.files.input_format.get("arguments", {}))
         return PromptFormat(self.files.tokenizer, "none", {})
 
     def ids(self, response: Response, limit: int | None = None) -> list[int]:
@@ -41,7 +41,7 @@ class TextReader:
         prompt, tokenizer, kind = response.prompt, self.files.tokenizer, self.text
         if kind == "auto":
             kind = "chat" if tokenizer.chat_template and not _is_bare(response) else "plain"
-            kind = "transcript" if self.files.is_from_a_peer and response.decode and not self.answer_only else kind
+            kind = "transcript" if self.files.has_custom_head and response.decode and not self.answer_only else kind
         if self.answer_only:
             response = _without_reasoning(response)
         elif kind != "transcript" and response.open_tag and not tag_left_open(as_text(prompt.content)):
@@ -49,7 +49,7 @@ class TextReader:
             response = _rewritten(response, response.turns[:-1], response.open_tag + response.text)
         if kind == "transcript" and self.shares_tokens and self.is_decoder:
             return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
-        if kind == "joined" or (kind == "chat" and self.files.reading and self.form.is_formatted(prompt.content)):
+        if kind == "joined" or (kind == "chat" and self.files.input_format and self.form.is_formatted(prompt.content)):
             closing = "".join(ending_of(self.form)[:2]) if kind == "chat" else ""
             return self.form.encode([as_text(prompt.content) + _spoken(response) + closing])[0][-(limit or 0) :]
         if kind == "chat":
@@ -65,7 +65,7 @@ class TextReader:
 
     def _in_template(self, response: Response) -> str:
         try:
-            arguments = self.files.reading.get("arguments", {})
+            arguments = self.files.input_format.get("arguments", {})
             return str(self.files.tokenizer.apply_chat_template(_chat(response), tokenize=False, **arguments))
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(

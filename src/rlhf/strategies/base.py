@@ -34,7 +34,7 @@ class StrategySettings(Settings):
         """What runs on so many processes in all. A number that can't work is refused."""
         return self
 
-    def undivided(self) -> "StrategySettings":
+    def without_group_sizes(self) -> "StrategySettings":
         """For another set of ranks, whose number these keys needn't divide."""
         whole = {"context_parallel": 1, "shard_size": None}
         return self.model_copy(update={name: value for name, value in whole.items() if hasattr(self, name)})

@@ -6,8 +6,8 @@ from torch import Tensor
 from rlhf.protocols import ModelSpec, Ranks
 from rlhf.strategies.base import Footprint
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
+from rlhf.strategies.learner import TorchLearner, cast_frozen_linears
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.strategies.placed import TorchLearner, lower_frozen
 
 
 class DDPSettings(DistributedSettings):
@@ -22,7 +22,7 @@ class DDPSettings(DistributedSettings):
 
 class DDPStrategy(DistributedStrategy):
     def train(self, spec: ModelSpec) -> "DDPLearner":
-        return DDPLearner(self.place(lower_frozen(self.load_whole(spec), self.compute_dtype)), self.optimizer)
+        return DDPLearner(self.place(cast_frozen_linears(self.load_whole(spec), self.compute_dtype)), self.optimizer)
 
 
 class DDPLearner(TorchLearner):

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from rlhf.errors import UserError
 from rlhf.protocols import Model, ModelSpec, Ranks
 from rlhf.strategies.base import StrategySettings
+from rlhf.strategies.learner import WrappedModel
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.strategies.placed import Placed
 
 
 class DistributedSettings(StrategySettings):
@@ -66,13 +66,13 @@ class DistributedStrategy:
         shared = settings.context_parallel
         self._sequence_group = mesh_of(ranks, shared).get_group("near") if shared > 1 else None
 
-    def place(self, model: Model, wrapper: nn.Module | None = None) -> Placed:
-        return Placed(model, model if wrapper is None else wrapper, self.ranks.device, self._sequence_group)
+    def place(self, model: Model, wrapper: nn.Module | None = None) -> WrappedModel:
+        return WrappedModel(model, model if wrapper is None else wrapper, self.ranks.device, self._sequence_group)
 
     def load_whole(self, spec: ModelSpec) -> Model:
         return self.ranks.each(lambda: spec.load(self.ranks.device, self.compute_dtype))
 
-    def freeze(self, spec: ModelSpec) -> Placed:
+    def freeze(self, spec: ModelSpec) -> WrappedModel:
         model = spec.load_once(self.ranks, self.compute_dtype).requires_grad_(False)
         self.shard(model)
         return self.place(model)

@@ -11,9 +11,8 @@ from torch.distributed.tensor import DTensor
 from rlhf.protocols import Model, ModelSpec, Ranks
 from rlhf.strategies.base import Footprint, StrategySettings
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy, expect_divisor
+from rlhf.strategies.learner import MetaModel, TorchLearner
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.strategies.placed import TorchLearner
-from rlhf.strategies.replica import Hollow
 from rlhf.strategies.single import SingleSettings
 
 
@@ -55,7 +54,7 @@ class FSDPStrategy(DistributedStrategy):
 
 class FSDPLearner(TorchLearner):
     def __init__(self, model: Model, strategy: FSDPStrategy) -> None:
-        self._hollow = Hollow(model)
+        self._hollow = MetaModel(model)
         strategy.shard(model)
         super().__init__(strategy.place(model), strategy.optimizer)
         self._shards = dict(model.named_parameters())

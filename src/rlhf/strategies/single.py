@@ -7,8 +7,8 @@ import torch
 from rlhf.errors import UserError
 from rlhf.protocols import ModelSpec, Ranks
 from rlhf.strategies.base import StrategySettings
+from rlhf.strategies.learner import TorchLearner, WrappedModel, cast_frozen_linears
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.strategies.placed import Placed, TorchLearner, lower_frozen
 
 
 class SingleSettings(StrategySettings):
@@ -33,9 +33,11 @@ class SingleStrategy:
     optimizer: OptimizerSettings
 
     def train(self, spec: ModelSpec) -> TorchLearner:
-        model = lower_frozen(spec.load(self.device, self.compute_dtype), self.compute_dtype)
-        return TorchLearner(Placed(model, model, self.device), self.optimizer)
+        model = cast_frozen_linears(spec.load(self.device, self.compute_dtype), self.compute_dtype)
+        return TorchLearner(WrappedModel(model, model, self.device), self.optimizer)
 
-    def freeze(self, spec: ModelSpec) -> Placed:
-        model = lower_frozen(spec.load(self.device, self.compute_dtype).requires_grad_(False), self.compute_dtype)
-        return Placed(model, model, self.device)
+    def freeze(self, spec: ModelSpec) -> WrappedModel:
+        model = cast_frozen_linears(
+            spec.load(self.device, self.compute_dtype).requires_grad_(False), self.compute_dtype
+        )
+        return WrappedModel(model, model, self.device)

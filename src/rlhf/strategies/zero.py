@@ -16,9 +16,8 @@ from torch import Tensor, nn
 
 from rlhf.protocols import Model, ModelSpec, Ranks
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
+from rlhf.strategies.learner import BaseLearner, MetaModel
 from rlhf.strategies.optimizer import MOMENTS, OptimizerSettings, initial_state
-from rlhf.strategies.placed import BaseLearner
-from rlhf.strategies.replica import Hollow
 from rlhf.strategies.state import WEIGHT
 
 deepspeed.logger.setLevel(logging.ERROR)
@@ -164,7 +163,7 @@ def _track_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
 
 class Zero3Learner(ZeroLearner):
     def __init__(self, model: Model, config: dict[str, Any], strategy: ZeroStrategy) -> None:
-        self._hollow = Hollow(model)
+        self._hollow = MetaModel(model)
         for weight in model.parameters():
             if weight.is_meta:  # memory that is never touched until its turn comes to be received and cut up
                 torch.utils.swap_tensors(weight, nn.Parameter(torch.empty(weight.shape), weight.requires_grad))

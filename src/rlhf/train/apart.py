@@ -47,7 +47,7 @@ class _Member:
         self._resources.enter_context(reproducible(common.deterministic))
         self._passes = common.train.passes(ranks, context_parallel=1)
         self._progress = ProgressDisplay(lambda _: None, is_shown=False)
-        strategy = common.strategy.undivided().chosen(ranks.size).build(ranks, common.optimizer)
+        strategy = common.strategy.without_group_sizes().chosen(ranks.size).build(ranks, common.optimizer)
         spec = replace(spec, context_parallel=1)
         if training is None:
             self._model = strategy.freeze(spec)

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from rlhf.algorithms.base import AVERAGE
-from rlhf.models.assembly import assemble
-from rlhf.models.save_dtype import SaveDtype, export_dtype
+from rlhf.models.export import export_dtype, export_model
+from rlhf.models.pretrained import SaveDtype
 from rlhf.strategies.state import load_tensors, weight_names, weights_of
 from rlhf.train.checkpoints import DESCRIPTION, STATE
 
@@ -36,7 +36,7 @@ def has_dtype(checkpoint: Path, folder: Path, save_dtype: SaveDtype) -> bool:
 
 def _write(checkpoint: Path, prefix: str, dtype: torch.dtype, folder: Path) -> None:
     state = checkpoint / STATE
-    assemble(
+    export_model(
         checkpoint / DESCRIPTION,
         weight_names(state, prefix),
         lambda model: load_tensors({prefix + key: weight for key, weight in weights_of(model).items()}, state),

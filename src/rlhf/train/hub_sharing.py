@@ -6,7 +6,7 @@ from torch.distributed import PrefixStore
 
 from rlhf.cluster.rank_info import RankInfo, connect
 from rlhf.hub import ANSWERS
-from rlhf.models.sources import locate
+from rlhf.models.files import locate
 from rlhf.protocols import Ranks
 from rlhf.rewards.model import ModelRewardSettings
 from rlhf.train.job import Job

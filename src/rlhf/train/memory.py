@@ -9,7 +9,7 @@ from rlhf.memory.advice import ROOMY, advice
 from rlhf.memory.estimate import estimate
 from rlhf.memory.hardware import Hardware, in_gigabytes, this_machine
 from rlhf.memory.plan import Plan, RewardModel
-from rlhf.models.classifier import ClassifierOutline
+from rlhf.models.classifier import ClassifierConfig
 from rlhf.protocols import Workload
 from rlhf.rewards.model import ModelRewardSettings
 from rlhf.strategies.ddp import DDPSettings
@@ -34,7 +34,7 @@ def plan_of(job: Job, context: RunContext, workload: Workload, hardware: Hardwar
         requirements=requirements,
         reward_models={
             name: RewardModel(
-                ClassifierOutline(f"reward.{name}", entry.path, entry.revision).count_parameters(),
+                ClassifierConfig(f"reward.{name}", entry.path, entry.revision).count_parameters(),
                 *(entry.precision, entry.offload),
             )
             for name, entry in job.reward.items()

@@ -13,7 +13,7 @@ import pytest
 
 from rlhf.data.sources import DataSource
 from rlhf.errors import UserError
-from rlhf.models.sources import locate
+from rlhf.models.files import locate
 
 CARD = [{"config_name": "main", "data_files": [{"split": s, "path": f"{s}.csv"} for s in ("train", "test")]}]
 COMMITS = {"v1": "1" * 40, "v2": "2" * 40}
@@ -134,9 +134,9 @@ def test_offline_what_datasets_converted_is_read_unless_it_guessed_the_types(hub
 
 def test_modelscope_data_sets_and_models(hub):
     pytest.importorskip("modelscope_hub")
-    setup = "from rlhf.models.sources import find_file, locate\nmodel = locate('model', 'modelscope:us/sums', 'v2')"
+    setup = "from rlhf.models.files import locate\nmodel = locate('model', 'modelscope:us/sums', 'v2')"
     loads = "load('modelscope:us/sums', 'v2'), load('modelscope:us/lost', None)"
-    data, lost, config = hub.evaluate(f"[{loads}, open(find_file(model, 'config.json')).read()]", setup)
+    data, lost, config = hub.evaluate(f"[{loads}, open(model.find('config.json')).read()]", setup)
     assert [values for _, values in data[1:]] == [{"prompt": "v2", "answer": "007"}]
     assert "can't download us/lost from ModelScope" in lost
     assert json.loads(config) == {"model_type": "llama"}

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rlhf.models.adapted import ADAPTER_NAME, lora_layers, original, token_row_layers
 from rlhf.models.language_model import LanguageModel
+from rlhf.models.peft_layers import ADAPTER_NAME, lora_layers, original, token_row_layers
 from rlhf.protocols import WeightProvider
 
 _NETWORK = "network."
@@ -22,7 +22,7 @@ _WRAPPING = re.compile(rf"\.(token_adapter|base_layer|modules_to_save\.{ADAPTER_
 _LAYER = re.compile(r".*?\.\d+\.|.*")
 
 
-def whole_weights(policy: WeightProvider, dtype: torch.dtype, as_in_files: bool) -> Iterator[tuple[str, Tensor]]:
+def named_full_weights(policy: WeightProvider, dtype: torch.dtype, as_in_files: bool) -> Iterator[tuple[str, Tensor]]:
     """All ranks go through them together. Files name and cut some otherwise than transformers does, as with experts."""
     model, whole = policy.parts()
     assert isinstance(model, LanguageModel)

@@ -1,8 +1,9 @@
 """A model on its devices, and its training with torch's own optimizer."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from rlhf.types import PackedBatch, TokenScores
 
 
 @dataclass(frozen=True)
-class Placed:
+class WrappedModel:
     """`forward` is the model, or what wraps it. `sequence_group` holds the ranks that share a row, if several do."""
 
     model: Model
@@ -42,7 +43,7 @@ class Placed:
         return self.model, dict(self.model.named_parameters()).__getitem__
 
 
-def lower_frozen(model: Model, dtype: torch.dtype) -> Model:
+def cast_frozen_linears(model: Model, dtype: torch.dtype) -> Model:
     """Stores frozen linear layers in the type that autocast would cast them to in every pass."""
     looked_up = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for module in model.modules():
@@ -52,7 +53,7 @@ def lower_frozen(model: Model, dtype: torch.dtype) -> Model:
 
 
 class BaseLearner:
-    def __init__(self, placed: Placed) -> None:
+    def __init__(self, placed: WrappedModel) -> None:
         self._placed = placed
         self.device = placed.device
         self._weights = {name: weight for name, weight in placed.model.named_parameters() if weight.requires_grad}
@@ -60,7 +61,7 @@ class BaseLearner:
     def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores:
         return self._placed(batch, temperature)
 
-    def without_adapter(self) -> Placed:
+    def without_adapter(self) -> WrappedModel:
         return replace(self._placed, uses_adapter=False)
 
     def replica(self) -> AbstractContextManager[Model]:
@@ -74,7 +75,7 @@ class BaseLearner:
 
 
 class TorchLearner(BaseLearner):
-    def __init__(self, placed: Placed, settings: OptimizerSettings) -> None:
+    def __init__(self, placed: WrappedModel, settings: OptimizerSettings) -> None:
         super().__init__(placed)
         self._max_grad_norm = settings.max_grad_norm
         self._optimizer = settings.build(placed.model)
@@ -118,3 +119,25 @@ class TorchLearner(BaseLearner):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """They are the live tensors, so filling them was all."""
+
+
+class MetaModel:
+    """A model's structure without its weights, copied before a strategy has put its hooks on it."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = _with_weights(model, lambda _: torch.empty(0, device="meta"))
+
+    @contextmanager
+    def filled(self, whole: Callable[[str], Tensor], device: torch.device) -> Iterator[Model]:
+        replica = _with_weights(self._model, whole).to(device)
+        try:
+            yield replica
+        finally:
+            # The modules refer to each other in cycles, so the memory would wait for the garbage collector.
+            for weight in replica.parameters():
+                weight.data = weight.new_empty(0)
+
+
+def _with_weights(model: Model, make: Callable[[str], Tensor]) -> Model:
+    weights = {id(old): nn.Parameter(make(name), requires_grad=False) for name, old in model.named_parameters()}
+    return copy.deepcopy(model, memo=weights)

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
-from rlhf.models.pretrained import READING, Pretrained
+from rlhf.models.pretrained import INPUT_FORMAT_KEY, Pretrained
 from rlhf.models.value_head import ValueHead
 from rlhf.types import ModelStats
 
@@ -38,11 +38,11 @@ def expect_scorer(pretrained: Pretrained, is_by_step: bool) -> None:
     _hollow(copy.deepcopy(pretrained.config), is_by_step)
 
 
-def describe_scorer(
+def save_scorer_description(
     pretrained: Pretrained, reading: Mapping[str, Any], stats: ModelStats, last_tokens: Sequence[int], folder: Path
 ) -> None:
     """transformers reads a score at the last token that isn't padding, so none of `last_tokens` may be the padding."""
-    pretrained.describe([], folder)
+    pretrained.save_description([], folder)
     (folder / transformers.utils.GENERATION_CONFIG_NAME).unlink()
     tokenizer, config = copy.deepcopy(pretrained.tokenizer), copy.deepcopy(pretrained.config)
     added = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
@@ -51,7 +51,7 @@ def describe_scorer(
     tokenizer.pad_token_id = config.pad_token_id = config.get_text_config().pad_token_id = padding
     labels = ["bad", "good"] if "step_separator" in reading else ["score"]
     config.id2label, config.label2id = dict(enumerate(labels)), {label: at for at, label in enumerate(labels)}
-    config.update({READING: dict(reading), **stats})
+    config.update({INPUT_FORMAT_KEY: dict(reading), **stats})
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
@@ -60,7 +60,7 @@ class ScorerExport:
     """`network` shares the language model's body. That model loses its own head to `value_head`, as in training."""
 
     def __init__(self, language_model: PreTrainedModel, config: PreTrainedConfig) -> None:
-        is_by_step = "step_separator" in getattr(config, READING)
+        is_by_step = "step_separator" in getattr(config, INPUT_FORMAT_KEY)
         self.task = "TOKEN_CLS" if is_by_step else "SEQ_CLS"
         self.network, self.head_name = _hollow(config, is_by_step)
         setattr(self.network, self.network.base_model_prefix, language_model.base_model)

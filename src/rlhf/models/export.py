@@ -1,5 +1,6 @@
 """Writes a folder for transformers, from the files of `Pretrained.describe` and trained weights."""
 
+import re
 import shutil
 from collections.abc import Callable, Set
 from pathlib import Path
@@ -9,14 +10,22 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
-from rlhf.models.adapted import ADAPTER_NAME
-from rlhf.models.language_model import LanguageModel, Paths
-from rlhf.models.pretrained import LORA_START, READING, ModelSettings, Pretrained, untie
-from rlhf.models.save_dtype import SAVE_DTYPE_FILE, cast_for_export
-from rlhf.models.scorers import ScorerExport
+from rlhf.models.language_model import FastPaths, LanguageModel
+from rlhf.models.peft_layers import ADAPTER_NAME
+from rlhf.models.pretrained import (
+    INPUT_FORMAT_KEY,
+    LORA_SETTINGS_FILE,
+    SAVE_DTYPE_FILE,
+    ModelSettings,
+    Pretrained,
+    SaveDtype,
+    stated_dtype,
+    untie,
+)
+from rlhf.models.scorer_export import ScorerExport
 
 
-def assemble(
+def export_model(
     description: Path,
     names: Set[str],
     fill: Callable[[LanguageModel], None],
@@ -29,14 +38,16 @@ def assemble(
     An adapter is merged into the model, and is also written alone to `adapter_folder`, in fp32.
     """
     config = AutoConfig.from_pretrained(description, trust_remote_code=False)
-    start = _lora_start(description / LORA_START)
-    network = _empty(config, names) if start is None else _loaded(start, description / LORA_START, config)
+    start = _lora_start(description / LORA_SETTINGS_FILE)
+    network = _empty(config, names) if start is None else _loaded(start, description / LORA_SETTINGS_FILE, config)
     parts = None if start is None else start.lora.parts(network)  # before a scorer's export takes the head off
-    scorer = ScorerExport(network, config) if hasattr(config, READING) else None
+    scorer = ScorerExport(network, config) if hasattr(config, INPUT_FORMAT_KEY) else None
 
     def filled() -> None:
         model = LanguageModel(
-            network, Paths(packed_attention=False, fused_head=None), value_head=scorer.value_head if scorer else None
+            network,
+            FastPaths(packed_attention=False, fused_head=None),
+            value_head=scorer.value_head if scorer else None,
         )
         if unused := sorted(name for name in names - model.stored().keys() if not name.startswith("value_head.")):
             raise UserError(
@@ -58,7 +69,9 @@ def assemble(
         adapted.save_pretrained(str(adapter_folder), save_embedding_layers=False)
         whole = adapted.merge_and_unload()
     cast_for_export(whole, dtype)
-    shutil.copytree(description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(LORA_START, SAVE_DTYPE_FILE))
+    shutil.copytree(
+        description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(LORA_SETTINGS_FILE, SAVE_DTYPE_FILE)
+    )
     if not scorer:
         whole.generation_config = GenerationConfig.from_pretrained(description)
     whole.save_pretrained(folder)
@@ -89,7 +102,7 @@ def _lora_start(record: Path) -> ModelSettings | None:
 def _loaded(settings: ModelSettings, record: Path, config: PreTrainedConfig) -> PreTrainedModel:
     try:
         quantized_on = torch.device("cpu") if settings.lora.quantize else None
-        network = Pretrained(settings).network(quantized_on, needs_head=not hasattr(config, READING))
+        network = Pretrained(settings).load_network(quantized_on, needs_head=not hasattr(config, INPUT_FORMAT_KEY))
     except UserError as error:
         raise UserError(
             f"{error}\nA LoRA checkpoint needs the model that it started from, named in {record}."
@@ -98,3 +111,38 @@ def _loaded(settings: ModelSettings, record: Path, config: PreTrainedConfig) -> 
         # The adapter was trained on the rounded weights, so it is merged into those.
         network.dequantize(torch.float32)
     return network
+
+
+def export_dtype(description: Path, save_dtype: SaveDtype | None = None) -> torch.dtype:
+    """Returns the type that `save_dtype` means for a checkpoint. By default it is the checkpoint's own setting."""
+    record = description / SAVE_DTYPE_FILE
+    setting = save_dtype or (record.read_text(encoding="utf-8").strip() if record.exists() else "fp32")
+    if setting == "original":
+        return stated_dtype(AutoConfig.from_pretrained(description, trust_remote_code=False)) or torch.float32
+    return {"fp32": torch.float32, "bf16": torch.bfloat16}[setting]
+
+
+def cast_for_export(network: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Casts an fp32 model in place, and refuses it if a weight isn't finite before or after.
+
+    Tensors that transformers loads in fp32 whatever the model's type, such as a router's bias, stay in fp32.
+    """
+    _expect_finite(network, "as trained. Export an earlier checkpoint, or train again with a lower optimizer.lr.")
+    kept = [*(network._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        kept += network._keep_in_fp32_modules or ()
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and not any(re.search(part.replace("*", ".*"), name) for part in kept):
+            tensor.data = tensor.data.to(dtype)
+    for name in network.config.sub_configs:
+        if (part := getattr(network.config, name)) is not None:
+            part.dtype = dtype
+    _expect_finite(
+        network, f"in {str(dtype).removeprefix('torch.')}, whose range is too small. Set model.save_dtype=fp32."
+    )
+
+
+def _expect_finite(network: PreTrainedModel, cause_and_fix: str) -> None:
+    for name, weight in network.named_parameters():
+        if not weight.isfinite().all():
+            raise UserError(f"No model was written, because {name} isn't finite {cause_and_fix}")
