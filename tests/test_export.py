@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from rlhf.export import main
-from rlhf.train import exporting
+from rlhf.storage import exporting
 from support import tiny
 from support.layouts import layouts
 from support.replay import ADAM, replay

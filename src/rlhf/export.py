@@ -17,10 +17,9 @@ def export(checkpoint: Path, folder: Path, ignore_checksums: bool = False) -> No
     # These import torch, which --help shouldn't wait for.
     import transformers
 
-    from rlhf.train import durable
-    from rlhf.train.exporting import write_model
-    from rlhf.train.libraries import without_importing_deepspeed
-    from rlhf.train.verification import MANIFEST, find_damage
+    from rlhf import durable
+    from rlhf.storage.exporting import write_model
+    from rlhf.storage.manifests import MANIFEST, find_damage
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -36,7 +35,7 @@ def export(checkpoint: Path, folder: Path, ignore_checksums: bool = False) -> No
             )
         log.warning("Exporting %s although %s.", checkpoint, damage)
     folder = folder.resolve()
-    with durable.writing(folder), without_importing_deepspeed():
+    with durable.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(durable.PARTIAL, f"{folder.name}.", folder.parent) as scratch:
             write_model(checkpoint, draft := durable.draft_of(Path(scratch, "model")))

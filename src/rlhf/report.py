@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from rlhf import durable
 from rlhf.errors import UserError
 from rlhf.messages import exit_status
 from rlhf.redaction import printable
 from rlhf.reporting.page import REPORT, may_write, page
 from rlhf.reporting.runs import find_runs
 from rlhf.reporting.sweep_metric import best_job
-from rlhf.train import durable
 
 
 def report(folders: Sequence[Path], output: Path | None = None) -> Path:

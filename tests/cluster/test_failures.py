@@ -174,7 +174,7 @@ def test_one_process_reports_a_stall_too_and_may_take_its_time_to_save(runner):
     set_clock_ahead(runner, 0)
     slow_save = """
 from rlhf.cluster import watch
-from rlhf.train.run_folder import RunFolder
+from rlhf.storage.run_folder import RunFolder
 watch._SECONDS_TO_MEET, RunFolder.sync = 2, lambda _: time.sleep(3)
 """
     launch = runner.start(*SETTINGS, "cluster.timeout_minutes=60", before=MOVABLE_CLOCK + slow_save)

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
+from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.learner import TorchLearner
 from rlhf.train import checkpoints
-from rlhf.train.run_folder import RunFolder
 from support.runs import REWARD
 
 SETTINGS = ["train.steps=4", "algorithm.mini_batches=2", "algorithm.kl.coef=0.1"]

@@ -71,7 +71,8 @@ def test_ranks_that_disagree_are_refused(runner, difference, message):
     (runner.path / "elsewhere").mkdir()
     before = f"""
 import os
-from rlhf.train import assembly as module, run_folder
+from rlhf.storage import run_folder
+from rlhf.train import assembly as module
 run, run_folder._SECONDS_TO_APPEAR = module.run, 0
 def differing(job, config):
     if os.environ["RANK"] == "1":

@@ -41,7 +41,7 @@ def presets(tmp_path_factory):
 @pytest.fixture
 def tried(runner, presets, monkeypatch):
     """The presets' paths lead to their stand-ins, so that advice can be followed as it is written."""
-    monkeypatch.setattr("rlhf.train.disk.free_bytes", lambda _: 1e15)
+    monkeypatch.setattr("rlhf.train.preflight.free_bytes", lambda _: 1e15)
     for name in ("qwen7b", "qwen1_5b", "qwen0_5b", "smollm135m"):
         (link := runner.path / job(f"model={name}").model.path).parent.mkdir(exist_ok=True)
         link.symlink_to(presets[name])

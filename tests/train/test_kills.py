@@ -9,10 +9,10 @@ SETTINGS = [*UNEVEN, "train.steps=8", "algorithm.kl.coef=0.3", "optimizer.schedu
 # long one takes, and the kill comes at a share of that into its second.
 KILLER = """
 import math, os, signal, sys
-from rlhf.train import durable
+from rlhf import durable
 from rlhf.train.checkpoints import Checkpoints
 from rlhf.train.loop import Loop
-from rlhf.train.run_folder import RunFolder
+from rlhf.storage.run_folder import RunFolder
 
 def wrap(owner, name, share, victim):
     original = getattr(owner, name)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf import export
-from rlhf.train.manifests import FORMAT_VERSION
+from rlhf.storage.manifests import FORMAT_VERSION
 from support.layouts import layouts
 from support.processes import Launch
 from support.runs import read_jsonl

@@ -5,8 +5,8 @@ from functools import partial
 from rlhf.cluster.base import Launch
 from rlhf.config.composition import Composition
 from rlhf.config.validation import recorded, validate
+from rlhf.dry_run import dry_run
 from rlhf.train import assembly
-from rlhf.train.dry_run import dry_run
 from rlhf.train.job import Job
 
 

@@ -1,17 +1,21 @@
 """Overrides with which a run would fit. Each is found by estimating the run again."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.generators.hf import HFGeneratorSettings
 from rlhf.generators.vllm import VLLMSettings
 from rlhf.memory.estimate import estimate
-from rlhf.memory.hardware import named_gpu
+from rlhf.memory.hardware import in_gigabytes, named_gpu
 from rlhf.memory.plan import Plan
 from rlhf.strategies.deepspeed import DeepSpeedSettings
 from rlhf.strategies.fsdp import FSDPSettings
+
+log = logging.getLogger(__name__)
 
 ROOMY = 0.9  # of the memory; an estimate above it is too near to trust
 _LORA_RANK = 16
@@ -214,3 +218,18 @@ def _on_gpus(route: Route) -> Iterator[Route]:
     route = route.then("dry_run=true", "memory.hardware=h100", *unlimited, hardware=named_gpu("h100"))
     yield route
     yield from _more_gpus(route)
+
+
+def expect_to_fit(plan: Plan, is_binding: bool) -> None:
+    if not (needs := estimate(plan)).excess(plan, ROOMY):
+        return
+    hardware = plan.hardware
+    if needs.peak / plan.capacity >= needs.host / hardware.host_bytes:
+        need = f"{in_gigabytes(needs.peak)} GB a process, and {hardware.name} has {in_gigabytes(plan.capacity)}"
+    else:
+        need = f"{in_gigabytes(needs.host)} GB of the node's own memory, which is {in_gigabytes(hardware.host_bytes)}"
+    routes = [f"  {title}: {' '.join(route.overrides)}" for title, route in advice(plan).items()]
+    lines = "\n".join(["These would fit:", *routes] if routes else ["It needs smaller models, or shorter rows."])
+    if is_binding and needs.excess(plan):
+        raise UserError(f"This run won't fit: it needs about {need}. {lines}\nTo try all the same: memory.check=false")
+    log.warning("This run may not fit: it needs about %s. %s", need, lines)

@@ -5,6 +5,7 @@ trained rows (`trainable_token_indices`). Each keeps the frozen original, which 
 """
 
 import copy
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+# peft imports bitsandbytes for any adapter, which on some CPUs warns that it lacks an optional 4-bit kernel.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 ADAPTER_NAME = "default"
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from rlhf import durable
 from rlhf.algorithms.base import Algorithm, Training
 from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.models.spec import LanguageModelSpec
@@ -17,9 +18,8 @@ from rlhf.protocols import Annotator, Hosts, Learner, ParallelModel, Progress, R
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.strategies.state import expect_finite_to_resume, expect_finite_to_save, load_tensors, save_tensors
-from rlhf.train import durable
-from rlhf.train.determinism import reproducible
 from rlhf.train.progress import ProgressDisplay
+from rlhf.train.runtime import deterministic_algorithms
 from rlhf.train.settings import TrainSettings
 from rlhf.train.update import Updater
 from rlhf.types import Group, Metrics, StepInfo, branches_of
@@ -44,7 +44,7 @@ class _Member:
     ) -> None:
         self._role, self._training, self._common, self._ranks = role, training, common, ranks
         self._resources = ExitStack()
-        self._resources.enter_context(reproducible(common.deterministic))
+        self._resources.enter_context(deterministic_algorithms(common.deterministic))
         self._passes = common.train.passes(ranks, context_parallel=1)
         self._progress = ProgressDisplay(lambda _: None, is_shown=False)
         strategy = common.strategy.without_group_sizes().chosen(ranks.size).build(ranks, common.optimizer)

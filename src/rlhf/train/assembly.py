@@ -19,24 +19,21 @@ from rlhf.loggers.guard import Loggers
 from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import Ranks
 from rlhf.reporting.page import REPORT
+from rlhf.reporting.writer import ReportWriter
 from rlhf.rewards.user_code import forget_user_code
+from rlhf.storage.disk_space import expect_disk_space
+from rlhf.storage.exporting import has_dtype, write_model
+from rlhf.storage.manifests import differences
+from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.single import SingleSettings
-from rlhf.train.allocator import keeping_memory
 from rlhf.train.checkpoints import Checkpoints, Position
-from rlhf.train.determinism import reproducible
-from rlhf.train.disk import disks_of, expect_disk_space
-from rlhf.train.exporting import has_dtype, write_model
-from rlhf.train.hub_sharing import share_hub_answers
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
-from rlhf.train.libraries import without_importing_deepspeed
 from rlhf.train.loop import Loop
-from rlhf.train.manifests import differences
-from rlhf.train.memory import check_memory
-from rlhf.train.preparation import build_context, resume_point
+from rlhf.train.preflight import check_memory, plan_disks
+from rlhf.train.preparation import build_context, resume_point, share_hub_answers
 from rlhf.train.progress import ProgressDisplay
-from rlhf.train.report import Report
-from rlhf.train.run_folder import RunFolder
+from rlhf.train.runtime import deterministic_algorithms, retain_freed_memory
 from rlhf.train.state import TrainState
 from rlhf.train.update import Updater
 
@@ -46,7 +43,7 @@ log = logging.getLogger(__name__)
 def run(job: Job, config: str) -> None:
     """One rank's part of a job. `config` is the text of the run folder's config.yaml."""
     forget_user_code()
-    with reproducible(job.deterministic):
+    with deterministic_algorithms(job.deterministic):
         ranks = job.cluster.ranks()
         if ranks.index or not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
@@ -55,7 +52,7 @@ def run(job: Job, config: str) -> None:
             path = ranks.first(lambda: Path(job.output_dir).expanduser())
             folder = ranks.each(lambda: RunFolder(path, has_adapter=job.model.lora.rank > 0))
             share_hub_answers(job, ranks)
-            with keeping_memory(ranks.device), ExitStack() as resources:
+            with retain_freed_memory(ranks.device), ExitStack() as resources:
                 if isinstance(job.algorithm, InferenceSettings):
                     _infer(job, job.algorithm, config, ranks, folder, resources)
                     return
@@ -64,8 +61,7 @@ def run(job: Job, config: str) -> None:
             ranks.note("the export")
             export = partial(write_model, checkpoint, save_dtype=job.model.save_dtype)
             is_of_type = partial(has_dtype, checkpoint, save_dtype=job.model.save_dtype)
-            with without_importing_deepspeed():
-                ranks.first(lambda: folder.save_model(step, export, is_of_type))
+            ranks.first(lambda: folder.save_model(step, export, is_of_type))
     log.info("Done. The trained model is in %s, and the report is %s.", folder.model, folder.path / REPORT)
 
 
@@ -88,7 +84,7 @@ def _train(
     _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
     ranks.first(lambda: check_memory(job, context, source.workload(steps)))
     if job.memory.check:
-        ranks.first(lambda: expect_disk_space(disks_of(job, algorithm, context.pretrained, folder, steps), True))
+        ranks.first(lambda: expect_disk_space(plan_disks(job, algorithm, context.pretrained, folder, steps), True))
     if algorithm.generates:
         ranks.each(lambda: context.generator.check_transfer(ranks.device, is_shared=not job.engines_are_apart))
     ranks.each(source.load)
@@ -166,10 +162,10 @@ def _infer(
     log.info("Done. %s holds the results of %d of %d rows.", folder.outputs, loop.mark.rows, len(work))
 
 
-def _monitors(job: Job, logged: LoggedRun, ranks: Ranks, ending: ExitStack) -> tuple[Loggers, Report]:
+def _monitors(job: Job, logged: LoggedRun, ranks: Ranks, ending: ExitStack) -> tuple[Loggers, ReportWriter]:
     """However the run ends, the first rank brings the report up to date and then closes the loggers."""
     loggers = ending.enter_context(Loggers({} if ranks.index else job.logger, logged))
-    report = Report(logged.folder)
+    report = ReportWriter(logged.folder)
     if ranks.index == 0:
         ending.callback(report.refresh)
     return loggers, report

@@ -14,9 +14,13 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
+from rlhf import durable
 from rlhf.errors import UserError, did_you_mean
 from rlhf.protocols import Ranks
 from rlhf.settings import Settings
+from rlhf.storage import manifests
+from rlhf.storage.manifests import DESCRIPTION, MANIFEST, STATE, find_damage
+from rlhf.storage.run_folder import Evaluations
 from rlhf.strategies.state import (
     RESUME_FROM_EARLIER,
     expect_finite_to_resume,
@@ -24,11 +28,7 @@ from rlhf.strategies.state import (
     load_tensors,
     save_tensors,
 )
-from rlhf.train import checksums, durable, manifests
 from rlhf.train.state import TrainState
-from rlhf.train.verification import DESCRIPTION as DESCRIPTION
-from rlhf.train.verification import MANIFEST, find_damage
-from rlhf.train.verification import STATE as STATE
 from rlhf.types import Metrics, ModelStats
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,6 @@ log = logging.getLogger(__name__)
 BEST = "best"
 _DAMAGED = "damaged-"
 _NAME = re.compile(r"step-(\d+)")
-
-Evaluations = dict[int, Metrics]  # by step
 
 
 class CheckpointSettings(Settings):
@@ -215,7 +213,7 @@ class Checkpoints:
             self.ranks.each(durable.writing(path)(lambda: save_tensors(state, draft / STATE, self.ranks.size == 1)))
             for name, model in train_state.apart.items():
                 model.save(draft / f"{STATE}-{name}")
-            files = checksums.of_files(draft, self.ranks.first(describe), self.ranks)
+            files = manifests.compute_checksums(draft, self.ranks.first(describe), self.ranks)
             self.ranks.first(finish)
         except BaseException:
             shutil.rmtree(draft, ignore_errors=True)

@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rlhf import durable
 from rlhf.cluster.watch import LOADING
 from rlhf.errors import UserError
 from rlhf.loggers.guard import Loggers
 from rlhf.protocols import Inference, Ranks
-from rlhf.train import durable, manifests
-from rlhf.train.checksums import RunningChecksum
+from rlhf.storage import manifests
+from rlhf.storage.manifests import RunningChecksum
+from rlhf.storage.run_folder import RunFolder, append_lines
 from rlhf.train.progress import ProgressDisplay
-from rlhf.train.run_folder import RunFolder, append_lines
 from rlhf.types import Metrics, StepInfo
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from rlhf.cluster.ranks import OneRank
 from rlhf.errors import UserError
 from rlhf.loggers.guard import Loggers
 from rlhf.protocols import Annotator, GroupSource, Learner, StepCallback
-from rlhf.train.checkpoints import Checkpoints, Evaluations, Position
+from rlhf.reporting.writer import ReportWriter
+from rlhf.storage.run_folder import Evaluations, RunFolder
+from rlhf.train.checkpoints import Checkpoints, Position
 from rlhf.train.progress import ProgressDisplay
-from rlhf.train.report import Report
-from rlhf.train.run_folder import RunFolder
 from rlhf.train.settings import TrainSettings
 from rlhf.train.state import TrainState
 from rlhf.train.update import Updater
@@ -36,7 +36,7 @@ class Loop:
     folder: RunFolder
     checkpoints: Checkpoints
     loggers: Loggers
-    report: Report
+    report: ReportWriter
     progress: ProgressDisplay
     ranks: OneRank
     position: Position

@@ -1,18 +1,25 @@
 """What a run and its dry run both do before any weights load."""
 
 import logging
+import secrets
 from contextlib import ExitStack
 
+from torch.distributed import PrefixStore
+
 from rlhf.algorithms.base import RunContext
+from rlhf.cluster.rank_info import RankInfo, connect
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
+from rlhf.hub import ANSWERS
+from rlhf.models.files import locate
 from rlhf.protocols import Hosts, Ranks
+from rlhf.rewards.model import ModelRewardSettings
+from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.base import StrategySettings
 from rlhf.train.apart import Common, Elsewhere
 from rlhf.train.checkpoints import Checkpoints, Position
 from rlhf.train.job import Job
 from rlhf.train.progress import ProgressDisplay
-from rlhf.train.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -74,3 +81,19 @@ def _expect_to_go_on(job: Job, steps: int, folder: RunFolder, position: Position
         log.warning(
             "The %s schedule is recomputed for %d steps, not %d.", job.optimizer.schedule, steps, position.planned_steps
         )
+
+
+def share_hub_answers(job: Job, ranks: Ranks) -> None:
+    """Forgets an earlier run's answers, so that each run of a sweep or a notebook asks anew. All ranks call this."""
+    store = None
+    if ranks.size > 1 and (rank_info := RankInfo.from_environment()):
+        store = PrefixStore(f"hub/{ranks.first(secrets.token_hex)}", connect(rank_info).store)
+    ANSWERS.start_run(store)
+
+    def locate_reward_models() -> None:
+        """Those that are placed apart load in no rank, but their processes get the ranks' answers."""
+        for name, entry in job.reward.items():
+            if isinstance(entry, ModelRewardSettings):
+                locate(f"reward.{name}", entry.path, entry.revision)
+
+    ranks.each(locate_reward_models)

@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.memory.disk import DiskPlan
-from rlhf.train import disk, durable
+from rlhf import durable
+from rlhf.storage.disk_space import DiskPlan
+from rlhf.train import preflight
 from support import tiny
 
 # Large enough for the weights to outweigh the tokenizer and the files' headers.
@@ -106,7 +107,7 @@ def test_only_what_is_sure_to_fail_is_refused(runner, model, monkeypatch):
     def status(*overrides):
         return runner.main(runner.arguments(model, "algorithm=sft", "train.steps=6", "dry_run=true", *overrides))
 
-    monkeypatch.setattr(disk, "free_bytes", lambda _: 50e6)  # for two checkpoints and a half
+    monkeypatch.setattr(preflight, "free_bytes", lambda _: 50e6)  # for two checkpoints and a half
     assert status("checkpoint.keep=null") == 0
     assert "Warning: This run may fill its disk" in runner.err
     assert re.search(r"one checkpoint +0\.02\n", runner.out)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf import export
-from rlhf.train.verification import find_damage
+from rlhf.storage.manifests import find_damage
 from support import tiny
 from support.damage import contents, drop_checksums, files_in, flip_a_weight, flipped
 from support.layouts import layouts

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from rlhf.train import durable
-from rlhf.train.report import Report
+from rlhf import durable
+from rlhf.reporting.writer import ReportWriter
 from support.reports import Page, write_run
 from support.runs import REWARD
 
@@ -70,7 +70,7 @@ def test_training_goes_on_if_the_report_cannot_be_written(runner):
 
 def test_a_failed_refresh_leaves_the_last_report_whole_and_a_later_one_reads_only_new_lines(tmp_path, monkeypatch):
     folder = write_run(tmp_path / "run", {"loss": [4, 3]})
-    (report := Report(folder)).refresh()
+    (report := ReportWriter(folder)).refresh()
     metrics, write = folder / "metrics.jsonl", Path.write_text
     metrics.write_text((first := metrics.read_text()) + '{"step": 3, "loss": 2}\n')
 

@@ -3,15 +3,15 @@
 import logging
 from pathlib import Path
 
+from rlhf import durable
 from rlhf.errors import first_line
 from rlhf.reporting.page import REPORT, may_write, page
 from rlhf.reporting.runs import Run
-from rlhf.train import durable
 
 log = logging.getLogger(__name__)
 
 
-class Report:
+class ReportWriter:
     def __init__(self, folder: Path) -> None:
         self._path = folder / REPORT
         self._shown: Run | None = None

@@ -1,6 +1,9 @@
 """From a checkpoint to a model folder."""
 
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -8,8 +11,8 @@ import torch
 from rlhf.algorithms.base import AVERAGE
 from rlhf.models.export import export_dtype, export_model
 from rlhf.models.pretrained import SaveDtype
+from rlhf.storage.manifests import DESCRIPTION, STATE
 from rlhf.strategies.state import load_tensors, weight_names, weights_of
-from rlhf.train.checkpoints import DESCRIPTION, STATE
 
 ADAPTER = "adapter"
 
@@ -20,9 +23,10 @@ def write_model(checkpoint: Path, folder: Path, save_dtype: SaveDtype | None = N
     A LoRA run's adapter and a moving average each go in a folder of their own inside `folder`.
     """
     dtype = export_dtype(checkpoint / DESCRIPTION, save_dtype)
-    _write(checkpoint, "", dtype, folder)
-    if weight_names(checkpoint / STATE, f"{AVERAGE}/"):
-        _write(checkpoint, f"{AVERAGE}/", dtype, folder / AVERAGE)
+    with without_importing_deepspeed():
+        _write(checkpoint, "", dtype, folder)
+        if weight_names(checkpoint / STATE, f"{AVERAGE}/"):
+            _write(checkpoint, f"{AVERAGE}/", dtype, folder / AVERAGE)
 
 
 def has_dtype(checkpoint: Path, folder: Path, save_dtype: SaveDtype) -> bool:
@@ -44,3 +48,19 @@ def _write(checkpoint: Path, prefix: str, dtype: torch.dtype, folder: Path) -> N
         folder,
         folder / ADAPTER,
     )
+
+
+@contextmanager
+def without_importing_deepspeed() -> Iterator[None]:
+    """Makes DeepSpeed look uninstalled, unless the run has imported it already.
+
+    `save_pretrained` has accelerate import it, only to see whether it wraps the model. That is slow, and it warns.
+    """
+    if "deepspeed" in sys.modules:
+        yield
+        return
+    sys.modules["deepspeed"] = None  # type: ignore[assignment]  # Python's own way to say that a module is absent
+    try:
+        yield
+    finally:
+        del sys.modules["deepspeed"]

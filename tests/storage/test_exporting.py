@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rlhf.train.libraries import without_importing_deepspeed
+from rlhf.storage.exporting import without_importing_deepspeed
 
 OURS = ("Device: ", "data.train: ", "Training for ", "Loaded ", "step ", "Saved ", "Done. ", "The model is in ")
 

@@ -1,43 +1,52 @@
 """`dry_run=true`: all of a run that comes before its weights, and a page on what would follow."""
 
+import itertools
 import logging
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed import HashStore
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, RunContext
 from rlhf.algorithms.rollouts import prompt_format
 from rlhf.cluster.hosts import NodeHosts
 from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.ranks import OneRank
+from rlhf.data.chat import decoded
 from rlhf.data.shapes.completions import response_of
 from rlhf.errors import UserError
 from rlhf.kernels.backends import dtype_of
-from rlhf.memory.hardware import UNNAMED_GPU, Hardware, named_gpu, this_machine
+from rlhf.memory.advice import expect_to_fit
+from rlhf.memory.estimate import estimate
+from rlhf.memory.hardware import GB, UNNAMED_GPU, Hardware, in_gigabytes, named_gpu, this_machine
 from rlhf.memory.plan import Plan
 from rlhf.models.kernel_choice import kernel_candidates
-from rlhf.protocols import Workload
+from rlhf.protocols import Rows, Workload
 from rlhf.rewards.user_code import forget_user_code
+from rlhf.storage.disk_space import Disk, expect_disk_space
+from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.single import SingleSettings
-from rlhf.train import preview
 from rlhf.train.checkpoints import Checkpoints
-from rlhf.train.disk import disks_of, expect_disk_space
-from rlhf.train.hub_sharing import share_hub_answers
 from rlhf.train.inference import Mark, Outputs, steps_in_all
 from rlhf.train.job import Job
-from rlhf.train.memory import expect_room, plan_of
-from rlhf.train.preparation import build_context, resume_point
+from rlhf.train.preflight import plan_disks, plan_memory
+from rlhf.train.preparation import build_context, resume_point, share_hub_answers
 from rlhf.train.progress import ProgressDisplay
-from rlhf.train.run_folder import RunFolder
-from rlhf.types import Prompt, Response, StepInfo
+from rlhf.types import Branch, Example, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
+
+_PERCENTILES = {"least": 0, "50%": 50, "90%": 90, "99%": 99, "most": 100}
+_CHARACTERS_SHOWN = 600  # of a stretch of text
+_PARTS_FIRST = ("process", "weights", "gradients", "optimizer", "activations")
 
 
 def dry_run(job: Job) -> None:
@@ -60,19 +69,19 @@ def dry_run(job: Job) -> None:
         progress, strategy = ProgressDisplay(ranks.note, is_shown=True), SingleSettings(precision="fp32")
         context = build_context(job, strategy, ranks, progress, folder, resources, generator, NodeHosts(ranks))
         workload, steps = _work(job, context, folder, resources, faults)
-        plan = plan_of(job, context, workload, hardware, job.processes)
+        plan = plan_memory(job, context, workload, hardware, job.processes)
         _show([f"Dry run for {job.output_dir}"])
-        _show(preview.lengths(workload.sets))
-        _show(preview.examples(workload.rows, plan.policy.tokenizer if plan.policy else None))
+        _show(_lengths_section(workload.sets))
+        _show(_examples_section(workload.rows, plan.policy.tokenizer if plan.policy else None))
         with _noting(faults):
             _try_rewards(job, context, workload, steps)
         _show(_summary(job, plan, steps))
-        _show(preview.memory(plan))
+        _show(_memory_section(plan))
         with _noting(faults):
-            expect_room(plan, job.memory.check)
+            expect_to_fit(plan, job.memory.check)
         if isinstance(job.algorithm, AlgorithmSettings):
-            disks = disks_of(job, job.algorithm, context.pretrained, folder, steps)
-            _show(preview.disk(disks))
+            disks = plan_disks(job, job.algorithm, context.pretrained, folder, steps)
+            _show(_disk_section(disks))
             with _noting(faults):
                 expect_disk_space(disks, job.memory.check and not _is_for_another_machine(job))
             with _noting(faults):
@@ -144,7 +153,7 @@ def _work(
 
 def _try_rewards(job: Job, context: RunContext, workload: Workload, steps: int) -> None:
     if workload.rewards is not None and (responses := _trial_responses(job, context, workload)):
-        _show(preview.scores(list(job.reward), responses, workload.rewards.trial(responses, StepInfo(0, steps))))
+        _show(_scores_section(list(job.reward), responses, workload.rewards.trial(responses, StepInfo(0, steps))))
 
 
 def _trial_responses(job: Job, context: RunContext, workload: Workload) -> list[Response]:
@@ -175,3 +184,89 @@ def _summary(job: Job, plan: Plan, steps: int) -> Iterator[str]:
 
 def _counted(count: int, noun: str, plural: str = "s") -> str:
     return f"{count:,} {noun}{plural * (count != 1)}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+
+
+def _lengths_section(sets: Mapping[str, Rows]) -> Iterator[str]:
+    yield "Data, with the rows' lengths in tokens"
+    table = [["", "rows", "dropped", *_PERCENTILES]]
+    for name, rows in sets.items():
+        points = np.percentile(rows.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+        table.append([name, *(f"{int(count):,}" for count in (len(rows.lengths), rows.dropped, *points))])
+    yield from _table(table)
+
+
+def _examples_section(rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase | None) -> Iterator[str]:
+    """`rows` are longest first. Only examples need the tokenizer."""
+    yield "Rows of this run" + (", with the trained tokens in [[ ]]" if isinstance(rows[0], Example) else "")
+    for place, title in {len(rows) // 2: "median", len(rows) - 1: "shortest", 0: "longest"}.items():
+        if isinstance(row := rows[place], Example):
+            assert tokenizer is not None
+            yield f"  The {title}: {_shown(row.origin)}"
+            for group in row.groups:
+                yield f"    prompt    {_shown(decoded(tokenizer, group.prompt_ids, special_too=True))}"
+                yield from (f"    reply     {_marked(branch, tokenizer)}" for branch in group.branches)
+        else:
+            prompt, completion = (row, None) if isinstance(row, Prompt) else row
+            yield f"  The {title}: {_shown(prompt.origin)}"
+            parts = {"prompt": prompt.text, "reply": completion, "label": prompt.label}
+            yield from (f"    {name:<9} {_shown(str(part))}" for name, part in parts.items() if part is not None)
+
+
+def _marked(branch: Branch, tokenizer: PreTrainedTokenizerBase) -> str:
+    tokens = zip(branch.token_ids, branch.mask or itertools.repeat(True), strict=False)
+    stretches = []
+    for is_trained, stretch in itertools.groupby(tokens, lambda token: token[1]):
+        text = _shown(decoded(tokenizer, [token_id for token_id, _ in stretch], special_too=True))
+        stretches.append(f"[[{text}]]" if is_trained else text)
+    return "".join(stretches) + (f"  labels {_shown(str(list(branch.labels)))}" if branch.labels else "")
+
+
+def _shown(text: str) -> str:
+    """On one line, and with nothing in it that a terminal would act on."""
+    if len(text) > _CHARACTERS_SHOWN:
+        text = f"{text[: _CHARACTERS_SHOWN // 2]} ... {text[-_CHARACTERS_SHOWN // 2 :]}"
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def _scores_section(names: Sequence[str], responses: Sequence[Response], found: Mapping[str, Scores]) -> Iterator[str]:
+    yield f"Rewards, tried on {_shown(responses[0].prompt.origin)}"
+    table = [["", *(f'"{_shown(response.text[:40])}"' for response in responses)]]
+    for name in dict.fromkeys([*names, *found]):
+        values = found[name].values if name in found else ["not called"] * len(responses)
+        table.append([name, *(f"{value:g}" if isinstance(value, float) else str(value) for value in values)])
+    yield from _table(table)
+
+
+def _memory_section(plan: Plan) -> Iterator[str]:
+    needs, dtype = estimate(plan), str(plan.dtype).removeprefix("torch.")
+    limit = f", which has {in_gigabytes(plan.capacity)}" if math.isfinite(plan.capacity) else ""
+    yield f"Memory in GB for each process, computing in {dtype} on {plan.hardware.name}{limit}"
+    phases = needs.phases.values()
+    used = [name for parts in phases for name, size in parts.items() if size]
+    names = dict.fromkeys([*(name for name in _PARTS_FIRST if name in used), *used])
+    table = [[name, *(f"{parts[name] / GB:.2f}" if parts.get(name) else "" for parts in phases)] for name in names]
+    totals = ["total", *(f"{sum(parts.values()) / GB:.2f}" for parts in phases)]
+    yield from _table([["", *needs.phases], *table, totals])
+    if plan.requirements is not None and not plan.hardware.is_cpu:
+        yield f"  A node needs {in_gigabytes(needs.host)} GB of its own memory to load, offload and export."
+
+
+def _disk_section(disks: Sequence[Disk]) -> Iterator[str]:
+    for each in disks:
+        plan = each.plan
+        free = f", where {in_gigabytes(each.free)} are free" if math.isfinite(each.free) else ""
+        yield f"Disk in GB for {each.path}{free}"
+        sizes = {
+            "one checkpoint": plan.checkpoint,
+            "exported model": plan.export,
+            "checkpoints there already": sum(plan.existing),
+            "free space needed, at least": plan.least,
+            "free space needed, at most": plan.most,
+        }
+        yield from _table([[name, f"{size / GB:.2f}"] for name, size in sizes.items() if size or "needed" in name])

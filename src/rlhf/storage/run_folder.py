@@ -14,11 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rlhf import durable
 from rlhf.errors import UserError
-from rlhf.train import durable
-from rlhf.train.checkpoints import Evaluations
-from rlhf.train.exporting import ADAPTER
-from rlhf.train.verification import MANIFEST
+from rlhf.storage.exporting import ADAPTER
+from rlhf.storage.manifests import MANIFEST
 from rlhf.types import Group, Metrics
 
 log = logging.getLogger(__name__)
@@ -26,6 +25,8 @@ log = logging.getLogger(__name__)
 _STEP_FILE = "step.txt"
 _SECONDS_TO_APPEAR = 70  # NFS remembers for a minute that a file was missing
 _HEADER = "# The settings of a run of rlhf. To resume or repeat it: python -m rlhf.run recipe=THIS_FILE\n"
+
+Evaluations = dict[int, Metrics]  # by step
 
 
 class RunFolder:

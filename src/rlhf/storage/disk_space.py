@@ -1,0 +1,159 @@
+"""The disk space that a run's checkpoints and its exported model take."""
+
+import itertools
+import logging
+import math
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rlhf.algorithms.base import Requirements
+from rlhf.errors import UserError
+from rlhf.memory.advice import ROOMY
+from rlhf.memory.hardware import in_gigabytes
+from rlhf.models.pretrained import Pretrained, SaveDtype, stated_dtype
+
+log = logging.getLogger(__name__)
+
+_FP32 = 4
+_WITH_ADAM = 3 * _FP32  # a weight and its two moments
+
+
+@dataclass(frozen=True)
+class DiskPlan:
+    """All that decides how much more a run writes than its folder already holds. Sizes are in bytes."""
+
+    checkpoint: float
+    export: float
+    existing: tuple[float, ...]  # the folder's checkpoints, oldest first
+    steps_done: int
+    steps: int
+    every: int | None
+    saves_by_time: bool
+    keep: int | None
+    keeps_best: bool
+
+    @property
+    def least(self) -> float:
+        """The peak if only those checkpoints are written that must be, and the best one is among the newest."""
+        by_steps = (self.steps - 1) // self.every - self.steps_done // self.every if self.every else 0
+        return self._peak(by_steps + 1 if self.steps > self.steps_done else 0, self.keep)
+
+    @property
+    def most(self) -> float:
+        """The peak if the clock or a new best calls for a checkpoint at every step."""
+        if not (self.saves_by_time or self.keeps_best):
+            return self.least
+        return max(self.least, self._peak(self.steps - self.steps_done, self.keep and self.keep + self.keeps_best))
+
+    def _peak(self, saves: int, keep: int | None) -> float:
+        """Older checkpoints are deleted only once a new one is whole, and the export comes after the last."""
+        if keep is None:
+            return max(0, saves) * self.checkpoint + self.export
+        held, peak = list(self.existing), 0.0
+        for _ in range(min(saves, keep + 1)):  # after so many, every save is like the one before
+            peak = max(peak, sum(held) + self.checkpoint)
+            held = [*held, self.checkpoint][-keep:]
+        return max(0.0, max(peak, sum(held[-keep:]) + self.export) - sum(self.existing))
+
+
+def checkpoint_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool) -> float:
+    """A checkpoint holds what is trained, in fp32 and with its optimizer's state, and any moving average."""
+    critics = sum(_trained(model, is_scorer=True) for model in requirements.trained.values())
+    return (_WITH_ADAM + _FP32 * requirements.has_average) * _trained(policy, is_scorer) + _WITH_ADAM * critics
+
+
+def export_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool, save_dtype: SaveDtype) -> float:
+    """The export is the whole model and any adapter, and the same again for a moving average."""
+    original = stated_dtype(policy.config)  # if only the weights' files tell it, the smaller size is assumed
+    each = {"fp32": _FP32, "bf16": 2, "original": original.itemsize if original else 2}[save_dtype]
+    return (1 + requirements.has_average) * (each * _parameters(policy, is_scorer) + _FP32 * _adapter(policy))
+
+
+def _trained(model: Pretrained, is_scorer: bool) -> float:
+    return _adapter(model) or _parameters(model, is_scorer)
+
+
+def _adapter(model: Pretrained) -> float:
+    return model.settings.lora.rank * model.size.adapter_per_rank
+
+
+def _parameters(model: Pretrained, is_scorer: bool) -> float:
+    """A critic or a reward model drops the language model's head, unless that is the embeddings' matrix too."""
+    is_tied = any(
+        getattr(part, "tie_word_embeddings", False) for part in (model.config, model.config.get_text_config())
+    )
+    return model.size.parameters - (model.size.head if is_scorer and not is_tied else 0)
+
+
+@dataclass(frozen=True)
+class Disk:
+    """One file system, and what the run will write to it."""
+
+    path: Path
+    free: float
+    plan: DiskPlan
+    export_in_bf16: float
+
+
+def free_bytes(path: Path) -> float:
+    """Infinite where a file system doesn't tell its size, as some mounted object stores don't."""
+    with suppress(OSError):
+        if (usage := shutil.disk_usage(nearest_existing(path))).total:
+            return usage.free
+    return math.inf
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
+def bytes_in(folders: Iterable[Path]) -> int:
+    total = 0
+    for folder in folders:
+        with suppress(OSError):  # another run may be at work there, which the folder's lock will show
+            total += sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    return total
+
+
+def expect_disk_space(disks: Iterable[Disk], is_binding: bool) -> None:
+    """Refuses a run that is sure to fill a disk, and warns of one that might."""
+    for disk in disks:
+        plan = disk.plan
+        if plan.most <= ROOMY * disk.free:
+            continue
+        is_sure = plan.least > disk.free
+        sizes = {"a checkpoint is": plan.checkpoint, "the exported model is": plan.export}
+        parts = " and ".join(f"{name} {in_gigabytes(size)} GB" for name, size in sizes.items() if size)
+        need = f"at least {in_gigabytes(plan.least)}" if is_sure else f"up to {in_gigabytes(plan.most)}"
+        overrides = " ".join(_fitting_overrides(disk))
+        message = f"it needs {need} GB in {disk.path}, where {in_gigabytes(disk.free)} GB are free ({parts}).\n"
+        message += "Make room, or give another output_dir." + (f" This would fit: {overrides}" if overrides else "")
+        if is_sure and is_binding:
+            raise UserError(f"This run can't be saved: {message}\nTo try all the same: memory.check=false")
+        log.warning("This run may fill its disk: %s", message)
+
+
+def _fitting_overrides(disk: Disk) -> list[str]:
+    """The mildest overrides with which even the greatest need fits."""
+    plan = disk.plan
+    options: list[tuple[str, dict[str, Any]]] = [
+        *((f"checkpoint.keep={keep}", {"keep": keep}) for keep in (2, 1) if keep < (plan.keep or math.inf)),
+        ("model.save_dtype=bf16", {"export": disk.export_in_bf16}),
+        ("checkpoint.keep_best=null", {"keeps_best": False}),
+        ("checkpoint.every=null checkpoint.every_minutes=null", {"every": None, "saves_by_time": False}),
+    ]
+    for chosen in _subsets(options):
+        changes = {key: value for _, change in chosen for key, value in change.items()}
+        if replace(plan, **changes).most <= ROOMY * disk.free:
+            return [override for override, _ in chosen]
+    return []
+
+
+def _subsets(options: list[tuple[str, dict[str, Any]]]) -> Iterator[list[tuple[str, dict[str, Any]]]]:
+    """In an order in which an option appears only once every subset of the earlier ones has been tried."""
+    for picks in itertools.product((False, True), repeat=len(options)):
+        yield list(itertools.compress(options, reversed(picks)))

@@ -1,0 +1,102 @@
+"""Holds a job's estimated memory against its hardware's."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+from rlhf import durable
+from rlhf.algorithms.base import AlgorithmSettings, RunContext
+from rlhf.memory.advice import expect_to_fit
+from rlhf.memory.hardware import Hardware, this_machine
+from rlhf.memory.plan import Plan, RewardModel
+from rlhf.models.classifier import ClassifierConfig
+from rlhf.models.pretrained import Pretrained
+from rlhf.protocols import Workload
+from rlhf.rewards.model import ModelRewardSettings
+from rlhf.storage.disk_space import (
+    Disk,
+    DiskPlan,
+    bytes_in,
+    checkpoint_bytes,
+    export_bytes,
+    free_bytes,
+    nearest_existing,
+)
+from rlhf.storage.run_folder import RunFolder
+from rlhf.strategies.ddp import DDPSettings
+from rlhf.train.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Hardware, processes: int) -> Plan:
+    algorithm, nodes = job.algorithm, getattr(job.cluster, "nodes", 0)
+    requirements = algorithm.requirements(context.pretrained) if isinstance(algorithm, AlgorithmSettings) else None
+    per_node = processes // nodes if nodes else min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
+    return Plan(
+        hardware=job.memory.limited(hardware),
+        nodes=processes // per_node,
+        processes_per_node=per_node,
+        can_add_nodes=nodes > 0,
+        apart=job.cluster.roles_apart,
+        strategy=job.strategy if requirements else DDPSettings(precision=job.strategy.precision, context_parallel=1),
+        model=job.model,
+        policy=context.pretrained if requirements or workload.rollouts else None,
+        requirements=requirements,
+        reward_models={
+            name: RewardModel(
+                ClassifierConfig(f"reward.{name}", entry.path, entry.revision).count_parameters(),
+                *(entry.precision, entry.offload),
+            )
+            for name, entry in job.reward.items()
+            if isinstance(entry, ModelRewardSettings)
+        },
+        generator=context.generator,
+        engines_are_apart=job.engines_are_apart,
+        is_asynchronous=isinstance(algorithm, AlgorithmSettings) and algorithm.is_asynchronous,
+        batch_size=job.train.batch_size,
+        micro_batch_tokens=job.train.micro_batch_tokens,
+        workload=workload,
+    )
+
+
+def check_memory(job: Job, context: RunContext, workload: Workload) -> None:
+    """For a real run, on the device that it has."""
+    hardware = this_machine(context.ranks.device)
+    if job.memory.hardware and hardware.is_cpu:
+        log.warning("memory.hardware is for dry runs. This run is on %s.", hardware.name)
+    if job.memory.check:
+        expect_to_fit(plan_memory(job, context, workload, hardware, context.ranks.size), is_binding=True)
+
+
+def plan_disks(
+    job: Job, algorithm: AlgorithmSettings[Any], policy: Pretrained, folder: RunFolder, steps: int
+) -> list[Disk]:
+    """There are two where checkpoints/ is a link to another file system."""
+    described = policy, algorithm.requirements(policy), algorithm.heads in ("scores", "steps")
+    numbers = ((path.name.removeprefix("step-"), path) for path in folder.checkpoints.glob("step-*"))
+    saved = dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
+    steps_done, settings = max(saved, default=0), job.checkpoint
+    is_exported = steps_done >= steps and folder.model.exists()
+    plan = DiskPlan(
+        checkpoint=checkpoint_bytes(*described),
+        export=0 if is_exported else export_bytes(*described, job.model.save_dtype),
+        existing=tuple(bytes_in([path]) for path in saved.values()),
+        steps_done=steps_done,
+        steps=steps,
+        every=settings.every,
+        saves_by_time=settings.every_minutes is not None,
+        keep=settings.keep,
+        keeps_best=settings.keep_best is not None,
+    )
+    in_bf16 = min(plan.export, export_bytes(*described, "bf16"))
+    # What a killed run left half-written is deleted before its like is written again.
+    leftovers = bytes_in(folder.checkpoints.glob(f"step-*{durable.PARTIAL}"))
+    model_leftovers = bytes_in(folder.path.glob(f"{folder.model.name}{durable.PARTIAL}"))
+    if nearest_existing(folder.checkpoints).stat().st_dev == nearest_existing(folder.path).stat().st_dev:
+        return [Disk(folder.path, free_bytes(folder.path) + leftovers + model_leftovers, plan, in_bf16)]
+    return [
+        Disk(folder.checkpoints, free_bytes(folder.checkpoints) + leftovers, replace(plan, export=0), 0),
+        Disk(folder.path, free_bytes(folder.path) + model_leftovers, replace(plan, checkpoint=0, existing=()), in_bf16),
+    ]
