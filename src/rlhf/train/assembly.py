@@ -15,7 +15,7 @@ from rlhf.cluster.ranks import OneRank
 from rlhf.cluster.watch import LOADING
 from rlhf.errors import UserError
 from rlhf.loggers.base import LoggedRun
-from rlhf.loggers.guard import Loggers
+from rlhf.loggers.threads import Loggers
 from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import Ranks
 from rlhf.reporting.page import REPORT

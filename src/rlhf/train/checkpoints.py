@@ -1,4 +1,7 @@
-"""Saves, finds and rotates checkpoints, and sets damaged ones aside."""
+"""Decides when a run saves a checkpoint, which one it resumes from, and which ones it keeps.
+
+`rlhf.storage` has the formats of the files.
+"""
 
 import itertools
 import logging
@@ -39,6 +42,8 @@ _NAME = re.compile(r"step-(\d+)")
 
 
 class CheckpointSettings(Settings):
+    """The `checkpoint` keys."""
+
     every: PositiveInt | None
     every_minutes: PositiveFloat | None
     keep: PositiveInt | None
@@ -58,8 +63,9 @@ class Position:
 
 
 class Checkpoints:
-    """`identity` holds whatever must stay the same for a resumed run to be the same run.
+    """A run's checkpoints/ folder, which has a folder step-N for each checkpoint.
 
+    `identity` holds whatever must stay the same for a resumed run to be the same run.
     `describe` writes the model's files other than its weights, so that a checkpoint alone can be exported.
     """
 
@@ -79,7 +85,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._damaged: list[Path] = []
 
-    def _steps(self) -> list[int]:
+    def _saved_steps(self) -> list[int]:
         found = (_NAME.fullmatch(manifest.parent.name) for manifest in self._folder.glob(f"step-*/{MANIFEST}"))
         return sorted(int(name[1]) for name in found if name)
 
@@ -97,7 +103,7 @@ class Checkpoints:
     def latest(self) -> Position | None:
         """Finds the newest sound checkpoint, and refuses it if it belongs to another run. All ranks must call this.
 
-        It changes no file: `set_aside_damaged` moves the checkpoints that were passed over.
+        No file is changed: `set_aside_damaged` moves the checkpoints that were passed over.
         """
         names = self.ranks.first(self._names)
         for step in sorted((int(found[1]) for name in names if (found := _NAME.fullmatch(name))), reverse=True):
@@ -134,36 +140,40 @@ class Checkpoints:
             log.warning("Moved %s to %s, which is kept until you delete it.", path, aside)
 
     def load(self, train_state: TrainState, position: Position) -> None:
+        """Loads the checkpoint of this position into the models and optimizers. All ranks must call this."""
         state, path = train_state.state(), self.path(position.step)
 
-        def holder(part: str) -> Path:
-            """A model that was placed apart has a folder of its own, with the same keys."""
+        def state_folder(part: str) -> Path:
+            """Returns the folder of a part's tensors. A model that was placed apart has its own, with the same keys."""
             return path / f"{STATE}-{part}" if (path / f"{STATE}-{part}").is_dir() else path / STATE
 
         def load() -> None:
-            holders = {part: holder(part) for part in {key.partition("/")[0] for key in state}}
-            for folder in set(holders.values()):
+            folders = {part: state_folder(part) for part in {key.partition("/")[0] for key in state}}
+            for folder in set(folders.values()):
                 load_tensors(
-                    {k: tensor for k, tensor in state.items() if holders[k.partition("/")[0]] == folder}, folder
+                    {k: tensor for k, tensor in state.items() if folders[k.partition("/")[0]] == folder}, folder
                 )
             expect_finite_to_resume(state, path)
 
         self.ranks.each(load)
         train_state.restore(state)
         for name, model in train_state.apart.items():
-            model.load(holder(name))
+            model.load(state_folder(name))
         log.info("Resuming after step %d.", position.step)
 
     def is_due(self, step: int, evaluations: Evaluations) -> bool:
+        """Tells whether to save after this step: by the count of steps, by the clock, or as the best so far."""
+
         def decide() -> bool:
             every, minutes = self._settings.every, self._settings.every_minutes
             by_time = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
-            is_best = step in evaluations and self._best([*self._steps(), step], evaluations) == step
+            is_best = step in evaluations and self._best([*self._saved_steps(), step], evaluations) == step
             return by_time or is_best or (every is not None and step % every == 0)
 
         return self.ranks.first(decide)
 
     def expect_metric(self, evaluation: Metrics) -> None:
+        """Refuses a `checkpoint.keep_best` that names no metric of the evaluation."""
         if (name := self._settings.keep_best) is not None and name not in evaluation:
             raise UserError(
                 f"checkpoint.keep_best: evaluations have no {name}.{did_you_mean(name, evaluation)} "
@@ -171,7 +181,7 @@ class Checkpoints:
             )
 
     def _best(self, steps: Sequence[int], evaluations: Evaluations) -> int | None:
-        """The earliest wins a tie."""
+        """Returns the step with the best `checkpoint.keep_best` metric, and of equal ones the earliest."""
         if (name := self._settings.keep_best) is None:
             return None
         lower = self._settings.lower_is_better
@@ -183,12 +193,13 @@ class Checkpoints:
     def save(
         self, train_state: TrainState, position: Position, evaluations: Evaluations, stats: Callable[[], ModelStats]
     ) -> None:
-        """A step that is saved already stays as it is. Older checkpoints go only once the new one is whole."""
-        if position.step not in self.ranks.first(self._steps):
+        """Saves a checkpoint unless its step has one, and only then deletes old ones. All ranks must call this."""
+        if position.step not in self.ranks.first(self._saved_steps):
             self._write(train_state, position, stats())
         self.ranks.first(lambda: self._rotate(evaluations))
 
     def _write(self, train_state: TrainState, position: Position, stats: ModelStats) -> None:
+        """Writes into a draft folder, which gets the checkpoint's name once every rank's files are in it."""
         path, state = self.path(position.step), train_state.state()
         self.ranks.each(lambda: expect_finite_to_save(state))
 
@@ -222,7 +233,8 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def _rotate(self, evaluations: Evaluations) -> None:
-        steps = self._steps()
+        """Links `best` to the best checkpoint, and deletes all but that one and the newest `checkpoint.keep`."""
+        steps = self._saved_steps()
         if (best := self._best(steps, evaluations)) is not None:
             try:
                 durable.link(self._folder / BEST, self.path(best).name)

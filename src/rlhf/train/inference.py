@@ -10,7 +10,7 @@ from typing import Any
 from rlhf import durable
 from rlhf.cluster.watch import LOADING
 from rlhf.errors import UserError
-from rlhf.loggers.guard import Loggers
+from rlhf.loggers.threads import Loggers
 from rlhf.protocols import Inference, Ranks
 from rlhf.storage import manifests
 from rlhf.storage.manifests import RunningChecksum

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rlhf.cluster.ranks import OneRank
 from rlhf.errors import UserError
-from rlhf.loggers.guard import Loggers
+from rlhf.loggers.threads import Loggers
 from rlhf.protocols import Annotator, GroupSource, Learner, StepCallback
 from rlhf.reporting.writer import ReportWriter
 from rlhf.storage.run_folder import Evaluations, RunFolder

@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from rlhf.loggers import guard
+from rlhf.loggers import threads
 from rlhf.loggers.base import LoggedRun
 from rlhf.loggers.console import ConsoleLogger, ConsoleSettings
-from rlhf.loggers.guard import Loggers
+from rlhf.loggers.threads import Loggers
 from support.processes import wait_until
 
 OWN_LOGGER = """
@@ -44,7 +44,7 @@ def test_a_logger_that_raises_is_warned_of_once_and_training_goes_on(runner, mon
 def test_a_logger_that_hangs_is_left_behind(runner, monkeypatch, release, owner, method):
     monkeypatch.setattr(owner, method, lambda *_: release.wait())
     monkeypatch.setattr(ConsoleSettings, "seconds_to_close", 0.01)
-    monkeypatch.setattr(guard, "_SECONDS_TO_WAIT", 0.01)
+    monkeypatch.setattr(threads, "_SECONDS_TO_WAIT", 0.01)
     assert (runner.train().path / "model").is_dir()
     assert "logger.console failed: it didn't finish within 0.01 s" in runner.err
 
@@ -53,8 +53,8 @@ def test_a_logger_that_hangs_is_left_behind(runner, monkeypatch, release, owner,
 def test_a_logger_catches_up_unless_it_is_too_far_behind(tmp_path, monkeypatch, release, most_behind, expected):
     steps = []
     monkeypatch.setattr(ConsoleLogger, "log", lambda _, step, *rest: release.wait() and steps.append(step))
-    monkeypatch.setattr(guard, "_MOST_SECONDS_BEHIND", most_behind)
-    monkeypatch.setattr(guard, "_SECONDS_TO_WAIT", 0.01)
+    monkeypatch.setattr(threads, "_MOST_SECONDS_BEHIND", most_behind)
+    monkeypatch.setattr(threads, "_SECONDS_TO_WAIT", 0.01)
     with Loggers({"console": ConsoleSettings()}, LoggedRun(tmp_path, "", 4, None)) as loggers:
         for step in (1, 2, 3):
             loggers.log(step, {}, [])
