@@ -21,9 +21,9 @@ from gpu_measures import (
 )
 from transformers import Qwen2ForCausalLM
 
+from rlhf.generators.decode_loop import DecodeBatch, decode
 from rlhf.generators.decoders import SharedPromptDecoder
 from rlhf.generators.prepacked import prepacked_weights
-from rlhf.generators.wave import Wave, decode
 from rlhf.kernels.backends import PREFERRED, REFERENCE
 from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import FastPaths, LanguageModel
@@ -135,8 +135,8 @@ def _our_rollout(model: LanguageModel, requests: list[Request]) -> None:
     sampling = SimpleNamespace(temperature=1.0, top_p=1.0, top_k=None)
     with model.autocast(), prepacked_weights(model):
         decoder = SharedPromptDecoder(model, requests, ROLLOUT_TOKENS)
-        wave = Wave(decoder, [seed for request in requests for seed in request.seeds], sampling)
-        decode(wave, ROLLOUT_TOKENS, stop_reason=lambda *_: None, advance=lambda _: None)
+        batch = DecodeBatch(decoder, [seed for request in requests for seed in request.seeds], sampling)
+        decode(batch, ROLLOUT_TOKENS, stop_reason=lambda *_: None, advance=lambda _: None)
 
 
 def time_rollout(shapes: list[str], _: float) -> None:

@@ -17,10 +17,10 @@ from pathlib import Path
 
 from math_verify import parse, verify
 
-from rlhf.rewards.answers import label_answer, response_answer
-from rlhf.rewards.equivalence import equivalent
-from rlhf.rewards.notation import normalize
-from rlhf.rewards.symbolic import SymbolicVerifier
+from rlhf.rewards.math_verifier.answers import label_answer, response_answer
+from rlhf.rewards.math_verifier.equivalence import equivalent
+from rlhf.rewards.math_verifier.notation import normalize
+from rlhf.rewards.math_verifier.symbolic import SymbolicVerifier
 
 TIMEOUT_SECONDS = 5
 STEP = 128

@@ -49,7 +49,7 @@ def in_rlhf(prompts: Prompts, repeats: int) -> list[float]:
     job = validate(*plan([f"model.path={MODEL}", "generator=hf", f"generator.max_new_tokens={MAX_NEW_TOKENS}"]))
     requests = [Request(ids, list(range(n * GROUP_SIZE, (n + 1) * GROUP_SIZE))) for n, ids in enumerate(prompts)]
     with retain_freed_memory(torch.device("cpu")):
-        engine = job.generator.engine(EnginePlan(0, torch.float32, False, 1, None, ""), Pretrained(job.model), [])
+        engine = job.generator.build_engine(EnginePlan(0, torch.float32, False, 1, None, ""), Pretrained(job.model), [])
         return timed(lambda: sum(len(c.token_ids) for cs in engine.generate(requests, bool) for c in cs), repeats)
 
 

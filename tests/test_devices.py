@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rlhf.generators.decode_loop import DecodeBatch
 from rlhf.generators.decoders import SharedPromptDecoder
-from rlhf.generators.wave import Wave
 from rlhf.kernels.backends import Kernels
 from rlhf.models.packing import pack
 from rlhf.objectives.kl import KLTerm, k3
@@ -56,8 +56,8 @@ def test_an_update_makes_every_tensor_on_the_models_device(family, attention):
 def test_drawing_tokens_reads_no_value_and_stays_on_the_device(family):
     model, requests = tiny.language_model(family).to(META), [Request([5] * 20, [1, 2]), Request([6], [3])]
     with OneDevice():
-        wave = Wave(
+        decode_batch = DecodeBatch(
             SharedPromptDecoder(model, requests, 9), [1, 2, 3], SimpleNamespace(temperature=1, top_p=0.9, top_k=5)
         )
-        tokens, logprobs = wave.draw(4)
+        tokens, logprobs = decode_batch.draw(4)
     assert (tokens.shape, tokens.device, logprobs.device) == ((3, 4), META, META)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from rlhf.data.decoding import reply_text
 from rlhf.generators.hf import HFGenerator
 from rlhf.reasoning import TAGS
-from rlhf.rewards.queries import Queries
+from rlhf.rewards.external.queries import RewardRequest
 from rlhf.types import Completion
 from support import tiny
 from support.runs import read_jsonl, write_jsonl
@@ -106,8 +106,8 @@ def test_tags_are_the_only_special_tokens_that_a_reply_keeps(tokens, reply):
 
 def test_a_reward_server_splits_as_the_run_does():
     prompt = ASKED + "<think>\n"
-    queries = Queries(query=[f"{prompt}add</think>7<|im_end|>", f"{prompt}maybe 7"], prompts=[prompt] * 2)
-    for request in (queries, Queries(query=queries.query)):
+    queries = RewardRequest(query=[f"{prompt}add</think>7<|im_end|>", f"{prompt}maybe 7"], prompts=[prompt] * 2)
+    for request in (queries, RewardRequest(query=queries.query)):
         assert ["7" in each.answer for each in request.responses()] == [True, False]
 
 

@@ -12,7 +12,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from rlhf import serve
-from rlhf.rewards.queries import Queries
+from rlhf.rewards.external.queries import RewardRequest
 from rlhf.rewards.server import RewardServer
 from support import tiny
 
@@ -96,7 +96,7 @@ def test_a_run_trains_against_it(served, runner, monkeypatch):
     ],
 )
 def test_finding_the_response_in_a_query(query, prompt, text, finished):
-    (response,) = Queries(query=[query], prompts=[prompt]).responses()
+    (response,) = RewardRequest(query=[query], prompts=[prompt]).responses()
     assert (response.text, response.completion.finished, response.transcript) == (text, finished, query)
 
 

@@ -30,7 +30,6 @@ from rlhf.memory.hardware import GB, UNNAMED_GPU, Hardware, in_gigabytes, named_
 from rlhf.memory.plan import Plan
 from rlhf.models.kernel_choice import kernel_candidates
 from rlhf.protocols import Rows, Workload
-from rlhf.rewards.user_code import forget_user_code
 from rlhf.storage.disk_space import Disk, expect_disk_space
 from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.single import SingleSettings
@@ -41,6 +40,7 @@ from rlhf.train.preflight import plan_disks, plan_memory
 from rlhf.train.preparation import build_context, resume_point, share_hub_answers
 from rlhf.train.progress import ProgressDisplay
 from rlhf.types import Branch, Example, Prompt, Response, Scores, StepInfo
+from rlhf.user_code.loading import forget_user_code
 
 log = logging.getLogger(__name__)
 

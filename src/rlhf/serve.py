@@ -73,11 +73,11 @@ def _serve(composition: Composition, listener: socket.socket, max_request_mb: in
     from rlhf.cluster.ranks import OneRank
     from rlhf.config.validation import validate_rewards
     from rlhf.rewards.base import RewardContext
-    from rlhf.rewards.endpoint import is_loopback, key_in
+    from rlhf.rewards.external.endpoint import is_loopback, read_api_key
     from rlhf.rewards.server import ROUTE, RewardServer
     from rlhf.rewards.weighted import WeightedRewards
 
-    entries, token = validate_rewards(composition), key_in(_TOKEN)
+    entries, token = validate_rewards(composition), read_api_key(_TOKEN)
     for name, entry in entries.items():
         if entry.normalize:
             raise UserError(f"reward.{name}.normalize needs a whole step. Set reward.remote.normalize in the run.")

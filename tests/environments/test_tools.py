@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlhf.data.chat import PromptFormat
-from rlhf.environments.call_format import parser_for
+from rlhf.environments.tool_calls import parser_for
 from rlhf.errors import UserError
 from support import tiny
 from support.online_oracle import Oracle

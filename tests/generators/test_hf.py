@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rlhf.errors import UserError
+from rlhf.generators.decode_loop import DecodeBatch
 from rlhf.generators.hf import HFGeneratorSettings
-from rlhf.generators.wave import Wave
 from rlhf.models.packing import pack
 from rlhf.types import Branch, Group, Request
 from support import tiny
@@ -37,7 +37,7 @@ def requests(lengths=(30, 1, 9, 17), rows=4):
 
 
 def generate(model, asked, eos_ids=EOS_IDS, advance=lambda _: None, **changes):
-    generator = HFGeneratorSettings(**DEFAULTS | changes).in_the_ranks(tiny.tokenizer(), eos_ids)
+    generator = HFGeneratorSettings(**DEFAULTS | changes).build_colocated(tiny.tokenizer(), eos_ids)
     generator.load_weights(SimpleNamespace(replica=lambda: nullcontext(model)))
     with generator.awake():
         return generator.generate(asked, advance)
@@ -132,8 +132,8 @@ def test_looking_at_the_tokens_only_now_and_then_changes_no_completion(family, k
     """As on a GPU, where a graph also runs on with rows that have ended."""
     model, reported = tiny.language_model(family), []
     expected = ids_of(generate(model, requests(), stop=["a"]))
-    monkeypatch.setattr(Wave, "stride", 6)
+    monkeypatch.setattr(DecodeBatch, "stride", 6)
     if keeps_ended_rows:
-        monkeypatch.setattr(Wave, "is_worth_narrowing", lambda wave, live: 2 * live <= len(wave))
+        monkeypatch.setattr(DecodeBatch, "is_worth_narrowing", lambda batch, live: 2 * live <= len(batch))
     assert ids_of(generate(model, requests(), stop=["a"], advance=reported.append)) == expected
     assert sum(reported) == 4 * 4 * 20

@@ -77,7 +77,7 @@ def test_tensor_parallel_follows_from_the_weights_and_the_memory(model_folder):
     settings, files = job("generator=vllm").generator, Pretrained(job(f"model.path={model_folder}").model)
     sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_attention_heads": 40, "num_key_value_heads": 8}
     files.config = Qwen2Config(num_hidden_layers=64, **sizes)  # 32B
-    assert [settings.gpus_for_an_engine(files, int(room * 1e9), 8) for room in (140, 68, 20, 1)] == [1, 2, 8, 8]
+    assert [settings.gpus_per_engine(files, int(room * 1e9), 8) for room in (140, 68, 20, 1)] == [1, 2, 8, 8]
 
 
 @pytest.mark.parametrize(("is_shared", "backend"), [(True, "ipc"), (False, "nccl")])

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rlhf.generators.cuda_graphs import forbid_gpu_sync
+from rlhf.generators.decode_loop import DecodeBatch, decode
 from rlhf.generators.decoders import SharedPromptDecoder
-from rlhf.generators.replay import refusing_to_wait
-from rlhf.generators.wave import Wave, decode
 from rlhf.kernels.backends import Kernels
 from rlhf.types import Request
 from support import oracle, tiny
@@ -16,10 +16,10 @@ pytestmark = pytest.mark.gpu
 LIMIT = 100
 
 
-def wave_of(model, requests, top_p=1.0):
+def decode_batch(model, requests, top_p=1.0):
     seeds = [seed for request in requests for seed in request.seeds]
     sampling = SimpleNamespace(temperature=0.7, top_p=top_p, top_k=None)
-    return Wave(SharedPromptDecoder(model, requests, LIMIT), seeds, sampling)
+    return DecodeBatch(SharedPromptDecoder(model, requests, LIMIT), seeds, sampling)
 
 
 def requests():
@@ -31,9 +31,9 @@ def requests():
 @torch.no_grad()
 def test_replayed_steps_give_the_oracles_logprobs_and_the_cpus_tokens(family):
     def completions(model):
-        wave = wave_of(model, requests())
-        drawn = decode(wave, LIMIT, lambda _, ids: "eos" if ids[-1] in range(60, 64) else None, lambda _: None)
-        return drawn, len(wave)
+        batch = decode_batch(model, requests())
+        drawn = decode(batch, LIMIT, lambda _, ids: "eos" if ids[-1] in range(60, 64) else None, lambda _: None)
+        return drawn, len(batch)
 
     found, rows_left = completions(tiny.language_model(family, Kernels(decoding="triton")).cuda())
     assert rows_left < 48
@@ -48,18 +48,18 @@ def test_replayed_steps_give_the_oracles_logprobs_and_the_cpus_tokens(family):
 @torch.no_grad()
 def test_drawing_never_waits_for_the_gpu(backend, python_steps):
     model, steps = tiny.language_model("llama", Kernels(decoding=backend)).cuda(), []
-    wave = wave_of(model, requests(), top_p=0.9)
-    wave.draw(2)
+    batch = decode_batch(model, requests(), top_p=0.9)
+    batch.draw(2)
     model.network.get_input_embeddings().register_forward_hook(lambda *_: steps.append(1))
-    with refusing_to_wait():
-        wave.draw(20)
+    with forbid_gpu_sync():
+        batch.draw(20)
     assert len(steps) == python_steps
 
 
 @torch.no_grad()
 def test_a_model_that_waits_for_the_gpu_decodes_without_graphs(caplog):
     model = tiny.language_model("llama", Kernels(decoding="triton")).cuda()
-    expected, _ = wave_of(model, requests()).draw(20)
+    expected, _ = decode_batch(model, requests()).draw(20)
     model.network.model.norm.register_forward_hook(lambda _, __, states: states if states.any() else None)
-    assert wave_of(model, requests()).draw(20)[0].equal(expected)
+    assert decode_batch(model, requests()).draw(20)[0].equal(expected)
     assert "without CUDA graphs" in caplog.text

@@ -5,7 +5,7 @@ import statistics
 import pytest
 from transformers import AutoModelForCausalLM
 
-from rlhf.generators.replay import _warn_once
+from rlhf.generators.cuda_graphs import _warn_once
 from support import oracle, tiny
 from support.replay import ADAM, replay
 

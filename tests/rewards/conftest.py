@@ -6,7 +6,7 @@ import pytest
 from rlhf.config.composition import Composition
 from rlhf.config.groups import Groups
 from rlhf.config.validation import validate_rewards
-from rlhf.rewards import guard
+from rlhf.rewards.external import guard
 from rlhf.rewards.weighted import WeightedRewards
 from support.servers import Server
 from support.settings import CLOCK, SUPPLIES, job

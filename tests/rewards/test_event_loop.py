@@ -9,9 +9,10 @@ from functools import partial
 
 import pytest
 
-from rlhf.environments.calls import Caller, call
+from rlhf.environments.runner import EnvironmentRunner, call_user_code
 from rlhf.errors import UserError
-from rlhf.rewards import event_loop, guard
+from rlhf.rewards.external import guard
+from rlhf.user_code import event_loop
 from support.settings import response
 
 HEAD = "import asyncio, time\n{} f(solution_str):\n    if solution_str == 'good': return 1\n    "
@@ -100,10 +101,10 @@ def plain(seen):
 @pytest.mark.parametrize(("step", "expected"), [(waits, ["ended"]), (plain, ["ended"]), (blocks, [])])
 def test_ctrl_c_ends_a_step_and_the_environment_can_still_be_closed(step, expected):
     def play():
-        with closing(Caller(1, None)) as caller:
+        with closing(EnvironmentRunner(1, None)) as runner:
             with pytest.raises(KeyboardInterrupt):
-                caller.all("step", [("row", partial(call, step, seen))])
-            caller.all("close", [("row", partial(call, seen.append, "closed"))])
+                runner.run_all("step", [("row", partial(call_user_code, step, seen))])
+            runner.run_all("close", [("row", partial(call_user_code, seen.append, "closed"))])
 
     seen = []
     in_a_cell(play)
@@ -116,8 +117,8 @@ def test_plain_steps_that_go_one_at_a_time_keep_the_main_thread_and_their_time_l
         time.sleep(1000)
 
     def play():
-        with closing(Caller(1, 0.3)) as caller:
-            caller.all("step", [("row 7", partial(call, step))])
+        with closing(EnvironmentRunner(1, 0.3)) as runner:
+            runner.run_all("step", [("row 7", partial(call_user_code, step))])
 
     threads = []
     with pytest.raises(UserError, match=r"no answer within 0\.3 s for row 7"):

@@ -1,7 +1,7 @@
 import pytest
 
 from rlhf.errors import UserError
-from rlhf.rewards import guard
+from rlhf.rewards.external import guard
 from support.runs import REWARD
 from support.settings import job, response
 

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, normalizers, processors
 from transformers import AutoModelForSequenceClassification, BertConfig, PreTrainedTokenizerFast
 
-from rlhf.rewards import segments
+from rlhf.rewards.model_inputs import segments
 from support import tiny
 from support.layouts import layouts
 from support.offline import PAIRS

@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from rlhf.errors import UserError
-from rlhf.rewards import guard
+from rlhf.rewards.external import guard
 from support.servers import DROP, HANG
 from support.settings import response
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rlhf.rewards.segments import segment_ends
+from rlhf.rewards.model_inputs.segments import segment_ends
 
 
 @pytest.mark.parametrize(

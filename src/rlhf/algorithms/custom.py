@@ -19,8 +19,8 @@ from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.custom import CustomLoss
 from rlhf.protocols import Annotator
-from rlhf.rewards.user_code import load_callable
 from rlhf.rollout.source import RolloutSource
+from rlhf.user_code.loading import load_callable
 
 
 class _OwnLoss(AlgorithmSettings[SourceT], Generic[SourceT]):

@@ -12,7 +12,7 @@ from rlhf.data.offline_source import ExampleSource, groups_of
 from rlhf.data.sets import Sets, load_sets
 from rlhf.data.settings import ColumnSettings, Sources
 from rlhf.data.shapes.demonstrations import Documents
-from rlhf.objectives.imitation import CrossEntropy
+from rlhf.objectives.supervised import CrossEntropy
 from rlhf.rollout.source import RolloutSource
 from rlhf.seeds import derive_seed
 from rlhf.settings import Settings

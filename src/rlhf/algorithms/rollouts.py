@@ -39,7 +39,7 @@ def sampler_and_format(
     """Engines that run ahead also score."""
     (episodes, form), settings = _episodes_and_format(context), context.generator
     common = (form.tokenizer, context.progress, context.seed)
-    generator = settings.in_the_ranks(form.tokenizer, context.eos_token_ids)
+    generator = settings.build_colocated(form.tokenizer, context.eos_token_ids)
     if generator is not None and not context.engines_are_apart:
         worker = Worker(generator, episodes, form.tokenizer, settings.max_new_tokens)
         return RankSampler(*common, generator, worker, context.ranks), form
@@ -65,7 +65,7 @@ def _teams_rewards(settings: RolloutSettings, ranks: Ranks) -> WeightedRewards:
 
 def _engines_worker(settings: RolloutSettings, plan: EnginePlan) -> Worker:
     episodes, form = _episodes_and_format(settings)
-    engine = settings.generator.engine(plan, settings.pretrained, settings.eos_token_ids)
+    engine = settings.generator.build_engine(plan, settings.pretrained, settings.eos_token_ids)
     reward = rewards_of_tokens(settings, settings.rewards, torch.device("cuda" if plan.gpus else "cpu"), None)
     reward.load()
     return Worker(engine, episodes, form.tokenizer, settings.generator.max_new_tokens, reward)

@@ -14,7 +14,7 @@ from rlhf.algorithms.rollouts import prompt_format
 from rlhf.annotators.references import Summed
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
-from rlhf.objectives.imitation import CrossEntropy
+from rlhf.objectives.supervised import CrossEntropy
 from rlhf.rollout.rounds import Condition, Line, RoundSource, Selection, best, best_and_worst
 from rlhf.rollout.source import RolloutSource
 

@@ -16,7 +16,7 @@ from rlhf.data.turns import ending_of
 from rlhf.errors import UserError
 from rlhf.models.scorer_export import expect_scorer, save_scorer_description
 from rlhf.models.spec import Heads
-from rlhf.objectives.scores import RANKING_LOSSES, Labelling, Ranking
+from rlhf.objectives.reward_modeling import RANKING_LOSSES, BinaryClassification, PairwiseRanking
 from rlhf.settings import NameIn
 from rlhf.types import ModelStats, branches_of
 
@@ -61,7 +61,7 @@ class RewardModelSettings(ScorerSettings):
         return shaped(Pairs, context, is_for_scorer=True, reads_margin=RANKING_LOSSES[self.loss].takes_margin)
 
     def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
-        objective = Ranking(RANKING_LOSSES[self.loss], self.margin, self.centre_coef)
+        objective = PairwiseRanking(RANKING_LOSSES[self.loss], self.margin, self.centre_coef)
         return Algorithm([], objective, stats=lambda: _statistics(context, start))
 
 
@@ -82,7 +82,7 @@ class ClassifierSettings(ScorerSettings):
         return shaped(Labelled, context, is_for_scorer=True)
 
     def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
-        return Algorithm([], Labelling())
+        return Algorithm([], BinaryClassification())
 
 
 class PRMSettings(ScorerSettings):
@@ -99,4 +99,4 @@ class PRMSettings(ScorerSettings):
         return shaped(Steps, context, is_for_scorer=True, separator=self.step_separator)
 
     def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
-        return Algorithm([], Labelling(finds_mistakes=True))
+        return Algorithm([], BinaryClassification(finds_mistakes=True))

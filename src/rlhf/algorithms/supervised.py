@@ -10,7 +10,7 @@ from rlhf.data.offline_source import ExampleSource
 from rlhf.data.shapes.demonstrations import Demonstrations
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
-from rlhf.objectives.imitation import CrossEntropy, Distillation
+from rlhf.objectives.supervised import CrossEntropy, Distillation
 
 _TEACHER = "algorithm.teacher"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlhf.objectives.preferences import POINT, REFERENCE
+from rlhf.objectives.preferences import KTO_REFERENCE_POINT, REFERENCE_LOGPROB
 from rlhf.protocols import Annotator
 from rlhf.types import Branch, Group, Metrics, branches_of
 
@@ -24,7 +24,7 @@ class Summed:
 
     annotate: Annotator
     name: str = LOGPROBS
-    key: str = REFERENCE
+    key: str = REFERENCE_LOGPROB
 
     def __call__(self, groups: Sequence[Group]) -> Metrics:
         metrics = self.annotate(groups)
@@ -43,12 +43,12 @@ class CachedReference:
         """The reference is asked for only if something is missing."""
         if missing := [group for group in groups if any(_key(group, b) not in self._known for b in group.branches)]:
             reference()(missing)
-            self._known |= {_key(group, b): b.numbers[REFERENCE] for group in missing for b in group.branches}
+            self._known |= {_key(group, b): b.numbers[REFERENCE_LOGPROB] for group in missing for b in group.branches}
 
     def __call__(self, groups: Sequence[Group]) -> Metrics:
         for group in groups:
             for branch in group.branches:
-                branch.numbers[REFERENCE] = self._known[_key(group, branch)]
+                branch.numbers[REFERENCE_LOGPROB] = self._known[_key(group, branch)]
         return {}
 
     def save(self, path: Path) -> None:
@@ -96,7 +96,7 @@ class UnpairedPoint:
             self.policy(others)
             point = _point(branches_of(others), self.policy.key, average=False)
         for branch in branches_of(groups):
-            branch.numbers[POINT] = point
+            branch.numbers[KTO_REFERENCE_POINT] = point
         return {"reference_point": point}
 
 
@@ -113,10 +113,10 @@ class PairedPoints:
         for own, other in (sides, sides[::-1]) if groups else ():
             point = _point(other, self.policy.key, self.average)
             for branch in own:
-                branch.numbers[POINT] = point
+                branch.numbers[KTO_REFERENCE_POINT] = point
         return {}
 
 
 def _point(branches: Sequence[Branch], key: str, average: bool) -> float:
-    ratios = ((b.numbers[key] - b.numbers[REFERENCE]) / (len(b.targets) if average else 1) for b in branches)
+    ratios = ((b.numbers[key] - b.numbers[REFERENCE_LOGPROB]) / (len(b.targets) if average else 1) for b in branches)
     return max(0.0, statistics.fmean(ratios))

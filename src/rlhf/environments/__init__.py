@@ -1,0 +1,1 @@
+"""Environments, which answer the model between the turns of an episode: `tools.py` and `custom.py`."""

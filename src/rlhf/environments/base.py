@@ -18,10 +18,10 @@ class NoEnvironment(Settings):
 
 
 @dataclass(frozen=True)
-class Stage:
+class EnvironmentFactory:
     """`new` makes an episode's environment. `template_arguments` go into every prompt."""
 
-    new: Callable[[], Environment]
+    create: Callable[[], Environment]
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -32,4 +32,4 @@ class EnvironmentSettings(Settings):
     timeout_seconds: float | None = Field(gt=0, le=1e8)  # the system's timers overflow not far above
 
     @abstractmethod
-    def build(self, form: PromptFormat, sampling: SamplingSettings) -> Stage: ...
+    def build(self, form: PromptFormat, sampling: SamplingSettings) -> EnvironmentFactory: ...

@@ -9,20 +9,20 @@ from typing import Any
 
 from rlhf.agent import AgentInstanceBase, Environment, MultiTurnAgentExecutor, Step, Task, Verbatim
 from rlhf.data.chat import PromptFormat
-from rlhf.environments.base import EnvironmentSettings, Stage
-from rlhf.environments.calls import call, requested_by
+from rlhf.environments.base import EnvironmentFactory, EnvironmentSettings
+from rlhf.environments.runner import call_user_code, requested_keywords
 from rlhf.errors import UserError, user_code_error
 from rlhf.generators.base import SamplingSettings
 from rlhf.reasoning import Split
-from rlhf.rewards.user_code import load_callable
-from rlhf.rewards.verdicts import finite
+from rlhf.rewards.external.results import finite_number
+from rlhf.user_code.loading import load_callable
 
 
 class CustomSettings(EnvironmentSettings):
     path: str
     kwargs: dict[str, Any]
 
-    def build(self, form: PromptFormat, sampling: SamplingSettings) -> Stage:
+    def build(self, form: PromptFormat, sampling: SamplingSettings) -> EnvironmentFactory:
         kind: Any = load_callable("environment.path", self.path, "class")
         if inspect.isclass(kind) and issubclass(kind, MultiTurnAgentExecutor):
             try:
@@ -44,7 +44,7 @@ class CustomSettings(EnvironmentSettings):
         def new() -> Any:
             return kind(**copy.deepcopy(self.kwargs))
 
-        return Stage(new if issubclass(kind, Environment) else lambda: _OpenRlhfAgent(new(), sampling))
+        return EnvironmentFactory(new if issubclass(kind, Environment) else lambda: _OpenRlhfAgent(new(), sampling))
 
 
 class _OpenRlhfAgent(Environment):
@@ -55,14 +55,14 @@ class _OpenRlhfAgent(Environment):
 
     async def reset(self, task: Task) -> Verbatim | None:
         self._label = "" if task.label is None else task.label
-        returned = await call(self._agent.reset, {"observation": task.text, "label": self._label})
+        returned = await call_user_code(self._agent.reset, {"observation": task.text, "label": self._label})
         self._text = _text(returned, "observation", "reset")
         return None if self._text == task.text else Verbatim(self._text)
 
     async def step(self, action: str, completion_reasoning: str = "", completion_answer: str = "") -> Step:
-        parts = requested_by(self._agent.step, Split(completion_reasoning, completion_answer, "").by_name())
+        parts = requested_keywords(self._agent.step, Split(completion_reasoning, completion_answer, "").by_name())
         states = {"observation_text": self._text, "action_text": action, "label": self._label}
-        returned = await call(self._agent.step, states | {"sampling_params": self._sampling}, **parts)
+        returned = await call_user_code(self._agent.step, states | {"sampling_params": self._sampling}, **parts)
         feedback = _text(returned, "environment_feedback", "step")
         if returned.get("rewards") is None or "done" not in returned:
             raise UserError(f"environment.path: step returned {returned!r:.120}. It needs 'rewards' and 'done'.")
@@ -74,7 +74,7 @@ class _OpenRlhfAgent(Environment):
                 f"environment.path: step changes {changed[0]}, which is the run's. Set generator.{changed[0]}."
             )
         logs = {**(returned.get("extra_logs") or {}), "scores": returned.get("scores")}
-        metrics = {name: number for name, value in logs.items() if (number := finite(value)) is not None}
+        metrics = {name: number for name, value in logs.items() if (number := finite_number(value)) is not None}
         return Step(Verbatim(feedback), returned["rewards"], bool(returned["done"]), metrics, given("stop", None) or [])
 
 

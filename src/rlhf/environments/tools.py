@@ -11,13 +11,13 @@ from transformers.utils import chat_template_utils as schemas
 
 from rlhf.agent import Environment, Step, Task
 from rlhf.data.chat import PromptFormat
-from rlhf.environments.base import EnvironmentSettings, Stage
-from rlhf.environments.call_format import Parser, ToolCall, parser_for
-from rlhf.environments.calls import call
+from rlhf.environments.base import EnvironmentFactory, EnvironmentSettings
+from rlhf.environments.runner import call_user_code
+from rlhf.environments.tool_calls import Parser, ToolCall, parser_for
 from rlhf.errors import UserError, first_line
 from rlhf.generators.base import SamplingSettings
 from rlhf.reasoning import tag_left_open
-from rlhf.rewards.user_code import load_callable
+from rlhf.user_code.loading import load_callable
 
 
 class ToolsSettings(EnvironmentSettings):
@@ -28,7 +28,7 @@ class ToolsSettings(EnvironmentSettings):
     def _one_or_many(cls, given: object) -> object:
         return [given] if isinstance(given, str) else given
 
-    def build(self, form: PromptFormat, sampling: SamplingSettings) -> Stage:
+    def build(self, form: PromptFormat, sampling: SamplingSettings) -> EnvironmentFactory:
         functions = {path.rpartition(":")[2]: load_callable("environment.tools", path) for path in self.tools}
         if len(functions) < len(self.tools):
             raise UserError("environment.tools: two tools have the same name. Rename one.")
@@ -42,7 +42,7 @@ class ToolsSettings(EnvironmentSettings):
                     f"environment.tools: {name} can't be described to a model: {first_line(error)}\n"
                     "Give a plain function whose type hints are types that JSON has."
                 ) from error
-        return Stage(partial(_Tools, checked, parser_for(form, described)), {"tools": described})
+        return EnvironmentFactory(partial(_Tools, checked, parser_for(form, described)), {"tools": described})
 
 
 def _schema(name: str, function: Any) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class _Tools(Environment):
                 raise ValueError("the arguments are no JSON object")
             if wanted.name not in self._functions:
                 raise LookupError(f"there is no tool {wanted.name}, only {', '.join(self._functions)}")
-            result = await call(self._functions[wanted.name], **wanted.arguments)
+            result = await call_user_code(self._functions[wanted.name], **wanted.arguments)
         except Exception as error:
             self._counts["tool_errors"] += 1
             return f"Error: {_gist(error)}"

@@ -1,0 +1,1 @@
+"""Generators, which sample completions: `hf.py` with the transformers model, and `vllm.py` with vLLM."""

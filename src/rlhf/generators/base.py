@@ -51,13 +51,13 @@ class GeneratorSettings(SamplingSettings):
             return self.max_gap
         return 0.01 if dtype == torch.float32 else 0.2
 
-    def in_the_ranks(
+    def build_colocated(
         self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]
     ) -> ColocatedGenerator | None:
         """None for a backend that always has processes of its own."""
         return None
 
-    def gpus_for_an_engine(self, pretrained: Pretrained, room: int, most: int) -> int:
+    def gpus_per_engine(self, pretrained: Pretrained, room: int, most: int) -> int:
         """`room` is the bytes of each that are free, and `most` how many a node has for engines."""
         return 1
 
@@ -77,11 +77,13 @@ class GeneratorSettings(SamplingSettings):
             )
 
     @abstractmethod
-    def engine(self, plan: "EnginePlan", pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
+    def build_engine(self, plan: "EnginePlan", pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
         """Called in the engine's process."""
 
     @abstractmethod
-    def sender(self, plan: "EnginePlan", policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks) -> WeightSender:
+    def build_weight_sender(
+        self, plan: "EnginePlan", policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks
+    ) -> WeightSender:
         """All ranks call this together, each with its own hosts."""
 
 

@@ -93,7 +93,7 @@ class SharedPromptDecoder:
         return self._model.logits(states)
 
 
-class StockDecoder:
+class TransformersCacheDecoder:
     """For plain-path models. It takes one prompt at a time, because padding disturbs recurrent layers."""
 
     is_replayable = False

@@ -11,10 +11,10 @@ from pydantic import PositiveInt
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.generators.base import EnginePlan, GeneratorSettings, stop_reason
-from rlhf.generators.decoders import Decoder, SharedPromptDecoder, StockDecoder
+from rlhf.generators.decode_loop import DecodeBatch, decode
+from rlhf.generators.decoders import Decoder, SharedPromptDecoder, TransformersCacheDecoder
 from rlhf.generators.prepacked import prepacked_weights
-from rlhf.generators.transfer import HostSender, unpacked
-from rlhf.generators.wave import Wave, decode
+from rlhf.generators.transfer import HostMemorySender, unpack_bucket
 from rlhf.models.full_weights import named_full_weights
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.peft_layers import unwrapped
@@ -30,16 +30,18 @@ class HFGeneratorSettings(GeneratorSettings):
     max_rows: PositiveInt
     max_cache_tokens: PositiveInt
 
-    def in_the_ranks(
+    def build_colocated(
         self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]
     ) -> ColocatedGenerator | None:
         return HFGenerator(self, tokenizer, eos_token_ids)
 
-    def engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
+    def build_engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
         return HFEngine(self, plan, pretrained, eos_token_ids)
 
-    def sender(self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks) -> WeightSender:
-        return HostSender(partial(named_full_weights, policy, plan.dtype, False), hosts, ranks)
+    def build_weight_sender(
+        self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks
+    ) -> WeightSender:
+        return HostMemorySender(partial(named_full_weights, policy, plan.dtype, False), hosts, ranks)
 
 
 class HFGenerator:
@@ -113,10 +115,10 @@ class HFGenerator:
         if self._model.paths.packed_attention:
             decoder = SharedPromptDecoder(self._model, requests, limit)
         else:
-            decoder = StockDecoder(self._model, *requests)
+            decoder = TransformersCacheDecoder(self._model, *requests)
         seeds = [seed for request in requests for seed in request.seeds]
         owners = [request for request in requests for _ in request.seeds]
-        wave = Wave(decoder, seeds, settings)
+        wave = DecodeBatch(decoder, seeds, settings)
         return decode(wave, limit, lambda row, token_ids: self._stop_reason(owners[row], token_ids), advance)
 
     def _stop_reason(self, request: Request, token_ids: list[int]) -> StopReason | None:
@@ -139,7 +141,7 @@ class HFEngine(HFGenerator):
         self._tensors = self._model.network.state_dict()
 
     def take_weights(self, bucket: WeightBucket) -> None:
-        for name, tensor in unpacked(bucket):
+        for name, tensor in unpack_bucket(bucket):
             self._tensors[name].copy_(tensor)
 
     def end_weights(self) -> None:

@@ -28,13 +28,13 @@ def expandable_segments_variable(environment: Mapping[str, str]) -> str | None:
     return name if values[-1:] == ["True"] else None
 
 
-def tell(hosts: Sequence[Host], method: str, *args: Any) -> None:
+def call_engines(hosts: Sequence[Host], method: str, *args: Any) -> None:
     """Calls a method of each host's engine."""
     for result in [host.submit("engine", method, *args) for host in hosts]:
         result()
 
 
-def tell_the_living(hosts: Sequence[Host], method: str, *args: Any) -> None:
+def call_live_engines(hosts: Sequence[Host], method: str, *args: Any) -> None:
     """A dead one is found out at its next rollout, and replaced."""
     for result in [host.submit("engine", method, *args) for host in hosts]:
         with suppress(WorkerLostError):
@@ -42,20 +42,20 @@ def tell_the_living(hosts: Sequence[Host], method: str, *args: Any) -> None:
 
 
 @dataclass(frozen=True)
-class HostSender:
+class HostMemorySender:
     stream: Stream
     hosts: Sequence[Host]
     ranks: Ranks
 
     def send_weights(self) -> None:
-        self.ranks.each(partial(tell_the_living, self.hosts, "begin_weights"))
+        self.ranks.each(partial(call_live_engines, self.hosts, "begin_weights"))
         for bucket in _buckets(self.stream()):
             self.ranks.each(partial(self._send, bucket))
-        self.ranks.each(partial(tell_the_living, self.hosts, "end_weights"))
+        self.ranks.each(partial(call_live_engines, self.hosts, "end_weights"))
 
     def _send(self, bucket: dict[str, Tensor]) -> None:
         if self.hosts:
-            tell_the_living(self.hosts, "take_weights", [_packed(name, tensor) for name, tensor in bucket.items()])
+            call_live_engines(self.hosts, "take_weights", [_packed(name, tensor) for name, tensor in bucket.items()])
 
     def shutdown(self) -> None:
         """Nothing stays open."""
@@ -65,7 +65,7 @@ def _packed(name: str, tensor: Tensor) -> tuple[str, torch.dtype, torch.Size, An
     return name, tensor.dtype, tensor.shape, tensor.cpu().flatten().view(torch.uint8).numpy()
 
 
-def unpacked(bucket: WeightBucket) -> list[tuple[str, Tensor]]:
+def unpack_bucket(bucket: WeightBucket) -> list[tuple[str, Tensor]]:
     with warnings.catch_warnings(action="ignore"):  # that Ray's arrays are read-only
         return [(name, torch.from_numpy(raw).view(dtype).view(shape)) for name, dtype, shape, raw in bucket]
 

@@ -12,7 +12,7 @@ from pydantic import PositiveInt, field_validator
 from rlhf.errors import UserError, require
 from rlhf.generators.base import EnginePlan, GeneratorSettings
 from rlhf.generators.hf import HFGeneratorSettings
-from rlhf.generators.transfer import HostSender, expandable_segments_variable
+from rlhf.generators.transfer import HostMemorySender, expandable_segments_variable
 from rlhf.models.files import model_files
 from rlhf.models.full_weights import named_full_weights
 from rlhf.models.pretrained import Pretrained
@@ -41,7 +41,7 @@ class VLLMSettings(GeneratorSettings):
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         return self
 
-    def gpus_for_an_engine(self, pretrained: Pretrained, room: int, most: int) -> int:
+    def gpus_per_engine(self, pretrained: Pretrained, room: int, most: int) -> int:
         if self.tensor_parallel is not None:
             return self.tensor_parallel
         heads = pretrained.config.get_text_config().num_attention_heads
@@ -81,7 +81,7 @@ class VLLMSettings(GeneratorSettings):
         overrides = arguments.get("hf_overrides", {}) | self.options.get("hf_overrides", {})
         return arguments | self.options | {"hf_overrides": overrides}
 
-    def engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
+    def build_engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # this process is the engine's own already
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         usual = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1"}
@@ -92,10 +92,12 @@ class VLLMSettings(GeneratorSettings):
 
         return VLLMEngine(self, self.engine_arguments(plan, pretrained), pretrained, eos_token_ids)
 
-    def sender(self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks) -> WeightSender:
+    def build_weight_sender(
+        self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks
+    ) -> WeightSender:
         stream = partial(named_full_weights, policy, plan.dtype, as_in_files=True)
         if (backend := self.transfer_backend(plan.gpus > 0, plan.is_shared)) is None:
-            return HostSender(stream, hosts, ranks)
+            return HostMemorySender(stream, hosts, ranks)
         from rlhf.generators.vllm_transfer import sender
 
         return sender(backend, stream, hosts, plan)

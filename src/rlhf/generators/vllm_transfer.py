@@ -15,7 +15,7 @@ from vllm.utils.network_utils import get_open_port
 
 from rlhf.errors import UserError
 from rlhf.generators.base import EnginePlan
-from rlhf.generators.transfer import BUCKET_BYTES, Stream, tell
+from rlhf.generators.transfer import BUCKET_BYTES, Stream, call_engines
 from rlhf.messages import die
 from rlhf.protocols import Host, WeightSender
 
@@ -46,7 +46,9 @@ class Client:
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         """In NCCL's group, each engine's workers follow those of the one before."""
-        tell(self._hosts, "on_workers", "shutdown_weight_transfer_engine")  # those that outlived another had a group
+        call_engines(
+            self._hosts, "on_workers", "shutdown_weight_transfer_engine"
+        )  # those that outlived another had a group
         results = []
         for number, host in enumerate(self._hosts):
             own = {"rank_offset": init_info["rank_offset"] + number * self._gpus} if "rank_offset" in init_info else {}
@@ -55,20 +57,20 @@ class Client:
             result()
 
     def start_weight_update(self) -> None:
-        tell(self._hosts, "begin_weights")
-        tell(self._hosts, "on_workers", "start_weight_update")
+        call_engines(self._hosts, "begin_weights")
+        call_engines(self._hosts, "on_workers", "start_weight_update")
 
     def update_weights(self, update_info: Any) -> None:
         try:
-            tell(self._hosts, "on_workers", "update_weights", update_info)
+            call_engines(self._hosts, "on_workers", "update_weights", update_info)
         except UserError as error:
             if threading.current_thread() is not threading.main_thread():  # which would wait in NCCL for ever
                 die(str(error))
             raise
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        tell(self._hosts, "on_workers", "finish_weight_update")
-        tell(self._hosts, "end_weights")
+        call_engines(self._hosts, "on_workers", "finish_weight_update")
+        call_engines(self._hosts, "end_weights")
 
 
 def init_info(backend: str, source: Source, engines: int, plan: EnginePlan) -> Any:

@@ -7,7 +7,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-from rlhf.generators.transfer import unpacked
+from rlhf.generators.transfer import unpack_bucket
 from rlhf.types import WeightBucket
 
 
@@ -27,7 +27,7 @@ class Extension:
             if not self.is_taking_buckets:
                 self.is_taking_buckets = True
                 initialize_layerwise_reload(self.get_model())
-            self.get_model().load_weights(unpacked(bucket))
+            self.get_model().load_weights(unpack_bucket(bucket))
 
     def finish_buckets(self: Any) -> None:
         if not self.is_taking_buckets:

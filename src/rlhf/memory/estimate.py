@@ -168,7 +168,7 @@ def _generation(plan: Plan, policy: Pretrained, beside: Parts) -> Parts:
     # vLLM fills its share of the device with its cache. What counts is that one sequence finds room.
     share = OWN_MEMORY_SHARE if plan.engines_are_apart else FREE_MEMORY_SHARE
     room = share * (min(plan.capacity, 1e15) - sum(beside.values()))
-    gpus = 1 if plan.hardware.is_cpu else generator.gpus_for_an_engine(policy, int(room), plan.processes_per_node)
+    gpus = 1 if plan.hardware.is_cpu else generator.gpus_per_engine(policy, int(room), plan.processes_per_node)
     tokens = max(one.prompt_tokens + (one.new_tokens or generator.max_new_tokens) for one in plan.workload.rollouts)
     engine = {
         "copy of weights": each * size.parameters / gpus,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import UserError, user_code_error
-from rlhf.objectives.reductions import EveryBranch, by_response
+from rlhf.objectives.reductions import BaseObjective, by_response
 from rlhf.protocols import ParallelModel
 from rlhf.types import Branch, PackedBatch, Sum
 
@@ -30,7 +30,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class CustomLoss(EveryBranch):
+class CustomLoss(BaseObjective):
     """A step's loss is the mean over its prompts. Each has `replies` branches, which stay together in a pass."""
 
     title: str

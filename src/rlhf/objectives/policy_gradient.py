@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from rlhf.objectives.corrections import Correction, Range
 from rlhf.objectives.kl import KLTerm, k3
 from rlhf.objectives.policy_losses import Clipping, PolicyLoss, SampledTokens, ppo
-from rlhf.objectives.reductions import EveryBranch, Reduction
+from rlhf.objectives.reductions import BaseObjective, Reduction
 from rlhf.objectives.values import ValueRegression
 from rlhf.protocols import ParallelModel
 from rlhf.types import Branch, PackedBatch, Sum
 
 
 @dataclass(frozen=True)
-class PolicyGradient(EveryBranch):
+class PolicyGradient(BaseObjective):
     temperature: float
     # With one update a rollout the old log-probs are the current ones, and need no pass of their own.
     on_policy: bool

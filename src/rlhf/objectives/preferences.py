@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from rlhf.objectives.pair_losses import PairLoss, PairOptions, PairScores, kto
-from rlhf.objectives.reductions import EveryBranch, EveryPair, by_response, wins
+from rlhf.objectives.reductions import BaseObjective, PairObjective, by_response, count_wins
 from rlhf.protocols import ParallelModel
 from rlhf.types import PackedBatch, Sum, branches_of
 
 # Keys of `Branch.numbers`: the reference's summed log-probs, and what KTO measures a response against.
-REFERENCE, POINT = "reference", "point"
+REFERENCE_LOGPROB, KTO_REFERENCE_POINT = "reference", "point"
 # A policy that equals its reference still differs from it by rounding, which must not decide an accuracy.
 _TIE = 1e-4
 
@@ -23,15 +23,15 @@ def _totals(policy: ParallelModel, batch: PackedBatch) -> tuple[Tensor, Tensor]:
 
 
 def _reference(batch: PackedBatch) -> Tensor:
-    return batch.tensor([branch.numbers[REFERENCE] for branch in branches_of(batch.groups)])
+    return batch.tensor([branch.numbers[REFERENCE_LOGPROB] for branch in branches_of(batch.groups)])
 
 
 def _points(batch: PackedBatch) -> Tensor:
-    return batch.tensor([branch.numbers.get(POINT, 0.0) for branch in branches_of(batch.groups)])
+    return batch.tensor([branch.numbers.get(KTO_REFERENCE_POINT, 0.0) for branch in branches_of(batch.groups)])
 
 
 @dataclass(frozen=True)
-class PairPreference(EveryPair):
+class PairPreference(PairObjective):
     loss: PairLoss
     options: PairOptions
     average: bool
@@ -48,7 +48,7 @@ class PairPreference(EveryPair):
         chosen, rejected = self.options.beta * ratios.T
         sums = {
             "loss": loss,
-            "accuracy": wins(pairs.margin, _TIE),
+            "accuracy": count_wins(pairs.margin, _TIE),
             "chosen_reward": chosen.sum(),
             "rejected_reward": rejected.sum(),
             "chosen_loss": chosen_loss,
@@ -57,7 +57,7 @@ class PairPreference(EveryPair):
 
 
 @dataclass(frozen=True)
-class UnpairedPreference(EveryBranch):
+class UnpairedPreference(BaseObjective):
     beta: float
     desirable_weight: float
     undesirable_weight: float
@@ -68,5 +68,5 @@ class UnpairedPreference(EveryBranch):
         weights = is_good * self.desirable_weight + (1 - is_good) * self.undesirable_weight
         return {
             "loss": Sum((weights * kto(ratios, points, is_good, self.beta)).sum(), "responses"),
-            "accuracy": Sum(wins((ratios - points) * (2 * is_good - 1), _TIE), "responses"),
+            "accuracy": Sum(count_wins((ratios - points) * (2 * is_good - 1), _TIE), "responses"),
         }

@@ -20,12 +20,12 @@ def response_means(per_token: Tensor, lengths: Sequence[int]) -> Tensor:
     return torch.cat([each.mean().expand_as(each) for each in torch.split(per_token, list(lengths))])
 
 
-def wins(differences: Tensor, tie: float = 0.0) -> Tensor:
+def count_wins(differences: Tensor, tie: float = 0.0) -> Tensor:
     """How many are above 0. One within `tie` of it counts as a half."""
     return (differences.sign() * (differences.abs() > tie) + 1).sum() / 2
 
 
-class EveryBranch:
+class BaseObjective:
     """The usual parts of an objective."""
 
     @property
@@ -44,7 +44,7 @@ class EveryBranch:
         }
 
 
-class EveryPair(EveryBranch):
+class PairObjective(BaseObjective):
     """For groups of a chosen and a rejected branch."""
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlhf.objectives.reductions import EveryBranch, Reduction
+from rlhf.objectives.reductions import BaseObjective, Reduction
 from rlhf.protocols import ParallelModel
 from rlhf.types import PackedBatch, Sum
 
@@ -19,7 +19,7 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float 
 
 
 @dataclass(frozen=True)
-class ValueRegression(EveryBranch):
+class ValueRegression(BaseObjective):
     clip: float | None
     reduction: Reduction
 

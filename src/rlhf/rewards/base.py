@@ -20,7 +20,7 @@ class RewardContext:
     tokenizer: PreTrainedTokenizerBase | None = None  # the policy's
     has_episodes: bool = False
 
-    def token_limit(self, name: str) -> int:
+    def require_token_limit(self, name: str) -> int:
         """For an entry that can't do without the tokens."""
         if self.max_new_tokens is None:
             raise UserError(
@@ -37,7 +37,7 @@ class RewardSettings(Settings):
     replaces_others: ClassVar[bool] = False
     # A dry run calls only those that need no model, server or episode.
     is_cheap: ClassVar[bool] = True
-    has_weights: ClassVar[bool] = False
+    loads_model: ClassVar[bool] = False
 
     kind: str
     weight: float

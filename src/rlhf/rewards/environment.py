@@ -21,11 +21,11 @@ class EnvironmentReward:
         """Only the environment knows what it can play."""
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
-        return Scores(list(map(earned, responses)))
+        return Scores(list(map(episode_reward, responses)))
 
     def close(self) -> None:
         """Nothing is held."""
 
 
-def earned(response: Response) -> float | None:
+def episode_reward(response: Response) -> float | None:
     return None if response.completion.episode is None else response.completion.episode.reward

@@ -7,8 +7,8 @@ from typing import Literal
 from pydantic import field_validator
 
 from rlhf.reasoning import TAGS
-from rlhf.rewards.answers import last_boxed
 from rlhf.rewards.base import RewardContext, RewardSettings
+from rlhf.rewards.math_verifier.answers import last_boxed
 from rlhf.types import Prompt, Response, Scores, StepInfo
 
 _ENDS_LIKE_GSM8K = re.compile(r"#### *-?\$?\d[\d,]*(\.\d+)?\s*\Z")

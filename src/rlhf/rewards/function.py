@@ -12,12 +12,12 @@ from pydantic import Field, PositiveInt
 from rlhf.errors import UserError, did_you_mean, user_code_error
 from rlhf.reasoning import PART_NAMES
 from rlhf.rewards.base import RewardContext
-from rlhf.rewards.conventions import Call, OpenRlhf, Verl, VerlBatch, convention_of, ground_truth, is_required
-from rlhf.rewards.event_loop import Job
-from rlhf.rewards.guard import Guard, GuardedSettings
-from rlhf.rewards.user_code import load_callable
-from rlhf.rewards.verdicts import Batch, Failure, Outcome, Verdict, plain
+from rlhf.rewards.external.conventions import Call, OpenRlhf, Verl, VerlBatch, convention_of, ground_truth, is_required
+from rlhf.rewards.external.guard import Guard, GuardedSettings
+from rlhf.rewards.external.results import Batch, Failure, Outcome, Verdict, plain
 from rlhf.types import Completion, Prompt, Response, Scores, StepInfo
+from rlhf.user_code.event_loop import Job
+from rlhf.user_code.loading import load_callable
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class FunctionReward:
         self._function = load_callable(f"reward.{name}.path", settings.path)
         self._parameters = inspect.signature(self._function).parameters
         if "completion_ids" in self._parameters:
-            context.token_limit(name)
+            context.require_token_limit(name)
         kinds = [parameter.kind for parameter in self._parameters.values()]
         self._takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
         self._by_position = [

@@ -14,9 +14,9 @@ from rlhf.data.chat import as_text
 from rlhf.errors import UserError, missing_file
 from rlhf.reasoning import PART_NAMES, split_reasoning
 from rlhf.rewards.base import RewardContext
-from rlhf.rewards.endpoint import Endpoint, EndpointSettings, check_url
-from rlhf.rewards.guard import Guard
-from rlhf.rewards.verdicts import BadRequest, Batch, Failure, Outcome, PassingFailure, outcome
+from rlhf.rewards.external.endpoint import Endpoint, EndpointSettings, check_url
+from rlhf.rewards.external.guard import Guard
+from rlhf.rewards.external.results import BadRequest, Batch, Failure, Outcome, PassingFailure, outcome
 from rlhf.types import Chat, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)

@@ -27,7 +27,7 @@ class LengthPenaltySettings(RewardSettings):
     buffer_tokens: PositiveInt | None
 
     def build(self, name: str, context: RewardContext) -> Rule:
-        most = context.token_limit(name)
+        most = context.require_token_limit(name)
         buffer = self.buffer_tokens or max(1, most // 5)
         if buffer > most:
             raise UserError(f"reward.{name}.buffer_tokens={buffer} is above generator.max_new_tokens={most}. Lower it.")
@@ -38,7 +38,7 @@ class BadEndingSettings(RewardSettings):
     replaces_others = True
 
     def build(self, name: str, context: RewardContext) -> Rule:
-        context.token_limit(name)
+        context.require_token_limit(name)
         return Rule(lambda completion: 0.0 if completion.finished else -1.0)
 
 
@@ -46,7 +46,7 @@ class ShortResponseSettings(RewardSettings):
     threshold_tokens: PositiveInt
 
     def build(self, name: str, context: RewardContext) -> Rule:
-        if self.threshold_tokens >= (most := context.token_limit(name)):
+        if self.threshold_tokens >= (most := context.require_token_limit(name)):
             raise UserError(
                 f"reward.{name}.threshold_tokens={self.threshold_tokens} makes every response short, since "
                 f"generator.max_new_tokens={most}. Lower it."
@@ -56,5 +56,5 @@ class ShortResponseSettings(RewardSettings):
 
 class OutputLengthSettings(RewardSettings):
     def build(self, name: str, context: RewardContext) -> Rule:
-        most = context.token_limit(name)
+        most = context.require_token_limit(name)
         return Rule(lambda completion: len(completion.token_ids) / most)

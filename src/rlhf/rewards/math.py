@@ -10,11 +10,11 @@ from decimal import Decimal
 from pydantic import PositiveFloat
 
 from rlhf.errors import UserError
-from rlhf.rewards import exact
-from rlhf.rewards.answers import LONGEST_ANSWER, boxed_answers, label_answer, response_answer
 from rlhf.rewards.base import RewardContext, RewardSettings
-from rlhf.rewards.notation import normalize
-from rlhf.rewards.symbolic import SymbolicVerifier
+from rlhf.rewards.math_verifier import exact
+from rlhf.rewards.math_verifier.answers import LONGEST_ANSWER, boxed_answers, label_answer, response_answer
+from rlhf.rewards.math_verifier.notation import normalize
+from rlhf.rewards.math_verifier.symbolic import SymbolicVerifier
 from rlhf.types import Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Asks a reward model or a classifier. Each rank holds it whole, and scores its own share."""
+"""`reward=model`: scores responses with a reward model, a classifier or a process reward model."""
 
 import logging
 import statistics
@@ -12,36 +12,38 @@ from rlhf.errors import UserError
 from rlhf.kernels.backends import dtype_of, has_bf16
 from rlhf.models.classifier import ClassifierFiles, ScoreQuery
 from rlhf.rewards.base import RewardContext, RewardSettings
-from rlhf.rewards.process import COMBINATIONS, CombinationName, StepReader
-from rlhf.rewards.segments import Granularity, beginnings
-from rlhf.rewards.texts import TextName, TextReader
+from rlhf.rewards.model_inputs.segments import Granularity, segment_prefixes
+from rlhf.rewards.model_inputs.steps import STEP_AGGREGATIONS, StepAggregation, StepEncoder
+from rlhf.rewards.model_inputs.texts import TextEncoder, TextFormat
 from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo, shared_length
 
 log = logging.getLogger(__name__)
 
 
 class ModelRewardSettings(RewardSettings):
+    """The keys of `reward=model`."""
+
     operational = frozenset({"precision", "micro_batch_tokens", "offload"})
     is_cheap = False
-    has_weights = True
+    loads_model = True
 
     path: str
     revision: str | None
     label: str | None
     probability: bool
-    text: TextName
+    text: TextFormat
     max_tokens: PositiveInt | None
     precision: Literal["auto", "fp32", "bf16"]
     micro_batch_tokens: PositiveInt
     offload: bool
     granularity: Granularity | Literal["step"]
     standardize: bool | Literal["auto"] = "auto"
-    steps: CombinationName = "min"
+    steps: StepAggregation = "min"
     step_separator: Annotated[str, Field(min_length=1)] | None = None
     answer_only: bool = False
 
     @model_validator(mode="after")
-    def _segments_are_paid_as_given(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.granularity != "response" and (self.clip or self.normalize):
             raise UserError(f"A reward with granularity={self.granularity} can't be clipped or normalised. Set weight.")
         if self.steps == "product" and not self.probability:
@@ -53,21 +55,23 @@ class ModelRewardSettings(RewardSettings):
 
 
 class ModelReward:
+    """A frozen model that scores responses. Each process that scores holds a whole copy of it."""
+
     def __init__(self, name: str, settings: ModelRewardSettings, context: RewardContext) -> None:
         self._name, self._key, self._settings, self._device = name, f"reward.{name}", settings, context.device
         self._files = ClassifierFiles(self._key, settings.path, settings.revision)
-        tokenizer, self._policys_tokenizer = self._files.tokenizer, context.tokenizer
+        tokenizer, self._policy_tokenizer = self._files.tokenizer, context.tokenizer
         if settings.granularity != "response":
-            context.token_limit(name)
+            context.require_token_limit(name)
             if context.has_episodes:
                 raise UserError(f"{self._key}.granularity: an episode is scored as a whole. Choose response.")
         if settings.standardize is True and not self._files.has_statistics:
             raise UserError(f"{self._key}.standardize: {settings.path} stores no mean and std. Use normalize=true.")
         is_standardized = self._files.has_custom_head if settings.standardize == "auto" else settings.standardize
         self._classifier = self._files.load(dtype_of(settings.precision, has_bf16(self._device)), is_standardized)
-        self._label = self._chosen_label()
+        self._label = self._label_index()
         text = self._files.input_format.get("text", "auto") if settings.text == "auto" else settings.text
-        shares_tokens = bool(context.tokenizer and context.tokenizer.get_vocab() == tokenizer.get_vocab())
+        shares_vocabulary = bool(context.tokenizer and context.tokenizer.get_vocab() == tokenizer.get_vocab())
         reads_tokens = text == "transcript" or settings.granularity != "response" or self._files.labels_steps
         if settings.answer_only and reads_tokens:
             raise UserError(
@@ -75,32 +79,34 @@ class ModelReward:
                 "of. Drop it, or choose text=chat and granularity=response with a model that scores whole responses."
             )
         is_decoder = self._classifier.scores_every_token
-        self._reader = TextReader(self._key, self._files, text, is_decoder, shares_tokens, settings.answer_only)
-        self._steps = self._step_reader(context)
+        self._encoder = TextEncoder(self._key, self._files, text, is_decoder, shares_vocabulary, settings.answer_only)
+        self._step_encoder = self._build_step_encoder(context)
         if settings.max_tokens and settings.max_tokens <= tokenizer.num_special_tokens_to_add():
             raise UserError(f"{self._key}.max_tokens leaves no room beside the model's special tokens. Raise it.")
         if (settings.max_tokens or 0) > self._files.context_length:
             raise UserError(f"{self._key}.max_tokens: the model reads at most {self._files.context_length}. Lower it.")
-        if not settings.offload:  # now, so that engines which share the GPU are sized round it
+        if not settings.offload:  # moved now, so that engines on the same GPU see how much memory is left
             torch.nn.Module.to(self._classifier.network, self._device)
         log.info("Loaded %s for %s, as %s.", settings.path, self._device, self._key)
 
-    def _step_reader(self, context: RewardContext) -> StepReader | None:
+    def _build_step_encoder(self, context: RewardContext) -> StepEncoder | None:
+        """Returns the encoder for a process reward model, or None for any other model."""
         settings = self._settings
         if not self._files.labels_steps:
             if settings.granularity == "step" or settings.steps != "min" or settings.step_separator:
                 raise UserError(f"{self._key}: {settings.path} is no process reward model. Drop the keys about steps.")
             return None
-        if self._reader.text not in ("auto", "chat", "joined") or settings.granularity not in ("response", "step"):
+        if self._encoder.text not in ("auto", "chat", "joined") or settings.granularity not in ("response", "step"):
             raise UserError(
                 f"{self._key}: a process reward model takes text=chat or joined, and granularity=response or step."
             )
         if context.has_episodes:
             raise UserError(f"{self._key}: a process reward model reads one response, not an episode. Give another.")
         separator = settings.step_separator or self._files.input_format.get("step_separator", "\n")
-        return StepReader(self._reader.form, separator, settings.max_tokens)
+        return StepEncoder(self._encoder.form, separator, settings.max_tokens)
 
-    def _chosen_label(self) -> int:
+    def _label_index(self) -> int:
+        """Returns the index of the output to reward. `label` may be unset for one output or a process reward model."""
         labels = {label: int(index) for index, label in (self._files.config.id2label or {}).items()}
         if self._settings.label is None and (len(labels) == 1 or self._files.labels_steps):
             return len(labels) - 1
@@ -109,40 +115,47 @@ class ModelReward:
         return labels[self._settings.label]
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Any data will do."""
+        """Accepts any data."""
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
-        if self._steps is not None:
-            return self._by_steps(responses, self._steps)
-        rows, cut = zip(*map(self._fitted, responses), strict=True)
-        earlier = list(map(self._earlier_readings, responses, rows, cut))
-        scores, is_top = self._scores(
-            [*map(ScoreQuery, rows), *(reading for own in earlier for reading in own.values())]
-        )
-        last = [next(scores) for _ in rows]
-        early = [{place: next(scores) for place in own} for own in earlier]
-        totals = [value + sum(own.values()) for value, own in zip(last, early, strict=True)]
-        return Scores([*totals], {}, self._label_share(is_top[: len(rows)]), self._truncated(cut), early)
+        """Scores each whole response. With a finer `granularity`, the score after each earlier segment is added."""
+        if self._step_encoder is not None:
+            return self._score_steps(responses, self._step_encoder)
+        rows, truncated = zip(*map(self._encode, responses), strict=True)
+        segments = list(map(self._segment_queries, responses, rows, truncated))
+        segment_queries = [query for by_position in segments for query in by_position.values()]
+        scores, is_top = self._run_model([*map(ScoreQuery, rows), *segment_queries])
+        final = [next(scores) for _ in rows]
+        early = [{position: next(scores) for position in by_position} for by_position in segments]
+        totals = [value + sum(by_position.values()) for value, by_position in zip(final, early, strict=True)]
+        return Scores([*totals], {}, self._label_share(is_top[: len(rows)]), self._truncation_count(truncated), early)
 
-    def _by_steps(self, responses: Sequence[Response], steps: StepReader) -> Scores:
-        readings, cut = zip(*map(steps.readings, responses), strict=True)
-        for response, own in zip(responses, readings, strict=True):
-            self._expect_readable(own[-1].ids, response)
-        scores, is_top = self._scores([reading for own in readings for reading in own])
-        by_step = [[next(scores) for _ in own] for own in readings]
-        totals, early = list(map(COMBINATIONS[self._settings.steps], by_step)), None
+    def _score_steps(self, responses: Sequence[Response], steps: StepEncoder) -> Scores:
+        """Scores each step with a process reward model, and aggregates the steps of each response."""
+        queries, truncated = zip(*map(steps.queries, responses), strict=True)
+        for response, per_step in zip(responses, queries, strict=True):
+            self._check_length(per_step[-1].ids, response)
+        scores, is_top = self._run_model([query for per_step in queries for query in per_step])
+        by_step = [[next(scores) for _ in per_step] for per_step in queries]
+        totals, early = list(map(STEP_AGGREGATIONS[self._settings.steps], by_step)), None
         if self._settings.granularity == "step":
-            tokenizer = self._policys_tokenizer
+            tokenizer = self._policy_tokenizer
             assert tokenizer is not None
             totals = list(map(sum, by_step))
-            early = [steps.early(response, own, tokenizer) for response, own in zip(responses, by_step, strict=True)]
+            early = [
+                steps.early_rewards(response, per_step, tokenizer)
+                for response, per_step in zip(responses, by_step, strict=True)
+            ]
         columns = {f"reward/{self._name}/steps": by_step}
-        return Scores([*totals], columns, self._label_share(is_top), self._truncated(cut), early)
+        return Scores([*totals], columns, self._label_share(is_top), self._truncation_count(truncated), early)
 
-    def _scores(self, readings: Sequence[ScoreQuery]) -> tuple[Iterator[float], list[bool]]:
-        """And, if there are several labels, whether the chosen one is the likeliest."""
+    def _run_model(self, queries: Sequence[ScoreQuery]) -> tuple[Iterator[float], list[bool]]:
+        """Returns a score for each query, and whether the rewarded label is its likeliest.
+
+        With several labels a score is that label's log-odds. With one it is the output itself, and the list is empty.
+        """
         torch.nn.Module.to(self._classifier.network, self._device)
-        logits = self._classifier.logits(readings, self._settings.micro_batch_tokens)
+        logits = self._classifier.logits(queries, self._settings.micro_batch_tokens)
         if self._settings.offload:
             self._classifier.network.cpu()
         scores, is_top = logits[:, self._label], []
@@ -156,32 +169,35 @@ class ModelReward:
     def _label_share(self, is_top: Sequence[bool]) -> Metrics:
         return {f"reward/{self._name}/label_share": statistics.fmean(is_top)} if is_top else {}
 
-    def _truncated(self, cut: Sequence[bool]) -> dict[str, int]:
-        return {f"reward/{self._name}/truncated": sum(cut)} if self._settings.max_tokens else {}
+    def _truncation_count(self, truncated: Sequence[bool]) -> dict[str, int]:
+        return {f"reward/{self._name}/truncated": sum(truncated)} if self._settings.max_tokens else {}
 
-    def _earlier_readings(self, response: Response, whole: list[int], is_cut: bool) -> dict[int, ScoreQuery]:
-        """By the policy's token that ends each segment but the last. A decoder gives them all in the whole's pass."""
+    def _segment_queries(self, response: Response, whole_ids: list[int], is_truncated: bool) -> dict[int, ScoreQuery]:
+        """Returns what to score for each segment but the last, by the position of the policy's token that ends it.
+
+        A decoder scores every token, so a segment is read from the pass over the whole response where it can be.
+        """
         if self._settings.granularity in ("response", "step"):
             return {}
-        assert self._policys_tokenizer is not None
-        readings = {}
-        for beginning in beginnings(response, self._settings.granularity, self._policys_tokenizer):
-            ids, _ = self._fitted(beginning)
-            shared = shared_length(ids, whole) if self._classifier.scores_every_token and not is_cut else 0
-            readings[len(beginning.completion.token_ids) - 1] = (
-                ScoreQuery(whole, shared - 1) if shared else ScoreQuery(ids)
+        assert self._policy_tokenizer is not None
+        queries = {}
+        for prefix in segment_prefixes(response, self._settings.granularity, self._policy_tokenizer):
+            ids, _ = self._encode(prefix)
+            shared = shared_length(ids, whole_ids) if self._classifier.scores_every_token and not is_truncated else 0
+            queries[len(prefix.completion.token_ids) - 1] = (
+                ScoreQuery(whole_ids, shared - 1) if shared else ScoreQuery(ids)
             )
-        return readings
+        return queries
 
-    def _fitted(self, response: Response) -> tuple[list[int], bool]:
-        """The ids to score, and whether their start was cut."""
-        ids, limit = self._reader.ids(response), self._settings.max_tokens
+    def _encode(self, response: Response) -> tuple[list[int], bool]:
+        """Returns the ids to score, and whether `max_tokens` cut off their start."""
+        ids, limit = self._encoder.encode(response), self._settings.max_tokens
         if limit is not None and len(ids) > limit:
-            return self._reader.ids(response, limit), True
-        self._expect_readable(ids, response)
+            return self._encoder.encode(response, limit), True
+        self._check_length(ids, response)
         return ids, False
 
-    def _expect_readable(self, ids: list[int], response: Response) -> None:
+    def _check_length(self, ids: list[int], response: Response) -> None:
         if not 0 < len(ids) <= self._files.context_length:
             raise UserError(
                 f"{self._key} reads 1 to {self._files.context_length} tokens, but got {len(ids)} for "

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from pydantic import PositiveInt, field_validator
 
-from rlhf.rewards import openrlhf
 from rlhf.rewards.base import RewardContext
-from rlhf.rewards.endpoint import Endpoint, EndpointSettings, check_url
-from rlhf.rewards.guard import Guard
-from rlhf.rewards.verdicts import Batch, Outcome
+from rlhf.rewards.external import openrlhf
+from rlhf.rewards.external.endpoint import Endpoint, EndpointSettings, check_url
+from rlhf.rewards.external.guard import Guard
+from rlhf.rewards.external.results import Batch, Outcome
 from rlhf.types import Prompt, Response, Scores, StepInfo
 
 

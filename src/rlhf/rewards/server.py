@@ -19,7 +19,7 @@ from starlette.routing import Route
 
 from rlhf.errors import UserError
 from rlhf.protocols import Reward
-from rlhf.rewards.queries import Queries, reply
+from rlhf.rewards.external.queries import RewardRequest, reply
 from rlhf.types import StepInfo
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class RewardServer:
     def __init__(self, reward: Reward, token: str, most_bytes: int) -> None:
         self._reward = reward
         self._token = token
-        self._waiting: queue.SimpleQueue[tuple[Queries, Future[JSONResponse]]] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[RewardRequest, Future[JSONResponse]]] = queue.SimpleQueue()
         self._app = Starlette(routes=[Route(ROUTE, self._receive, methods=["POST"])], max_body_size=most_bytes)
 
     @contextmanager
@@ -52,7 +52,7 @@ class RewardServer:
             if answer.set_running_or_notify_cancel():
                 answer.set_result(self._answer(queries))
 
-    def _answer(self, queries: Queries) -> JSONResponse:
+    def _answer(self, queries: RewardRequest) -> JSONResponse:
         if not (responses := queries.responses()):
             return JSONResponse({"rewards": [], "extra_logs": {}})
         try:
@@ -73,7 +73,7 @@ class RewardServer:
         if self._token and not secrets.compare_digest(given, f"Bearer {self._token}".encode()):
             return _error(401, "Send the server's token, as Authorization: Bearer TOKEN.")
         try:
-            queries = Queries.model_validate_json(await request.body())
+            queries = RewardRequest.model_validate_json(await request.body())
         except ClientDisconnect:
             return _error(400, "The request broke off.")
         except ValidationError as error:
@@ -82,7 +82,7 @@ class RewardServer:
             return _error(422, f"{place}: {problem['msg']}. Send JSON with the lists query, prompts and labels.")
         return await self._in_turn(queries, request)
 
-    async def _in_turn(self, queries: Queries, request: Request) -> JSONResponse:
+    async def _in_turn(self, queries: RewardRequest, request: Request) -> JSONResponse:
         """A client that gives up leaves the queue, or its retries would make the wait ever longer."""
         answer: Future[JSONResponse] = Future()
         self._waiting.put((queries, answer))

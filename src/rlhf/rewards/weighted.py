@@ -1,104 +1,128 @@
-"""Sums the run's rewards, and keeps each one's part for the logs."""
+"""Combines the entries under `reward` into one reward: each is clipped, normalised and weighted, and then summed."""
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardContext, RewardSettings
-from rlhf.rewards.environment import EnvironmentReward, earned
-from rlhf.rewards.scaling import clipped, mean_of_present, normalized
+from rlhf.rewards.environment import EnvironmentReward, episode_reward
 from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
+_STD_EPSILON = 1e-8
+
 
 class WeightedRewards:
-    """A response to which no part applies has no reward, which is not a reward of 0."""
+    """The weighted sum of a run's rewards, which keeps each entry's own scores for the logs.
+
+    A response to which no entry applies gets None, which is not the same as a reward of 0.
+    """
 
     def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks | None, context: RewardContext) -> None:
-        """Without ranks it gives only `parts`. Reward models wait for `load`, or for their first use."""
+        """Builds the entries that need no model. Reward models wait for `load`, or for their first use.
+
+        `ranks` is needed only by `score`. An engine passes None, and calls `score_entries`.
+        """
         self._ranks = ranks
-        self._parts = {name: entry.build(name, context) for name, entry in entries.items() if not entry.has_weights}
+        self._rewards = {name: entry.build(name, context) for name, entry in entries.items() if not entry.loads_model}
         self._entries = entries
         self._context = context
 
     def load(self) -> None:
+        """Loads the reward models that aren't loaded yet."""
         for name, entry in self._entries.items():
-            if name not in self._parts:
-                self._parts[name] = entry.build(name, self._context)
+            if name not in self._rewards:
+                self._rewards[name] = entry.build(name, self._context)
 
     def trial(self, responses: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
+        """Returns, for a dry run, the scores of each entry that needs no model, server or episode."""
         cheap = [name for name, entry in self._entries.items() if entry.is_cheap]
-        return {name: self._parts[name].score(responses, step_info) for name in cheap}
+        return {name: self._rewards[name].score(responses, step_info) for name in cheap}
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        for part in self._parts.values():
-            part.check(prompts)
+        for reward in self._rewards.values():
+            reward.check(prompts)
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
-        """Each rank scores a share of whole groups, and all get every score."""
+        """Scores this rank's share of the groups, and returns the scores of all ranks' responses."""
         assert self._ranks is not None
         groups = [list(group) for _, group in itertools.groupby(responses, lambda each: id(each.prompt.token_ids))]
         start, stop = (-(-len(groups) * (self._ranks.index + n) // self._ranks.size) for n in (0, 1))
         share = [response for group in groups[start:stop] for response in group]
-        return self.combined(self._ranks.gather(partial(self.parts, share, step_info)), responses)
+        return self.combine(self._ranks.gather(partial(self.score_entries, share, step_info)), responses)
 
-    def parts(self, share: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
+    def score_entries(self, share: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
+        """Returns each entry's raw scores for some of a step's responses. It uses no collective."""
         self.load()
-        return {name: self._parts[name].score(share, step_info) for name in self._entries if share}
+        return {name: self._rewards[name].score(share, step_info) for name in self._entries if share}
 
-    def combined(self, shares: Sequence[Mapping[str, Scores]], responses: Sequence[Response]) -> Scores:
-        """The metrics are from before normalising, which would make every step's mean 0, and every evaluation's."""
-        is_paid = any(isinstance(part, EnvironmentReward) for part in self._parts.values())
-        if not is_paid and any(earned(response) for response in responses):
+    def combine(self, shares: Sequence[Mapping[str, Scores]], responses: Sequence[Response]) -> Scores:
+        """Joins what `score_entries` returned for each share of a step, and sums the entries.
+
+        Clipping and normalising see the whole step, so every rank gets the same result. The metrics are taken before
+        normalising, which would make the mean of every step and evaluation 0.
+        """
+        counts_episodes = any(isinstance(reward, EnvironmentReward) for reward in self._rewards.values())
+        if not counts_episodes and any(episode_reward(response) for response in responses):
             log.warning("The environment's rewards are left out. To count them, add environment to reward=[...].")
-        given = {name: _joined([share[name] for share in shares if share]) for name in self._entries}
-        parts = {name: clipped(name, part, self._entries[name].clip) for name, part in given.items()}
+        raw = {name: _concatenate([share[name] for share in shares if share]) for name in self._entries}
+        clipped = {name: _clip(name, scores, self._entries[name].clip) for name, scores in raw.items()}
         trained = {
-            name: normalized(name, part) if self._entries[name].normalize else part for name, part in parts.items()
+            name: _normalize(name, scores) if self._entries[name].normalize else scores
+            for name, scores in clipped.items()
         }
-        totals = self._totals(trained, given)
+        totals = self._weighted_sums(trained, raw)
         columns: dict[str, list[Any]] = {"reward": totals}
-        metrics: Metrics = {"reward": mean_of_present(self._totals(parts, given))}
-        for name, part in trained.items():
-            columns |= {f"reward/{name}": part.values} | _beside(columns, part.columns, name)
-            metrics |= {f"reward/{name}": mean_of_present(parts[name].values)} | _beside(metrics, part.metrics, name)
-        counts = {key: count for part in trained.values() for key, count in part.counts.items()}
+        metrics: Metrics = {"reward": _mean_of_present(self._weighted_sums(clipped, raw))}
+        for name, scores in trained.items():
+            mean = _mean_of_present(clipped[name].values)
+            columns |= {f"reward/{name}": scores.values} | _prefix_clashes(scores.columns, columns, name)
+            metrics |= {f"reward/{name}": mean} | _prefix_clashes(scores.metrics, metrics, name)
+        counts = {key: count for scores in trained.values() for key, count in scores.counts.items()}
         if unscored := totals.count(None):
             counts["unscored"] = unscored
-        return Scores(totals, columns, metrics | counts, counts, self._early(given, len(totals)))
+        return Scores(totals, columns, metrics | counts, counts, self._early_rewards(raw, len(totals)))
 
-    def _counted(self, given: Mapping[str, Scores], row: int) -> list[str]:
-        ruling = [name for name, entry in self._entries.items() if entry.replaces_others and given[name].values[row]]
-        return ruling or list(given)
+    def _entries_counted(self, raw: Mapping[str, Scores], row: int) -> list[str]:
+        """Returns the entries in a response's sum: all of them, unless one such as `bad_ending` replaces the others."""
+        replacing = [name for name, entry in self._entries.items() if entry.replaces_others and raw[name].values[row]]
+        return replacing or list(raw)
 
-    def _early(self, given: Mapping[str, Scores], rows: int) -> list[dict[int, float]]:
-        sums: list[dict[int, float]] = [{} for _ in range(rows)]
-        for row, own in enumerate(sums):
-            for name in self._counted(given, row):
-                for place, part in early[row].items() if (early := given[name].early) else ():
-                    own[place] = own.get(place, 0.0) + self._entries[name].weight * part
-        return sums
+    def _weighted_sums(self, scaled: Mapping[str, Scores], raw: Mapping[str, Scores]) -> list[float | None]:
+        """Returns each response's sum of the `scaled` scores. The `raw` ones decide which entries count."""
 
-    def _totals(self, parts: Mapping[str, Scores], given: Mapping[str, Scores]) -> list[float | None]:
         def total(row: int) -> float | None:
-            values = {name: parts[name].values[row] for name in self._counted(given, row)}
+            values = {name: scaled[name].values[row] for name in self._entries_counted(raw, row)}
             terms = [self._entries[name].weight * value for name, value in values.items() if value is not None]
             return sum(terms) if terms else None
 
-        return [total(row) for row in range(len(next(iter(parts.values())).values))]
+        return [total(row) for row in range(len(next(iter(scaled.values())).values))]
+
+    def _early_rewards(self, raw: Mapping[str, Scores], rows: int) -> list[dict[int, float]]:
+        """Returns, for each response, the weighted rewards that fall on tokens before its last, by position."""
+        by_response: list[dict[int, float]] = [{} for _ in range(rows)]
+        for row, by_position in enumerate(by_response):
+            for name in self._entries_counted(raw, row):
+                if early := raw[name].early:
+                    for position, value in early[row].items():
+                        by_position[position] = by_position.get(position, 0.0) + self._entries[name].weight * value
+        return by_response
 
     def close(self) -> None:
-        with ExitStack() as parts:
-            for part in self._parts.values():
-                parts.callback(part.close)
+        """Closes every reward, even if closing one of them fails."""
+        with ExitStack() as stack:
+            for reward in self._rewards.values():
+                stack.callback(reward.close)
 
 
-def _joined(shares: Sequence[Scores]) -> Scores:
+def _concatenate(shares: Sequence[Scores]) -> Scores:
+    """Joins one entry's scores for several shares. Each share's metrics are weighted by its number of responses."""
     if len(shares) == 1:
         return shares[0]
 
@@ -106,7 +130,7 @@ def _joined(shares: Sequence[Scores]) -> Scores:
         return [value for share in shares for value in share.columns.get(name, [None] * len(share.values))]
 
     def mean(name: str) -> float | None:
-        return mean_of_present(share.metrics.get(name) for share in shares for _ in share.values)
+        return _mean_of_present(share.metrics.get(name) for share in shares for _ in share.values)
 
     return Scores(
         [value for share in shares for value in share.values],
@@ -117,6 +141,34 @@ def _joined(shares: Sequence[Scores]) -> Scores:
     )
 
 
-def _beside(taken: Mapping[str, Any], details: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """A detail that an earlier part gave too goes under its own part's name."""
+def _clip(name: str, scores: Scores, bounds: tuple[float, float] | None) -> Scores:
+    if bounds is None:
+        return scores
+    low, high = bounds
+    values = [None if value is None else min(max(value, low), high) for value in scores.values]
+    fraction = _mean_of_present(None if value is None else not low <= value <= high for value in scores.values)
+    return _with_values(name, scores, values, {f"reward/{name}/clipped": fraction})
+
+
+def _normalize(name: str, scores: Scores) -> Scores:
+    present = [value for value in scores.values if value is not None]
+    mean = statistics.mean(present or [0.0])  # exact, so that equal scores all become 0
+    std = statistics.stdev(present) if len(present) > 1 else 0.0
+    values = [None if value is None else (value - mean) / (std + _STD_EPSILON) for value in scores.values]
+    return _with_values(name, scores, values, {f"reward/{name}/std": std})
+
+
+def _with_values(name: str, scores: Scores, values: list[float | None], metrics: Metrics) -> Scores:
+    """Replaces an entry's values, and keeps the ones that it first gave in the column `raw`."""
+    columns = {f"reward/{name}/raw": scores.values} | scores.columns
+    return Scores(values, columns, scores.metrics | metrics, scores.counts)
+
+
+def _prefix_clashes(details: Mapping[str, Any], taken: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Moves a column or metric under the entry's own name if an earlier entry has taken its key."""
     return {f"reward/{name}/{key}" if key in taken else key: value for key, value in details.items()}
+
+
+def _mean_of_present(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None

@@ -67,7 +67,7 @@ class AsyncRollouts(RolloutSource):
         results = self.sampler.pool.finish(batch.order, step_info.done)
         self._position, self._used = batch.position, self._used + 1
         responses = responses_of(batch.work, [each for drawn, _ in results for each in drawn], self.sampler.tokenizer)
-        scores = report_unscored(self.reward.combined([parts for _, parts in results], responses))
+        scores = report_unscored(self.reward.combine([parts for _, parts in results], responses))
         versions = [
             batch.order.versions[n] for n, share in batch.order.shares.items() for _, seeds in share for _ in seeds
         ]

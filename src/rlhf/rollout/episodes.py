@@ -10,13 +10,13 @@ from typing import Any
 from rlhf.agent import Environment, Observation, Step, Task, Verbatim
 from rlhf.data.chat import PromptFormat, decoded
 from rlhf.data.decoding import reply_text
-from rlhf.environments.base import EnvironmentSettings, Stage
-from rlhf.environments.bridge import Bridge, messages_of
-from rlhf.environments.calls import Caller, call, requested_by
+from rlhf.environments.base import EnvironmentFactory, EnvironmentSettings
+from rlhf.environments.observations import ObservationEncoder, as_messages
+from rlhf.environments.runner import EnvironmentRunner, call_user_code, requested_keywords
 from rlhf.errors import UserError, user_code_error
 from rlhf.protocols import Generator, ProgressCallback
 from rlhf.reasoning import split_reasoning, tag_left_open
-from rlhf.rewards.verdicts import finite
+from rlhf.rewards.external.results import finite_number
 from rlhf.seeds import derive_seed
 from rlhf.types import Chat, Completion, Episode, Prompt, Request, StopReason, shared_length
 
@@ -59,17 +59,17 @@ class Episodes:
     def __init__(
         self,
         settings: EnvironmentSettings,
-        stage: Stage,
+        factory: EnvironmentFactory,
         form: PromptFormat,
         eos_token_ids: Sequence[int],
         context_length: int | None,
     ) -> None:
         self._settings = settings
-        self._stage = stage
+        self._factory = factory
         self._form = form
-        self._bridge = Bridge(form, eos_token_ids)
+        self._encode_observation = ObservationEncoder(form, eos_token_ids)
         self._context_length = context_length
-        self._caller = Caller(settings.concurrency, settings.timeout_seconds)
+        self._runner = EnvironmentRunner(settings.concurrency, settings.timeout_seconds)
 
     def play(
         self,
@@ -84,7 +84,7 @@ class Episodes:
         plays = [play for group in groups for play in group]
         starts = [(p.prompt.origin, partial(self._reset, p, group[0].seed)) for group in groups for p in group]
         try:
-            self._caller.all("reset", starts)
+            self._runner.run_all("reset", starts)
             for turn in range(self._settings.max_turns):
                 if live := [play for play in plays if play.ending is None]:
                     self._round(live, turn, generator, sampling, advance)
@@ -115,15 +115,15 @@ class Episodes:
             for plays, completions in zip(alike.values(), drawn, strict=True)
             for play, completion in zip(plays, completions, strict=True)
         ]
-        self._caller.all("step", steps)
+        self._runner.run_all("step", steps)
         advance(room - sum(play.room for play in live if play.ending is None))
 
     async def _reset(self, play: _Play, seed: int) -> None:
         prompt = play.prompt
         content, label, columns = copy.deepcopy((prompt.content, prompt.label, prompt.columns))
-        play.environment = await call(self._stage.new)
+        play.environment = await call_user_code(self._factory.create)
         assert play.environment is not None
-        opening = await call(play.environment.reset, Task(content, prompt.text, label, columns, seed % 2**32))
+        opening = await call_user_code(play.environment.reset, Task(content, prompt.text, label, columns, seed % 2**32))
         if opening is None:
             play.open_tag = tag_left_open(prompt.text)
             return
@@ -147,8 +147,8 @@ class Episodes:
         assert play.environment is not None
         split = split_reasoning(text, play.open_tag)
         # The last is for `environment=tools`, which splits the turn round its calls.
-        parts = requested_by(play.environment.step, split.by_name() | {"_open_tag": play.open_tag})
-        step = await call(play.environment.step, verbatim(turn.spoken_ids), **parts)
+        parts = requested_keywords(play.environment.step, split.by_name() | {"_open_tag": play.open_tag})
+        step = await call_user_code(play.environment.step, verbatim(turn.spoken_ids), **parts)
         if not isinstance(step, Step):
             raise UserError(f"{play.prompt.origin}: the environment's step returned {step!r:.80}. Return a Step.")
         play.reward += _number(step.reward, "reward", play.prompt)
@@ -158,13 +158,13 @@ class Episodes:
             play.ending = turn.stop_reason
             return
         _check(step.observation, "step", play.prompt)
-        if any(message["role"] == "assistant" for message in messages_of(step.observation)):
+        if any(message["role"] == "assistant" for message in as_messages(step.observation)):
             raise UserError(f"{play.prompt.origin}: an observation can't be the assistant's. Give it another role.")
-        between = self._bridge(step.observation, is_closed=turn.stop_reason == "eos")
+        between = self._encode_observation(step.observation, is_closed=turn.stop_reason == "eos")
         if is_last or len(between) >= play.room:
             play.ending = "length"
         else:
-            play.extend(between, copy.deepcopy(messages_of(step.observation)), False)
+            play.extend(between, copy.deepcopy(as_messages(step.observation)), False)
             # An observation with no template round it, such as a search's result, may fall within the reasoning.
             is_inline = isinstance(step.observation, Verbatim) or self._form.template is None
             goes_on = is_inline and turn.stop_reason != "eos"
@@ -178,17 +178,17 @@ class Episodes:
             environment, play.environment = play.environment, None
             assert environment is not None
             try:
-                await call(environment.close)
+                await call_user_code(environment.close)
             except Exception as error:
                 failures.append(user_code_error(f"The environment's close failed for {play.prompt.origin}", error))
 
         still_open = [(play.prompt.origin, partial(close, play)) for play in plays if play.environment is not None]
-        self._caller.all("close", still_open, is_stopping)
+        self._runner.run_all("close", still_open, is_stopping)
         if failures:
             raise failures[0]
 
     def close(self) -> None:
-        self._caller.close()
+        self._runner.close()
 
 
 def _joined(group: Sequence[_Play]) -> tuple[list[int], list[Completion]]:
@@ -213,6 +213,6 @@ def _check(observation: Observation, method: str, prompt: Prompt) -> None:
 
 
 def _number(value: object, name: str, prompt: Prompt) -> float:
-    if (number := finite(value)) is None:
+    if (number := finite_number(value)) is None:
         raise UserError(f"{prompt.origin}: the environment's step gave {value!r:.60} as {name}. Give a finite number.")
     return number

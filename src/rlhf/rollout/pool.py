@@ -15,7 +15,7 @@ import torch
 
 from rlhf.errors import UserError, WorkerLostError
 from rlhf.generators.base import EnginePlan, GeneratorSettings
-from rlhf.generators.transfer import tell_the_living
+from rlhf.generators.transfer import call_live_engines
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Host, Hosts, Progress, Ranks, WeightProvider, WeightSender
@@ -88,7 +88,7 @@ class Pool:
 
     def _sleep(self) -> None:
         self._is_current = False
-        self.ranks.each(lambda: tell_the_living(list(self._mine.values()), "sleep"))
+        self.ranks.each(lambda: call_live_engines(list(self._mine.values()), "sleep"))
 
     def _hand_out(self, order: Order, engines: Sequence[int], version: int) -> None:
         order.versions |= dict.fromkeys(engines, version)
@@ -121,7 +121,9 @@ class Pool:
             if self._policy is not None:
                 if has_new:
                     self._hang_up()
-                    self._sender = self.settings.sender(self._plan, self._policy, [*self._mine.values()], self.ranks)
+                    self._sender = self.settings.build_weight_sender(
+                        self._plan, self._policy, [*self._mine.values()], self.ranks
+                    )
                 assert self._sender is not None
                 self._sender.send_weights()
         self._is_current = True
@@ -134,7 +136,7 @@ class Pool:
             share = FREE_MEMORY_SHARE * free / total if self.is_shared else share
             in_all, on_a_node = self.hosts.gpus(self.is_shared)
             gpus = self.ranks.each(
-                lambda: self.settings.gpus_for_an_engine(self.pretrained, int(share * total), on_a_node)
+                lambda: self.settings.gpus_per_engine(self.pretrained, int(share * total), on_a_node)
             )
             count = self.settings.engines or max(1, in_all // gpus)
         self._places = self.hosts.place(count, gpus, self.is_shared)

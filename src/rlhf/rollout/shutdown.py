@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rlhf.environments.calls import CLOSING_SECONDS
+from rlhf.environments.runner import CLOSING_SECONDS
 from rlhf.errors import Stopped, UserError, WorkerLostError
 from rlhf.protocols import Host
 from rlhf.types import T

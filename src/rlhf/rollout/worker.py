@@ -39,7 +39,7 @@ class Worker:
     def complete_and_score(self, work: Work, step_info: StepInfo) -> tuple[Drawn, dict[str, Scores]]:
         assert self.reward is not None
         drawn = self.complete(work, {})
-        return drawn, self.reward.parts(responses_of(work, drawn, self.tokenizer), step_info)
+        return drawn, self.reward.score_entries(responses_of(work, drawn, self.tokenizer), step_info)
 
     def run(self, stop_file: Path, method: str, *args: Any) -> Any:
         """Calls one of the methods above in an engine's process, and gives it up if the run ends meanwhile."""

@@ -20,7 +20,6 @@ from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import Ranks
 from rlhf.reporting.page import REPORT
 from rlhf.reporting.writer import ReportWriter
-from rlhf.rewards.user_code import forget_user_code
 from rlhf.storage.disk_space import expect_disk_space
 from rlhf.storage.exporting import has_dtype, write_model
 from rlhf.storage.manifests import differences
@@ -36,6 +35,7 @@ from rlhf.train.progress import ProgressDisplay
 from rlhf.train.runtime import deterministic_algorithms, retain_freed_memory
 from rlhf.train.state import TrainState
 from rlhf.train.update import Updater
+from rlhf.user_code.loading import forget_user_code
 
 log = logging.getLogger(__name__)
 

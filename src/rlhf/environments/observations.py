@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rlhf.agent import Observation, Verbatim
 from rlhf.data.chat import PromptFormat
-from rlhf.environments.call_format import QUESTION, ToolCall, calling
+from rlhf.environments.tool_calls import QUESTION, ToolCall, calling
 from rlhf.errors import UserError
 from rlhf.types import Chat
 
@@ -14,11 +14,11 @@ _ANSWER, _OBSERVED = "rlhf-answer", "rlhf-observed"
 _QUOTED = "rlhf-quoted-{}-"
 
 
-def messages_of(observation: Observation) -> Chat:
+def as_messages(observation: Observation) -> Chat:
     return [{"role": "user", "content": str(observation)}] if isinstance(observation, str) else observation
 
 
-class Bridge:
+class ObservationEncoder:
     def __init__(self, form: PromptFormat, eos_token_ids: Sequence[int]) -> None:
         self._form = form
         self._tokenizer = form.tokenizer
@@ -30,8 +30,8 @@ class Bridge:
         if isinstance(observation, Verbatim):
             return self._encode(observation)
         if self._form.template is None:
-            return self._encode("\n".join(message["content"] for message in messages_of(observation)), as_text=True)
-        messages = messages_of(observation)
+            return self._encode("\n".join(message["content"] for message in as_messages(observation)), as_text=True)
+        messages = as_messages(observation)
         blanks = [message | {"content": _OBSERVED} for message in messages]
         frame = self._encode(self._following(blanks).partition(_OBSERVED)[0])
         token_ids = self._encode_quoting(self._following([self._quoted(message) for message in messages]))

@@ -33,7 +33,7 @@ def segment_ends(text: str, granularity: Granularity) -> Iterator[int]:
             yield (start := end)
 
 
-def tokens_until(response: Response, end: int, tokenizer: PreTrainedTokenizerBase) -> int:
+def count_tokens_until(response: Response, end: int, tokenizer: PreTrainedTokenizerBase) -> int:
     """That spell its text as far as `end`. Half of a character decodes to a stand-in, so lengths would mislead."""
     token_ids, wanted = response.completion.token_ids, response.text[:end]
     return bisect_left(
@@ -41,10 +41,12 @@ def tokens_until(response: Response, end: int, tokenizer: PreTrainedTokenizerBas
     )
 
 
-def beginnings(response: Response, granularity: Granularity, tokenizer: PreTrainedTokenizerBase) -> list[Response]:
+def segment_prefixes(
+    response: Response, granularity: Granularity, tokenizer: PreTrainedTokenizerBase
+) -> list[Response]:
     """The response as far as each sampled token that completes a segment, other than its last."""
     token_ids = response.completion.token_ids
-    counts = {tokens_until(response, end, tokenizer) for end in segment_ends(response.text, granularity)}
+    counts = {count_tokens_until(response, end, tokenizer) for end in segment_ends(response.text, granularity)}
     return [
         replace(response, completion=Completion(token_ids[:n], [], "length"), text=reply_text(tokenizer, token_ids[:n]))
         for n in sorted(counts - {len(token_ids)})

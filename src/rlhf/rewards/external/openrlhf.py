@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from rlhf.rewards.verdicts import Batch, Failure, Outcome, one_each, outcome, plain
+from rlhf.rewards.external.results import Batch, Failure, Outcome, one_each, outcome, plain
 
 
 def request(batch: Batch) -> dict[str, list[Any]]:

@@ -12,11 +12,11 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.data.chat import PromptFormat, as_text
 from rlhf.data.shapes.steps import step_tokens
 from rlhf.models.classifier import ScoreQuery
-from rlhf.rewards.segments import tokens_until
+from rlhf.rewards.model_inputs.segments import count_tokens_until
 from rlhf.types import Response
 
-CombinationName = Literal["min", "mean", "last", "product"]
-COMBINATIONS: dict[CombinationName, Callable[[Sequence[float]], float]] = {
+StepAggregation = Literal["min", "mean", "last", "product"]
+STEP_AGGREGATIONS: dict[StepAggregation, Callable[[Sequence[float]], float]] = {
     "min": min,
     "mean": statistics.fmean,
     "last": lambda scores: scores[-1],
@@ -25,7 +25,7 @@ COMBINATIONS: dict[CombinationName, Callable[[Sequence[float]], float]] = {
 
 
 @dataclass(frozen=True)
-class StepReader:
+class StepEncoder:
     """It makes the tokens that `algorithm=prm` trains on."""
 
     form: PromptFormat
@@ -38,7 +38,7 @@ class StepReader:
         ends = (end - len(self.separator) for end in accumulate(len(part + self.separator) for part in parts))
         return [(part, end) for part, end in zip(parts, ends, strict=True) if part.strip()] or [("", 0)]
 
-    def readings(self, response: Response) -> tuple[list[ScoreQuery], bool]:
+    def queries(self, response: Response) -> tuple[list[ScoreQuery], bool]:
         """One for each step, and whether a start was cut."""
         content = response.prompt.content
         text = self.form.render(content, response.prompt.origin) if self.form.template else as_text(content)
@@ -50,10 +50,12 @@ class StepReader:
         windows = [ids[: end + 1][-self.max_tokens :] for end in ends]
         return [ScoreQuery(window, len(window) - 1) for window in windows], True
 
-    def early(self, response: Response, scores: Sequence[float], policys: PreTrainedTokenizerBase) -> dict[int, float]:
+    def early_rewards(
+        self, response: Response, scores: Sequence[float], policys: PreTrainedTokenizerBase
+    ) -> dict[int, float]:
         """The score of each step but the last, by the policy's token that ends it."""
         paid: dict[int, float] = {}
         for (_, end), score in zip(self._steps(response.text)[:-1], scores, strict=False):
-            if (count := tokens_until(response, end, policys)) < len(response.completion.token_ids):
+            if (count := count_tokens_until(response, end, policys)) < len(response.completion.token_ids):
                 paid[count - 1] = paid.get(count - 1, 0.0) + score
         return paid

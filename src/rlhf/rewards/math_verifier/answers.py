@@ -5,8 +5,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from rlhf.rewards.choices import read_choice
-from rlhf.rewards.notation import WORD, normalize
+from rlhf.rewards.math_verifier.choices import read_choice
+from rlhf.rewards.math_verifier.notation import WORD, normalize
 
 # Anything longer is wrong unread, which bounds the time that patterns can take outside the worker process.
 LONGEST_ANSWER = 2000

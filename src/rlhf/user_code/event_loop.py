@@ -13,8 +13,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic
 
-from rlhf.rewards.alarm import Alarm
 from rlhf.types import T
+from rlhf.user_code.watchdog import Watchdog
 
 _CANCELLING_SECONDS = 1
 
@@ -26,7 +26,7 @@ class EventLoop:
         self._runner = _new_runner()
         self._helper: _Helper | None = None
 
-    def run(self, coroutine: Coroutine[Any, Any, T], alarm: Alarm | None = None) -> T:
+    def run(self, coroutine: Coroutine[Any, Any, T], alarm: Watchdog | None = None) -> T:
         """Returns the coroutine's result. If the alarm or another signal raises first, the coroutine is cancelled."""
         loop = self._runner.get_loop()
         task = loop.create_task(coroutine)

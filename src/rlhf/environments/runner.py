@@ -8,16 +8,16 @@ from functools import partial
 from typing import Any
 
 from rlhf.errors import UserError, user_code_error
-from rlhf.rewards.alarm import Alarm, Overdue
-from rlhf.rewards.event_loop import EventLoop, Job, on_the_calling_thread
-from rlhf.rewards.guard import all_or_none
+from rlhf.rewards.external.guard import all_or_none
 from rlhf.types import T
+from rlhf.user_code.event_loop import EventLoop, Job, on_the_calling_thread
+from rlhf.user_code.watchdog import Watchdog, WatchdogTimeout
 
 _USES_THREADS: ContextVar[bool] = ContextVar("uses_threads")
 CLOSING_SECONDS = 10.0  # for closing when the run is told to stop, since a scheduler soon kills what hasn't
 
 
-async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A plain function gets a thread, unless episodes go one at a time."""
     work = partial(function, *args, **kwargs)
     if inspect.iscoroutinefunction(function):
@@ -31,29 +31,29 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return await result if inspect.isawaitable(result) else result
 
 
-def requested_by(function: Callable[..., Any], offered: Mapping[str, T]) -> dict[str, T]:
+def requested_keywords(function: Callable[..., Any], offered: Mapping[str, T]) -> dict[str, T]:
     """Returns the keywords that a method names after its first parameter. Taking `**kwargs` asks for none."""
     _, *names = inspect.signature(function).parameters or [""]
     return {name: offered[name] for name in names if name in offered}
 
 
-class Caller:
+class EnvironmentRunner:
     def __init__(self, concurrency: int, timeout_seconds: float | None) -> None:
         self._concurrency = concurrency
         self._seconds = timeout_seconds
         self._loop = EventLoop()
 
-    def all(
+    def run_all(
         self, what: str, jobs: Sequence[tuple[str, Callable[[], Awaitable[None]]]], is_stopping: bool = False
     ) -> None:
         """Runs jobs, each of which comes with the row that it is for. The first failure cancels the others."""
         seconds = min(self._seconds or CLOSING_SECONDS, CLOSING_SECONDS) if is_stopping else self._seconds
-        alarm, waiting, running = Alarm(seconds), enumerate(jobs), {}
+        alarm, waiting, running = Watchdog(seconds), enumerate(jobs), {}
 
         def expect_no_alarm() -> None:
             """What code returns or raises after swallowing the alarm is no answer."""
             if alarm.rings:
-                raise Overdue
+                raise WatchdogTimeout
 
         async def work() -> None:
             _USES_THREADS.set(self._concurrency > 1)
@@ -75,7 +75,7 @@ class Caller:
 
         try:
             self._loop.run(all_or_none([work() for _ in jobs[: self._concurrency]]), alarm)
-        except Overdue:
+        except WatchdogTimeout:
             raise UserError(
                 f"The environment's {what} gave no answer within {seconds:g} s for "
                 f"{next(iter(running.values()), 'a row')}.\nIf it is only slow, raise environment.timeout_seconds."

@@ -9,19 +9,19 @@ from rlhf.errors import UserError
 from rlhf.kernels.distillation import fused_distillation
 from rlhf.kernels.head import Head
 from rlhf.kernels.matmul import compute_dtype
-from rlhf.objectives.reductions import EveryBranch
+from rlhf.objectives.reductions import BaseObjective
 from rlhf.protocols import ParallelModel
 from rlhf.types import PackedBatch, Sum
 
 
-class CrossEntropy(EveryBranch):
+class CrossEntropy(BaseObjective):
     def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, 1.0)
         return {"loss": Sum(-scores.logprobs.sum(), "tokens"), "entropy": Sum(scores.entropy.sum(), "tokens")}
 
 
 @dataclass(frozen=True)
-class Distillation(EveryBranch):
+class Distillation(BaseObjective):
     teacher: ParallelModel
     coef: float
 

@@ -15,11 +15,11 @@ _SIGNAL = signal.SIGVTALRM
 _REPEAT_SECONDS = 0.25  # a bare `except:` may swallow the exception
 
 
-class Overdue(BaseException):
+class WatchdogTimeout(BaseException):
     """It passes through the `except Exception` of the code that it interrupts."""
 
 
-class Alarm:
+class Watchdog:
     def __init__(self, seconds: float | None) -> None:
         self.rings = 0
         self._seconds = seconds
@@ -57,4 +57,4 @@ class Alarm:
         if self._is_set and time.monotonic() >= self._due:
             self._due = time.monotonic() + _REPEAT_SECONDS
             self.rings += 1
-            raise Overdue
+            raise WatchdogTimeout

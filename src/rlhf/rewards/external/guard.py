@@ -13,11 +13,11 @@ from pydantic import Field
 from tenacity import AsyncRetrying, RetryCallState, retry_if_result, stop_after_attempt
 
 from rlhf.errors import UserError
-from rlhf.rewards.alarm import Alarm, Overdue
 from rlhf.rewards.base import RewardSettings
-from rlhf.rewards.event_loop import EventLoop
-from rlhf.rewards.verdicts import Batch, Busy, Failure, Outcome, PassingFailure, Verdict
+from rlhf.rewards.external.results import Batch, Busy, Failure, Outcome, PassingFailure, Verdict
 from rlhf.types import Metrics, Scores, T
+from rlhf.user_code.event_loop import EventLoop
+from rlhf.user_code.watchdog import Watchdog, WatchdogTimeout
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +53,12 @@ class Guard:
         """Scores one batch after another, on this thread and outside our event loop."""
         outcomes = []
         for batch in batches:
-            alarm = Alarm(self._seconds)
+            alarm = Watchdog(self._seconds)
             try:
                 result: list[Outcome] | Failure = alarm.watch(partial(attempt, batch))
             except Failure as failure:
                 result = failure
-            except Overdue:
+            except WatchdogTimeout:
                 result = self._late()
             # What a function returns after swallowing the alarm is no score.
             outcomes += self._accepted(self._late() if alarm.rings else result, batch)
@@ -66,7 +66,7 @@ class Guard:
 
     def gather(self, attempt: Callable[[Batch], Awaitable[list[Outcome]]], batches: Sequence[Batch]) -> Scores:
         """Several batches at a time."""
-        alarm = Alarm(self._seconds and self._seconds + _GRACE_SECONDS)
+        alarm = Watchdog(self._seconds and self._seconds + _GRACE_SECONDS)
         results: dict[int, list[Outcome]] = {}
         waiting = enumerate(batches)
 
@@ -76,14 +76,16 @@ class Guard:
 
         try:
             self._loop.run(all_or_none([work() for _ in batches[: self._concurrency]]), alarm)
-        except Overdue:
+        except WatchdogTimeout:
             raise UserError(f"{self.title} {self._late()}\nIt also went on after it was cancelled.") from None
         return self._scores([each for index in range(len(batches)) for each in results[index]])
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return self._loop.run(coroutine)
 
-    async def _retried(self, attempt: Callable[[], Awaitable[list[Outcome]]], alarm: Alarm) -> list[Outcome] | Failure:
+    async def _retried(
+        self, attempt: Callable[[], Awaitable[list[Outcome]]], alarm: Watchdog
+    ) -> list[Outcome] | Failure:
         def before_sleep(state: RetryCallState) -> None:
             alarm.postpone(state.upcoming_sleep)
             if state.upcoming_sleep > _LONGEST_SILENT_WAIT_SECONDS and time.monotonic() > self._quiet_until:
@@ -102,7 +104,9 @@ class Guard:
             result.args = (f"was tried {tries} times, and {result}",)
         return result
 
-    async def _in_time(self, attempt: Callable[[], Awaitable[list[Outcome]]], alarm: Alarm) -> list[Outcome] | Failure:
+    async def _in_time(
+        self, attempt: Callable[[], Awaitable[list[Outcome]]], alarm: Watchdog
+    ) -> list[Outcome] | Failure:
         alarm.postpone()
         rings = alarm.rings
         try:
@@ -110,7 +114,7 @@ class Guard:
                 result: list[Outcome] | Failure = await attempt()
         except Failure as failure:
             result = failure
-        except (TimeoutError, Overdue):
+        except (TimeoutError, WatchdogTimeout):
             result = self._late()
         alarm.postpone()
         return self._late() if limit.expired() or alarm.rings > rings else result

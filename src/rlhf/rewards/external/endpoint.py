@@ -14,8 +14,8 @@ import httpx2
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from rlhf.errors import UserError, first_line
-from rlhf.rewards.guard import GuardedSettings
-from rlhf.rewards.verdicts import BadRequest, Busy, Failure, PassingFailure
+from rlhf.rewards.external.guard import GuardedSettings
+from rlhf.rewards.external.results import BadRequest, Busy, Failure, PassingFailure
 
 _SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:key|token|secret|password|sig)[^=&]*=", re.IGNORECASE)
 _USER_INFO = re.compile(r"^(?:[^/]*//)?[^/]*@")
@@ -55,7 +55,7 @@ def check_url(url: str) -> str:
     return url
 
 
-def key_in(variable: str | None) -> str:
+def read_api_key(variable: str | None) -> str:
     """Empty if there is none."""
     key = os.environ.get(variable or "", "").strip()
     if not (key.isascii() and key.isprintable()):
@@ -84,7 +84,7 @@ class Endpoint:
     def __init__(self, name: str, urls: Sequence[str], settings: EndpointSettings) -> None:
         self._name = name
         self._variable = settings.api_key_env
-        self._key = key_in(settings.api_key_env)
+        self._key = read_api_key(settings.api_key_env)
         self._urls = itertools.cycle(urls)
         self._client = httpx2.AsyncClient(
             headers={"Content-Type": "application/json"}

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Replay(Generic[T]):
+class CudaGraphRunner(Generic[T]):
     """The step must be repeatable, and read all that changes from tensors that stay in place."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Replay(Generic[T]):
 def _record(step: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T] | None:
     try:
         # A trial compiles the kernels, and finds what would break off a recording: that is hard to recover from.
-        with refusing_to_wait():
+        with forbid_gpu_sync():
             step()
     except RuntimeError as reason:
         _warn_once(first_line(reason))
@@ -56,7 +56,7 @@ def _record(step: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T] | None:
 
 
 @contextmanager
-def refusing_to_wait() -> Iterator[None]:
+def forbid_gpu_sync() -> Iterator[None]:
     """Makes an error of any operation that waits for the GPU."""
     earlier = torch.cuda.get_sync_debug_mode()
     try:

@@ -12,7 +12,7 @@ from rlhf.errors import UserError
 
 class SymbolicVerifier:
     def __init__(self, timeout_seconds: float) -> None:
-        self._command = [sys.executable, "-P", "-m", "rlhf.rewards.symbolic_worker", str(timeout_seconds)]
+        self._command = [sys.executable, "-P", "-m", "rlhf.rewards.math_verifier.symbolic_worker", str(timeout_seconds)]
         self._worker: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rlhf.models.packing import pack
-from rlhf.objectives.scores import RANKING_LOSSES, Labelling, Ranking
+from rlhf.objectives.reward_modeling import RANKING_LOSSES, BinaryClassification, PairwiseRanking
 from rlhf.types import Branch, Group, TokenScores
 
 
@@ -15,12 +15,12 @@ def sums(objective, branches, values):
 @pytest.mark.parametrize(
     ("objective", "own_margin", "expected"),
     [
-        (Ranking(RANKING_LOSSES["bradley_terry"]), {}, 0.201413),
-        (Ranking(RANKING_LOSSES["bradley_terry"], margin=0.5), {}, 0.313262),
-        (Ranking(RANKING_LOSSES["bradley_terry"], margin=9), {"margin": 0.5}, 0.313262),
-        (Ranking(RANKING_LOSSES["log_exp"]), {}, 0.201413),
-        (Ranking(RANKING_LOSSES["eurus"]), {}, 0.988752),
-        (Ranking(RANKING_LOSSES["bradley_terry"], centre_coef=0.1), {}, 0.226413),
+        (PairwiseRanking(RANKING_LOSSES["bradley_terry"]), {}, 0.201413),
+        (PairwiseRanking(RANKING_LOSSES["bradley_terry"], margin=0.5), {}, 0.313262),
+        (PairwiseRanking(RANKING_LOSSES["bradley_terry"], margin=9), {"margin": 0.5}, 0.313262),
+        (PairwiseRanking(RANKING_LOSSES["log_exp"]), {}, 0.201413),
+        (PairwiseRanking(RANKING_LOSSES["eurus"]), {}, 0.988752),
+        (PairwiseRanking(RANKING_LOSSES["bradley_terry"], centre_coef=0.1), {}, 0.226413),
     ],
 )
 def test_worked_values_of_a_pair(objective, own_margin, expected):
@@ -30,7 +30,9 @@ def test_worked_values_of_a_pair(objective, own_margin, expected):
 
 @pytest.mark.parametrize(("label", "expected"), [(1, 0.126928), (0.75, 0.626928)])
 def test_worked_values_of_a_step_whose_logits_are_2_and_0(label, expected):
-    assert sums(Labelling(), [Branch([0], labels=[label])], [2.0])["loss"] == pytest.approx(expected, abs=1e-6)
+    assert sums(BinaryClassification(), [Branch([0], labels=[label])], [2.0])["loss"] == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,5 +40,5 @@ def test_worked_values_of_a_step_whose_logits_are_2_and_0(label, expected):
     [([1, -1, 1], [1, 0, 0], 1), ([1, 1, -1], [1, 0, 0], 0), ([1, 1, 1], [1, 1, 1], 1), ([1, 1, -1], [1, 1, 1], 0)],
 )
 def test_only_the_first_mistake_needs_finding(scores, labels, is_found):
-    found = sums(Labelling(finds_mistakes=True), [Branch([0] * 3, labels=labels)], list(map(float, scores)))
+    found = sums(BinaryClassification(finds_mistakes=True), [Branch([0] * 3, labels=labels)], list(map(float, scores)))
     assert found["first_mistake_accuracy"] == is_found

@@ -12,14 +12,14 @@ from rlhf.models.classifier import ClassifierFiles
 from rlhf.reasoning import split_reasoning, tag_left_open
 from rlhf.types import Chat, Response
 
-TextName = Literal["auto", "chat", "transcript", "plain", "joined", "response"]
+TextFormat = Literal["auto", "chat", "transcript", "plain", "joined", "response"]
 
 
 @dataclass(frozen=True)
-class TextReader:
+class TextEncoder:
     key: str
     files: ClassifierFiles
-    text: TextName
+    text: TextFormat
     is_decoder: bool
     shares_tokens: bool  # with the policy
     answer_only: bool
@@ -36,7 +36,7 @@ class TextReader:
             return PromptFormat(self.files.tokenizer, "auto", self.files.input_format.get("arguments", {}))
         return PromptFormat(self.files.tokenizer, "none", {})
 
-    def ids(self, response: Response, limit: int | None = None) -> list[int]:
+    def encode(self, response: Response, limit: int | None = None) -> list[int]:
         """A limit keeps the end."""
         prompt, tokenizer, kind = response.prompt, self.files.tokenizer, self.text
         if kind == "auto":

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import UserError
+from rlhf.generators.cuda_graphs import CudaGraphRunner
 from rlhf.generators.decoders import Decoder
-from rlhf.generators.replay import Replay
 from rlhf.generators.sampling import Sampling, sample
 from rlhf.kernels.kv_cache import CacheLength
 from rlhf.protocols import ProgressCallback
@@ -20,7 +20,7 @@ _GPU_STRIDE = 16
 _FEWEST_ROWS_WORTH_HALVING = 32
 
 
-class Wave:
+class DecodeBatch:
     """The rows' state on the device. Drawing never waits for it."""
 
     def __init__(self, decoder: Decoder, seeds: list[int], sampling: Sampling) -> None:
@@ -31,7 +31,7 @@ class Wave:
         self._tokens, self._first_logprobs = sample(logits, self._seeds, 0, sampling)
         self._drawn = 0
         self._written = self._seeds.new_zeros(())
-        self._replay: Replay[tuple[Tensor, Tensor]] = Replay()
+        self._replay: CudaGraphRunner[tuple[Tensor, Tensor]] = CudaGraphRunner()
 
     @property
     def stride(self) -> int:
@@ -58,7 +58,7 @@ class Wave:
         logits = self._decoder.step(self._tokens, CacheLength(self._drawn - 1, self._written))
         return sample(logits, self._seeds, self._written + 1, self._sampling)
 
-    def is_worth_narrowing(self, live: int) -> bool:
+    def should_compact(self, live: int) -> bool:
         """A graph has a fixed number of rows, and recording another costs as much as many steps."""
         if self._decoder.is_replayable:
             return 2 * live <= len(self) and len(self) >= _FEWEST_ROWS_WORTH_HALVING
@@ -67,11 +67,11 @@ class Wave:
     def keep(self, places: list[int]) -> None:
         rows = self._seeds.new_tensor(places)
         self._decoder.keep(rows, self._drawn - 1)
-        self._seeds, self._tokens, self._replay = self._seeds[rows], self._tokens[rows], Replay()
+        self._seeds, self._tokens, self._replay = self._seeds[rows], self._tokens[rows], CudaGraphRunner()
 
 
 def decode(
-    wave: Wave, limit: int, stop_reason: Callable[[int, list[int]], StopReason | None], advance: ProgressCallback
+    wave: DecodeBatch, limit: int, stop_reason: Callable[[int, list[int]], StopReason | None], advance: ProgressCallback
 ) -> list[Completion]:
     """`stop_reason` is asked after every token of a row, and `limit` ends those that it doesn't."""
     drafts: list[tuple[list[int], list[float]]] = [([], []) for _ in range(len(wave))]
@@ -96,7 +96,7 @@ def decode(
         advance(len(staying) * count + (live - len(staying)) * (limit - position))
         if not staying:
             break
-        if wave.is_worth_narrowing(len(staying)):
+        if wave.should_compact(len(staying)):
             wave.keep(staying)
             active = [active[place] for place in staying]
     return [finished[row] for row in range(len(drafts))]

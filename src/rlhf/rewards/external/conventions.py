@@ -12,8 +12,8 @@ from typing import Any
 from transformers import TrainerState
 
 from rlhf.reasoning import PART_NAMES
-from rlhf.rewards import openrlhf
-from rlhf.rewards.verdicts import Batch, Failure, Outcome, Verdict, one_each, outcome
+from rlhf.rewards.external import openrlhf
+from rlhf.rewards.external.results import Batch, Failure, Outcome, Verdict, one_each, outcome
 from rlhf.types import Prompt, Response, StepInfo
 
 _TRL_KEYWORDS = (

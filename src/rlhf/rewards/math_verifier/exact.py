@@ -3,8 +3,8 @@
 import re
 from fractions import Fraction
 
-from rlhf.rewards.choices import read_choice
-from rlhf.rewards.notation import SCALES, SEPARATOR, normalize
+from rlhf.rewards.math_verifier.choices import read_choice
+from rlhf.rewards.math_verifier.notation import SCALES, SEPARATOR, normalize
 
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3}){1,100}|\d{1,300}|(?=\.\d))(?:\.\d{0,300})?(?:[eE][+-]?\d{1,3})?"
 _ONE_LETTER_UNIT = "[mgshlLCF]"

@@ -60,8 +60,8 @@ def one_each(values: object, verb: str, batch: Batch, fix: str = "Give a list, o
 def outcome(value: Any, response: Response, details: Mapping[str, Any], may_abstain: bool = True) -> Outcome:
     """Details that are numbers are metrics too."""
     columns = {str(name): plain(detail) for name, detail in details.items()}
-    metrics = {name: number for name, detail in columns.items() if (number := finite(detail)) is not None}
-    number = finite(value)
+    metrics = {name: number for name, detail in columns.items() if (number := finite_number(detail)) is not None}
+    number = finite_number(value)
     if number is not None or (value is None and may_abstain):
         return Verdict(number, columns, metrics)
     return Failure(
@@ -71,7 +71,7 @@ def outcome(value: Any, response: Response, details: Mapping[str, Any], may_abst
     )
 
 
-def finite(value: Any) -> float | None:
+def finite_number(value: Any) -> float | None:
     try:
         number = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):

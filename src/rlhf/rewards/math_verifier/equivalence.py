@@ -8,7 +8,7 @@ import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 from sympy.core.relational import Relational
 
-from rlhf.rewards.exact import all_match
+from rlhf.rewards.math_verifier.exact import all_match
 
 _RELATIVE_TOLERANCE = 1e-5
 # Math-Verify's removal of units would read "4t" as 4, and "8 \text{ cm}, 27 \text{ cm}" as 8.

@@ -5,7 +5,7 @@ import logging
 import signal
 import sys
 
-from rlhf.rewards.equivalence import equivalent
+from rlhf.rewards.math_verifier.equivalence import equivalent
 
 _LONGEST_TIMER_SECONDS = 1e8
 

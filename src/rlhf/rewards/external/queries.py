@@ -19,7 +19,7 @@ _LONGEST_SPECIAL_TOKEN = 64
 _LABEL_COLUMNS = ("label", "answer", "solution")
 
 
-class Queries(BaseModel):
+class RewardRequest(BaseModel):
     query: list[str]
     prompts: list[str] | None = None
     labels: list[Any] | None = None

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.objectives.reductions import EveryBranch, EveryPair, by_response, wins
+from rlhf.objectives.reductions import BaseObjective, PairObjective, by_response, count_wins
 from rlhf.protocols import ParallelModel
 from rlhf.types import PackedBatch, Sum, branches_of
 
@@ -38,7 +38,7 @@ RANKING_LOSSES = {
 
 
 @dataclass(frozen=True)
-class Ranking(EveryPair):
+class PairwiseRanking(PairObjective):
     """The objective of a reward model. `centre_coef` weights a penalty that keeps a pair's scores centred on 0."""
 
     loss: RankingLoss
@@ -51,7 +51,7 @@ class Ranking(EveryPair):
         losses = self.loss.function(chosen, rejected, margins) + self.centre_coef * (chosen + rejected).square()
         sums = {
             "loss": losses.sum(),
-            "accuracy": wins(chosen - rejected),
+            "accuracy": count_wins(chosen - rejected),
             "chosen_score": chosen.sum(),
             "rejected_score": rejected.sum(),
         }
@@ -59,7 +59,7 @@ class Ranking(EveryPair):
 
 
 @dataclass(frozen=True)
-class Labelling(EveryBranch):
+class BinaryClassification(BaseObjective):
     """Binary cross-entropy, the mean over all labels. It equals that over two logits whose difference is the score."""
 
     finds_mistakes: bool = False
@@ -69,7 +69,7 @@ class Labelling(EveryBranch):
         labels = batch.tensor([label for branch in branches_of(batch.groups) for label in branch.labels]).float()
         sums = {
             "loss": Sum(F.binary_cross_entropy_with_logits(scores, labels, reduction="sum"), "tokens"),
-            "accuracy": Sum(wins(torch.where(labels >= 0.5, scores, -scores)), "tokens"),
+            "accuracy": Sum(count_wins(torch.where(labels >= 0.5, scores, -scores)), "tokens"),
         }
         if self.finds_mistakes:
             solutions = zip(by_response(scores >= 0, batch), by_response(labels >= 0.5, batch), strict=True)

@@ -1,0 +1,1 @@
+"""Imports and runs the Python code that users supply: reward functions, tools, environments and losses."""
