@@ -40,7 +40,7 @@ def ours(path, cache):
     from rlhf.config.command_line import plan
     from rlhf.config.validation import validate
     from rlhf.data.chat import PromptFormat
-    from rlhf.data.sets import load_sets
+    from rlhf.data.loading import load_datasets
     from rlhf.data.shapes.demonstrations import Demonstrations
     from rlhf.train.progress import ProgressDisplay
 
@@ -49,7 +49,7 @@ def ours(path, cache):
     settings = validate(composition).data
     start = time.perf_counter()
     shape = Demonstrations(PromptFormat(tokenizer, "auto", {}), settings, 8192, len(tokenizer))
-    sets = load_sets(shape, ProgressDisplay(lambda _: None, is_shown=False))
+    sets = load_datasets(shape, ProgressDisplay(lambda _: None, is_shown=False))
     list(map(sets.train.__getitem__, sets.order(BATCH, seed=0).take()))
     seconds = time.perf_counter() - start
     groups = [example.groups[0] for example in spread(sets.train)]

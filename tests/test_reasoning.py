@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf.data.decoding import reply_text
+from rlhf.data.chat import reply_text
 from rlhf.generators.hf import HFGenerator
 from rlhf.reasoning import TAGS
 from rlhf.rewards.external.queries import RewardRequest

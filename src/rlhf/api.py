@@ -20,8 +20,8 @@ from rlhf.config.overrides import Given, Override, read_override
 from rlhf.config.starting import start
 from rlhf.config.validation import validate
 from rlhf.errors import UserError, did_you_mean
-from rlhf.messages import outcome_of
 from rlhf.objectives.custom import Reply
+from rlhf.process_log import outcome_of
 from rlhf.settings import leaves
 
 __all__ = ["Config", "Reply", "Result", "UserError", "compose", "run"]

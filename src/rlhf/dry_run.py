@@ -20,7 +20,7 @@ from rlhf.algorithms.rollouts import prompt_format
 from rlhf.cluster.hosts import NodeHosts
 from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.ranks import OneRank
-from rlhf.data.chat import decoded
+from rlhf.data.chat import detokenize
 from rlhf.data.shapes.completions import response_of
 from rlhf.errors import UserError
 from rlhf.kernels.backends import dtype_of
@@ -209,7 +209,7 @@ def _examples_section(rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase | 
             assert tokenizer is not None
             yield f"  The {title}: {_shown(row.origin)}"
             for group in row.groups:
-                yield f"    prompt    {_shown(decoded(tokenizer, group.prompt_ids, special_too=True))}"
+                yield f"    prompt    {_shown(detokenize(tokenizer, group.prompt_ids, keep_special_tokens=True))}"
                 yield from (f"    reply     {_marked(branch, tokenizer)}" for branch in group.branches)
         else:
             prompt, completion = (row, None) if isinstance(row, Prompt) else row
@@ -222,7 +222,7 @@ def _marked(branch: Branch, tokenizer: PreTrainedTokenizerBase) -> str:
     tokens = zip(branch.token_ids, branch.mask or itertools.repeat(True), strict=False)
     stretches = []
     for is_trained, stretch in itertools.groupby(tokens, lambda token: token[1]):
-        text = _shown(decoded(tokenizer, [token_id for token_id, _ in stretch], special_too=True))
+        text = _shown(detokenize(tokenizer, [token_id for token_id, _ in stretch], keep_special_tokens=True))
         stretches.append(f"[[{text}]]" if is_trained else text)
     return "".join(stretches) + (f"  labels {_shown(str(list(branch.labels)))}" if branch.labels else "")
 

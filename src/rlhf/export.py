@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlhf.errors import UserError
-from rlhf.messages import exit_status
+from rlhf.process_log import exit_status
 
 log = logging.getLogger("rlhf")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlhf import durable
 from rlhf.errors import UserError
-from rlhf.messages import exit_status
+from rlhf.process_log import exit_status
 from rlhf.redaction import printable
 from rlhf.reporting.page import REPORT, may_write, page
 from rlhf.reporting.runs import find_runs

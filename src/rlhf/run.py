@@ -9,7 +9,7 @@ import hydra
 from omegaconf import DictConfig
 
 from rlhf.config.application import run_application
-from rlhf.messages import exit_status
+from rlhf.process_log import exit_status
 
 
 @hydra.main(config_path="pkg://rlhf.conf", config_name="config", version_base="1.3")

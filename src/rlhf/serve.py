@@ -14,7 +14,7 @@ from rlhf.config.composition import Composition
 from rlhf.config.groups import Groups
 from rlhf.config.help import describe_rewards
 from rlhf.errors import UserError, require
-from rlhf.messages import exit_status
+from rlhf.process_log import exit_status
 
 log = logging.getLogger("rlhf")
 

@@ -62,7 +62,7 @@ def with_another_token():
         {"system_prompt": "Be"},
         {"input_template": "({})"},
         {"columns": {"messages": "other"}},
-        {"is_last_alone": True},
+        {"last_turn_only": True},
         {"limit": 13},
         {"overlong": "drop"},
     ],

@@ -7,9 +7,9 @@ from rlhf.data import long_texts
 from rlhf.data.chat import PromptFormat
 from rlhf.data.shapes.completions import Completions, Solutions, response_of
 from rlhf.data.shapes.demonstrations import Demonstrations, Documents
-from rlhf.data.shapes.preferences import Labelled, Pairs
+from rlhf.data.shapes.preferences import LabelledReplies, Pairs
 from rlhf.data.shapes.prompts import Prompts
-from rlhf.data.shapes.steps import Steps
+from rlhf.data.shapes.steps import LabelledSteps
 from rlhf.errors import UserError
 from support import templates, tiny
 from support.prepared import chat
@@ -121,9 +121,9 @@ ROWS = {
     "pair's prompt": (Pairs, lambda text: {"prompt": text, "chosen": "R", "rejected": "S"}, {}),
     "pair that parts late": (Pairs, lambda text: {"chosen": text + "R", "rejected": text + "S"}, {}),
     "scored pair": (Pairs, lambda text: {"prompt": "Q", "chosen": text, "rejected": "S"}, {"is_for_scorer": True}),
-    "labelled": (Labelled, lambda text: {"prompt": "Q", "completion": text, "label": True}, {}),
-    "step": (Steps, lambda text: {"prompt": "Q", "completions": ["R", text, "S"], "labels": [1, 0, 1]}, {}),
-    "steps' prompt": (Steps, lambda text: {"prompt": text, "completions": ["R"], "labels": [1]}, {}),
+    "labelled": (LabelledReplies, lambda text: {"prompt": "Q", "completion": text, "label": True}, {}),
+    "step": (LabelledSteps, lambda text: {"prompt": "Q", "completions": ["R", text, "S"], "labels": [1, 0, 1]}, {}),
+    "steps' prompt": (LabelledSteps, lambda text: {"prompt": text, "completions": ["R"], "labels": [1]}, {}),
     "prompt to generate from": (Prompts, lambda text: {"prompt": text}, {}),
     "document": (Documents, lambda text: {"text": text}, {}),
 }
@@ -153,7 +153,7 @@ def test_a_huge_row_meets_the_same_end_without_being_tokenised_whole(
     assert "rows.jsonl, line 2" in str(found)
     monkeypatch.setattr(long_texts, "WINDOW", 10**9)
     assert found == outcome("whole")
-    assert max(lengths) >= 3000 or kind is Steps
+    assert max(lengths) >= 3000 or kind is LabelledSteps
 
 
 def test_the_error_gives_no_count_that_was_not_made(prepare):

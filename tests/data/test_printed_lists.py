@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rlhf.data.shapes.demonstrations import Demonstrations, Documents
 from rlhf.data.shapes.preferences import Pairs
-from rlhf.data.shapes.steps import Steps
+from rlhf.data.shapes.steps import LabelledSteps
 from rlhf.data.values import structure
 from rlhf.errors import UserError
 from support import templates
@@ -37,7 +37,7 @@ CASES = {
     "history": (Demonstrations, [{"instruction": "Q", "output": "R", "history": [["a", SAID], ["c", "d"]]}]),
     "tokens": (Demonstrations, [{"input_ids": list(range(5, 60)), "labels": [-100] * 5 + list(range(10, 60))}]),
     "pairs": (Pairs, [{"chosen": chat("Q", SAID), "rejected": chat("Q", "R")}]),
-    "steps": (Steps, [{"prompt": "Q", "completions": ["a", "b", SAID], "labels": [1, None, 0]}]),
+    "steps": (LabelledSteps, [{"prompt": "Q", "completions": ["a", "b", SAID], "labels": [1, None, 0]}]),
     "documents": (Documents, [{"tokens": [5, 6, 70]}]),
 }
 WRITERS = {

@@ -4,7 +4,7 @@ import pytest
 
 from rlhf.data.chat import PromptFormat
 from rlhf.data.generated import addition
-from rlhf.data.sets import load_sets
+from rlhf.data.loading import load_datasets
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
 from support import tiny
@@ -22,7 +22,7 @@ def load(tmp_path):
         path.write_bytes(rows) if isinstance(rows, bytes) else write_jsonl(path, rows)
         data = job(f"data.train={path}", *overrides).data
         form = PromptFormat(tiny.tokenizer(template), data.chat_template, data.chat_template_kwargs)
-        return list(load_sets(Prompts(form, data, room, None), QUIET).train)
+        return list(load_datasets(Prompts(form, data, room, None), QUIET).train)
 
     return load
 
@@ -125,7 +125,7 @@ def test_a_hub_layout_is_read_by_subset_and_split(tmp_path, monkeypatch):
         "data.eval_subset=main",
         "data.eval_rows=1",
     ).data
-    sets = load_sets(Prompts(PromptFormat(tiny.tokenizer(), "auto", {}), data, None, None), QUIET)
+    sets = load_datasets(Prompts(PromptFormat(tiny.tokenizer(), "auto", {}), data, None, None), QUIET)
     assert [prompt.content for prompt in [*sets.train, *sets.eval["eval/held/"]]] == ["train 1", "train 2", "test 1"]
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from rlhf.data.shapes.demonstrations import Demonstrations, Documents
-from rlhf.data.shapes.preferences import Labelled, Pairs
+from rlhf.data.shapes.preferences import LabelledReplies, Pairs
 from rlhf.data.shapes.prompts import Prompts
-from rlhf.data.shapes.steps import Steps
+from rlhf.data.shapes.steps import LabelledSteps
 from support import templates
 from support.prepared import branches, data_settings, sets_of
 
@@ -31,15 +31,15 @@ def load(kind, path, **options):
         ("math500.jsonl", Prompts, 500),
         ("math_cot_model_outputs.jsonl", Prompts, 100),
         ("sharegpt_preference_pairs.json", Pairs, 300),
-        ("kto_unpaired_preferences.json", Labelled, 300),
+        ("kto_unpaired_preferences.json", LabelledReplies, 300),
         ("sharegpt_tool_calls.json", Demonstrations, 300),
         ("sharegpt_identity_conversations.json", Demonstrations, 500),
         ("openai_messages_function_calls.jsonl", Demonstrations, 96),
         ("openai_messages_tool_calls.jsonl", Demonstrations, 12),  # five more name images or videos
         ("gpteacher_instructions.json", Demonstrations, 1923),
         ("alpaca_identity.json", Demonstrations, 91),
-        ("prm800k_samples.jsonl", Steps, 6),
-        ("math_shepherd_samples.jsonl", Steps, 7),
+        ("prm800k_samples.jsonl", LabelledSteps, 6),
+        ("math_shepherd_samples.jsonl", LabelledSteps, 7),
         ("c4_text.jsonl", Documents, 300),
         ("wikipedia_text.txt", Documents, 30),
     ],
@@ -61,7 +61,7 @@ def test_the_manuals_conversions(tmp_path, monkeypatch):
 
     assert len(load(Pairs, tmp_path / "mt_bench.jsonl")) == 200
     assert len(load(Pairs, tmp_path / "pandalm.jsonl")) > 850
-    assert len(labels(Labelled, "reviews.jsonl")) == 10605
-    assert labels(Steps, "mistakes.jsonl").count(0) == 300 - 62
-    assert sum(labels(Labelled, "solutions.jsonl")) == 1541
-    assert sum(labels(Labelled, "samples.jsonl")) == 728
+    assert len(labels(LabelledReplies, "reviews.jsonl")) == 10605
+    assert labels(LabelledSteps, "mistakes.jsonl").count(0) == 300 - 62
+    assert sum(labels(LabelledReplies, "solutions.jsonl")) == 1541
+    assert sum(labels(LabelledReplies, "samples.jsonl")) == 728

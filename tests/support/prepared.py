@@ -6,7 +6,7 @@ from itertools import groupby
 import pyarrow.parquet
 
 from rlhf.data.chat import PromptFormat
-from rlhf.data.sets import load_sets
+from rlhf.data.loading import load_datasets
 from rlhf.data.settings import DataSettings
 from support import tiny
 from support.runs import write_jsonl
@@ -33,7 +33,7 @@ def data_settings(columns=(), **keys):
 def sets_of(kind, settings, limit=None, tokenizer=None, **options):
     tokenizer = tokenizer or _tokenizer()
     form = PromptFormat(tokenizer, settings.chat_template, settings.chat_template_kwargs)
-    return load_sets(kind(form, settings, limit, len(tokenizer), **options), QUIET)
+    return load_datasets(kind(form, settings, limit, len(tokenizer), **options), QUIET)
 
 
 def written(path, rows):

@@ -12,8 +12,8 @@ from rlhf.algorithms.base import InferenceSettings, RunContext
 from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
 from rlhf.algorithms.rollouts import prompt_format, rewards_of_tokens, sampler_and_format
 from rlhf.data.chat import PromptFormat
+from rlhf.data.loading import load_every_row
 from rlhf.data.records import Records
-from rlhf.data.sets import load_every_row
 from rlhf.data.shapes.completions import Completions, response_of
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
@@ -49,7 +49,7 @@ class GenerateSettings(InferenceSettings):
         reward = None
         if context.rewards:
             reward = rewards_of_tokens(context, context.rewards, context.ranks.device, context.ranks)
-            resources.enter_context(closing(reward)).check(list(fitting.spread(MOST_CHECKED)))
+            resources.enter_context(closing(reward)).check(list(fitting.evenly_spaced(MOST_CHECKED)))
         return _Generation(self, context, prompts, limit, sampler, reward, fingerprint)
 
 
@@ -140,7 +140,7 @@ class ScoreSettings(InferenceSettings):
             reward = rewards_of_tokens(context, context.rewards, context.ranks.device, context.ranks)
         else:
             reward = WeightedRewards(context.rewards, context.ranks, RewardContext(None, context.ranks.device))
-        shown = [prompt for prompt, text in rows.spread(MOST_CHECKED) if text is not None]
+        shown = [prompt for prompt, text in rows.evenly_spaced(MOST_CHECKED) if text is not None]
         resources.enter_context(closing(reward)).check(shown or [rows[0][0]])
         return _Scoring(context, rows, form, reward, fingerprint)
 

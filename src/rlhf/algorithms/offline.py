@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from rlhf.algorithms.base import AlgorithmSettings, RunContext
 from rlhf.algorithms.companions import FrozenSettings
 from rlhf.algorithms.rollouts import prompt_format
+from rlhf.data.loading import load_datasets
+from rlhf.data.loss_masks import turn_ending
 from rlhf.data.offline_source import ExampleSource
-from rlhf.data.sets import load_sets
 from rlhf.data.shapes.base import Shape
-from rlhf.data.turns import ending_of
 from rlhf.errors import UserError
 from rlhf.types import Example, ModelStats, branches_of
 
@@ -45,7 +45,7 @@ class OfflineSettings(AlgorithmSettings[ExampleSource]):
     def source(self, context: RunContext) -> ExampleSource:
         if context.data.max_prompt_tokens is not None:
             raise UserError("data.max_prompt_tokens limits prompts to generate from. Here, set data.max_tokens.")
-        sets = load_sets(shape := self.shape(context), context.progress)
+        sets = load_datasets(shape := self.shape(context), context.progress)
         return ExampleSource(
             *(sets, sets.order(context.batch_size, context.seed), context.batch_size, context.sample_groups),
             *(shape.form, context.progress, self.heads != "tokens"),
@@ -55,12 +55,14 @@ class OfflineSettings(AlgorithmSettings[ExampleSource]):
         if not context.model.lora.rank or self.heads != "tokens":
             return {}
         added = {index: token for token, index in context.pretrained.tokenizer.get_added_vocab().items()}
-        branches = (branch for row in source.sets.train.spread(_ROWS_SEARCHED) for branch in branches_of(row.groups))
+        branches = (
+            branch for row in source.sets.train.evenly_spaced(_ROWS_SEARCHED) for branch in branches_of(row.groups)
+        )
         return {index: added[index] for branch in branches for index in added.keys() & branch.targets}
 
     def describe(self, context: RunContext, source: ExampleSource, stats: ModelStats, folder: Path) -> None:
         """A base model learns to end its turn with the template's token, which its own files may not name."""
-        ending = ending_of(source.form).token_id
+        ending = turn_ending(source.form).token_id
         context.pretrained.save_description(
             sorted({*context.eos_token_ids, *([] if ending is None else [ending])}), folder
         )

@@ -6,7 +6,7 @@ from functools import partial
 
 from rlhf.algorithms.base import Requirements, RunContext
 from rlhf.algorithms.rollouts import rewards_apart, rewards_of_tokens, sampler_and_format
-from rlhf.data.sets import load_sets
+from rlhf.data.loading import load_datasets
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
 from rlhf.protocols import Rewards
@@ -42,9 +42,9 @@ def rollout_source(
     sampler, form = sampler_and_format(context, entries if max_staleness else None)
     reward: Rewards = rewards_of_tokens(context, entries, context.ranks.device, context.ranks)
     shape = Prompts(form, context.data, prompt_limit(context, added_tokens), context.pretrained.vocabulary_size)
-    prompts = load_sets(shape, context.progress)
+    prompts = load_datasets(shape, context.progress)
     for prompt_set in (prompts.train, *prompts.eval.values()):
-        reward.check(list(prompt_set.spread(MOST_CHECKED)))
+        reward.check(list(prompt_set.evenly_spaced(MOST_CHECKED)))
     longest = int(prompts.train.lengths.max()) + added_tokens + context.generator.max_new_tokens
     for other in (*requirements.frozen.values(), *requirements.trained.values()):
         if longest > (other.context_length or longest):

@@ -15,7 +15,7 @@ from rlhf.algorithms.companions import ReferenceSettings, outputs
 from rlhf.algorithms.offline import OfflineSettings, expect_companion, row_limit, shaped
 from rlhf.annotators.references import CachedReference, PairedPoints, Summed, UnpairedPoint, mismatched
 from rlhf.data.offline_source import ExampleSource
-from rlhf.data.shapes.preferences import Labelled, Pairs
+from rlhf.data.shapes.preferences import LabelledReplies, Pairs
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.pair_losses import PAIR_LOSSES, PairLoss, PairOptions
@@ -139,13 +139,13 @@ class KTOSettings(OfflineSettings):
     def requirements(self, policy: Pretrained) -> Requirements:
         return self.reference.requirements(policy, "reference" in self.roles)
 
-    def shape(self, context: RunContext) -> Labelled:
+    def shape(self, context: RunContext) -> LabelledReplies:
         if context.batch_size < 2:
             raise UserError(
                 "train.batch_size: KTO sets each prompt before another row's reply, so it needs at least 2."
             )
         expect_companion(self.reference, context)
-        return shaped(Labelled, context)
+        return shaped(LabelledReplies, context)
 
     def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         limit = row_limit(context)

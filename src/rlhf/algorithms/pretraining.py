@@ -8,8 +8,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from rlhf.algorithms.base import Algorithm, AuxiliaryLoss, RunContext, TrainingStart
 from rlhf.algorithms.offline import OfflineSettings, shaped
+from rlhf.data.loading import Datasets, load_datasets
 from rlhf.data.offline_source import ExampleSource, groups_of
-from rlhf.data.sets import Sets, load_sets
 from rlhf.data.settings import ColumnSettings, Sources
 from rlhf.data.shapes.demonstrations import Documents
 from rlhf.objectives.supervised import CrossEntropy
@@ -39,12 +39,14 @@ class MixedPretraining(Settings):
     batch_size: PositiveInt = 8
     max_tokens: Annotated[int, Field(ge=2)] = 1024
 
-    def documents(self, context: RunContext) -> Sets[Example] | None:
+    def documents(self, context: RunContext) -> Datasets[Example] | None:
         if self.data is None:
             return None
         own = {"train": self.data, "max_tokens": self.max_tokens, "columns": ColumnSettings()}
         data = context.data.model_copy(update=dict.fromkeys(_OF_THE_PROMPTS) | own)
-        return load_sets(shaped(Documents, replace(context, data=data)), context.progress, "algorithm.pretrain.data")
+        return load_datasets(
+            shaped(Documents, replace(context, data=data)), context.progress, "algorithm.pretrain.data"
+        )
 
     def auxiliary_losses(self, context: RunContext, source: RolloutSource) -> dict[str, AuxiliaryLoss]:
         if (documents := source.documents) is None:

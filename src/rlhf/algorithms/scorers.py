@@ -9,10 +9,10 @@ from pydantic import Field, NonNegativeFloat, model_validator
 from rlhf.algorithms.base import Algorithm, RunContext, TrainingStart
 from rlhf.algorithms.companions import outputs
 from rlhf.algorithms.offline import OfflineSettings, shaped
+from rlhf.data.loss_masks import turn_ending
 from rlhf.data.offline_source import ExampleSource
-from rlhf.data.shapes.preferences import Labelled, Pairs
-from rlhf.data.shapes.steps import Steps
-from rlhf.data.turns import ending_of
+from rlhf.data.shapes.preferences import LabelledReplies, Pairs
+from rlhf.data.shapes.steps import LabelledSteps
 from rlhf.errors import UserError
 from rlhf.models.scorer_export import expect_scorer, save_scorer_description
 from rlhf.models.spec import Heads
@@ -41,7 +41,7 @@ class ScorerSettings(OfflineSettings):
         group = example.groups[0]
         last_tokens = (group.prompt_ids + group.branches[0].token_ids)[-2:-1]
         if example.is_chat:  # this row may have been cut before its ending
-            closer, tail, _ = ending_of(source.form)
+            closer, tail, _ = turn_ending(source.form)
             last_tokens += source.form.encode_part(closer + tail)[-1:]
         save_scorer_description(context.pretrained, reading | self.reading(), stats, last_tokens, folder)
 
@@ -69,7 +69,7 @@ def _statistics(context: RunContext, start: TrainingStart[ExampleSource]) -> Mod
     """Of chosen and rejected scores together."""
     source = start.source
     annotate, found = outputs(context, start.policy, 1.0, scores="values"), []
-    records = next(iter(source.sets.eval.values()), source.sets.train.spread(_ROWS_MEASURED))
+    records = next(iter(source.sets.eval.values()), source.sets.train.evenly_spaced(_ROWS_MEASURED))
     for groups in source.batches(records, "the scores' mean and spread"):
         annotate(groups)
         found += [branch.per_token["scores"] for branch in branches_of(groups)]
@@ -78,8 +78,8 @@ def _statistics(context: RunContext, start: TrainingStart[ExampleSource]) -> Mod
 
 
 class ClassifierSettings(ScorerSettings):
-    def shape(self, context: RunContext) -> Labelled:
-        return shaped(Labelled, context, is_for_scorer=True)
+    def shape(self, context: RunContext) -> LabelledReplies:
+        return shaped(LabelledReplies, context, is_for_scorer=True)
 
     def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         return Algorithm([], BinaryClassification())
@@ -95,8 +95,8 @@ class PRMSettings(ScorerSettings):
     def reading(self) -> dict[str, Any]:
         return {"step_separator": self.step_separator}
 
-    def shape(self, context: RunContext) -> Steps:
-        return shaped(Steps, context, is_for_scorer=True, separator=self.step_separator)
+    def shape(self, context: RunContext) -> LabelledSteps:
+        return shaped(LabelledSteps, context, is_for_scorer=True, separator=self.step_separator)
 
     def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         return Algorithm([], BinaryClassification(finds_mistakes=True))

@@ -13,8 +13,8 @@ from rlhf.algorithms.inference import Line, line_of, load_models, own_sampler, w
 from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
 from rlhf.algorithms.rollouts import rewards_of_tokens
 from rlhf.data.chat import PromptFormat
+from rlhf.data.loading import load_every_row
 from rlhf.data.records import Records
-from rlhf.data.sets import load_every_row
 from rlhf.data.shapes.completions import Solutions, response_of
 from rlhf.errors import UserError
 from rlhf.protocols import Inference, Rewards, Workload
@@ -40,7 +40,7 @@ class LabelStepsSettings(InferenceSettings):
         shape = Solutions(form, context.data, None, context.pretrained.vocabulary_size, self.step_separator)
         solutions, fingerprint = load_every_row(shape, context.progress)
         reward = rewards_of_tokens(context, context.rewards, context.ranks.device, context.ranks)
-        resources.enter_context(closing(reward)).check([prompt for prompt, _ in solutions.spread(MOST_CHECKED)])
+        resources.enter_context(closing(reward)).check([prompt for prompt, _ in solutions.evenly_spaced(MOST_CHECKED)])
         return _Labelling(self, context, solutions, form, prompt_limit(context), sampler, reward, fingerprint)
 
 

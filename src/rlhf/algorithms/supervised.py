@@ -19,7 +19,7 @@ class SFTSettings(OfflineSettings):
     turns: Literal["all", "last"]
 
     def shape(self, context: RunContext) -> Demonstrations:
-        return shaped(Demonstrations, context, is_last_alone=self.turns == "last")
+        return shaped(Demonstrations, context, last_turn_only=self.turns == "last")
 
     def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         return Algorithm([], CrossEntropy())

@@ -21,7 +21,7 @@ import torch
 from rlhf.cluster.rank_info import STORE
 from rlhf.cluster.watch import explained
 from rlhf.errors import AlreadyReportedError, UserError, WorkerLostError
-from rlhf.messages import show_log
+from rlhf.process_log import show_log
 from rlhf.protocols import Host, Ranks, Team
 
 START_METHOD = "spawn"

@@ -23,7 +23,7 @@ from rlhf.cluster.interruptions import SIGNALS, handling
 from rlhf.cluster.rank_info import STORE, job_store
 from rlhf.cluster.watch import MEMORY_ADVICE, STOP
 from rlhf.errors import AlreadyReportedError, Killed, Stopped
-from rlhf.messages import exit_status
+from rlhf.process_log import exit_status
 
 log = logging.getLogger(__name__)
 

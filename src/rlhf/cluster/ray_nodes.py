@@ -22,7 +22,7 @@ from rlhf.cluster.network import SPANS_NODES
 from rlhf.cluster.ray_actors import CONNECTION, HELD, Actor, free_port, has_working_dir, in_bundle, reserve
 from rlhf.cluster.ray_setup import TrainerNodes
 from rlhf.errors import AlreadyReportedError, Killed, Stopped, UserError
-from rlhf.messages import exit_status
+from rlhf.process_log import exit_status
 
 log = logging.getLogger(__name__)
 

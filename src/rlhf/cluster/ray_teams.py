@@ -15,7 +15,7 @@ from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.ranks import ManyRanks, OneRank
 from rlhf.cluster.ray_actors import Lodger, free_port, in_bundle, join, reserve
 from rlhf.errors import WorkerLostError
-from rlhf.messages import die
+from rlhf.process_log import die
 from rlhf.protocols import Ranks
 
 

@@ -22,7 +22,7 @@ from rlhf.cluster.rank_info import STORE
 from rlhf.cluster.ray import RaySettings
 from rlhf.cluster.slurm_ray import run_on_ray
 from rlhf.errors import UserError
-from rlhf.messages import exit_status
+from rlhf.process_log import exit_status
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from rlhf.config.loader import Loader
 from rlhf.config.overrides import escaped, quoted
 from rlhf.config.sweeps import is_basic
 from rlhf.errors import JobFailed, UserError
-from rlhf.messages import exit_status
+from rlhf.process_log import exit_status
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from rlhf.config.starting import launch_of, start
 from rlhf.config.sweeps import is_basic
 from rlhf.config.validation import validate
 from rlhf.errors import AlreadyReportedError, JobFailed, UserError
-from rlhf.messages import outcome_of
+from rlhf.process_log import outcome_of
 from rlhf.reporting.runs import Run
 from rlhf.reporting.sweep_metric import is_lower_better, sweep_metric
 

@@ -3,8 +3,9 @@
 import copy
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +13,37 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.data import long_texts, values
 from rlhf.errors import UserError, first_line, missing_file
+from rlhf.reasoning import TAGS
 from rlhf.types import Chat
 
 _PLACEHOLDER = "rlhf-placeholder"
+_ALL_TAGS = (*TAGS, *TAGS.values())
 
 
-def decoded(tokenizer: PreTrainedTokenizerBase, token_ids: list[int], special_too: bool = False) -> str:
-    return str(tokenizer.decode(token_ids, skip_special_tokens=not special_too, clean_up_tokenization_spaces=False))
+def detokenize(tokenizer: PreTrainedTokenizerBase, token_ids: list[int], keep_special_tokens: bool = False) -> str:
+    return str(
+        tokenizer.decode(token_ids, skip_special_tokens=not keep_special_tokens, clean_up_tokenization_spaces=False)
+    )
+
+
+def reply_text(tokenizer: PreTrainedTokenizerBase, token_ids: list[int]) -> str:
+    """Decodes a reply without its special tokens, except for those that open and close reasoning."""
+    tags, others = _special_ids(tokenizer)
+    if tags.isdisjoint(token_ids):
+        return detokenize(tokenizer, token_ids)
+    return detokenize(tokenizer, [each for each in token_ids if each not in others], keep_special_tokens=True)
+
+
+@lru_cache(maxsize=4)
+def _special_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[set[int], set[int]]:
+    """Returns the ids of the special tokens that are reasoning tags, and the ids of the other special tokens."""
+    special = set(tokenizer.all_special_ids)
+    with suppress(NotImplementedError):  # Mistral's own tokenizer has no such table, and has listed them all
+        special |= {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
+    spellings = {each: detokenize(tokenizer, [each], keep_special_tokens=True).strip() for each in special}
+    # Gemma's opening tag is a special token and then a word.
+    tags = {each for each, text in spellings.items() if text and any(tag.startswith(text) for tag in _ALL_TAGS)}
+    return tags, special - tags
 
 
 def as_text(content: str | Chat) -> str:

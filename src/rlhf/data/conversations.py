@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any, TypeGuard
 
 from rlhf.data import values
@@ -34,6 +34,18 @@ def is_chat(value: Any) -> bool:
 def is_answered(value: Any) -> bool:
     last = value[-1] if isinstance(value, list) and value else value
     return is_chat(last) and _ROLES.get(_speaker(last)) == "assistant"
+
+
+def as_chat(content: str | Chat, role: str) -> Chat:
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def with_last_question(content: str | Chat, change: Callable[[str], str]) -> str | Chat:
+    """`change` is given the text of the user's last turn."""
+    if isinstance(content, str):
+        return change(content)
+    last = max((place for place, message in enumerate(content) if message["role"] == "user"), default=None)
+    return [each | {"content": change(each["content"])} if at == last else each for at, each in enumerate(content)]
 
 
 def is_trained(message: dict[str, Any]) -> bool:

@@ -10,8 +10,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from rlhf.data.chat import PromptFormat
+from rlhf.data.loss_masks import Ending, Span, spanned_turns
 from rlhf.data.skipping import Notes
-from rlhf.data.turns import Ending, Span, spanned_turns
 from rlhf.types import Chat
 
 _STAND_IN = "\ue000"  # one character, which no template writes

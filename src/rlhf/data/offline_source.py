@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.data.chat import PromptFormat, decoded
+from rlhf.data.chat import PromptFormat, detokenize
+from rlhf.data.loading import Datasets
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
-from rlhf.data.sets import Sets
 from rlhf.protocols import Learner, LossEvaluator, Progress, Workload
 from rlhf.types import Example, Group, Metrics, StepInfo, branches_of
 
@@ -25,7 +25,7 @@ class ExampleSource:
     The first `sample_groups` groups of a step are also decoded to text, for samples.jsonl.
     """
 
-    sets: Sets[Example]
+    sets: Datasets[Example]
     order: RowOrder
     batch_size: int
     sample_groups: int
@@ -58,9 +58,11 @@ class ExampleSource:
     def _record(self, origin: str, group: Group) -> None:
         """Attaches to each branch of the group the line that samples.jsonl gets for it."""
         tokenizer = self.form.tokenizer
-        prompt = decoded(tokenizer, group.prompt_ids, special_too=True)
+        prompt = detokenize(tokenizer, group.prompt_ids, keep_special_tokens=True)
         for branch in group.branches:
-            text = decoded(tokenizer, branch.token_ids[: -1 if self.is_for_scorer else None], special_too=True)
+            text = detokenize(
+                tokenizer, branch.token_ids[: -1 if self.is_for_scorer else None], keep_special_tokens=True
+            )
             labels = {"labels": branch.labels} if branch.labels else {}
             branch.record = {"origin": origin, "prompt": prompt, "completion": text, **labels}
 

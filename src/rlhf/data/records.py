@@ -128,6 +128,6 @@ class Records(Sequence[T]):
     def longest_first(self) -> Self:
         return self[np.argsort(-self.lengths, kind="stable")]
 
-    def spread(self, most: int) -> Self:
+    def evenly_spaced(self, most: int) -> Self:
         """At most so many, from the whole range."""
         return self[np.linspace(0, len(self), min(most, len(self)), endpoint=False, dtype=np.int64)]

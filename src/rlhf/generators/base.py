@@ -10,7 +10,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data.chat import decoded
+from rlhf.data.chat import detokenize
 from rlhf.errors import UserError
 from rlhf.generators.transfer import expandable_segments_variable
 from rlhf.models.pretrained import Pretrained
@@ -105,7 +105,9 @@ def stop_reason(
         return "eos"
     if stop:
         # A token is at least a byte. One more is decoded because decoders strip a leading space.
-        tail = decoded(tokenizer, token_ids[-1 - max(len(text.encode()) for text in stop) :], special_too=True)
+        tail = detokenize(
+            tokenizer, token_ids[-1 - max(len(text.encode()) for text in stop) :], keep_special_tokens=True
+        )
         if any(text in tail for text in stop):
             return "stop"
     return None

@@ -16,7 +16,7 @@ from vllm.utils.network_utils import get_open_port
 from rlhf.errors import UserError
 from rlhf.generators.base import EnginePlan
 from rlhf.generators.transfer import BUCKET_BYTES, Stream, call_engines
-from rlhf.messages import die
+from rlhf.process_log import die
 from rlhf.protocols import Host, WeightSender
 
 

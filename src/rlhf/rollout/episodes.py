@@ -8,8 +8,7 @@ from functools import partial
 from typing import Any
 
 from rlhf.agent import Environment, Observation, Step, Task, Verbatim
-from rlhf.data.chat import PromptFormat, decoded
-from rlhf.data.decoding import reply_text
+from rlhf.data.chat import PromptFormat, detokenize, reply_text
 from rlhf.environments.base import EnvironmentFactory, EnvironmentSettings
 from rlhf.environments.observations import ObservationEncoder, as_messages
 from rlhf.environments.runner import EnvironmentRunner, call_user_code, requested_keywords
@@ -140,7 +139,7 @@ class Episodes:
             )
 
     async def _step(self, play: _Play, turn: Completion, is_last: bool) -> None:
-        verbatim = partial(decoded, self._form.tokenizer, special_too=True)
+        verbatim = partial(detokenize, self._form.tokenizer, keep_special_tokens=True)
         text = reply_text(self._form.tokenizer, turn.spoken_ids)
         play.extend(turn.token_ids, [{"role": "assistant", "content": text}], True)
         play.logprobs += turn.logprobs

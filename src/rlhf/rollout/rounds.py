@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf.data.chat import PromptFormat
-from rlhf.data.shapes.asking import with_last_question
-from rlhf.data.shapes.prompts import rewritten
+from rlhf.data.conversations import with_last_question
+from rlhf.data.shapes.prompts import with_content
 from rlhf.rollout.source import RolloutSource, scored
 from rlhf.types import Branch, Chat, Group, Metrics, Prompt, Response, Scores, StepInfo
 
@@ -59,7 +59,7 @@ class Condition:
         return with_last_question(content, lambda question: f"{question} <rm_score>: {reward:.2f}")
 
     def asking(self, prompt: Prompt) -> Prompt:
-        return rewritten(prompt, self._stated(prompt.content, self.target), self.form)
+        return with_content(prompt, self._stated(prompt.content, self.target), self.form)
 
     def __call__(self, group: Group) -> list[tuple[Group, Line]]:
         chosen = []

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from rlhf.data.loading import Datasets
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
-from rlhf.data.sets import Sets
 from rlhf.objectives.advantages import is_constant
 from rlhf.protocols import Learner, LossEvaluator, Progress, Reward, Rewards, Rows, Workload
 from rlhf.rollout.evaluation import EvalSettings
@@ -41,7 +41,7 @@ def report_unscored(scores: Scores) -> Scores:
 class RolloutSource:
     """Resampling keeps a group if one of `merits`, the names of rewards, differs within it."""
 
-    prompts: Sets[Prompt]
+    prompts: Datasets[Prompt]
     order: RowOrder
     sampler: Sampler
     reward: Rewards
@@ -49,7 +49,7 @@ class RolloutSource:
     resample_rounds: int
     merits: Sequence[str]
     evaluation: EvalSettings
-    documents: Sets[Example] | None = field(default=None, kw_only=True)  # whose loss is mixed in
+    documents: Datasets[Example] | None = field(default=None, kw_only=True)  # whose loss is mixed in
 
     @property
     def steps_per_epoch(self) -> int:

@@ -9,8 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data.chat import decoded
-from rlhf.data.decoding import reply_text
+from rlhf.data.chat import detokenize, reply_text
 from rlhf.protocols import Generator, ProgressCallback
 from rlhf.rewards.weighted import WeightedRewards
 from rlhf.rollout.episodes import Episodes
@@ -64,7 +63,7 @@ def responses_of(work: Work, drawn: Drawn, tokenizer: PreTrainedTokenizerBase) -
             return str(completion.episode.turns[-1]["content"])
         return reply_text(tokenizer, completion.spoken_ids)
 
-    responses, verbatim = [], partial(decoded, tokenizer, special_too=True)
+    responses, verbatim = [], partial(detokenize, tokenizer, keep_special_tokens=True)
     for (given, _), (prompt_ids, completions) in zip(work, drawn, strict=True):
         prompt = replace(given, token_ids=prompt_ids)
         responses += [Response(_opened(prompt, each), each, text(each), verbatim) for each in completions]

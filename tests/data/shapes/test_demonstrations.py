@@ -72,7 +72,7 @@ def test_longer_rows(prepare, row, expected):
 
 def test_the_last_turn_alone_or_those_of_some_weight(prepare):
     expected, messages = [f"<s>{U}Q</s>{A}R</s>{U}S</s>{A}«T</s>»"], chat("Q", "R", "S", "T")
-    assert shown(prepare(Demonstrations, [{"messages": messages}], is_last_alone=True)) == expected
+    assert shown(prepare(Demonstrations, [{"messages": messages}], last_turn_only=True)) == expected
     for left_out in ({"weight": 0}, {"loss": False}, {"train": False}, {"training": False}):
         rows = [{"messages": [messages[0], messages[1] | left_out, *messages[2:]]}]
         assert shown(prepare(Demonstrations, rows)) == expected

@@ -2,7 +2,7 @@ import struct
 
 import pytest
 
-from rlhf.data.shapes.preferences import Labelled, Pairs
+from rlhf.data.shapes.preferences import LabelledReplies, Pairs
 from rlhf.errors import UserError
 from support import tiny
 from support.prepared import A, U, branches, chat, shown
@@ -113,13 +113,13 @@ def test_faulty_pairs_are_named(prepare, row, message):
 )
 def test_labelled_replies(prepare, row, label):
     for is_for_scorer, expected in ((False, f"{ASKED}«R</s>»"), (True, f"{ASKED}R</s>«<unk>»")):
-        examples = prepare(Labelled, [row], is_for_scorer=is_for_scorer)
+        examples = prepare(LabelledReplies, [row], is_for_scorer=is_for_scorer)
         assert (shown(examples), branches(examples)[0].labels) == ([expected], [label])
 
 
 def test_a_label_is_of_a_chats_last_turn(prepare):
     rows = [{"messages": chat("Q", "R", "S", "T"), "label": True}]
-    assert shown(prepare(Labelled, rows)) == [f"{ASKED}R</s>{U}S</s>{A}«T</s>»"]
+    assert shown(prepare(LabelledReplies, rows)) == [f"{ASKED}R</s>{U}S</s>{A}«T</s>»"]
 
 
 @pytest.mark.parametrize(
@@ -127,19 +127,19 @@ def test_a_label_is_of_a_chats_last_turn(prepare):
     [({"text": "Good", "label": 0.75}, 0.75), ({"input": packed("<s>Good"), "label": struct.pack("<q", 1)}, 1)],
 )
 def test_a_classifier_reads_a_text_alone(prepare, row, label):
-    examples = prepare(Labelled, [row], "rows.parquet", is_for_scorer=True)
+    examples = prepare(LabelledReplies, [row], "rows.parquet", is_for_scorer=True)
     assert (shown(examples), branches(examples)[0].labels) == (["<s>Good«<unk>»"], [label])
 
 
 def test_a_classifier_never_leaves_out_a_reply_of_unknown_name(prepare):
     with pytest.raises(UserError, match=r"(?s)'reply'.*data\.columns\.completion=NAME.*data\.columns\.text=prompt"):
-        prepare(Labelled, [{"prompt": "Q", "reply": "R", "label": 1}], is_for_scorer=True)
+        prepare(LabelledReplies, [{"prompt": "Q", "reply": "R", "label": 1}], is_for_scorer=True)
 
 
 @pytest.mark.parametrize("label", [2, -1, 0.5, "maybe", None])
 def test_a_label_that_is_no_verdict_is_refused(prepare, label):
     with pytest.raises(UserError, match="line 1: 'label'"):
-        prepare(Labelled, [{"prompt": "Q", "completion": "R", "label": label}])
+        prepare(LabelledReplies, [{"prompt": "Q", "completion": "R", "label": label}])
 
 
 def test_an_empty_side_is_reported(prepare, caplog):

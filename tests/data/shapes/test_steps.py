@@ -1,6 +1,6 @@
 import pytest
 
-from rlhf.data.shapes.steps import Steps
+from rlhf.data.shapes.steps import LabelledSteps
 from rlhf.errors import UserError
 from support import tiny
 from support.prepared import A, U, branches, chat, runs
@@ -13,7 +13,7 @@ def labelled(prepare):
     """For each solution, the text that the model has read wherever it is given a label, with that label."""
 
     def labelled(row, **keys):
-        (example,) = prepare(Steps, [row], is_for_scorer=True, **keys)
+        (example,) = prepare(LabelledSteps, [row], is_for_scorer=True, **keys)
         return [list(zip(read(example.groups[0], each), each.labels, strict=True)) for each in branches([example])]
 
     def read(group, branch):

@@ -1,13 +1,22 @@
 """Reads what a row asks: its prompt, with whatever else belongs to that."""
 
-from collections.abc import Callable
 from string import Formatter
 from typing import Any
 
 from rlhf.data import values
 from rlhf.data.chat import PromptFormat
 from rlhf.data.columns import Column, Columns
-from rlhf.data.conversations import CHAT, chat_in_text, chat_of, is_chat, tools_of, transcript_of, unpadded
+from rlhf.data.conversations import (
+    CHAT,
+    as_chat,
+    chat_in_text,
+    chat_of,
+    is_chat,
+    tools_of,
+    transcript_of,
+    unpadded,
+    with_last_question,
+)
 from rlhf.data.settings import DataSettings
 from rlhf.data.sources import Row
 from rlhf.errors import UserError
@@ -52,18 +61,6 @@ def chat_in(row: Row, column: Column) -> Chat:
 
 def _cell(row: Row, column: Column) -> Any:
     return unpadded(column(row)) if row.is_padded else column(row)
-
-
-def as_chat(content: str | Chat, role: str) -> Chat:
-    return [{"role": role, "content": content}] if isinstance(content, str) else content
-
-
-def with_last_question(content: str | Chat, change: Callable[[str], str]) -> str | Chat:
-    """`change` is given the text of the user's last turn."""
-    if isinstance(content, str):
-        return change(content)
-    last = max((place for place, message in enumerate(content) if message["role"] == "user"), default=None)
-    return [each | {"content": change(each["content"])} if at == last else each for at, each in enumerate(content)]
 
 
 class Asking:

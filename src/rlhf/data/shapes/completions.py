@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from rlhf.data import values
-from rlhf.data.chat import PromptFormat, decoded
+from rlhf.data.chat import PromptFormat, detokenize
 from rlhf.data.columns import Column, Columns
 from rlhf.data.shapes.asking import content_of
 from rlhf.data.shapes.base import Made, Reader, Shape
@@ -79,7 +79,7 @@ def response_of(prompt: Prompt, text: str, form: PromptFormat | None) -> Respons
     if form is not None:
         eos = form.tokenizer.eos_token_id
         token_ids = form.encode_part(text) + ([eos] if is_finished and eos is not None else [])
-        decode = partial(decoded, form.tokenizer, special_too=True)
+        decode = partial(detokenize, form.tokenizer, keep_special_tokens=True)
     return Response(
         prompt, Completion(token_ids, [], "eos" if is_finished else "length", _episode(prompt)), text, decode
     )

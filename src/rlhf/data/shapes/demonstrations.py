@@ -5,25 +5,25 @@ from dataclasses import dataclass
 
 from rlhf.data import values
 from rlhf.data.columns import Columns
+from rlhf.data.loss_masks import Marked
 from rlhf.data.shapes.base import Made, Reader, Shape
 from rlhf.data.shapes.exchanges import NOTHING_TO_LEARN, Exchanges
 from rlhf.data.shapes.replies import exchange_reader
 from rlhf.data.shapes.tokenised import tokens_reader
 from rlhf.data.skipping import Notes, Unfit
 from rlhf.data.sources import Row
-from rlhf.data.turns import Marked
 from rlhf.types import Example
 
 
 @dataclass(frozen=True)
 class Demonstrations(Exchanges):
-    is_last_alone: bool = False
+    last_turn_only: bool = False
 
     def reader(self, columns: Columns) -> Reader[Example]:
         exchange_of = exchange_reader(columns, self.form, self.settings, self.is_for_scorer)
 
         def read(row: Row, notes: Notes) -> Made[Example]:
-            samples = self.samples(exchange_of(row), notes, self.is_last_alone)
+            samples = self.samples(exchange_of(row), notes, self.last_turn_only)
             if len(samples) > 1:
                 notes.tell("have turns that the chat template rewrites later, each of which is a sample of its own")
             if row.values.get("label") is False:

@@ -7,14 +7,14 @@ from typing import Any
 
 from rlhf.data import long_texts
 from rlhf.data.chat import PromptFormat
-from rlhf.data.conversations import REASONING_KEYS, is_trained, note_chat_as_text
+from rlhf.data.conversations import REASONING_KEYS, as_chat, is_trained, note_chat_as_text
 from rlhf.data.layouts import Layouts
-from rlhf.data.shapes.asking import Ids, as_chat
+from rlhf.data.loss_masks import Ending, Marked, marked, spanned_turns, turn_ending
+from rlhf.data.shapes.asking import Ids
 from rlhf.data.shapes.base import Shape
 from rlhf.data.shapes.replies import Exchange
 from rlhf.data.skipping import Notes, Unfit
 from rlhf.data.tool_text import ToolText
-from rlhf.data.turns import Ending, Marked, ending_of, marked, spanned_turns
 from rlhf.errors import UserError
 from rlhf.types import Branch, Chat, Example
 
@@ -36,7 +36,7 @@ class Exchanges(Shape[Example]):
 
     @cached_property
     def ending(self) -> Ending:
-        return ending_of(self.form)
+        return turn_ending(self.form)
 
     @cached_property
     def _tool_text(self) -> ToolText:
@@ -51,7 +51,7 @@ class Exchanges(Shape[Example]):
         is_bare = exchange.prompt is None and isinstance(exchange.reply, str)
         return self.form.template is not None and (not is_bare or self.form.is_formatted(str(exchange.reply)))
 
-    def samples(self, exchange: Exchange, notes: Notes, is_last_alone: bool = False) -> list[Marked]:
+    def samples(self, exchange: Exchange, notes: Notes, last_turn_only: bool = False) -> list[Marked]:
         prompt, reply, arguments = exchange
         self._note_unused_framing(exchange, notes)
         _note_doubtful_seam(exchange, notes)
@@ -73,13 +73,13 @@ class Exchanges(Shape[Example]):
             raise UserError("it is a chat, but no chat template is in use. Set data.chat_template.")
         else:
             before = [] if prompt is None else as_chat(prompt, "user")
-            found = self._turns(before, as_chat(reply, "assistant"), arguments, is_last_alone, notes)
+            found = self._turns(before, as_chat(reply, "assistant"), arguments, last_turn_only, notes)
         for sample in found:
             self.expect_known(sample.ids)
         return found
 
-    def last_sample(self, exchange: Exchange, notes: Notes, is_last_alone: bool = False) -> Marked:
-        last, *earlier = self.samples(exchange, notes, is_last_alone)
+    def last_sample(self, exchange: Exchange, notes: Notes, last_turn_only: bool = False) -> Marked:
+        last, *earlier = self.samples(exchange, notes, last_turn_only)
         if earlier:
             notes.warn("have turns that the chat template rewrites later, which are left out of the loss")
         return last
@@ -98,7 +98,7 @@ class Exchanges(Shape[Example]):
     def _bare(self, prompt: str, reply: str) -> Marked:
         is_in_template = self.form.is_formatted(prompt or reply)
         form = self.form if is_in_template else self.form.bare
-        closer, tail, _ = self.ending if is_in_template else ending_of(form)
+        closer, tail, _ = self.ending if is_in_template else turn_ending(form)
         if (self.is_for_scorer and not is_in_template) or (closer.strip() and reply.rstrip().endswith(closer.strip())):
             closer = tail = ""
         span = len(prompt), len(prompt) + len(reply) + len(closer)
@@ -109,7 +109,7 @@ class Exchanges(Shape[Example]):
         return whole
 
     def _turns(
-        self, before: Chat, reply: Chat, arguments: dict[str, Any], is_last_alone: bool, notes: Notes
+        self, before: Chat, reply: Chat, arguments: dict[str, Any], last_turn_only: bool, notes: Notes
     ) -> list[Marked]:
         form, chat = self._tool_text(before + reply, arguments, notes)
         spoken = [turn for turn, message in enumerate(chat) if message["role"] == "assistant"]
@@ -117,7 +117,7 @@ class Exchanges(Shape[Example]):
         if not spoken:
             raise UserError("it has no assistant's turn. Mend the row, or name the reply with data.columns.completion.")
         wanted = [turn for turn in spoken if turn and is_trained(chat[turn])]
-        if not (trained := spoken[-1:] if self.is_for_scorer and spoken[-1] else wanted[-1 if is_last_alone else 0 :]):
+        if not (trained := spoken[-1:] if self.is_for_scorer and spoken[-1] else wanted[-1 if last_turn_only else 0 :]):
             raise Unfit(NOTHING_TO_LEARN)
         if self.ending.token_id is None and not self.is_for_scorer:
             notes.warn("teach no way to stop, since the chat template ends a turn with no special token")

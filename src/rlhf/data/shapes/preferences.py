@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rlhf.data import values
-from rlhf.data.chat import decoded
+from rlhf.data.chat import detokenize
 from rlhf.data.columns import Column, Columns
-from rlhf.data.conversations import transcript_of
-from rlhf.data.shapes.asking import Asking, Ids, as_chat, content_of
+from rlhf.data.conversations import as_chat, transcript_of
+from rlhf.data.loss_masks import Marked
+from rlhf.data.shapes.asking import Asking, Ids, content_of
 from rlhf.data.shapes.base import Made, Reader
 from rlhf.data.shapes.exchanges import Exchanges, read_at_the_end
 from rlhf.data.shapes.replies import Exchange, exchange_reader
 from rlhf.data.skipping import Notes, Unfit
 from rlhf.data.sources import Row
-from rlhf.data.turns import Marked
 from rlhf.errors import UserError
 from rlhf.types import Example, Group, shared_length
 
@@ -87,7 +87,7 @@ class Pairs(Exchanges):
         """A shared start may reach into the replies, by more in one pair than in the next, so it is cut back."""
         if marks := [at for at, token in enumerate(shared) if at and token in self._marks]:
             return shared[: marks[-1]]
-        text = decoded(self.form.tokenizer, shared)
+        text = detokenize(self.form.tokenizer, shared)
         return (found := _SENTENCES.match(text) or _WORDS.match(text)) and found[0].rstrip()
 
     def _exchanges(self, row: Row, asking: Asking, sides: list[Column]) -> list[Exchange]:
@@ -122,7 +122,7 @@ class Pairs(Exchanges):
 
 
 @dataclass(frozen=True)
-class Labelled(Exchanges):
+class LabelledReplies(Exchanges):
     """One reply, good or bad. A scorer also takes a label in between."""
 
     def reader(self, columns: Columns) -> Reader[Example]:
@@ -133,7 +133,7 @@ class Labelled(Exchanges):
             exchange, verdict = exchange_of(row), values.verdict(label(row), label)
             if verdict not in (0, 1) and not self.is_for_scorer:
                 raise values.wrong(label, "true or false", label(row))
-            last = self.last_sample(exchange, notes, is_last_alone=exchange.prompt is None)
+            last = self.last_sample(exchange, notes, last_turn_only=exchange.prompt is None)
             (sample,) = self.within([last], notes)
             if self.is_for_scorer:
                 group = Group(sample.ids, [read_at_the_end([], [verdict])])

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf.data import values
-from rlhf.data.chat import PromptFormat, as_text, decoded
+from rlhf.data.chat import PromptFormat, as_text, detokenize
 from rlhf.data.columns import Column, Columns
-from rlhf.data.conversations import is_chat, note_chat_as_text, transcript_of
-from rlhf.data.shapes.asking import Asking, Content, Ids, as_chat, chat_in, is_named_for_chats
+from rlhf.data.conversations import as_chat, is_chat, note_chat_as_text, transcript_of
+from rlhf.data.shapes.asking import Asking, Content, Ids, chat_in, is_named_for_chats
 from rlhf.data.shapes.base import Made, Reader, Shape
 from rlhf.data.skipping import Notes, Unfit
 from rlhf.data.sources import Row
@@ -66,7 +66,7 @@ class Prompts(Shape[Prompt]):
         if isinstance(content, Ids):
             self.expect_known(content)
             self._expect_short(content)
-            return (text := decoded(form.tokenizer, content, special_too=True)), text, list(content)
+            return (text := detokenize(form.tokenizer, content, keep_special_tokens=True)), text, list(content)
         shown = content
         note_chat_as_text(content, form.template is not None, notes)
         if form.is_formatted(content):
@@ -84,7 +84,7 @@ class Prompts(Shape[Prompt]):
         return content, text, token_ids
 
 
-def rewritten(prompt: Prompt, content: str | Chat, form: PromptFormat) -> Prompt:
+def with_content(prompt: Prompt, content: str | Chat, form: PromptFormat) -> Prompt:
     text = form.render(content, prompt.origin)
     return replace(prompt, content=content, text=text, token_ids=form.encode([text])[0])
 

@@ -7,11 +7,11 @@ from rlhf.data import values
 from rlhf.data.chat import PromptFormat
 from rlhf.data.columns import Column, Columns
 from rlhf.data.conversations import is_answered, is_chat
+from rlhf.data.loss_masks import Marked
 from rlhf.data.settings import DataSettings
 from rlhf.data.shapes.asking import Asking, Content, chat_in, content_of
 from rlhf.data.shapes.tokenised import tokens_reader
 from rlhf.data.sources import Row
-from rlhf.data.turns import Marked
 from rlhf.errors import UserError
 
 _REPLIES = ("completion", "response", "output", "answer", "target", "summary")

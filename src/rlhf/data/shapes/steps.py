@@ -7,12 +7,12 @@ from typing import Any
 from rlhf.data import values
 from rlhf.data.chat import PromptFormat
 from rlhf.data.columns import Column, Columns
+from rlhf.data.loss_masks import Marked
 from rlhf.data.shapes.asking import Asking, Content, Ids
 from rlhf.data.shapes.base import Made, Reader
 from rlhf.data.shapes.exchanges import NOTHING_TO_LEARN, Exchanges
 from rlhf.data.skipping import Notes, Unfit
 from rlhf.data.sources import Row
-from rlhf.data.turns import Marked
 from rlhf.errors import UserError
 from rlhf.types import Branch, Example, Group
 
@@ -40,7 +40,7 @@ def step_tokens(
 
 
 @dataclass(frozen=True)
-class Steps(Exchanges):
+class LabelledSteps(Exchanges):
     separator: str = "\n"
 
     def reader(self, columns: Columns) -> Reader[Example]:

@@ -5,8 +5,8 @@ from itertools import compress
 
 from rlhf.data import values
 from rlhf.data.columns import Column, Columns
+from rlhf.data.loss_masks import Marked
 from rlhf.data.sources import Row
-from rlhf.data.turns import Marked
 from rlhf.errors import UserError
 
 _NOT_TRAINED = -100

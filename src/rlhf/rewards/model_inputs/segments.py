@@ -8,7 +8,7 @@ from typing import Literal
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data.decoding import reply_text
+from rlhf.data.chat import reply_text
 from rlhf.types import Completion, Response
 
 Granularity = Literal["response", "sentence", "subsentence"]

@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from rlhf.data.chat import PromptFormat, as_text
-from rlhf.data.shapes.asking import as_chat
-from rlhf.data.turns import ending_of
+from rlhf.data.conversations import as_chat
+from rlhf.data.loss_masks import turn_ending
 from rlhf.errors import UserError, first_line
 from rlhf.models.classifier import ClassifierFiles
 from rlhf.reasoning import split_reasoning, tag_left_open
@@ -50,7 +50,7 @@ class TextEncoder:
         if kind == "transcript" and self.shares_tokens and self.is_decoder:
             return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
         if kind == "joined" or (kind == "chat" and self.files.input_format and self.form.is_formatted(prompt.content)):
-            closing = "".join(ending_of(self.form)[:2]) if kind == "chat" else ""
+            closing = "".join(turn_ending(self.form)[:2]) if kind == "chat" else ""
             return self.form.encode([as_text(prompt.content) + _spoken(response) + closing])[0][-(limit or 0) :]
         if kind == "chat":
             text = self._in_template(response)

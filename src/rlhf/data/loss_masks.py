@@ -49,7 +49,7 @@ class Ending(NamedTuple):
     token_id: int | None
 
 
-def ending_of(form: PromptFormat) -> Ending:
+def turn_ending(form: PromptFormat) -> Ending:
     if form.template is None:
         return Ending(str(form.tokenizer.eos_token or ""), "", form.tokenizer.eos_token_id)
     question = {"role": "user", "content": "?"}

@@ -63,20 +63,20 @@ def for_gemma(messages, tools):
 
 @pytest.mark.parametrize("style", templates.STYLES)
 @pytest.mark.parametrize("is_plain", [True, False], ids=["words", "tools"])
-@given(data=st.data(), is_last_alone=st.booleans())
-def test_the_tokens_are_the_templates_and_just_the_assistants_are_trained(style, is_plain, data, is_last_alone):
+@given(data=st.data(), last_turn_only=st.booleans())
+def test_the_tokens_are_the_templates_and_just_the_assistants_are_trained(style, is_plain, data, last_turn_only):
     messages, tokenizer = data.draw(conversations(is_plain)), templates.tokenizer(style)
     tools = None if is_plain else data.draw(st.sampled_from([None, [TOOL]]))
     with tempfile.TemporaryDirectory() as folder:
         path = written(Path(folder, "rows.jsonl"), [{"messages": messages, "tools": tools}])
         settings = data_settings(train=path, cache_dir=folder)
-        (example,) = sets_of(Demonstrations, settings, tokenizer=tokenizer, is_last_alone=is_last_alone).train
+        (example,) = sets_of(Demonstrations, settings, tokenizer=tokenizer, last_turn_only=last_turn_only).train
 
     def own(length, **options):
         return tokenizer.apply_chat_template(messages[:length], tools, return_dict=False, **options)
 
     messages = for_gemma(messages, tools) if style == "gemma" else messages
-    turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"][-1 if is_last_alone else 0 :]
+    turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"][-1 if last_turn_only else 0 :]
     trained = []
     for group in example.groups:
         seen = []

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Sets(Generic[T]):
+class Datasets(Generic[T]):
     train: Records[T]
     eval: dict[str, Records[T]]  # by the prefix of their metrics
     fingerprint: str
@@ -41,7 +41,7 @@ class Sets(Generic[T]):
         return self.train[np.concatenate([order.at(step) for step in range(steps)])].longest_first()
 
 
-def load_sets(shape: Shape[T], progress: Progress, key: str = "data.train") -> Sets[T]:
+def load_datasets(shape: Shape[T], progress: Progress, key: str = "data.train") -> Datasets[T]:
     settings = shape.settings
     parts, fingerprint = _load(shape, progress, key, settings.train)
     named = settings.eval if isinstance(settings.eval, dict) else {"": settings.eval} if settings.eval else {}
@@ -60,7 +60,7 @@ def load_sets(shape: Shape[T], progress: Progress, key: str = "data.train") -> S
     train = Records.joined(parts)
     for eval_key, records in given.items():
         _warn_of_overlap(eval_key, records, train)
-    return Sets(train, held_out, fingerprint, blend)
+    return Datasets(train, held_out, fingerprint, blend)
 
 
 def load_every_row(shape: Shape[T], progress: Progress) -> tuple[Records[T], str]:
