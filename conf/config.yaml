@@ -36,11 +36,11 @@ data:
   train: ???  # file, glob, folder or Hub name, or a list of them
   weights: null  # each listed source's share of an epoch; null: every row once
   subset: null  # subset of a Hub data set or folder in data.train
-  split: null  # its split; null: train
+  split: null  # its split, a workbook's sheet or a list in a JSON object; null: train
   revision: null  # its Hub branch, tag or commit
   eval: null  # held-out data, given like data.train, or several sets as {name: source}
   eval_subset: null  # subset of data.eval
-  eval_split: null  # its split; null: test
+  eval_split: null  # its split, sheet or list; null: test
   eval_revision: null  # its Hub branch, tag or commit
   eval_rows: null  # evaluate on the first so many rows of each set; null: all
   holdout: null  # rows, or a share, split off data.train to evaluate on
