@@ -142,6 +142,27 @@ def test_a_file_can_hold_the_whole_sweep(tmp_path):
     assert [(job.values["seed"], job.values["output_dir"]) for job in jobs] == [(1, "o/seed=1"), (2, "o/seed=2")]
 
 
+def test_hydra_mode_run_makes_one_job_of_a_files_sweep(tmp_path):
+    sweep = "# @package _global_\nhydra: {mode: MULTIRUN, sweeper: {params: {seed: '1,2'}}}"
+    given = ["-cd", str(write(tmp_path, experiment__seeds=sweep)), "+experiment=seeds", "hydra.mode=RUN"]
+    assert values(*given)["seed"] == 0
+    assert len(plan([*given, "-m"])) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("-m seed=1,2 --cfg hydra", "only one of -m and --cfg. Only a plain --cfg job shows a sweep"),
+        ("-m --info", "only one of -m and --info"),
+        ("--resolve", "--resolve goes with --cfg"),
+    ],
+)
+def test_flags_that_hydra_refuses_together_are_explained(runner, flags, said):
+    assert runner.main(flags.split()) == 1
+    assert said in runner.err
+    assert "Traceback" not in runner.err
+
+
 def test_hydra_searchpath_adds_options(tmp_path):
     write(tmp_path, model__mine="path: my/model")
     assert values(f"hydra.searchpath=[file://{tmp_path}]", "model=mine")["model"]["path"] == "my/model"

@@ -45,6 +45,7 @@ def run_application(application: Callable[[], object], arguments: Sequence[str])
     planned = plan_for(flags)
     if show(flags, planned):
         return 0
+    _refuse_clashes(flags)
     if flags.cfg or flags.info or flags.hydra_help:
         _call(application, planned.loader, flags, arguments)
         return 0
@@ -74,6 +75,16 @@ def run_application(application: Callable[[], object], arguments: Sequence[str])
     if task.failed and len(jobs) > 1:
         log.error("%d of %d jobs failed: %s", len(task.failed), len(jobs), " ".join(task.failed))
     return int(bool(task.failed))
+
+
+def _refuse_clashes(flags: argparse.Namespace) -> None:
+    """Hydra refuses these too, but with a traceback."""
+    if flags.resolve and not flags.cfg:
+        raise UserError("--resolve goes with --cfg, as in --cfg job --resolve.")
+    given = {"--run": flags.run, "-m": flags.multirun, "--cfg": flags.cfg, "--info": flags.info}
+    if len(names := [name for name, value in given.items() if value]) > 1:
+        hint = " Only a plain --cfg job shows a sweep. For the rest, drop -m and give each key one value."
+        raise UserError(f"Hydra takes only one of {' and '.join(names)}.{hint * (flags.multirun and not flags.run)}")
 
 
 @contextmanager

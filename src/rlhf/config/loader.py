@@ -55,6 +55,7 @@ class Loader(ConfigLoaderImpl):
         self.sweep: Sweep | None = None
         self.sweep_name: str | None = None
         self.launcher: str | None = None  # the class that takes the place of the chosen launcher
+        self._added_by_hydra = {"hydra.mode=RUN"} - set(arguments)  # unless typed, it would only reread the files
         self._typed: dict[str, Override] = {}
         self._recipes: dict[str, Recipe] = {}
         self._files: dict[tuple[str, ...], _Files] = {}
@@ -185,7 +186,7 @@ class Loader(ConfigLoaderImpl):
 
     def _read(self, lines: Sequence[str]) -> dict[str, Override]:
         """The last of several arguments with one key wins."""
-        return {each.key: each for each in (self.typed(line) for line in lines if line != "hydra.mode=RUN")}
+        return {each.key: each for each in (self.typed(line) for line in lines if line not in self._added_by_hydra)}
 
     def _is_for_hydra(self, override: Override) -> bool:
         group = override.key.partition("@")[0]
