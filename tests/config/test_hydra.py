@@ -142,6 +142,13 @@ def test_a_file_can_hold_the_whole_sweep(tmp_path):
     assert [(job.values["seed"], job.values["output_dir"]) for job in jobs] == [(1, "o/seed=1"), (2, "o/seed=2")]
 
 
+def test_a_swept_experiment_does_not_add_its_own_sweep(runner):
+    seeds = "# @package _global_\nhydra: {sweeper: {params: {seed: '1,2'}}}"
+    folder = write(runner.path / "mine", experiment__a=seeds, experiment__b="# @package _global_\nseed: 5")
+    assert runner.main(runner.arguments(*SFT, "-m", "-cd", str(folder), "+experiment=a,b")) == 0, runner.err
+    assert len(list(runner.path.rglob("metrics.jsonl"))) == 2
+
+
 def test_hydra_mode_run_makes_one_job_of_a_files_sweep(tmp_path):
     sweep = "# @package _global_\nhydra: {mode: MULTIRUN, sweeper: {params: {seed: '1,2'}}}"
     given = ["-cd", str(write(tmp_path, experiment__seeds=sweep)), "+experiment=seeds", "hydra.mode=RUN"]

@@ -86,6 +86,8 @@ class Loader(ConfigLoaderImpl):
             return self.compose(overrides)[0]
         config, _ = self.compose([*self.hydras(overrides), *sweep.jobs[0]])
         config.hydra.overrides.task = sweep.lines
+        # As in Hydra, a file that only some jobs choose has no say in which jobs there are.
+        config.hydra.sweeper = self._before_sweeping(self._read(overrides)).hydra.sweeper
         if self.launcher is not None:
             config.hydra.launcher._target_ = self.launcher
         return config
