@@ -13,7 +13,6 @@ from transformers import AutoModelForSequenceClassification
 
 from rlhf import serve
 from rlhf.rewards.external.queries import RewardRequest
-from rlhf.rewards.server import RewardServer
 from support import tiny
 
 TOKEN = "a-long-secret"
@@ -125,7 +124,7 @@ def test_a_reward_models_device_is_logged(capsys, tmp_path, monkeypatch):
     config = tiny.network("llama", num_labels=1).config
     AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    monkeypatch.setattr(RewardServer, "answer_next", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr("rlhf.rewards.server.RewardServer.answer_next", lambda _: signal.raise_signal(signal.SIGTERM))
     assert serve.main(["--port=0", "reward=model", f"reward.model.path={tmp_path}"]) == 128 + signal.SIGTERM
     assert f"Loaded {tmp_path} for cpu, as reward.model." in capsys.readouterr().err
 
