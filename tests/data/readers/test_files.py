@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 import pickle
 
 import pyarrow as pa
@@ -38,6 +40,14 @@ def test_compressed_files(read, name, suffix, codec):
     assert [row.values for row in read(name + suffix, packed)] == ROWS
     with pytest.raises(UserError, match="cut short"):
         read(name + suffix, packed[:-3])
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [("a.csv.bz2", bz2.compress), ("a.csv.xz", lzma.compress), ("a.csv", gzip.compress), ("a.csv.gz", bytes)],
+)
+def test_the_contents_tell_the_compression(read, name, pack):
+    assert [row.values for row in read(name, pack(TEXTS["a.csv"].encode()))] == ROWS
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])

@@ -18,6 +18,8 @@ ROWS = [{"q": "é\u2028${x}", "a": 42, "tool": {"a": 1}}, {"q": "007", "a": "1/2
         ("\n" + json.dumps(ROWS, indent=1), [3, 10]),
         ("\n".join(json.dumps(row, indent=1) for row in ROWS), [1, 8]),
         ("".join(map(json.dumps, ROWS)), [1, 1]),
+        ("[\n" + "".join(f"{json.dumps(row)},\n" for row in ROWS) + "]\n", [2, 3]),
+        ("\n".join(json.dumps(row).replace(", ", ",\n", 1) for row in ROWS), [1, 3]),
         ("".join(f"\ufeff{json.dumps(row)}\r\n" for row in ROWS), [1, 2]),
     ],
 )
@@ -65,6 +67,7 @@ def test_a_broken_first_line_leaves_the_others_readable(read):
         ("[]", "has no rows"),
         ('[{"a": 1},\n{"a": 2}', "line 2: the array never closes"),
         ('[{"a": 1},\n{"a":\n tru}, {"a": 3}]', "line 3: invalid JSON"),
+        ('[{"a": 1},\n{"a": "cut', "line 2: invalid JSON"),
         ('[{"a": 1}]\n[{"a": 2}]', "line 2: more follows the array"),
     ],
 )
@@ -83,4 +86,4 @@ def test_limits(read, layout):
         with pytest.raises(UserError, match="line 1: this row is nested past"):
             read("a.json", nested(depth))
     with pytest.raises(UserError, match="line 1: this row is over the limit of 32 MiB"):
-        read("a.json", layout % ('{"a": "' + "x" * MAX_ROW_SIZE))
+        read("a.json", layout % ('{"a": "' + "x" * MAX_ROW_SIZE + '"}'))

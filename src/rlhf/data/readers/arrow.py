@@ -1,9 +1,6 @@
 """Reads Parquet and Arrow, a few rows at a time."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 from uuid import UUID
 
@@ -36,13 +33,8 @@ def read_arrow(file: File) -> Iterator[Row]:
 
 
 def _batches(file: File) -> Iterator[Any]:
-    start = file.start()
-    with ExitStack() as stack:
-        stream = stack.enter_context(file.open())
-        if not stream.seekable():  # compressed, and these formats are read from their end
-            stream, packed = stack.enter_context(tempfile.TemporaryFile()), stream
-            shutil.copyfileobj(packed, stream)
-            stream.seek(0)
+    start = file.head()
+    with file.open_seekable() as stream:
         if start.startswith(b"PAR1"):
             yield from pq.ParquetFile(stream, buffer_size=1 << 20).iter_batches(_BATCH, use_threads=False)
             return

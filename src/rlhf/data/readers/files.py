@@ -1,112 +1,135 @@
-"""Opens a file as bytes or as text, whatever its compression and encoding."""
+"""Opens a data file as bytes or as text. xopen unpacks it, and the standard library decodes it."""
 
-import codecs
 import io
 import json
-from collections.abc import Iterator
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+from xopen import xopen
 
 from rlhf.data.readers.rows import MAX_ROW_SIZE, too_large
 from rlhf.errors import UserError
 
-MAX_EXPANSION = 200
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-_UNDECODED = "\udfff"  # no codec gives half of a surrogate pair, so this can mark the line of a bad byte
-codecs.register_error("rlhf.mark", lambda error: (_UNDECODED, error.end))
+MAX_EXPANSION = 200  # how many times its own size a compressed file may unpack to
 
 
 @dataclass(frozen=True)
 class File:
+    """A data file on this machine, which may be compressed."""
+
     path: Path
-    name: str  # for messages
-    version: str | None = None  # stands for its contents, where a hub vouches for them
+    name: str  # what messages call it
+    version: str | None = None  # changes with its contents, where a hub says so. It saves hashing the file
 
     @contextmanager
-    def open(self, codec: str | None = None) -> Iterator[IO[bytes]]:
-        with self.path.open("rb") as stored:
-            start = stored.peek(4)
-            codec = codec or next((name for magic, name in _CODECS.items() if start.startswith(magic)), None)
-            yield io.BufferedReader(_Unpacked(stored, codec), 1 << 16) if codec else stored
+    def open(self) -> Iterator[IO[bytes]]:
+        """Opens the file as a stream of unpacked bytes."""
+        # Given no name, xopen goes by the contents. Names mislead, as when a browser unpacks a .gz while it downloads.
+        with os.fdopen(os.open(self.path, os.O_RDONLY), "rb") as stored, xopen(stored, "rb", threads=0) as stream:
+            yield stream
 
-    def start(self) -> bytes:
+    @contextmanager
+    def open_seekable(self) -> Iterator[IO[bytes]]:
+        """Opens the file for a reader that jumps about in it, by way of a temporary copy if it is compressed."""
+        with self.open() as stream:
+            if isinstance(getattr(stream, "raw", None), io.FileIO):
+                yield stream
+                return
+            with tempfile.TemporaryFile() as unpacked:
+                shutil.copyfileobj(stream, unpacked)
+                unpacked.seek(0)
+                yield unpacked
+
+    def head(self) -> bytes:
+        """Returns the first few unpacked bytes, which tell a binary format."""
         with self.open() as stream:
             return stream.read(64)
 
+    @property
+    def max_unpacked_size(self) -> int:
+        return MAX_ROW_SIZE + MAX_EXPANSION * self.path.stat().st_size
 
-class _Unpacked(io.RawIOBase):
-    def __init__(self, stored: IO[bytes], codec: str) -> None:
-        import pyarrow  # plain text files don't need it
-
-        self._stored, self._stream, self._size = stored, pyarrow.CompressedInputStream(stored, codec), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count: int = self._stream.readinto(buffer)
-        self._size += count
-        if self._size > MAX_ROW_SIZE + MAX_EXPANSION * self._stored.tell():
-            raise expands_too_far(self._stored.name, "unpack it first")
-        return count
+    def check_unpacked_size(self) -> None:
+        """Refuses a decompression bomb, before any time goes into parsing it."""
+        with self.open() as stream:
+            stream.seek(self.max_unpacked_size)
+            if stream.read(1):
+                raise expands_too_far(self.name, "unpack it first")
 
 
 def expands_too_far(name: str, fix: str) -> UserError:
     return UserError(f"{name} unpacks past the limit of {MAX_EXPANSION} times its size. If it is sound, {fix}.")
 
 
-class Text:
-    """Every kind of line end arrives as \\n."""
+class TextFile:
+    """A data file read as text, with errors that name the line. Every kind of line end arrives as \\n.
+
+    `encoding` is `data.encoding`. That key covers every file of a run, so it is not applied to a file that has a
+    byte-order mark or is plainly UTF-8, which it would garble without any error.
+    """
 
     def __init__(self, file: File, encoding: str | None) -> None:
         self.file, self.name = file, file.name
-        with file.open() as stream:  # unpacking alone meets the limit far sooner than parsing would
-            for _ in range(0 if stream.seekable() else 3 * MAX_ROW_SIZE >> 20):
-                stream.read(1 << 20)
-        marked = json.detect_encoding(file.start()[:4])
-        self._encoding = encoding if encoding and marked == "utf-8" and not self._shows_utf8() else marked
+        self._encoding = json.detect_encoding(file.head())
+        if encoding and self._encoding == "utf-8" and not self._is_utf8_beyond_ascii():
+            self._encoding = encoding
 
-    def _shows_utf8(self) -> bool:
-        """One data.encoding covers every file of a run, and another encoding hardly ever passes for UTF-8."""
-        is_ascii = True
-        with self.file.open() as stream, io.TextIOWrapper(stream, "utf-8", "rlhf.mark") as text:
-            while chunk := text.read(1 << 20):
-                if _UNDECODED in chunk:
-                    return False
-                is_ascii &= chunk.isascii()
-        return not is_ascii
+    def head(self) -> str:
+        """Returns the start of the text without its leading space, to tell the format by."""
+        with self._open(errors="replace") as stream:
+            return stream.read(1 << 16).lstrip()
 
-    def lines(self) -> Iterator[tuple[int, str]]:
+    def read(self) -> str:
+        """Returns the whole text."""
         with self._open() as stream:
-            for number, line in enumerate(iter(partial(stream.readline, MAX_ROW_SIZE + 1), ""), 1):
-                if _UNDECODED in line or "\0" in line:
-                    raise self._undecoded(number, line)
-                if len(line) > MAX_ROW_SIZE:
+            return self._checked(stream.read, line=1)
+
+    def lines(self, max_size: int = MAX_ROW_SIZE) -> Iterator[tuple[int, str]]:
+        """Yields each line with its number, counted from 1."""
+        with self._open() as stream:
+            number = 1
+            while line := self._checked(lambda: stream.readline(max_size + 1), number):
+                if len(line) > max_size:
                     raise too_large(f"{self.name}, line {number}")
-                yield number, line.removeprefix("\ufeff")  # joined files have marks in the middle
-
-    def chunks(self) -> Iterator[str]:
-        number = 1
-        with self._open() as stream:
-            while chunk := stream.read(1 << 20):
-                if bad := [chunk.index(mark) for mark in (_UNDECODED, "\0") if mark in chunk]:
-                    raise self._undecoded(number + chunk.count("\n", 0, min(bad)), chunk)
-                number += chunk.count("\n")
-                yield chunk
+                yield number, line.removeprefix("\ufeff")  # joined files have byte-order marks in the middle
+                number += 1
 
     @contextmanager
-    def _open(self) -> Iterator[IO[str]]:
-        with self.file.open() as stream, io.TextIOWrapper(stream, self._encoding, "rlhf.mark") as text:
+    def _open(self, errors: str = "strict") -> Iterator[IO[str]]:
+        with self.file.open() as stream, io.TextIOWrapper(stream, self._encoding, errors) as text:
             yield text
 
-    def _undecoded(self, number: int, text: str) -> UserError:
-        where, encoding = f"{self.name}, line {number}", self._encoding.upper().removesuffix("-SIG")
+    def _is_utf8_beyond_ascii(self) -> bool:
+        with self._open() as stream:
+            try:
+                return False in {chunk.isascii() for chunk in iter(lambda: stream.read(1 << 20), "")}
+            except UnicodeDecodeError:
+                return False
+
+    def _checked(self, read: Callable[[], str], line: int) -> str:
+        """Returns the text that `read` gives, which starts at `line`, or names the line where it isn't valid text."""
+        try:
+            text = read()
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise UserError(
+                f"{self.name}, line {line}: this isn't {self._encoding_name}. Save the file as UTF-8, or name its "
+                "encoding: Windows and Excel write data.encoding=cp1252 in western Europe and the Americas."
+            ) from error
         if "\0" in text:
-            return UserError(f"{where}: this has NUL bytes, so it is damaged or isn't {encoding}. Save it as UTF-8.")
-        return UserError(
-            f"{where}: this isn't {encoding}. Save the file as UTF-8, or name its encoding: "
-            "Windows and Excel write data.encoding=cp1252 in western Europe and the Americas."
-        )
+            line += text.count("\n", 0, text.index("\0"))
+            raise UserError(
+                f"{self.name}, line {line}: this has NUL bytes, so it is damaged or isn't {self._encoding_name}. "
+                "Save it as UTF-8."
+            )
+        return text
+
+    @property
+    def _encoding_name(self) -> str:
+        return self._encoding.upper().removesuffix("-SIG")

@@ -63,8 +63,12 @@ def _saved(folder: Path) -> list[Path] | None:
 
 
 def _is_data(name: str) -> bool:
-    """Tells whether a file in a folder holds data. Excel keeps a lock file, named ~$..., beside an open workbook."""
-    return suffix_of(name) is not None and not name.startswith("~$")
+    """Tells whether a file in a folder is to be read.
+
+    Excel keeps a lock file, named ~$..., beside an open workbook. A bzip2 or xz archive often lies beside what it was
+    unpacked to, and is read only when it is given by its own path.
+    """
+    return suffix_of(name) is not None and not name.startswith("~$") and not name.lower().endswith((".bz2", ".xz"))
 
 
 def _loose(folder: Path, split: str | None, default_split: str) -> list[Path]:

@@ -4,19 +4,17 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlhf.data.readers.files import File, Text
+from rlhf.data.readers.files import File, TextFile
 from rlhf.data.readers.json_text import read_json
 from rlhf.data.readers.rows import ReadOptions, Row
 from rlhf.data.readers.tables import read_table
 from rlhf.errors import UserError
 
-_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|xlsx)(\.(gz|zstd?))?$", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|xlsx)(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 _JSON_LINE = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
 _ZIP = b"PK\x03\x04"
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as .xlsx with none, or as CSV UTF-8",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
-    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip or zstd",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
     **{bytes([0x80, protocol]): "a pickle, which could run code. Save its rows as JSONL" for protocol in range(2, 6)},
 }
@@ -28,11 +26,12 @@ def suffix_of(name: str) -> str | None:
 
 
 def is_mds_index(path: Path) -> bool:
-    return path.name == "index.json" and path.is_file() and b'"shards"' in File(path, "").start()
+    return path.name == "index.json" and path.is_file() and b'"shards"' in File(path, "").head()
 
 
 def read_file(file: File, options: ReadOptions) -> Iterator[Row]:
-    start, suffix = file.start(), suffix_of(file.path.name)
+    file.check_unpacked_size()
+    start, suffix = file.head(), suffix_of(file.path.name)
     if what := next((what for magic, what in _FOREIGN.items() if start.startswith(magic)), None):
         raise UserError(f"{file.name} is {what}.")
     if start.startswith(_ZIP):
@@ -47,12 +46,12 @@ def read_file(file: File, options: ReadOptions) -> Iterator[Row]:
         from rlhf.data.readers.arrow import read_arrow
 
         return read_arrow(file)
-    text, delimiter, header = Text(file, options.encoding), options.delimiter, options.header
+    text, delimiter, header = TextFile(file, options.encoding), options.delimiter, options.header
     if suffix in ("csv", "tsv") or (suffix in ("txt", "xlsx", None) and (delimiter or header)):
         return read_table(text, "," if suffix == "csv" else "\t", delimiter, header)
-    if suffix == "txt" and not _JSON_LINE.match(next(text.chunks(), "")):
+    if suffix == "txt" and not _JSON_LINE.match(text.head()):
         lines = ((number, line.removesuffix("\n")) for number, line in text.lines() if line.strip())
         return (Row(f"{file.name}, line {number}", {"text": line}) for number, line in lines)
-    if suffix in ("xlsx", None) and next(text.chunks(), "").lstrip()[:1] not in "{[":
+    if suffix in ("xlsx", None) and text.head()[:1] not in "{[":
         raise UserError(f"{file.name}: its format is unknown. End its name in .jsonl, .json, .csv, .tsv or .txt.")
     return read_json(text, options)

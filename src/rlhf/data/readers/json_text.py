@@ -1,4 +1,8 @@
-"""Reads JSON. Not through Arrow, which refuses mixed types, pads objects with nulls and forgets line numbers."""
+"""Reads JSON and JSON Lines with the standard library's parser.
+
+JSON Lines is streamed, and any other layout is held in memory as text. Arrow's reader, which `datasets` uses, won't do:
+it refuses a column of mixed types, pads objects with nulls, and forgets line numbers.
+"""
 
 import json
 import re
@@ -9,13 +13,17 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from rlhf.data.readers.files import Text
+from rlhf.data.readers.files import TextFile
 from rlhf.data.readers.json_tables import listed_rows, rows_in
 from rlhf.data.readers.rows import MAX_DEPTH, MAX_ROW_SIZE, Numeral, ReadOptions, Row, no_parts, too_deep, too_large
 from rlhf.errors import UserError, first_line
 
 MAX_OBJECT_SIZE = 8 * MAX_ROW_SIZE  # characters of a file that is one object, which is parsed at once
-_GAP = re.compile(r"[\s,\ufeff]*")
+_GAP_CHARACTERS = " \t\n,\ufeff"
+_GAP = re.compile(r"[\s,\ufeff]*")  # what may stand between two values
+_ARRAY = re.compile(r"\s*\[")
+_OBJECT = re.compile(r"\s*\{")
+_INDENTED_OBJECT = re.compile(r"\s*\{[ \t]*\n")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -33,39 +41,97 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, pars
 _LENIENT = json.JSONDecoder(parse_int=str)  # finds where a value ends, even one that the other refuses
 
 
-def read_json(text: Text, options: ReadOptions) -> Iterator[Row]:
-    """The content tells the layout, since .json and .jsonl are often swapped."""
-    start = next(text.chunks(), "").lstrip()
-    document = _only_object(text) if start.startswith("{") else {}
+def read_json(text: TextFile, options: ReadOptions) -> Iterator[Row]:
+    """Returns the rows of a JSON file. The content tells the layout, since .json and .jsonl are often swapped."""
+    document: dict[str, Any] = {}
+    if _is_json_lines(text):
+        rows = _line_rows(text)
+    else:
+        contents = text.read()
+        document = _only_object(text.name, contents)
+        rows = _line_rows(text) if _has_broken_first_line(contents) else _value_rows(text.name, contents, options)
     if (items := rows_in(text.name, document, options)) is not None:
         return (_item_row(f"{text.name}, row {n}", item, options.header) for n, item in enumerate(items, 1))
     if options.split:
         raise no_parts(text.name)
-    rows = _streamed(text, start, options.header)
     if keys := listed_rows(document, options):
         doubt = f"have a list {keys[0]!r} that looks like rows itself", "To read that list, name it in data.split."
         return (replace(row, doubts=(doubt,)) for row in rows)
     return rows
 
 
-def _only_object(text: Text) -> dict[str, Any]:
+def _is_json_lines(text: TextFile) -> bool:
+    """Tells whether the first line is one whole value and more lines follow, so that the file can be streamed."""
+    if text.head().startswith("["):
+        return False
+    match list(islice((line.strip() for _, line in text.lines(MAX_OBJECT_SIZE) if line.strip()), 2)):
+        case [first, _]:
+            with suppress(ValueError, RecursionError):
+                return not first[_LENIENT.raw_decode(first)[1] :].lstrip().startswith("{")
+    return False
+
+
+def _has_broken_first_line(contents: str) -> bool:
+    """Tells whether this is JSON Lines with an invalid first row, and not an array or an indented object."""
+    if _ARRAY.match(contents) or _INDENTED_OBJECT.match(contents):
+        return False
+    try:
+        _LENIENT.raw_decode(contents, _after_gap(contents, 0))
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _only_object(name: str, contents: str) -> dict[str, Any]:
     """Returns the valid object that is all of the file, or else an empty one."""
-    with suppress(UserError):  # the fault is reported when the file is read as rows
-        first, *more = islice(_values(text, False, None, MAX_OBJECT_SIZE), 2)
-        if not more:
-            return first.values
+    if len(contents) <= MAX_OBJECT_SIZE and _OBJECT.match(contents):
+        with suppress(UserError):  # the fault is reported when the file is read as rows
+            return _row(name, contents.rstrip(_GAP_CHARACTERS)).values
     return {}
 
 
-def _streamed(text: Text, start: str, header: tuple[str, ...] | None) -> Iterator[Row]:
-    try:
-        end = _LENIENT.raw_decode(start)[1]
-        by_line = "\n" not in start[:end] and not start[end:].lstrip(" ").startswith("{")
-    except (ValueError, RecursionError):
-        by_line = start.partition("\n")[0].strip() != "{"
-    if start.startswith("[") or not by_line:
-        return _values(text, start.startswith("["), header, MAX_ROW_SIZE)
+def _line_rows(text: TextFile) -> Iterator[Row]:
     return (_row(f"{text.name}, line {number}", line) for number, line in text.lines() if line.strip())
+
+
+def _value_rows(name: str, contents: str, options: ReadOptions) -> Iterator[Row]:
+    """Yields an array's items, or objects that follow each other, one at a time so that each is named by its line.
+
+    Invalid JSON stops the reading, since nothing then tells where the next row starts.
+    """
+    is_array = _ARRAY.match(contents) is not None
+    line, previous_start = 1, 0
+    end = contents.index("[") + 1 if is_array else 0
+    while True:
+        start = _after_gap(contents, end)
+        line, previous_start = line + contents.count("\n", previous_start, start), start
+        origin = f"{name}, line {line}"
+        if start == len(contents):
+            if is_array:
+                raise UserError(f"{origin}: the array never closes, so the file is cut short. Copy or write it again.")
+            return
+        if is_array and contents[start] == "]":
+            break
+        try:
+            _, end = _LENIENT.raw_decode(contents, start)
+        except RecursionError:
+            raise too_deep(origin) from None
+        except json.JSONDecodeError as error:
+            raise UserError(f"{name}, line {error.lineno}: invalid JSON ({error.msg}). Mend it there.") from error
+        if end - start > MAX_ROW_SIZE:
+            raise too_large(origin)
+        yield _row(origin, contents[start:end], options.header)
+    if (rest := _after_gap(contents, start + 1)) < len(contents):
+        line += contents.count("\n", start, rest)
+        raise UserError(
+            f"{name}, line {line}: more follows the array. Give one array of objects, or one object on each line."
+        )
+
+
+def _after_gap(contents: str, position: int) -> int:
+    gap = _GAP.match(contents, position)
+    assert gap is not None
+    return gap.end()
 
 
 def parse(origin: str, record: str) -> Any:
@@ -102,41 +168,3 @@ def _item_row(origin: str, values: Any, header: tuple[str, ...] | None) -> Row:
     if not isinstance(values, dict):
         return Row(origin, {}, f'this is a {type(values).__name__}, not an object. Write a row as {{"column": value}}.')
     return Row(origin, values)
-
-
-def _values(text: Text, is_array: bool, header: tuple[str, ...] | None, largest: int) -> Iterator[Row]:
-    """An array's items, or objects that follow each other. Past invalid JSON, nothing tells where a row starts."""
-    chunks = text.chunks()
-    buffer = next(chunks)
-    at = buffer.index("[") + 1 if is_array else 0
-    line, is_open, is_whole = 1 + buffer.count("\n", 0, at), is_array, False
-    while True:
-        start = _GAP.match(buffer, at).end()  # type: ignore[union-attr]
-        line, at = line + buffer.count("\n", at, start), start
-        origin = f"{text.name}, line {line}"
-        if at == len(buffer) and is_whole:
-            if is_open:
-                raise UserError(f"{origin}: the array never closes, so the file is cut short. Copy or write it again.")
-            return
-        if at < len(buffer) and is_array and not is_open:
-            raise UserError(f"{origin}: more follows the array. Give one array of objects, or one object on each line.")
-        if is_open and buffer.startswith("]", at):
-            at, is_open = at + 1, False
-            continue
-        try:
-            end = _LENIENT.raw_decode(buffer, at)[1]
-        except RecursionError:
-            raise too_deep(origin) from None
-        except json.JSONDecodeError as error:
-            end = len(buffer)
-            if is_whole or (error.pos < end - 16 and not error.msg.startswith("Unterminated")):
-                line += buffer.count("\n", at, error.pos)
-                raise UserError(f"{text.name}, line {line}: invalid JSON ({error.msg}). Mend it there.") from error
-        if end - at > largest:
-            raise too_large(origin)
-        if end == len(buffer) and not is_whole:
-            more = "".join(islice(chunks, 1 + ((end - at) >> 20)))  # doubles, so a long row takes linear time
-            buffer, at, is_whole = buffer[at:] + more, 0, not more
-            continue
-        yield _row(origin, buffer[at:end], header)
-        line, at = line + buffer.count("\n", at, end), end

@@ -3,12 +3,12 @@
 import io
 import json
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from decimal import Decimal
 from itertools import pairwise
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 
 from rlhf.data.readers.files import File
 from rlhf.data.readers.json_text import parse
@@ -45,10 +45,7 @@ def read_mds(index: File) -> Iterator[Row]:
             if encoding.partition(":")[0] not in _ENCODINGS:
                 what = "a pickle, which could run code" if encoding == "pkl" else encoding
                 raise UserError(f"{file.name}: the column {name!r} is {what}. Write it as json, str, bytes or ndarray.")
-        # No magic is sought in a plain shard, whose count of rows could look like gzip's.
-        with (
-            _snappy(file, entry) if codec == "snappy" else file.open(codec) if codec else file.path.open("rb") as shard
-        ):
+        with _open_shard(file, codec, entry) as shard:
             if (count := _integers(shard, 1)[0]) != entry["samples"]:
                 raise ValueError(f"{file.name} has {count} rows, where the index has {entry['samples']}")
             offsets = _integers(shard, count + 1)
@@ -63,10 +60,11 @@ def read_mds(index: File) -> Iterator[Row]:
                 yield Row(origin, {name: _value(origin, kind, _take(sample, size)) for (name, kind, _), size in cells})
 
 
-def _snappy(file: File, entry: dict[str, Any]) -> nullcontext[IO[bytes]]:
-    import pyarrow  # which can't stream this codec
-
-    return nullcontext(io.BytesIO(pyarrow.decompress(file.path.read_bytes(), entry["raw_data"]["bytes"], "snappy")))
+def _open_shard(file: File, codec: str | None, entry: dict[str, Any]) -> Any:
+    """Opens a shard with the codec that the index names. Its first bytes are a count, which could look like gzip's."""
+    if codec == "snappy":  # which Arrow can't stream
+        return pa.BufferReader(pa.decompress(file.path.read_bytes(), entry["raw_data"]["bytes"], codec))
+    return pa.input_stream(file.path, codec, buffer_size=1 << 16)
 
 
 def _take(stream: IO[bytes], size: int) -> bytes:

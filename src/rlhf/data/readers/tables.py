@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from statistics import mode
 
-from rlhf.data.readers.files import Text
+from rlhf.data.readers.files import TextFile
 from rlhf.data.readers.rows import MAX_ROW_SIZE, Doubt, Row, too_large
 from rlhf.errors import UserError
 
@@ -49,7 +49,7 @@ class Record:
         return all(_PLAIN_NAME.fullmatch(cell.strip()) for cell in self.cells if cell.strip())
 
 
-def read_table(text: Text, usual: str, delimiter: str | None, header: tuple[str, ...] | None) -> Iterator[Row]:
+def read_table(text: TextFile, usual: str, delimiter: str | None, header: tuple[str, ...] | None) -> Iterator[Row]:
     csv.field_size_limit(2 * MAX_ROW_SIZE)
     hint = _EXCEL_HINT.fullmatch(next(text.lines(), (1, ""))[1])
     delimiter = delimiter or (hint[1] if hint else _delimiter(text, usual))
@@ -93,7 +93,7 @@ def table_rows(place: str, sample: list[Record], top: Record, records: Iterable[
             yield Row(origin, {}, f"this row has {len(cells)} cells for {width} columns. {fix}", is_text=True)
 
 
-def _records(text: Text, delimiter: str, quoted: bool, spaced: bool = False) -> Iterator[Record]:
+def _records(text: TextFile, delimiter: str, quoted: bool, spaced: bool = False) -> Iterator[Record]:
     """Those that aren't blank. If `spaced`, the space after a delimiter is no part of a cell."""
     start, size = 1, 0
     typed: list[str] = []
@@ -120,11 +120,11 @@ def _records(text: Text, delimiter: str, quoted: bool, spaced: bool = False) -> 
         ) from error
 
 
-def _sample(text: Text, delimiter: str, quoted: bool, spaced: bool = False) -> list[Record]:
+def _sample(text: TextFile, delimiter: str, quoted: bool, spaced: bool = False) -> list[Record]:
     return list(islice(_records(text, delimiter, quoted, spaced), SAMPLE))
 
 
-def _delimiter(text: Text, usual: str) -> str:
+def _delimiter(text: TextFile, usual: str) -> str:
     """The one that splits the most lines alike, the header among them."""
     lines = [line for _, line in islice(text.lines(), SAMPLE) if line.strip()]
     if not lines or _PLAIN_NAME.fullmatch(lines[0].strip('" \n')):
@@ -139,7 +139,7 @@ def _delimiter(text: Text, usual: str) -> str:
     return max([usual, *",;\t|"], key=fit)
 
 
-def _quotes_cells(text: Text, has_header: bool) -> bool:
+def _quotes_cells(text: TextFile, has_header: bool) -> bool:
     """Spreadsheets quote cells of TSV, but to most programs a quote is text. The first row that tells decides."""
     width, only_commas = 0, True
     with suppress(_BadQuote):

@@ -11,8 +11,8 @@ from typing import Any
 
 import openpyxl
 
-from rlhf.data.readers.files import MAX_EXPANSION, File, expands_too_far
-from rlhf.data.readers.rows import MAX_ROW_SIZE, ReadOptions, Row
+from rlhf.data.readers.files import File, expands_too_far
+from rlhf.data.readers.rows import ReadOptions, Row
 from rlhf.data.readers.tables import SAMPLE, Record, header_of, table_rows
 from rlhf.errors import UserError
 
@@ -55,7 +55,7 @@ def _check_archive(file: File) -> bool:
             raise UserError(f"{file.name} is a binary workbook, which isn't read. Save it as .xlsx or CSV UTF-8.")
         if "xl/workbook.xml" not in archive.namelist():
             raise UserError(f"{file.name} is a zip archive, and no Excel workbook. Unpack it.")
-        if sum(part.file_size for part in archive.infolist()) > MAX_ROW_SIZE + MAX_EXPANSION * file.path.stat().st_size:
+        if sum(part.file_size for part in archive.infolist()) > file.max_unpacked_size:
             raise expands_too_far(file.name, "save it as CSV UTF-8")
         return bool(_NEVER_CALCULATED.search(archive.read("xl/workbook.xml")))
 
