@@ -9,7 +9,7 @@ from rlhf import durable
 from rlhf.errors import UserError
 from rlhf.process_log import exit_status
 from rlhf.redaction import printable
-from rlhf.reporting.page import REPORT, may_write, page
+from rlhf.reporting.page import REPORT, may_write, render_page
 from rlhf.reporting.runs import find_runs
 from rlhf.reporting.sweep_metric import best_job
 
@@ -22,7 +22,7 @@ def report(folders: Sequence[Path], output: Path | None = None) -> Path:
         raise UserError(f"{output} is no report of rlhf, and would be overwritten. Name another file with --output.")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        durable.write_text(output, page(runs))
+        durable.write_text(output, render_page(runs))
     except OSError as error:
         raise UserError(f"Can't write {output}: {error.strerror}. Name another file with --output.") from error
     if best := best_job(runs):

@@ -53,13 +53,13 @@ def test_a_logger_that_hangs_is_left_behind(runner, monkeypatch, release, owner,
 def test_a_logger_catches_up_unless_it_is_too_far_behind(tmp_path, monkeypatch, release, most_behind, expected):
     steps = []
     monkeypatch.setattr(ConsoleLogger, "log", lambda _, step, *rest: release.wait() and steps.append(step))
-    monkeypatch.setattr(threads, "_MOST_SECONDS_BEHIND", most_behind)
+    monkeypatch.setattr(threads, "_MAX_SECONDS_BEHIND", most_behind)
     monkeypatch.setattr(threads, "_SECONDS_TO_WAIT", 0.01)
     with Loggers({"console": ConsoleSettings()}, LoggedRun(tmp_path, "", 4, None)) as loggers:
         for step in (1, 2, 3):
             loggers.log(step, {}, [])
         release.set()
-        wait_until(loggers._relays[0]._untaken[-1].taken.is_set)
+        wait_until(loggers._threads[0]._pending[-1].done.is_set)
         loggers.log(4, {}, [])
     assert steps == expected
 

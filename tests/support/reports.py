@@ -49,6 +49,8 @@ class Page(HTMLParser):
         self.elements.append((tag, dict(attrs)))
 
     def handle_data(self, data):
+        if data.isspace():  # the template's indentation
+            return
         if self.lasttag == "h2":
             self._pieces = self.sections[data] = []
         elif self.lasttag not in ("style", "title", "footer"):

@@ -84,7 +84,7 @@ def metric_of(composition: Composition, hydra: DictConfig) -> float | None:
     if composition.values["dry_run"] or os.environ.get("RANK", "0") != "0":
         return None
     run = Run(folder, folder.name)
-    run.read()
+    run.read_new_lines()
     if (found := sweep_metric(run)) is None:
         if composition.values["sweep_metric"] is not None or not is_basic(hydra.sweeper):
             raise UserError(

@@ -1,4 +1,8 @@
-"""logger=wandb. The library runs in a process of its own, clear of the run's signals, output and command line."""
+"""`logger=wandb` sends the settings, the metrics and some samples to Weights & Biases.
+
+The library runs in a subprocess, wandb_worker.py. There it can't take over the run's signal handlers, can't record its
+output or command line, which may hold secrets, and can't keep it from exiting.
+"""
 
 import json
 import logging
@@ -17,17 +21,19 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from rlhf.errors import UserError, require
 from rlhf.loggers.base import LoggedRun, LoggerSettings
 from rlhf.redaction import presentable, settings_in
-from rlhf.reporting.samples import texts
+from rlhf.reporting.samples import display_texts
 from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
 
 _WORKER = Path(__file__).with_name("wandb_worker.py")
-_TEXTS = ("prompt", "completion", "label", "answer")
-_NUMBERS = {"group": int, "reward": float, "advantage": float, "finished": bool}
+_TEXT_COLUMNS = ("prompt", "completion", "label", "answer")
+_NUMBER_COLUMNS = {"group": int, "reward": float, "advantage": float, "finished": bool}
 
 
 class WandbSettings(LoggerSettings):
+    """The `logger.wandb` keys."""
+
     project: str | None
     entity: str | None
     name: str | None
@@ -38,7 +44,7 @@ class WandbSettings(LoggerSettings):
     finish_seconds: PositiveFloat
 
     @model_validator(mode="after")
-    def _usable(self) -> Self:
+    def _is_usable(self) -> Self:
         require("wandb", "wandb", "logger=wandb")
         if self.project is not None and (len(self.project) > 128 or set(self.project) & set("/\\#?%:")):
             raise UserError("logger.wandb.project takes up to 128 characters, and none of / \\ # ? % :. Rename it.")
@@ -53,21 +59,27 @@ class WandbSettings(LoggerSettings):
 
 
 class WandbLogger:
+    """Starts the worker process, and talks to it in JSON lines over its stdin and stdout."""
+
     def __init__(self, settings: WandbSettings, run: LoggedRun) -> None:
         self._settings, self._run = settings, run
-        opening = {"arguments": _arguments(settings, run), "trainer": os.getpid(), "seconds": settings.finish_seconds}
+        setup = {
+            "arguments": _init_arguments(settings, run),
+            "trainer_pid": os.getpid(),
+            "seconds": settings.finish_seconds,
+        }
         self._worker = subprocess.Popen(
             [sys.executable, "-P", _WORKER],  # -P, or `import wandb` would find this file
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=_variables(),
+            env=_worker_environment(),
             start_new_session=True,  # with no terminal to prompt at
         )
-        self._send(opening)
-        start = self._answer()
-        if start["trouble"]:
-            log.warning("logger.wandb can't go online: %s.", presentable(start["trouble"]).rstrip("."))
+        self._send(setup)
+        start = self._receive()
+        if start["online_error"]:
+            log.warning("logger.wandb can't go online: %s.", presentable(start["online_error"]).rstrip("."))
         if start["is_offline"]:
             log.info("wandb is offline. To upload the run: wandb sync %s", run.folder / "wandb")
         elif start["url"]:
@@ -75,25 +87,28 @@ class WandbLogger:
 
     def log(self, step: int, metrics: Metrics, samples: Sequence[Mapping[str, Any]]) -> None:
         settings = self._settings
-        numbers = self._run.due_numbers(step, settings.every, metrics)
-        rows = list(map(_row, samples[: settings.samples])) if self._run.is_due(step, settings.samples_every) else []
+        numbers = self._run.metrics_to_log(step, settings.every, metrics)
+        rows = (
+            list(map(_table_row, samples[: settings.samples])) if self._run.is_due(step, settings.samples_every) else []
+        )
         if numbers or rows:
             self._send({"metrics": numbers | {"step": step}, "rows": rows})
 
     def close(self, has_failed: bool) -> None:
         self._send({"exit_code": int(has_failed)})
-        self._answer()
+        self._receive()
         self._worker.communicate()
 
-    def _send(self, letter: Mapping[str, Any]) -> None:
+    def _send(self, message: Mapping[str, Any]) -> None:
         assert self._worker.stdin is not None
         try:
-            self._worker.stdin.write(json.dumps(letter, default=str).encode() + b"\n")
+            self._worker.stdin.write(json.dumps(message, default=str).encode() + b"\n")
             self._worker.stdin.flush()
         except BrokenPipeError:
-            self._answer()  # raises the cause
+            self._receive()  # raises the cause
 
-    def _answer(self) -> dict[str, Any]:
+    def _receive(self) -> dict[str, Any]:
+        """Waits for the worker's next answer, and raises if the worker has failed or died."""
         assert self._worker.stdout is not None
         answer: dict[str, Any] = json.loads(self._worker.stdout.readline() or '{"error": "its process has ended"}')
         if "error" in answer:
@@ -103,8 +118,8 @@ class WandbLogger:
         return answer
 
 
-def _arguments(settings: WandbSettings, run: LoggedRun) -> dict[str, Any]:
-    """For `wandb.init`. A run that starts again from step 0 is a new one."""
+def _init_arguments(settings: WandbSettings, run: LoggedRun) -> dict[str, Any]:
+    """Returns the arguments of `wandb.init`. A resumed run keeps its wandb id, and a fresh start gets a new one."""
     folder = run.folder.resolve()
     (identifier := folder / "wandb" / "id.txt").parent.mkdir(exist_ok=True)
     if run.resumed_step is None or not (identifier.exists() and identifier.read_text().strip()):
@@ -120,7 +135,7 @@ def _arguments(settings: WandbSettings, run: LoggedRun) -> dict[str, Any]:
     }
 
 
-def _variables() -> dict[str, str]:
+def _worker_environment() -> dict[str, str]:
     variables = {"WANDB_ERROR_REPORTING": "false", **os.environ}
     variables.pop("WANDB_SERVICE", None)  # it would tie the worker to a wandb that the user's own code has started
     if url := variables.get("WANDB_BASE_URL"):  # wandb signs in with its key, and copies this URL to its logs
@@ -128,9 +143,10 @@ def _variables() -> dict[str, str]:
     return variables
 
 
-def _row(line: Mapping[str, Any]) -> dict[str, Any]:
-    """A column keeps one type, as wandb requires."""
-    shown = texts(line)
-    return {name: shown.get(name) for name in _TEXTS} | {
-        name: kind(line[name]) if isinstance(line.get(name), int | float) else None for name, kind in _NUMBERS.items()
+def _table_row(line: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns a sample into a row of the `samples` table. Each column keeps one type, as wandb requires."""
+    shown = display_texts(line)
+    return {name: shown.get(name) for name in _TEXT_COLUMNS} | {
+        name: kind(line[name]) if isinstance(line.get(name), int | float) else None
+        for name, kind in _NUMBER_COLUMNS.items()
     }

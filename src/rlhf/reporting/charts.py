@@ -1,102 +1,132 @@
-"""Draws curves as inline SVG."""
+"""Turns curves into the coordinates of a line chart, which the page's template writes as inline SVG.
+
+The report is redrawn inside the training loop at every checkpoint, and takes its colours from the reader's light or
+dark theme. That is why it has this little geometry of its own rather than a plotting library.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from rlhf.reporting.markup import Html, colour, tag
-from rlhf.reporting.runs import Numbers
+from rlhf.reporting.runs import FloatArray
 
-Scale = Callable[[float], float]
+Scale = Callable[[float], float]  # from a step or a value to its coordinate
 
 _WIDTH, _HEIGHT = 340, 180
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 322, 8, 156
-_MOST_POINTS = 200
-_MOST_DOTS = 30
-_DASHES = ("none", "5 4", "1 4", "9 4 1 4")
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 322, 8, 156  # the edges of the plotting area
+_MAX_POINTS = 200
+_MAX_DOTS = 30
+_DASH_PATTERNS = ("none", "5 4", "1 4", "9 4 1 4")
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One metric of one run, and how to draw it."""
+
     label: str
-    steps: Numbers
-    values: Numbers
-    colour: int
-    dashes: int  # 0 is solid, and the others get dots
+    steps: FloatArray
+    values: FloatArray  # NaN where a value wasn't finite
+    style: str  # CSS that sets its colour
+    line_type: int  # 0 is solid; the others are dashed, with a dot at each point if there are few
+
+    @property
+    def dashes(self) -> str:
+        return dash_pattern(self.line_type)
 
 
-def chart(title: str, curves: Sequence[Curve]) -> Html:
+class Tick(NamedTuple):
+    """A number on an axis."""
+
+    label: str
+    x: float
+    y: float
+    anchor: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    """All that the template needs to write one `<svg>`."""
+
+    grid: str  # the path of the horizontal lines
+    ticks: list[Tick]
+    curves: list[tuple[Curve, dict[str, str]]]  # each with its paths, by their class in style.css
+    view_box: str = f"0 0 {_WIDTH} {_HEIGHT}"
+
+
+def dash_pattern(line_type: int) -> str:
+    return _DASH_PATTERNS[line_type % len(_DASH_PATTERNS)]
+
+
+def draw_chart(curves: Sequence[Curve]) -> Chart | None:
+    """Plots curves on shared axes. Returns None if none of them has a finite value."""
     values = np.concatenate([curve.values[~np.isnan(curve.values)] for curve in curves])
     if not len(values):
-        return tag("p.quiet", "No value was finite.")
-    last = max(1, *(curve.steps.max() for curve in curves))
-    levels = _levels(float(values.min()), float(values.max()))
-    x, y = _scale(0, last, _LEFT, _RIGHT), _scale(levels[0], levels[-1], _BOTTOM, _TOP)
-    steps = range(0, int(last) + 1, max(1, round(_stride(last))))
-    return tag(
-        "svg",
-        tag("path.grid", d="".join(f"M{_LEFT} {y(level):.1f}H{_RIGHT}" for level in levels)),
-        (tag("text", _label(level), x=_LEFT - 6, y=f"{y(level) + 4:.1f}", text_anchor="end") for level in levels),
-        (tag("text", _label(step), x=f"{x(step):.1f}", y=_HEIGHT - 4, text_anchor="middle") for step in steps),
-        (tag("g", tag("title", curve.label), _paths(curve, x, y), style=colour(curve.colour)) for curve in curves),
-        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
-        role="img",
-        aria_label=f"{title} by step",
-    )
+        return None
+    last_step = max(1, *(curve.steps.max() for curve in curves))
+    steps = range(0, int(last_step) + 1, max(1, round(_tick_spacing(last_step))))
+    levels = _grid_levels(float(values.min()), float(values.max()))
+    x, y = _linear_scale(0, last_step, _LEFT, _RIGHT), _linear_scale(levels[0], levels[-1], _BOTTOM, _TOP)
+    ticks = [Tick(_tick_label(level), _LEFT - 6, round(y(level) + 4, 1), "end") for level in levels]
+    ticks += [Tick(_tick_label(step), round(x(step), 1), _HEIGHT - 4, "middle") for step in steps]
+    grid = "".join(f"M{_LEFT} {y(level):.1f}H{_RIGHT}" for level in levels)
+    return Chart(grid, ticks, [(curve, _paths(curve, x, y)) for curve in curves])
 
 
-def line_key(label: str, dashes: int, number: int | None) -> Html:
-    line = tag("path.line", d="M1 4H23", stroke_dasharray=_DASHES[dashes % len(_DASHES)])
-    return tag("span.key", tag("svg", line, viewBox="0 0 24 8", style="" if number is None else colour(number)), label)
+def _paths(curve: Curve, x: Scale, y: Scale) -> dict[str, str]:
+    """Returns the SVG paths of a curve.
 
-
-def _paths(curve: Curve, x: Scale, y: Scale) -> Iterator[Html]:
-    """A long curve is the means of stretches of steps, in a band from each one's lowest value to its highest."""
-    starts = np.arange(0, len(curve.steps), math.ceil(len(curve.steps) / _MOST_POINTS))
+    A long curve is cut into bins of steps. The `line` joins the bins' means, and a `band` spans their lowest and
+    highest values, so that no spike is lost. `dots` mark single points, and `holes` mark values that weren't finite.
+    """
+    starts = np.arange(0, len(curve.steps), math.ceil(len(curve.steps) / _MAX_POINTS))
     sizes = np.diff(starts, append=len(curve.steps))
-    counts = np.add.reduceat(~np.isnan(curve.values), starts, dtype=np.int64)
-    places = [x(step) for step in np.add.reduceat(curve.steps, starts) / sizes]
-    means = np.add.reduceat(np.nan_to_num(curve.values), starts) / counts.clip(min=1)
-    present = np.flatnonzero(counts)
-    unbroken = [part for part in np.split(present, np.flatnonzero(np.diff(present) > 1) + 1) if len(part)]
+    finite_counts = np.add.reduceat(~np.isnan(curve.values), starts, dtype=np.int64)
+    centres = [x(step) for step in np.add.reduceat(curve.steps, starts) / sizes]
+    means = np.add.reduceat(np.nan_to_num(curve.values), starts) / finite_counts.clip(min=1)
+    # The line breaks at each bin that has no finite value.
+    filled = np.flatnonzero(finite_counts)
+    pieces = [piece.tolist() for piece in np.split(filled, np.flatnonzero(np.diff(filled) > 1) + 1) if len(piece)]
 
-    def through(indices: Sequence[int], values: Numbers) -> str:
-        return " ".join(f"{places[index]:.1f},{y(values[index]):.1f}" for index in indices)
+    def points(bins: Sequence[int], values: FloatArray) -> str:
+        return " ".join(f"{centres[index]:.1f},{y(values[index]):.1f}" for index in bins)
 
-    parts = [part.tolist() for part in unbroken]
+    paths = {}
     if sizes[0] > 1:
         lows, highs = np.fmin.reduceat(curve.values, starts), np.fmax.reduceat(curve.values, starts)
-        yield tag("path.band", d="".join(f"M{through(part, highs)} {through(part[::-1], lows)}Z" for part in parts))
-    dashes = _DASHES[curve.dashes % len(_DASHES)]
-    yield tag("path.line", d="".join(f"M{through(part, means)}" for part in parts), stroke_dasharray=dashes)
-    is_dotted = curve.dashes > 0 and len(present) <= _MOST_DOTS
-    if dots := [index for part in parts if is_dotted or len(part) == 1 for index in part]:
-        yield tag("path.dots", d="".join(f"M{through([index], means)}h0" for index in dots))
-    if len(holes := np.flatnonzero(counts < sizes)):
-        yield tag("path.holes", d="".join(f"M{places[index]:.1f} {_BOTTOM + 3}v5" for index in holes))
+        paths["band"] = "".join(f"M{points(piece, highs)} {points(piece[::-1], lows)}Z" for piece in pieces)
+    paths["line"] = "".join(f"M{points(piece, means)}" for piece in pieces)
+    is_dotted = curve.line_type > 0 and len(filled) <= _MAX_DOTS
+    if dots := [index for piece in pieces if is_dotted or len(piece) == 1 for index in piece]:
+        paths["dots"] = "".join(f"M{points([index], means)}h0" for index in dots)
+    if len(holes := np.flatnonzero(finite_counts < sizes)):
+        paths["holes"] = "".join(f"M{centres[index]:.1f} {_BOTTOM + 3}v5" for index in holes)
+    return paths
 
 
-def _scale(low: float, high: float, start: float, end: float) -> Scale:
+def _linear_scale(low: float, high: float, start: float, end: float) -> Scale:
     return lambda value: start + (value - low) / (high - low) * (end - start)
 
 
-def _stride(span: float) -> float:
-    """A round number that goes into the span five times at most."""
+def _tick_spacing(span: float) -> float:
+    """Returns a round number that goes into the span five times at most."""
     power = 10.0 ** math.floor(math.log10(span / 5))
     return next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power * 5 >= span)
 
 
-def _levels(low: float, high: float) -> list[float]:
+def _grid_levels(low: float, high: float) -> list[float]:
+    """Returns evenly spaced round values that enclose a range. A flat curve's range is widened first."""
     if high - low <= max(1e-3 * abs(high), 1e-30):
         margin = abs(high) / 10 if abs(high) > 1e-30 else 1
         low, high = low - (margin if low else 0), high + margin
-    stride = _stride(high - low)
-    return [index * stride for index in range(math.floor(low / stride + 1e-9), math.ceil(high / stride - 1e-9) + 1)]
+    spacing = _tick_spacing(high - low)
+    return [index * spacing for index in range(math.floor(low / spacing + 1e-9), math.ceil(high / spacing - 1e-9) + 1)]
 
 
-def _label(number: float) -> str:
+def _tick_label(number: float) -> str:
+    """Writes a number briefly, as in 0.25, 1.5k or 3e-6."""
     for size, suffix in ((1e6, "M"), (1e3, "k")):
         if size <= abs(number) < size * 1000 and number % (size / 10) == 0:
             return f"{number / size:g}{suffix}"

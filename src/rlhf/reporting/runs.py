@@ -20,36 +20,43 @@ from rlhf.errors import UserError, first_line
 from rlhf.redaction import settings_in
 from rlhf.settings import leaves
 
-Numbers = NDArray[np.float64]
+FloatArray = NDArray[np.float64]
 
 _METRICS = "metrics.jsonl"
-_LARGEST = 1e300  # so that sums and ranges stay finite
+_MAX_MAGNITUDE = 1e300  # so that sums and ranges stay finite
 
 
 class Run:
+    """The settings and metrics of one run, finished or not, as read from its folder."""
+
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name = folder, name
-        self.settings = _settings(folder / "config.yaml")
-        self.trains = not (folder / "outputs.jsonl").is_file()
+        self.settings = _read_settings(folder / "config.yaml")
+        self.is_training = not (folder / "outputs.jsonl").is_file()
         self.step = 0
-        self._points: dict[str, array[float]] = defaultdict(lambda: array("d"))  # steps and values by turns
-        self._bytes = self._lines = 0
+        self._points: dict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, step, value...
+        self._bytes_read = self._lines_read = 0
 
-    def read(self) -> bool:
-        """Takes in only the lines that are new, which keeps a long run's report cheap. Says whether there were any."""
-        before = self._lines
+    def read_new_lines(self) -> bool:
+        """Reads what metrics.jsonl has gained since the last call, and says whether there was anything.
+
+        No line is parsed twice, which keeps the report of a long run cheap to refresh.
+        """
+        before = self._lines_read
         with (path := self.folder / _METRICS).open("rb") as file:
-            file.seek(self._bytes)
+            file.seek(self._bytes_read)
             for line in file:
                 if not line.endswith(b"\n"):  # it is still being written
                     break
-                self._bytes, self._lines = self._bytes + len(line), self._lines + 1
+                self._bytes_read, self._lines_read = self._bytes_read + len(line), self._lines_read + 1
                 try:
                     if line.strip():
                         self._add(json.loads(line, parse_int=float))
                 except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-                    raise UserError(f"{path}, line {self._lines}: this is no record of a step. Remove it.") from error
-        return self._lines > before
+                    raise UserError(
+                        f"{path}, line {self._lines_read}: this is no record of a step. Remove it."
+                    ) from error
+        return self._lines_read > before
 
     def _add(self, record: dict[str, Any]) -> None:
         if (step := int(record.pop("step"))) < 0:
@@ -71,26 +78,29 @@ class Run:
     def metrics(self) -> list[str]:
         return list(self._points)
 
-    def curve(self, metric: str) -> tuple[Numbers, Numbers]:
-        """Steps and values, of which those that weren't finite are NaN."""
+    def curve(self, metric: str) -> tuple[FloatArray, FloatArray]:
+        """Returns a metric's steps and values. A value that wasn't finite is NaN."""
         steps, values = np.array(self._points.get(metric, ()), dtype=np.float64).reshape(-1, 2).T
-        return steps, np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
+        return steps, np.where(np.isfinite(values), values.clip(-_MAX_MAGNITUDE, _MAX_MAGNITUDE), np.nan)
 
-    def values(self, metric: str) -> Numbers:
-        """The finite ones."""
+    def finite_values(self, metric: str) -> FloatArray:
+        """Returns a metric's values, without those that were NaN or infinite."""
         values = self.curve(metric)[1]
         return values[~np.isnan(values)]
 
-    def change(self, metric: str) -> tuple[float, float] | None:
-        """The means of the first and the last fifth; of an evaluation's metric, its first and last values."""
-        if not len(values := self.values(metric)):
+    def start_and_end(self, metric: str) -> tuple[float, float] | None:
+        """Returns a metric's means over the first and the last fifth of the run, or None if it has no finite value.
+
+        Evaluations are few, so for their metrics it returns the first and the last value.
+        """
+        if not len(values := self.finite_values(metric)):
             return None
         count = 1 if metric.startswith("eval/") else math.ceil(len(values) / 5)
         return float(values[:count].mean()), float(values[-count:].mean())
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    """Under the keys that the command line takes."""
+def _read_settings(path: Path) -> dict[str, Any]:
+    """Reads a config.yaml, without its secrets, into the dotted keys that the command line takes."""
     try:
         tree = settings_in(path.read_text(encoding="utf-8"))
     except FileNotFoundError:
@@ -101,7 +111,7 @@ def _settings(path: Path) -> dict[str, Any]:
 
 
 def find_runs(given: Sequence[Path]) -> list[Run]:
-    """Each is named by as much of its path as tells it from the others."""
+    """Reads the runs in these folders of runs or sweeps. Each is named by as much of its path as sets it apart."""
     folders: dict[Path, Path] = {}
     for path in given:
         if not path.is_dir():
@@ -113,18 +123,18 @@ def find_runs(given: Sequence[Path]) -> list[Run]:
     common = os.path.commonpath([folder.parent for folder in folders])
     runs = [Run(folder, str(full.relative_to(common))) for full, folder in folders.items()]
     for run in runs:
-        run.read()
+        run.read_new_lines()
     return runs
 
 
 def _runs_in(folder: Path, depth: int) -> list[Path]:
     if (folder / _METRICS).is_file():
         return [folder]
-    inside = sorted(filter(Path.is_dir, folder.iterdir()), key=_by_numbers) if depth else []
+    inside = sorted(filter(Path.is_dir, folder.iterdir()), key=_natural_sort_key) if depth else []
     return [run for each in inside for run in _runs_in(each, depth - 1)]
 
 
-def _by_numbers(path: Path) -> list[str | float]:
-    """seed=2 comes before seed=10, and lr=3e-6 before lr=1e-5."""
+def _natural_sort_key(path: Path) -> list[str | float]:
+    """Sorts the numbers in a name by value: seed=2 comes before seed=10, and lr=3e-6 before lr=1e-5."""
     parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)", path.name)
     return [float(part) if place % 2 else part for place, part in enumerate(parts)]

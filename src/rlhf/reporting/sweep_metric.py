@@ -21,7 +21,9 @@ def is_lower_better(name: str) -> bool:
 
 def best_job(runs: Sequence[Run]) -> str | None:
     """Says which of several runs ended best, if they share their metric."""
-    scored = [(run, *found) for run in runs if run.trains and (found := sweep_metric(run)) and math.isfinite(found[1])]
+    scored = [
+        (run, *found) for run in runs if run.is_training and (found := sweep_metric(run)) and math.isfinite(found[1])
+    ]
     if len(scored) < 2 or len({name for _, name, _ in scored}) > 1:
         return None
     direction = runs[0].sweep_direction
