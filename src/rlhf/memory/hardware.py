@@ -1,10 +1,10 @@
-"""The `memory` keys, and the devices that they stand for."""
+"""The hardware that memory is estimated for, which is this machine or a GPU that the `memory` keys name."""
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
 import torch
 from pydantic import PositiveFloat, field_validator
 
@@ -13,7 +13,7 @@ from rlhf.kernels.backends import has_bf16
 from rlhf.settings import Settings
 
 GB = 1e9
-# As sold. Most have a few percent more, which is left as a margin.
+# Each GPU's memory in GB, as sold. Most have a few percent more, which is left as a margin.
 _GPUS = {
     "t4": 16,
     "v100-16gb": 16,
@@ -36,14 +36,14 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 @dataclass(frozen=True)
 class Hardware:
-    """A limit that isn't known is infinite. The processes of a node share a CPU's memory, but each has a GPU."""
+    """A device and its node, with their memory in bytes. A size that isn't known is infinite."""
 
     name: str
     device: torch.device
     has_bf16: bool
     device_bytes: float
     host_bytes: float = float("inf")
-    is_size_given: bool = False
+    is_size_given: bool = False  # by memory.gigabytes
 
     @property
     def is_cpu(self) -> bool:
@@ -54,6 +54,7 @@ UNNAMED_GPU = Hardware("a GPU that isn't named", torch.device("cuda"), True, flo
 
 
 def in_gigabytes(size: float) -> str:
+    """Formats a number of bytes as GB, without the unit."""
     return f"{size / GB:,.0f}" if size >= 100 * GB else f"{size / GB:.3g}"
 
 
@@ -62,7 +63,7 @@ def named_gpu(name: str) -> Hardware:
 
 
 def this_machine(device: torch.device) -> Hardware:
-    host = min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+    host = min([psutil.virtual_memory().total, *_cgroup_limits()])
     if device.type == "cpu":
         return Hardware("this machine's CPU", device, False, host, host)
     gpu = torch.cuda.get_device_properties(device)
@@ -70,7 +71,7 @@ def this_machine(device: torch.device) -> Hardware:
 
 
 def _cgroup_limits() -> list[int]:
-    """A container's or a scheduler's, under either version of cgroups."""
+    """Returns the memory limits that a container or a scheduler has set, under either version of cgroups."""
     limits = []
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)
@@ -84,6 +85,8 @@ def _cgroup_limits() -> list[int]:
 
 
 class MemorySettings(Settings):
+    """The `memory` keys."""
+
     hardware: str | None
     gigabytes: PositiveFloat | None
     check: bool
@@ -99,6 +102,7 @@ class MemorySettings(Settings):
         return name and name.lower()
 
     def limited(self, hardware: Hardware) -> Hardware:
+        """Returns the hardware with its device's memory replaced by `memory.gigabytes`, if that is set."""
         if self.gigabytes is None:
             return hardware
         limit = self.gigabytes * GB

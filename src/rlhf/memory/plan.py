@@ -1,4 +1,4 @@
-"""All that decides a run's memory, in a form that advice can vary."""
+"""The input of the memory estimate."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from rlhf.strategies.base import StrategySettings
 
 @dataclass(frozen=True)
 class RewardModel:
+    """What the estimate needs to know of a reward model."""
+
     parameters: int
     precision: str
     is_offloaded: bool
@@ -25,11 +27,13 @@ class RewardModel:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that decides how much memory a run takes. The search for advice tries changed copies of it."""
+
     hardware: Hardware
     nodes: int
     processes_per_node: int
     can_add_nodes: bool
-    apart: Mapping[str, int]  # processes, by role
+    apart: Mapping[str, int]  # the roles that have devices of their own, and their numbers of processes
     strategy: StrategySettings
     model: ModelSettings
     policy: Pretrained | None  # None where only rewards run
@@ -37,11 +41,11 @@ class Plan:
     reward_models: Mapping[str, RewardModel]
     generator: GeneratorSettings
     engines_are_apart: bool
-    is_asynchronous: bool  # so that each engine holds the reward models too
+    is_asynchronous: bool  # if so, each engine holds the reward models too
     batch_size: int
     micro_batch_tokens: int | Literal["auto"]
     workload: Workload
-    scale: float = 1.0  # of the policy and its companions, to see how smaller ones would do
+    scale: float = 1.0  # multiplies the models' sizes, to see how smaller ones would do
 
     @property
     def processes(self) -> int:
@@ -53,12 +57,17 @@ class Plan:
 
     @property
     def capacity(self) -> float:
-        """Of one process."""
+        """The bytes of device memory that one process has. The processes of a node share a CPU's."""
         return self.hardware.device_bytes / (self.processes_per_node if self.hardware.is_cpu else 1)
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.strategy.chosen(self.processes).shards_weights
 
     def size(self, model: Pretrained) -> ModelSize:
         return model.size.scaled_to(self.scale * model.size.parameters)
 
     def trained_parameters(self, model: Pretrained) -> float:
+        """Counts the parameters that get gradients: the adapter's under LoRA, and otherwise all."""
         size = self.size(model)
         return self.model.lora.rank * size.adapter_per_rank or size.parameters

@@ -12,7 +12,7 @@ from typing import Any
 
 from rlhf.algorithms.base import Requirements
 from rlhf.errors import UserError
-from rlhf.memory.advice import ROOMY
+from rlhf.memory.advice import SAFE_SHARE
 from rlhf.memory.hardware import in_gigabytes
 from rlhf.models.pretrained import Pretrained, SaveDtype, stated_dtype
 
@@ -123,7 +123,7 @@ def expect_disk_space(disks: Iterable[Disk], is_binding: bool) -> None:
     """Refuses a run that is sure to fill a disk, and warns of one that might."""
     for disk in disks:
         plan = disk.plan
-        if plan.most <= ROOMY * disk.free:
+        if plan.most <= SAFE_SHARE * disk.free:
             continue
         is_sure = plan.least > disk.free
         sizes = {"a checkpoint is": plan.checkpoint, "the exported model is": plan.export}
@@ -148,7 +148,7 @@ def _fitting_overrides(disk: Disk) -> list[str]:
     ]
     for chosen in _subsets(options):
         changes = {key: value for _, change in chosen for key, value in change.items()}
-        if replace(plan, **changes).most <= ROOMY * disk.free:
+        if replace(plan, **changes).most <= SAFE_SHARE * disk.free:
             return [override for override, _ in chosen]
     return []
 
