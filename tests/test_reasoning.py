@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from rlhf.data.chat import reply_text
 from rlhf.generators.hf import HFGenerator
 from rlhf.reasoning import TAGS
-from rlhf.rewards.external.queries import RewardRequest
+from rlhf.rewards.external.openrlhf import RewardRequest
 from rlhf.types import Completion
 from support import tiny
 from support.runs import read_jsonl, write_jsonl

@@ -12,7 +12,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from rlhf import serve
-from rlhf.rewards.external.queries import RewardRequest
+from rlhf.rewards.external.openrlhf import RewardRequest
 from support import tiny
 
 TOKEN = "a-long-secret"

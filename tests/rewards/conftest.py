@@ -6,7 +6,7 @@ import pytest
 from rlhf.config.composition import Composition
 from rlhf.config.groups import Groups
 from rlhf.config.validation import validate_rewards
-from rlhf.rewards.external import guard
+from rlhf.rewards.external import caller
 from rlhf.rewards.weighted import WeightedRewards
 from support.servers import Server
 from support.settings import CLOCK, SUPPLIES, job
@@ -19,7 +19,7 @@ def _one_rank():
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(guard, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(caller, "FIRST_WAIT_SECONDS", 0.001)
     for variable in ("RLHF_REWARD_TOKEN", "OPENAI_API_KEY"):
         monkeypatch.delenv(variable, raising=False)
     with ExitStack() as servers:

@@ -11,7 +11,7 @@ import pytest
 
 from rlhf.environments.runner import EnvironmentRunner, call_user_code
 from rlhf.errors import UserError
-from rlhf.rewards.external import guard
+from rlhf.rewards.external import caller
 from rlhf.user_code import event_loop
 from support.settings import response
 
@@ -29,7 +29,7 @@ def in_a_cell(work):
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(guard, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(caller, "_GRACE_SECONDS", 0.2)
     monkeypatch.setattr(event_loop, "_CANCELLING_SECONDS", 0.2)
 
 
@@ -38,7 +38,7 @@ def test_a_server_is_asked_and_no_helper_is_left(server, scored):
     earlier = set(threading.enumerate())
     assert in_a_cell(lambda: scored(RESPONSES[:1], remote={"url": url})).values == [4]
     for thread in set(threading.enumerate()) - earlier:
-        if isinstance(thread, event_loop._Helper):
+        if isinstance(thread, event_loop._HelperThread):
             thread.join(20)
             assert not thread.is_alive()
 

@@ -332,7 +332,7 @@ def test_a_power_tower_earns_nothing_and_leaves_no_process_behind():
 
 def test_a_verifier_that_cannot_start_is_an_error_rather_than_a_zero(tmp_path, monkeypatch):
     (tmp_path / "math_verify.py").write_text("raise ImportError('broken install')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with math_reward() as reward, pytest.raises(UserError, match="broken install"):
         reward.score([response(r"\boxed{\sqrt{4}}", 2)], CLOCK)
 

@@ -5,13 +5,13 @@ import pytest
 from transformers import AutoTokenizer
 
 from rlhf.errors import UserError
-from rlhf.rewards.external import guard
+from rlhf.rewards.external import caller
 from support.servers import DROP, HANG
 from support.settings import response
 
 ONE = [response("a")]
 KEY = "sk-very-secret"
-FIRST_WAIT_SECONDS = guard.FIRST_WAIT_SECONDS
+FIRST_WAIT_SECONDS = caller.FIRST_WAIT_SECONDS
 
 
 def lengths(seen):
@@ -35,7 +35,7 @@ def test_retries_are_bounded(server, scored):
 def waits(server, monkeypatch):
     """The real waits, which are noted instead of slept."""
     noted, sleep = [], asyncio.sleep
-    monkeypatch.setattr(guard, "FIRST_WAIT_SECONDS", FIRST_WAIT_SECONDS)
+    monkeypatch.setattr(caller, "FIRST_WAIT_SECONDS", FIRST_WAIT_SECONDS)
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(noted.append(seconds) or 0) if seconds else sleep(0))
     return noted
 

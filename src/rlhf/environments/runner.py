@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 from rlhf.errors import UserError, user_code_error
-from rlhf.rewards.external.guard import all_or_none
 from rlhf.types import T
-from rlhf.user_code.event_loop import EventLoop, Job, on_the_calling_thread
+from rlhf.user_code.event_loop import EventLoop, ThreadCall, call_on_waiting_thread, gather_or_cancel
 from rlhf.user_code.watchdog import Watchdog, WatchdogTimeout
 
 _USES_THREADS: ContextVar[bool] = ContextVar("uses_threads")
@@ -23,11 +22,11 @@ async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: 
     if inspect.iscoroutinefunction(function):
         result = work()
     elif _USES_THREADS.get():
-        job = Job(work).start_thread()
-        await asyncio.wrap_future(job.outcome)
-        result = job.result()
+        call = ThreadCall(work).start_thread()
+        await asyncio.wrap_future(call.future)
+        result = call.result()
     else:
-        result = on_the_calling_thread(work)
+        result = call_on_waiting_thread(work)
     return await result if inspect.isawaitable(result) else result
 
 
@@ -48,11 +47,11 @@ class EnvironmentRunner:
     ) -> None:
         """Runs jobs, each of which comes with the row that it is for. The first failure cancels the others."""
         seconds = min(self._seconds or CLOSING_SECONDS, CLOSING_SECONDS) if is_stopping else self._seconds
-        alarm, waiting, running = Watchdog(seconds), enumerate(jobs), {}
+        watchdog, waiting, running = Watchdog(seconds), enumerate(jobs), {}
 
         def expect_no_alarm() -> None:
             """What code returns or raises after swallowing the alarm is no answer."""
-            if alarm.rings:
+            if watchdog.interruptions:
                 raise WatchdogTimeout
 
         async def work() -> None:
@@ -60,7 +59,7 @@ class EnvironmentRunner:
             for number, (origin, job) in waiting:
                 expect_no_alarm()
                 running[number] = origin
-                alarm.postpone()
+                watchdog.restart()
                 try:
                     await job()
                 except UserError:
@@ -74,7 +73,7 @@ class EnvironmentRunner:
                 del running[number]
 
         try:
-            self._loop.run(all_or_none([work() for _ in jobs[: self._concurrency]]), alarm)
+            self._loop.run(gather_or_cancel([work() for _ in jobs[: self._concurrency]]), watchdog)
         except WatchdogTimeout:
             raise UserError(
                 f"The environment's {what} gave no answer within {seconds:g} s for "

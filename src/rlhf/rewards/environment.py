@@ -1,13 +1,15 @@
-"""Pays what an episode's environment paid."""
+"""`reward=environment`: the sum of the rewards that an episode's environment gave for its steps."""
 
 from collections.abc import Sequence
 
 from rlhf.errors import UserError
-from rlhf.rewards.base import RewardContext, RewardSettings
-from rlhf.types import Prompt, Response, Scores, StepInfo
+from rlhf.rewards.base import BaseReward, RewardContext, RewardSettings
+from rlhf.types import Response, Scores, StepInfo
 
 
 class EnvironmentRewardSettings(RewardSettings):
+    """The keys of `reward=environment`."""
+
     is_cheap = False
 
     def build(self, name: str, context: RewardContext) -> "EnvironmentReward":
@@ -16,16 +18,13 @@ class EnvironmentRewardSettings(RewardSettings):
         return EnvironmentReward()
 
 
-class EnvironmentReward:
-    def check(self, prompts: Sequence[Prompt]) -> None:
-        """Only the environment knows what it can play."""
+class EnvironmentReward(BaseReward):
+    """Passes on the reward that each episode has collected."""
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         return Scores(list(map(episode_reward, responses)))
 
-    def close(self) -> None:
-        """Nothing is held."""
-
 
 def episode_reward(response: Response) -> float | None:
+    """Returns what the environment gave for this response, or None if the response is no episode."""
     return None if response.completion.episode is None else response.completion.episode.reward

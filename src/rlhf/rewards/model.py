@@ -11,11 +11,11 @@ from pydantic import Field, PositiveInt, model_validator
 from rlhf.errors import UserError
 from rlhf.kernels.backends import dtype_of, has_bf16
 from rlhf.models.classifier import ClassifierFiles, ScoreQuery
-from rlhf.rewards.base import RewardContext, RewardSettings
+from rlhf.rewards.base import BaseReward, RewardContext, RewardSettings
 from rlhf.rewards.model_inputs.segments import Granularity, segment_prefixes
 from rlhf.rewards.model_inputs.steps import STEP_AGGREGATIONS, StepAggregation, StepEncoder
 from rlhf.rewards.model_inputs.texts import TextEncoder, TextFormat
-from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo, shared_length
+from rlhf.types import Metrics, Response, Scores, StepInfo, shared_length
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class ModelRewardSettings(RewardSettings):
         return ModelReward(name, self, context)
 
 
-class ModelReward:
+class ModelReward(BaseReward):
     """A frozen model that scores responses. Each process that scores holds a whole copy of it."""
 
     def __init__(self, name: str, settings: ModelRewardSettings, context: RewardContext) -> None:
@@ -113,9 +113,6 @@ class ModelReward:
         if self._settings.label not in labels:
             raise UserError(f"{self._key}.label: choose the one to reward, of {', '.join(labels)}.")
         return labels[self._settings.label]
-
-    def check(self, prompts: Sequence[Prompt]) -> None:
-        """Accepts any data."""
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         """Scores each whole response. With a finer `granularity`, the score after each earlier segment is added."""

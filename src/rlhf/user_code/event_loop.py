@@ -1,13 +1,13 @@
 """Runs users' coroutines from plain code, also where an event loop is running already, as in a notebook's cell.
 
-A thread can run only one loop at a time, so there ours goes to a helper thread. Signals reach only the main thread,
+A thread can run only one loop, so in a notebook ours goes to a helper thread. Signals reach only the main thread,
 which waits for the helper and passes on a time-out or Ctrl-C by cancelling the coroutine.
 """
 
 import asyncio
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -20,25 +20,26 @@ _CANCELLING_SECONDS = 1
 
 
 class EventLoop:
-    """One loop for a whole run, because a client is tied to the loop that it first ran on."""
+    """An event loop that lasts a whole run, because an async client is tied to the loop that it first ran on."""
 
     def __init__(self) -> None:
         self._runner = _new_runner()
-        self._helper: _Helper | None = None
+        self._helper: _HelperThread | None = None
 
-    def run(self, coroutine: Coroutine[Any, Any, T], alarm: Watchdog | None = None) -> T:
-        """Returns the coroutine's result. If the alarm or another signal raises first, the coroutine is cancelled."""
+    def run(self, coroutine: Coroutine[Any, Any, T], watchdog: Watchdog | None = None) -> T:
+        """Returns the coroutine's result. If the watchdog or a signal raises first, the coroutine is cancelled."""
         loop = self._runner.get_loop()
         task = loop.create_task(coroutine)
         work = partial(self._outside_any_loop, partial(loop.run_until_complete, task))
         try:
-            result: T = alarm.watch(work) if alarm else work()
+            result: T = watchdog.watch(work) if watchdog else work()
             return result
         finally:
             if not task.done():
                 self._cancel(task)
 
     def _cancel(self, task: asyncio.Task[Any]) -> None:
+        """Cancels a task, and gives it a moment to clean up."""
         loop = task.get_loop()
         loop.call_soon_threadsafe(task.cancel)
         try:
@@ -48,86 +49,99 @@ class EventLoop:
                     seconds=2 * _CANCELLING_SECONDS,
                 )
         finally:
-            if loop.is_running():  # the coroutine holds up the helper, so what comes next needs another
+            if loop.is_running():  # the coroutine holds up the helper, so later calls need a new one
                 self._runner, self._helper = _new_runner(), None
 
     def close(self) -> None:
         self._outside_any_loop(self._runner.close)
         if self._helper is not None:
-            self._helper.jobs.put(None)
+            self._helper.calls.put(None)
             self._helper = None
 
     def _outside_any_loop(self, work: Callable[[], T], seconds: float | None = None) -> T:
+        """Calls `work` on this thread, or on the helper thread if this one is running an event loop."""
         try:
             asyncio.get_running_loop()
         except RuntimeError:
             pass
         else:
-            self._helper = self._helper or _Helper()
-            return self._helper.do(work, seconds)
+            self._helper = self._helper or _HelperThread()
+            return self._helper.run_and_wait(work, seconds)
         return work()
 
 
 def _new_runner() -> asyncio.Runner:
-    """Given a factory, a runner leaves the thread's current loop alone."""
+    """Returns a runner that leaves the thread's current loop alone, as one does when it is given a factory."""
     return asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
 
-class Job(Generic[T]):
-    """A call that one thread makes for another."""
+class ThreadCall(Generic[T]):
+    """A call that one thread makes for another, which waits for `result`."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._work = work
         # The exception travels as a result, because asyncio's futures can't carry StopIteration.
-        self.outcome: Future[tuple[Any, BaseException | None]] = Future()
+        self.future: Future[tuple[Any, BaseException | None]] = Future()
 
     def __call__(self) -> None:
-        if self.outcome.set_running_or_notify_cancel():
+        if self.future.set_running_or_notify_cancel():
             try:
-                self.outcome.set_result((self._work(), None))
+                self.future.set_result((self._work(), None))
             except BaseException as error:
-                self.outcome.set_result((None, error))
+                self.future.set_result((None, error))
 
-    def start_thread(self) -> "Job[T]":
-        """The thread is no executor's, since Python waits for those at exit, and this one may hang."""
+    def start_thread(self) -> "ThreadCall[T]":
+        """Makes the call on a daemon thread. Python joins an executor's threads at exit, and users' code may hang."""
         threading.Thread(target=self, daemon=True).start()
         return self
 
     def result(self) -> T:
-        result, error = self.outcome.result()
+        """Waits for the call, and returns or raises what it did."""
+        result, error = self.future.result()
         if error is not None:
             raise error
         return result  # type: ignore[no-any-return]
 
 
-class _Helper(threading.Thread):
-    """Does jobs for a thread that waits for them, and may hand calls back to that thread meanwhile."""
+class _HelperThread(threading.Thread):
+    """Makes calls for a thread that waits for them, and may hand calls back to that thread meanwhile."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
-        self.jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
-        self.handed_back: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+        self.calls: queue.SimpleQueue[ThreadCall[Any] | None] = queue.SimpleQueue()
+        self.for_waiting_thread: queue.SimpleQueue[ThreadCall[Any] | None] = queue.SimpleQueue()
         self.start()
 
     def run(self) -> None:
-        while job := self.jobs.get():
-            job()
+        while call := self.calls.get():
+            call()
 
-    def do(self, work: Callable[[], T], seconds: float | None) -> T:
-        """Raises `queue.Empty` if the helper shows no sign of life for that many seconds."""
-        job = Job(work)
-        job.outcome.add_done_callback(lambda _: self.handed_back.put(None))
-        self.jobs.put(job)
-        while not job.outcome.done():
-            if call := self.handed_back.get(timeout=seconds):
-                call()
-        return job.result()
+    def run_and_wait(self, work: Callable[[], T], seconds: float | None) -> T:
+        """Runs `work` on the helper. Raises `queue.Empty` if the helper shows no sign of life for `seconds`."""
+        call = ThreadCall(work)
+        call.future.add_done_callback(lambda _: self.for_waiting_thread.put(None))
+        self.calls.put(call)
+        while not call.future.done():
+            if returned := self.for_waiting_thread.get(timeout=seconds):
+                returned()
+        return call.result()
 
 
-def on_the_calling_thread(work: Callable[[], T]) -> T:
+def call_on_waiting_thread(work: Callable[[], T]) -> T:
     """From a coroutine, calls plain code on the thread that called `EventLoop.run`, where signals can reach it."""
     thread = threading.current_thread()
-    if not isinstance(thread, _Helper):
+    if not isinstance(thread, _HelperThread):
         return work()
-    thread.handed_back.put(job := Job(work))
-    return job.result()
+    thread.for_waiting_thread.put(call := ThreadCall(work))
+    return call.result()
+
+
+async def gather_or_cancel(coroutines: Sequence[Coroutine[Any, Any, None]]) -> None:
+    """Runs coroutines together. The first exception cancels the rest and, unlike in a TaskGroup, is raised bare."""
+    tasks = list(map(asyncio.create_task, coroutines))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

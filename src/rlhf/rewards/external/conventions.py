@@ -13,7 +13,14 @@ from transformers import TrainerState
 
 from rlhf.reasoning import PART_NAMES
 from rlhf.rewards.external import openrlhf
-from rlhf.rewards.external.results import Batch, Failure, Outcome, Verdict, one_each, outcome
+from rlhf.rewards.external.results import (
+    Batch,
+    ResponseScore,
+    Result,
+    RewardFailure,
+    expect_one_per_response,
+    read_score,
+)
 from rlhf.types import Prompt, Response, StepInfo
 
 _TRL_KEYWORDS = (
@@ -23,8 +30,11 @@ _TRL_KEYWORDS = (
 _VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
-class Call(ABC):
-    """One call of a function. Its arguments are copies, so that editing them changes neither data nor training."""
+class RewardCall(ABC):
+    """The arguments of one call of a reward function, and how to read what it returns.
+
+    The arguments are copies, so that a function which edits them changes neither the data nor the training.
+    """
 
     def __init__(self, batch: Batch, step_info: StepInfo) -> None:
         self._batch = batch
@@ -36,16 +46,19 @@ class Call(ABC):
     def keywords(self) -> dict[str, Any]:
         return {}
 
-    def on_request(self) -> dict[str, Any]:
-        """The responses' reasoning and answers, which a function gets only by naming them, never in `**kwargs`."""
+    def optional_keywords(self) -> dict[str, Any]:
+        """Returns the reasoning and answers, which a function gets only by naming them, never in `**kwargs`."""
         rows = [response.split.by_name() for response in self._batch]
         return {name: [row[name] for row in rows] for name in rows[0]}
 
     @abstractmethod
-    def read(self, returned: Any) -> list[Outcome]: ...
+    def read(self, returned: Any) -> list[Result]:
+        """Returns each response's score or failure, from what the function returned."""
 
 
-class Trl(Call):
+class TrlCall(RewardCall):
+    """TRL's convention: keywords that hold a list each, among them the data's columns, and a list of scores back."""
+
     def __init__(self, batch: Batch, step_info: StepInfo) -> None:
         super().__init__(batch, step_info)
         self._columns: dict[str, list[Any]] = defaultdict(list)
@@ -67,52 +80,58 @@ class Trl(Call):
             "log_metric": lambda name, value: self._metrics[name].append(float(value)),
         }
 
-    def read(self, returned: Any) -> list[Outcome]:
-        values = one_each(returned, "returned", self._batch)
+    def read(self, returned: Any) -> list[Result]:
+        values = expect_one_per_response(returned, "returned", self._batch)
         for name, column in self._columns.items():
-            one_each(column, f"gave log_extra({name!r})", self._batch)
+            expect_one_per_response(column, f"gave log_extra({name!r})", self._batch)
         metrics = {str(name): statistics.mean(logged) for name, logged in self._metrics.items()}
-        outcomes = [outcome(value, response, {}) for value, response in zip(values, self._batch, strict=True)]
+        results = [read_score(value, response, {}) for value, response in zip(values, self._batch, strict=True)]
         return [
             replace(each, columns={str(name): column[row] for name, column in self._columns.items()}, metrics=metrics)
-            if isinstance(each, Verdict)
+            if isinstance(each, ResponseScore)
             else each
-            for row, each in enumerate(outcomes)
+            for row, each in enumerate(results)
         ]
 
 
-class OpenRlhf(Call):
+class OpenRlhfCall(RewardCall):
+    """OpenRLHF's convention: queries, prompts and labels by position, and a list of scores or a dict back."""
+
     def positional(self) -> list[Any]:
-        return list(openrlhf.request(self._batch).values())
+        return list(openrlhf.make_request(self._batch).values())
 
-    def read(self, returned: Any) -> list[Outcome]:
+    def read(self, returned: Any) -> list[Result]:
         reply = returned if isinstance(returned, Mapping) else {"rewards": returned}
-        return openrlhf.read_reply(reply, self._batch, may_abstain=True, fix="Give one for each.")
+        return openrlhf.read_reply(reply, self._batch, allow_none=True, fix="Give one for each.")
 
 
-class Verl(Call):
+class VerlCall(RewardCall):
+    """verl's convention: keywords for a single response, and a score or a dict with `score` back."""
+
     def keywords(self) -> dict[str, Any]:
         (response,) = self._batch
         return _verl_keywords(response)
 
-    def on_request(self) -> dict[str, Any]:
+    def optional_keywords(self) -> dict[str, Any]:
         return self._batch[0].split.by_name()
 
-    def read(self, returned: Any) -> list[Outcome]:
-        return [_verl_outcome(returned, self._batch[0])]
+    def read(self, returned: Any) -> list[Result]:
+        return [_read_verl_score(returned, self._batch[0])]
 
 
-class VerlBatch(Call):
+class VerlBatchCall(RewardCall):
+    """The convention of verl's batch manager, in which verl's keywords are plural and hold lists."""
+
     def keywords(self) -> dict[str, Any]:
         rows = list(map(_verl_keywords, self._batch))
         return {f"{name}s": [row[name] for row in rows] for name in _VERL_KEYWORDS}
 
-    def read(self, returned: Any) -> list[Outcome]:
-        return list(map(_verl_outcome, one_each(returned, "returned", self._batch), self._batch))
+    def read(self, returned: Any) -> list[Result]:
+        return list(map(_read_verl_score, expect_one_per_response(returned, "returned", self._batch), self._batch))
 
 
 def ground_truth(prompt: Prompt) -> Any:
-    """Where verl's data keeps it, or else the label."""
+    """Returns the ground truth from the columns in which verl's data keeps it, or else the label."""
     for holder in (prompt.columns.get("reward_model"), prompt.columns):
         if isinstance(holder, Mapping) and holder.get("ground_truth") is not None:
             return holder["ground_truth"]
@@ -125,31 +144,34 @@ def _verl_keywords(response: Response) -> dict[str, Any]:
     return dict(zip(_VERL_KEYWORDS, copy.deepcopy(values), strict=True))
 
 
-def _verl_outcome(returned: Any, response: Response) -> Outcome:
+def _read_verl_score(returned: Any, response: Response) -> Result:
     if not isinstance(returned, Mapping):
-        return outcome(returned, response, {})
+        return read_score(returned, response, {})
     if "score" not in returned:
-        return Failure(f"returned {returned!r:.120}, which has no 'score'.")
-    return outcome(returned["score"], response, {name: value for name, value in returned.items() if name != "score"})
+        return RewardFailure(f"returned {returned!r:.120}, which has no 'score'.")
+    return read_score(returned["score"], response, {name: value for name, value in returned.items() if name != "score"})
 
 
-def convention_of(function: Callable[..., Any], columns: Collection[str]) -> type[Call]:
-    """A parameter that is named after a column tells nothing, since TRL would pass that column."""
+def detect_convention(function: Callable[..., Any], columns: Collection[str]) -> type[RewardCall]:
+    """Returns the convention that a function was written for, judging by the names of its parameters.
+
+    A parameter that is named after a column tells nothing, since TRL would pass that column.
+    """
     parameters = inspect.signature(function).parameters
     if parameters.keys() & {"completions", "completion_ids"}:
-        return Trl
-    telling = [name for name in parameters if name not in columns and name not in _TRL_KEYWORDS]
-    if "solution_str" in telling:
-        return Verl
-    if "solution_strs" in telling:
-        return VerlBatch
+        return TrlCall
+    distinctive = [name for name in parameters if name not in columns and name not in _TRL_KEYWORDS]
+    if "solution_str" in distinctive:
+        return VerlCall
+    if "solution_strs" in distinctive:
+        return VerlBatchCall
     first = next(iter(parameters), None)
-    if first in telling and first in ("queries", "query"):
-        return OpenRlhf
+    if first in distinctive and first in ("queries", "query"):
+        return OpenRlhfCall
     # OpenRLHF passes by position, so only the function's own name is sure to be the same in every file.
-    unmet = any(is_required(parameters[name]) for name in telling)
-    is_named_so = getattr(function, "__name__", None) == "reward_func"
-    return OpenRlhf if is_named_so and unmet and first not in _TRL_KEYWORDS else Trl
+    needs_other_arguments = any(is_required(parameters[name]) for name in distinctive)
+    has_openrlhf_name = getattr(function, "__name__", None) == "reward_func"
+    return OpenRlhfCall if has_openrlhf_name and needs_other_arguments and first not in _TRL_KEYWORDS else TrlCall
 
 
 def is_required(parameter: inspect.Parameter) -> bool:

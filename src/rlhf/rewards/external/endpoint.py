@@ -1,4 +1,4 @@
-"""Posts JSON to a reward's server, and keeps the key out of everything that is shown or stored."""
+"""Posts JSON to a reward's server, and keeps the API key out of everything that is shown or stored."""
 
 import email.utils
 import ipaddress
@@ -14,17 +14,20 @@ import httpx2
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from rlhf.errors import UserError, first_line
-from rlhf.rewards.external.guard import GuardedSettings
-from rlhf.rewards.external.results import BadRequest, Busy, Failure, PassingFailure
+from rlhf.rewards.external.caller import ExternalRewardSettings
+from rlhf.rewards.external.results import BadRequest, RetryableFailure, RewardFailure, ServerBusy
 
 _SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:key|token|secret|password|sig)[^=&]*=", re.IGNORECASE)
-_USER_INFO = re.compile(r"^(?:[^/]*//)?[^/]*@")
+_CREDENTIALS_IN_URL = re.compile(r"^(?:[^/]*//)?[^/]*@")
 
 
-class EndpointSettings(GuardedSettings):
-    """What may be a secret is refused with a UserError, since the report of a ValueError repeats the value."""
+class EndpointSettings(ExternalRewardSettings):
+    """The keys of the rewards that call a server.
 
-    operational = GuardedSettings.operational | {"url", "api_key_env", "retries", "concurrency"}
+    A value that may be a secret is refused with a UserError, since pydantic's report of a ValueError repeats it.
+    """
+
+    operational = ExternalRewardSettings.operational | {"url", "api_key_env", "retries", "concurrency"}
     is_cheap = False
 
     api_key_env: str | None
@@ -40,7 +43,8 @@ class EndpointSettings(GuardedSettings):
 
 
 def check_url(url: str) -> str:
-    if _USER_INFO.match(url) or _SECRET_PARAMETER.search(url):
+    """Returns the URL, or refuses it if it isn't HTTP or holds a secret that config.yaml would keep."""
+    if _CREDENTIALS_IN_URL.match(url) or _SECRET_PARAMETER.search(url):
         raise UserError(
             "A reward's url holds a password or key, which config.yaml would keep. "
             "Put it in an environment variable, and name that in the reward's api_key_env."
@@ -56,7 +60,7 @@ def check_url(url: str) -> str:
 
 
 def read_api_key(variable: str | None) -> str:
-    """Empty if there is none."""
+    """Returns the value of an environment variable, or an empty string if it is unset or not named."""
     key = os.environ.get(variable or "", "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UserError(f"The variable {variable} holds characters that a key can't have. Set it again.")
@@ -79,7 +83,7 @@ def _retry_after_seconds(header: str) -> float:
 
 
 class Endpoint:
-    """Several URLs are replicas, which take turns."""
+    """An HTTP client for one reward. Several URLs are replicas, which take turns."""
 
     def __init__(self, name: str, urls: Sequence[str], settings: EndpointSettings) -> None:
         self._name = name
@@ -89,32 +93,38 @@ class Endpoint:
         self._client = httpx2.AsyncClient(
             headers={"Content-Type": "application/json"}
             | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-            timeout=None,  # the guard's covers a whole request, while these start again with every byte
+            timeout=None,  # RewardCaller times a whole request, while httpx's limits start again with every byte
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
             trust_env=not all(is_loopback(httpx2.URL(url).host) for url in urls),  # a proxy has its own loopback
         )
 
     async def post(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Makes one request, and returns the JSON object in the reply. Any other outcome raises `RewardFailure`."""
         try:
             reply = await self._client.post(next(self._urls), content=json.dumps(body, default=str))
         except httpx2.HTTPError as error:
-            cause = self._hidden(first_line(error)).rstrip(".")
-            raise PassingFailure(f"couldn't be reached: {cause}. Check the server and its URL.") from None
+            cause = self._redact(first_line(error)).rstrip(".")
+            raise RetryableFailure(f"couldn't be reached: {cause}. Check the server and its URL.") from None
         if not reply.is_success:
-            raise self._refusal(reply)
+            raise self._failure_for(reply)
         try:
-            content = self._hidden(json.loads(reply.content))
+            content = self._redact(json.loads(reply.content))
         except (ValueError, RecursionError):
             content = None
         if not isinstance(content, dict):
-            raise Failure(f"answered {self._gist(reply)}, which is no JSON object. Check reward.{self._name}.url.")
+            raise RewardFailure(
+                f"answered {self._excerpt(reply)}, which is no JSON object. Check reward.{self._name}.url."
+            )
         return content
 
-    def _refusal(self, reply: httpx2.Response) -> Failure:
-        message = f"answered HTTP {reply.status_code}: {self._gist(reply)}"
+    def _failure_for(self, reply: httpx2.Response) -> RewardFailure:
+        """Returns the kind of failure that an HTTP error status means, which decides whether it is retried."""
+        message = f"answered HTTP {reply.status_code}: {self._excerpt(reply)}"
         if reply.is_server_error or reply.status_code in (408, 429):
             wait = _retry_after_seconds(reply.headers.get("Retry-After", ""))
-            return Busy(message, wait) if wait or reply.status_code in (429, 503, 529) else PassingFailure(message)
+            return (
+                ServerBusy(message, wait) if wait or reply.status_code in (429, 503, 529) else RetryableFailure(message)
+            )
         if reply.status_code in (400, 422):
             return BadRequest(message)
         if reply.status_code in (401, 403):
@@ -122,21 +132,22 @@ class Endpoint:
             message += f"\n{state}: reward.{self._name}.api_key_env={self._variable or 'NAME'} names its variable."
         elif reply.is_redirect or reply.status_code in (404, 405):
             message += f"\nCheck the path in reward.{self._name}.url."
-        return Failure(message)
+        return RewardFailure(message)
 
-    def _gist(self, reply: httpx2.Response) -> str:
+    def _excerpt(self, reply: httpx2.Response) -> str:
+        """Returns the start of the reply's body on one line, for a message."""
         try:
-            text = json.dumps(self._hidden(json.loads(reply.content)), ensure_ascii=False)
+            text = json.dumps(self._redact(json.loads(reply.content)), ensure_ascii=False)
         except (ValueError, RecursionError):
-            text = self._hidden(reply.text)
+            text = self._redact(reply.text)
         return repr(" ".join(text.split())[:300])
 
-    def _hidden(self, value: Any) -> Any:
-        """Servers repeat a request's headers in their errors."""
+    def _redact(self, value: Any) -> Any:
+        """Masks the API key in a reply, because servers repeat a request's headers in their errors."""
         if isinstance(value, dict):
-            return {name: self._hidden(item) for name, item in value.items()}
+            return {name: self._redact(item) for name, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._hidden, value))
+            return list(map(self._redact, value))
         # A dummy such as "x" or "1", which local servers are given, would garble the reply.
         return value.replace(self._key, "[key]") if isinstance(value, str) and len(self._key) > 5 else value
 

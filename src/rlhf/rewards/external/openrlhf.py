@@ -1,14 +1,33 @@
-"""What OpenRLHF's reward functions and servers are given, and what they answer."""
+"""Both sides of OpenRLHF's reward protocol.
+
+A run uses `make_request` and `read_reply`, for a server or a function in OpenRLHF's style. `rlhf.serve` uses
+`RewardRequest` and `make_reply`.
+"""
 
 import copy
+import logging
+import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-from rlhf.rewards.external.results import Batch, Failure, Outcome, one_each, outcome, plain
+from pydantic import BaseModel, model_validator
+
+from rlhf.rewards.external.results import Batch, Result, RewardFailure, expect_one_per_response, read_score, to_python
+from rlhf.types import Completion, Prompt, Response, Scores
+
+log = logging.getLogger(__name__)
+
+# A request names no tokenizer, so the tokens that end and pad a response are known by their shapes.
+_LAST_SPECIAL_TOKEN = re.compile(
+    r"(?:<[|\uff5c][^<>\s]+[|\uff5c]>|</s>|<(?:eos|pad|unk|end_of_turn)>|\[PAD\])\s{0,4}\Z"
+)
+_MAX_SPECIAL_TOKEN_LENGTH = 64
+_LABEL_COLUMNS = ("label", "answer", "solution")
 
 
-def request(batch: Batch) -> dict[str, list[Any]]:
-    """In the order of a function's arguments."""
+def make_request(batch: Batch) -> dict[str, list[Any]]:
+    """Returns the lists of a request, in the order in which a reward function takes them as arguments."""
     return {
         "query": [response.transcript for response in batch],
         "prompts": [response.prompt.text for response in batch],
@@ -16,33 +35,105 @@ def request(batch: Batch) -> dict[str, list[Any]]:
     }
 
 
-def read_reply(reply: Mapping[str, Any], batch: Batch, may_abstain: bool, fix: str) -> list[Outcome]:
-    """`fix` is the advice for a wrong count."""
+def read_reply(reply: Mapping[str, Any], batch: Batch, allow_none: bool, fix: str) -> list[Result]:
+    """Returns each response's score or failure. `fix` is the advice to give if the number of rewards is wrong."""
     if "rewards" not in reply:
-        raise Failure(f"returned {reply!r:.120}, which has no 'rewards'.")
-    rewards = plain(reply["rewards"])
+        raise RewardFailure(f"returned {reply!r:.120}, which has no 'rewards'.")
+    rewards = to_python(reply["rewards"])
     if len(batch) == 1 and not isinstance(rewards, list):
         rewards = [rewards]
     logs = reply.get("extra_logs") or {}
     if not isinstance(logs, Mapping):
-        raise Failure(f"returned {logs!r:.60} as 'extra_logs'. Give a mapping of names to values.")
+        raise RewardFailure(f"returned {logs!r:.60} as 'extra_logs'. Give a mapping of names to values.")
     if reply.get("scores") is not None:
         logs = {**logs, "scores": reply["scores"]}
-    columns = {name: _spread(plain(values), len(batch)) for name, values in logs.items()}
+    columns = {name: _per_response(to_python(values), len(batch)) for name, values in logs.items()}
     return [
-        outcome(_unwrapped(value), response, {name: values[row] for name, values in columns.items()}, may_abstain)
-        for row, (value, response) in enumerate(zip(one_each(rewards, "returned", batch, fix), batch, strict=True))
+        read_score(_scalar(value), response, {name: values[row] for name, values in columns.items()}, allow_none)
+        for row, (value, response) in enumerate(
+            zip(expect_one_per_response(rewards, "returned", batch, fix), batch, strict=True)
+        )
     ]
 
 
-def _spread(values: Any, count: int) -> list[Any]:
-    """A log holds a value for each response, or one for them all."""
+def _per_response(values: Any, count: int) -> list[Any]:
+    """Returns a value for each response from an entry of `extra_logs`, which may hold one for them all."""
     if isinstance(values, list) and len(values) == count:
-        return list(map(_unwrapped, values))
-    return [_unwrapped(values)] * count
+        return list(map(_scalar, values))
+    return [_scalar(values)] * count
 
 
-def _unwrapped(value: Any) -> Any:
-    """A head with one output gives a column, not a vector."""
-    value = plain(value)
+def _scalar(value: Any) -> Any:
+    """Unwraps a list of one item, which is what a model's head with one output gives for each response."""
+    value = to_python(value)
     return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+class RewardRequest(BaseModel):
+    """The body of a request to the server. Each `query` is a prompt and its response as one text."""
+
+    query: list[str]
+    prompts: list[str] | None = None
+    labels: list[Any] | None = None
+
+    @model_validator(mode="after")
+    def _lists_match(self) -> Self:
+        for name, values in (("prompts", self.prompts), ("labels", self.labels)):
+            if values is not None and len(values) != len(self.query):
+                raise ValueError(f"{name} has {len(values)} items and query has {len(self.query)}")
+        return self
+
+    def responses(self) -> list[Response]:
+        blanks = [""] * len(self.query)
+        rows = zip(self.query, self.prompts or blanks, self.labels or blanks, strict=True)
+        return [_as_response(f"query[{index}]", *row) for index, row in enumerate(rows)]
+
+
+def _as_response(origin: str, query: str, prompt: str, label: Any) -> Response:
+    """Cuts the prompt and closing special tokens from a query. With no such token it counts as cut off."""
+    label = None if label == "" else label
+    text = _text_after_prompt(prompt, query)
+    if text is None:
+        log.warning("%s doesn't hold its prompt, so all of it is scored as the response.", origin)
+        text = query
+    end = len(text)
+    while token := _LAST_SPECIAL_TOKEN.search(text, max(0, end - _MAX_SPECIAL_TOKEN_LENGTH), end):
+        end = token.start()
+    return Response(
+        Prompt(origin, prompt, prompt, [], label, {"prompt": prompt} | dict.fromkeys(_LABEL_COLUMNS, label)),
+        Completion([], [], "eos" if end < len(text) else "length"),
+        text[:end],
+        lambda _: query,
+    )
+
+
+def _text_after_prompt(prompt: str, query: str) -> str | None:
+    """Returns what follows the prompt in the query, or None if the prompt isn't there.
+
+    Padding or a BOS may come before the prompt, and decoding may have changed its spaces.
+    """
+    if (start := query.find(prompt)) >= 0:
+        return query[start + len(prompt) :]
+    squeezed = "".join(prompt.split())
+    offsets = [offset for offset, character in enumerate(query) if not character.isspace()]
+    start = "".join(query.split()).find(squeezed)
+    return query[offsets[start + len(squeezed) - 1] + 1 :] if squeezed and start >= 0 else None
+
+
+def make_reply(scores: Scores) -> dict[str, Any]:
+    """Returns the body of the server's reply. Clients average `extra_logs`, so it holds only columns of numbers."""
+    columns = {
+        name.removeprefix("reward/"): list(map(bool, column)) if name.endswith("/fallback") else column
+        for name, column in scores.columns.items()
+        if name.startswith("reward/")
+    }
+    # The column `fallback` is sent even where no response took it, so that a client's mean is over all requests.
+    with_fallback = [
+        name.removeprefix("reward/").removesuffix("s") for name in scores.metrics if name.endswith("/fallbacks")
+    ]
+    logs = {
+        name: list(map(float, column))
+        for name, column in (dict.fromkeys(with_fallback, [0] * len(scores.values)) | columns).items()
+        if all(isinstance(value, int | float) and math.isfinite(value) for value in column)
+    }
+    return {"rewards": scores.values, "extra_logs": logs}

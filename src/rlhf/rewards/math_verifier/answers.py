@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rlhf.rewards.math_verifier.choices import read_choice
 from rlhf.rewards.math_verifier.notation import WORD, normalize
 
-# Anything longer is wrong unread, which bounds the time that patterns can take outside the worker process.
+# A longer answer counts as wrong without being read, which bounds the time that patterns take outside the worker.
 LONGEST_ANSWER = 2000
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+([^\s${}]+))")
@@ -69,15 +69,15 @@ def last_boxed(text: str) -> str | None:
 
 def boxed_answers(text: str) -> list[str]:
     """Returns each boxed answer in turn. Boxes that are listed together make one answer."""
-    return _listed(_boxes(text), text, _boxes_are_listed)
+    return _join_lists(_boxes(text), text, _boxes_are_listed)
 
 
 def label_answer(label: str) -> str:
     """Returns the answer that a worked solution marks, or the whole label if it marks none."""
     if last_boxed(label):
         return boxed_answers(label)[-1]
-    marked = _last(_TAGGED, label) or _last(_HASHES, label)
-    return (marked[1].strip() if marked else _announced(label, numeric=False)) or label.strip()
+    marked = _last_match(_TAGGED, label) or _last_match(_HASHES, label)
+    return (marked[1].strip() if marked else _announced_answer(label, numeric=False)) or label.strip()
 
 
 def response_answer(text: str, numeric: bool) -> str | None:
@@ -88,24 +88,24 @@ def response_answer(text: str, numeric: bool) -> str | None:
     text = _CALCULATOR.sub("", text)
     if _BOX.search(text):
         return last_boxed(text) and boxed_answers(text)[-1]
-    return _marked(text, numeric) or _announced(text, numeric) or _unmarked(text, numeric)
+    return _marked_answer(text, numeric) or _announced_answer(text, numeric) or _unmarked_answer(text, numeric)
 
 
-def _marked(text: str, numeric: bool) -> str | None:
-    """What is marked is judged whole, unless it is a sentence round one value."""
-    found = _last(_TAGGED, text) or _last(_HASHES, text)
+def _marked_answer(text: str, numeric: bool) -> str | None:
+    """Returns what <answer> or `####` marks. It is taken whole, unless it is a sentence round one value."""
+    found = _last_match(_TAGGED, text) or _last_match(_HASHES, text)
     if found is None or (found.re is _HASHES and found[1][0].isalpha() and text[found.end() :].strip()):
         return None
     content = found[1].strip()
     values = _values(content)
     if len(values) == 1 and (_VALUE.fullmatch(content) or (numeric and _PROSE.search(content))):
         return values[0]
-    return _announced(content, numeric) or content
+    return _announced_answer(content, numeric) or content
 
 
-def _announced(text: str, numeric: bool) -> str | None:
+def _announced_answer(text: str, numeric: bool) -> str | None:
     """Returns what follows the last "The answer is", as far as the end of its sentence."""
-    found = _last(_ANNOUNCEMENT, text)
+    found = _last_match(_ANNOUNCEMENT, text)
     if found is None:
         return None
     rest = text[found.end() :]
@@ -121,7 +121,7 @@ def _announced(text: str, numeric: bool) -> str | None:
     return sentence
 
 
-def _unmarked(text: str, numeric: bool) -> str | None:
+def _unmarked_answer(text: str, numeric: bool) -> str | None:
     """Returns the last value, or a closing line that is all answer, such as "x + y = 1" or "C) 12 apples"."""
     ending = text.strip().rpartition("\n\n")[2]
     if not numeric and "\n" not in ending and (not _PROSE.search(ending) or _is_choice(ending)):
@@ -143,7 +143,7 @@ def _boxes(text: str) -> list[_Span]:
 
 
 def _box(opening: re.Match[str], limit: int) -> _Span:
-    """A box that isn't closed before `limit` holds nothing."""
+    """Reads the box that starts at `opening`. One that isn't closed before `limit` holds nothing."""
     if opening[1]:
         return _Span(*opening.span(), opening[1])
     depth = 1
@@ -162,7 +162,7 @@ def _values(text: str) -> list[str]:
         if sum(map(content.count, "([")) != sum(map(content.count, ")]")):
             content = content.strip("()")
         spans.append(_Span(match.start(), match.start() + len(match[0].rstrip(".,;:!?")), content))
-    return _listed(spans, text, _values_are_listed)
+    return _join_lists(spans, text, _values_are_listed)
 
 
 def _boxes_are_listed(first: _Span, second: _Span, text: str) -> bool:
@@ -187,7 +187,7 @@ def _values_are_listed(first: _Span, second: _Span, text: str) -> bool:
     return not (between == ", " and re.match(r" (?!and |or )[A-Za-z]", text[second.end : second.end + 5]))
 
 
-def _listed(spans: list[_Span], text: str, are_listed: Callable[[_Span, _Span, str], bool]) -> list[str]:
+def _join_lists(spans: list[_Span], text: str, are_listed: Callable[[_Span, _Span, str], bool]) -> list[str]:
     """Returns what the spans hold, with the neighbours that are listed together joined into one answer."""
     lists = [[span] for span in spans[:1]]
     for previous, span in pairwise(spans):
@@ -195,10 +195,10 @@ def _listed(spans: list[_Span], text: str, are_listed: Callable[[_Span, _Span, s
             lists[-1].append(span)
         else:
             lists.append([span])
-    return [_joined(items, text) for items in lists]
+    return [_join_items(items, text) for items in lists]
 
 
-def _joined(items: list[_Span], text: str) -> str:
+def _join_items(items: list[_Span], text: str) -> str:
     if len(items) == 1:
         return items[0].content
     separator = " or " if re.search(r"\bor\b", text[items[0].end : items[-1].start]) else ", "
@@ -211,5 +211,5 @@ def _with_name(span: _Span, text: str) -> str:
     return (name[0] if name else "") + span.content
 
 
-def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+def _last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     return next(reversed(list(pattern.finditer(text))), None)

@@ -19,28 +19,28 @@ _WHOLE_BOX = LatexExtractionConfig(
 
 def equivalent(answer: str, label: str) -> bool:
     """Returns whether the answer says all that the label says, and nothing else."""
-    given, wanted = _parse(answer), _parse(label)
-    if given is None or wanted is None:
+    actual, expected = _parse(answer), _parse(label)
+    if actual is None or expected is None:
         return answer.replace(" ", "") == label.replace(" ", "")
     try:
-        return _equivalent(given, wanted, answer, label)
+        return _equivalent(actual, expected, answer, label)
     except Exception:  # SymPy raises errors of many kinds on nonsense, which is a wrong answer like any other
         return False
 
 
-def _equivalent(given: Any, wanted: Any, answer: str, label: str) -> bool:
+def _equivalent(actual: Any, expected: Any, answer: str, label: str) -> bool:
     """Compares what was parsed. The texts tell what parsing loses: "and" from "or", and a set from a list."""
-    ours, theirs = _as_range(given, answer), _as_range(wanted, label)
-    if ours is not None and theirs is not None:
-        return given.free_symbols == wanted.free_symbols and _equal(ours, theirs)
-    if ours is not None or theirs is not None:
-        ours, theirs = (given, theirs) if ours is None else (ours, wanted)
+    left, right = _as_range(actual, answer), _as_range(expected, label)
+    if left is not None and right is not None:
+        return actual.free_symbols == expected.free_symbols and _equal(left, right)
+    if left is not None or right is not None:
+        left, right = (actual, right) if left is None else (left, expected)
         # Math-Verify would take the list "1, 2" for the open interval between the two.
-        return len(_items(ours)) == len(_items(theirs)) and _equal(ours, theirs)
-    if _order_matters(given, wanted):
+        return len(_items(left)) == len(_items(right)) and _equal(left, right)
+    if _order_matters(actual, expected):
         # A list may stand for a point, but a set in braces has no order.
-        return not any(side.startswith(r"\{") for side in (answer, label)) and _equal_in_order(given, wanted)
-    return all_match([[_equal(item, other) for other in _items(wanted)] for item in _items(given)])
+        return not any(side.startswith(r"\{") for side in (answer, label)) and _equal_in_order(actual, expected)
+    return all_match([[_equal(item, other) for other in _items(expected)] for item in _items(actual)])
 
 
 def _parse(answer: str) -> Any:
@@ -66,6 +66,7 @@ def _as_range(value: Any, text: str) -> Any:
 
 
 def _is_solved(relation: Any) -> bool:
+    """Returns whether a relation has a bare unknown on one side and a number on the other."""
     return isinstance(relation, Relational) and any(
         one.is_Symbol and other.is_number for one, other in (relation.args, relation.args[::-1])
     )
@@ -95,42 +96,43 @@ def _in_order(value: Any) -> list[Any]:
     return sorted(_items(value), key=lambda item: str(item.lhs) if isinstance(item, sympy.Eq) else "")
 
 
-def _order_matters(given: Any, wanted: Any) -> bool:
+def _order_matters(actual: Any, expected: Any) -> bool:
     """Order matters in a point, and when only one side says which value belongs to which unknown."""
-    fewer, more = sorted(len(_unknowns(side)) for side in (given, wanted))
-    return (fewer == 0 and more > 1) or any(map(_coordinates, (given, wanted)))
+    fewer, more = sorted(len(_unknowns(side)) for side in (actual, expected))
+    return (fewer == 0 and more > 1) or any(map(_coordinates, (actual, expected)))
 
 
-def _equal_in_order(given: Any, wanted: Any) -> bool:
-    ours, theirs = (_coordinates(side) or _in_order(side) for side in (given, wanted))
-    if len(ours) == 1 or len(theirs) == 1:  # such as "x \in (1, 2)" or "P = (1, 2)"
-        return _equal(given, wanted)
-    return len(ours) == len(theirs) and all(map(_equal, ours, theirs))
+def _equal_in_order(actual: Any, expected: Any) -> bool:
+    left, right = (_coordinates(side) or _in_order(side) for side in (actual, expected))
+    if len(left) == 1 or len(right) == 1:  # such as "x \in (1, 2)" or "P = (1, 2)"
+        return _equal(actual, expected)
+    return len(left) == len(right) and all(map(_equal, left, right))
 
 
-def _equal(given: Any, wanted: Any) -> bool:
+def _equal(actual: Any, expected: Any) -> bool:
+    """Returns Math-Verify's verdict, less the cases in which it is known to accept a wrong answer."""
     # Math-Verify would take the line "x + y = 1" for a name and its value, and so accept 1.
-    if isinstance(wanted, sympy.Eq) and wanted.lhs.is_Add and not isinstance(given, sympy.Eq | sympy.And):
+    if isinstance(expected, sympy.Eq) and expected.lhs.is_Add and not isinstance(actual, sympy.Eq | sympy.And):
         return False
-    if not verify(wanted, given, timeout_seconds=None):
+    if not verify(expected, actual, timeout_seconds=None):
         return False
-    return not _far_apart(given, wanted) and not _differ_without_solutions(given, wanted)
+    return not _far_apart(actual, expected) and not _differ_without_solutions(actual, expected)
 
 
-def _differ_without_solutions(given: Any, wanted: Any) -> bool:
-    """Math-Verify compares two equations by their real solutions, so it takes any two that have none for equal."""
-    if not all(isinstance(side, sympy.Eq) and isinstance(side.rhs, sympy.Expr) for side in (given, wanted)):
+def _differ_without_solutions(actual: Any, expected: Any) -> bool:
+    """Returns whether two different equations both lack real solutions, which Math-Verify takes for equality."""
+    if not all(isinstance(side, sympy.Eq) and isinstance(side.rhs, sympy.Expr) for side in (actual, expected)):
         return False
-    ours, theirs = (side.lhs - side.rhs for side in (given, wanted))
-    return not sympy.simplify(ours / theirs).is_number and not sympy.solve(theirs)
+    left, right = (side.lhs - side.rhs for side in (actual, expected))
+    return not sympy.simplify(left / right).is_number and not sympy.solve(right)
 
 
-def _far_apart(given: Any, wanted: Any) -> bool:
-    """Math-Verify's tolerance is absolute, so it takes any two tiny numbers for equal."""
-    if not all(isinstance(side, sympy.Expr) and side.is_number and side.is_finite for side in (given, wanted)):
+def _far_apart(actual: Any, expected: Any) -> bool:
+    """Returns whether two numbers differ relatively. Math-Verify's absolute tolerance equates all tiny numbers."""
+    if not all(isinstance(side, sympy.Expr) and side.is_number and side.is_finite for side in (actual, expected)):
         return False
     # A percentage equals its bare number too.
-    if any(side.has(sympy.UnevaluatedExpr) for side in (given, wanted)):
+    if any(side.has(sympy.UnevaluatedExpr) for side in (actual, expected)):
         return False
-    given, wanted = (side.doit().evalf(30, chop=False) for side in (given, wanted))
-    return bool(abs(given - wanted) > _RELATIVE_TOLERANCE * max(abs(given), abs(wanted)))
+    actual, expected = (side.doit().evalf(30, chop=False) for side in (actual, expected))
+    return bool(abs(actual - expected) > _RELATIVE_TOLERANCE * max(abs(actual), abs(expected)))

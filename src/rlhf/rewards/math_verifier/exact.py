@@ -26,7 +26,7 @@ _SEVERAL_NUMBERS = re.compile(r"\d\s*(?!or |and )[A-Za-z]{2,}[A-Za-z ,]*\s\d")
 _SUM_NOT_DONE = re.compile(r"[\d.,]+(?:\s*(?:[-+*]|\\times|\\cdot)\s*[\d.,]+)+")
 
 
-def readings(answer: str) -> set[Fraction]:
+def numeric_values(answer: str) -> set[Fraction]:
     """Returns the values of a plain number: two for a percentage, and none for anything that is no plain number."""
     found = _NUMBER.fullmatch(answer)
     if found is None:
@@ -42,20 +42,20 @@ def readings(answer: str) -> set[Fraction]:
     return {value, value / 100} if found["percent"] else {value}
 
 
-def comparable(answer: str, label: str) -> tuple[str, str]:
+def comparable_parts(answer: str, label: str) -> tuple[str, str]:
     """Returns the parts of an answer and a label that are to be compared, without what only one of them spells out."""
-    ours, theirs = read_choice(answer), read_choice(label)
-    if ours and not theirs and len(ours.letters) == 1 and ours.text:
-        answer = normalize(ours.text)
-    if theirs and not ours and len(theirs.letters) == 1 and theirs.text:
-        label = normalize(theirs.text)
+    answer_choice, label_choice = read_choice(answer), read_choice(label)
+    if answer_choice and not label_choice and len(answer_choice.letters) == 1 and answer_choice.text:
+        answer = normalize(answer_choice.text)
+    if label_choice and not answer_choice and len(label_choice.letters) == 1 and label_choice.text:
+        label = normalize(label_choice.text)
     # The label "x = 5" is just 5, unless the answer is an equation for something other than x.
     assignment = _ASSIGNMENT.fullmatch(label)
     if assignment and answer.partition("=")[0].strip() in (answer, assignment[1]):
         label = normalize(assignment[2])
     if "=" not in label and (working := _WORKING.match(answer)):
         answer = normalize(answer[working.end() :])
-    if readings(label):
+    if numeric_values(label):
         # Against a plain number, the m of "5m" is a unit and not a symbol.
         answer = re.sub(rf"(?<=\d)(?={_ONE_LETTER_UNIT}$)", " ", answer)
     return answer, label
@@ -65,21 +65,21 @@ def decide(answer: str, label: str) -> bool | None:
     """Returns whether the answer equals the label, or None if it takes algebra to tell."""
     if not answer or answer == label:
         return bool(answer)
-    given, wanted = ([readings(item) for item in _items(side)] for side in (answer, label))
-    if all(given) and all(wanted):
-        return all_match([[_same_number(ours, theirs) for theirs in wanted] for ours in given])
-    if readings(label) and (_SEVERAL_NUMBERS.search(answer) or _SUM_NOT_DONE.fullmatch(answer)):
+    actual, expected = ([numeric_values(item) for item in _items(side)] for side in (answer, label))
+    if all(actual) and all(expected):
+        return all_match([[_same_number(item, other) for other in expected] for item in actual])
+    if numeric_values(label) and (_SEVERAL_NUMBERS.search(answer) or _SUM_NOT_DONE.fullmatch(answer)):
         return False
     for pattern in (_IN_A_BASE, _TIME_OF_DAY):
-        if (ours := pattern.fullmatch(answer.upper())) and (theirs := pattern.fullmatch(label.upper())):
-            return ours.groups() == theirs.groups()
+        if (in_answer := pattern.fullmatch(answer.upper())) and (in_label := pattern.fullmatch(label.upper())):
+            return in_answer.groups() == in_label.groups()
     # An equation's roots are listed with "or", but "A or C" doesn't say that both options are right.
     is_hedge = " or " in answer and " or " not in label
     if (chosen := read_choice(answer)) and (right := read_choice(label)):
         return chosen.letters == right.letters and not (is_hedge and len(chosen.letters) > 1)
     # As products of symbols, "tea" and "eat" would be equal.
-    if (our_words := _words(answer)) and (their_words := _words(label)):
-        return our_words == their_words and not is_hedge
+    if (answer_words := _words(answer)) and (label_words := _words(label)):
+        return answer_words == label_words and not is_hedge
     return None
 
 
@@ -91,9 +91,9 @@ def all_match(equal: list[list[bool]]) -> bool:
     return all(map(any, equal)) and all(map(any, zip(*equal, strict=True)))
 
 
-def _same_number(given: set[Fraction], wanted: set[Fraction]) -> bool:
+def _same_number(actual: set[Fraction], expected: set[Fraction]) -> bool:
     """Either reading of a percentage may equal a bare number, but 50% is not 0.5%."""
-    return given == wanted if len(given) == len(wanted) else bool(given & wanted)
+    return actual == expected if len(actual) == len(expected) else bool(actual & expected)
 
 
 def _items(answer: str) -> list[str]:

@@ -98,7 +98,7 @@ def normalize(answer: str) -> str:
 
 
 def _from_unicode(text: str) -> str:
-    """NFKC makes full-width signs plain. It would make 2² into 22 and 2½ into 21/2, so those are marked first."""
+    """Rewrites Unicode signs as LaTeX. NFKC would make 2² into 22 and 2½ into 21/2, so those are marked first."""
     text = _SUPERSCRIPT.sub(r"^{\g<0>}", _SUBSCRIPT.sub(r"_{\g<0>}", text))
     text = _VULGAR_FRACTION.sub(r" \g<0>", text)
     # Twice, since NFKC both removes signs that the table has and produces some.

@@ -1,4 +1,4 @@
-"""Reads a response as steps, for a process reward model."""
+"""Splits a response into steps, for a process reward model."""
 
 import math
 import statistics
@@ -26,36 +26,36 @@ STEP_AGGREGATIONS: dict[StepAggregation, Callable[[Sequence[float]], float]] = {
 
 @dataclass(frozen=True)
 class StepEncoder:
-    """It makes the tokens that `algorithm=prm` trains on."""
+    """Encodes a response's steps as `algorithm=prm` encodes those that it trains on."""
 
     form: PromptFormat
     separator: str
     max_tokens: int | None
 
-    def _steps(self, text: str) -> list[tuple[str, int]]:
-        """Each with its end in the text. A blank response is one blank step."""
+    def _split(self, text: str) -> list[tuple[str, int]]:
+        """Returns each step with the offset of its end in the text. A blank response is one blank step."""
         parts = text.split(self.separator)
         ends = (end - len(self.separator) for end in accumulate(len(part + self.separator) for part in parts))
         return [(part, end) for part, end in zip(parts, ends, strict=True) if part.strip()] or [("", 0)]
 
     def queries(self, response: Response) -> tuple[list[ScoreQuery], bool]:
-        """One for each step, and whether a start was cut."""
+        """Returns what to score for each step, and whether `max_tokens` cut off the start of any."""
         content = response.prompt.content
         text = self.form.render(content, response.prompt.origin) if self.form.template else as_text(content)
-        steps = [step for step, _ in self._steps(response.text)]
+        steps = [step for step, _ in self._split(response.text)]
         ids, is_end = step_tokens(self.form, self.form.encode([text])[0], steps, self.separator)
-        ends = [place for place, marked in enumerate(is_end) if marked]
+        ends = [position for position, marked in enumerate(is_end) if marked]
         if self.max_tokens is None or len(ids) <= self.max_tokens:
             return [ScoreQuery(ids, end) for end in ends], False
         windows = [ids[: end + 1][-self.max_tokens :] for end in ends]
         return [ScoreQuery(window, len(window) - 1) for window in windows], True
 
     def early_rewards(
-        self, response: Response, scores: Sequence[float], policys: PreTrainedTokenizerBase
+        self, response: Response, scores: Sequence[float], policy_tokenizer: PreTrainedTokenizerBase
     ) -> dict[int, float]:
-        """The score of each step but the last, by the policy's token that ends it."""
-        paid: dict[int, float] = {}
-        for (_, end), score in zip(self._steps(response.text)[:-1], scores, strict=False):
-            if (count := count_tokens_until(response, end, policys)) < len(response.completion.token_ids):
-                paid[count - 1] = paid.get(count - 1, 0.0) + score
-        return paid
+        """Returns the score of each step but the last, by the position of the policy's token that ends the step."""
+        by_position: dict[int, float] = {}
+        for (_, end), score in zip(self._split(response.text)[:-1], scores, strict=False):
+            if (count := count_tokens_until(response, end, policy_tokenizer)) < len(response.completion.token_ids):
+                by_position[count - 1] = by_position.get(count - 1, 0.0) + score
+        return by_position

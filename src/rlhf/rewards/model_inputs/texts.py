@@ -1,4 +1,4 @@
-"""Reads a response as one text, in the tokens of a reward model."""
+"""Encodes a prompt and its response as one text, in the format that `reward.model.text` names."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,11 +17,13 @@ TextFormat = Literal["auto", "chat", "transcript", "plain", "joined", "response"
 
 @dataclass(frozen=True)
 class TextEncoder:
-    key: str
+    """Turns a response into the ids of a reward model's own tokenizer."""
+
+    key: str  # the entry's place in the settings, such as "reward.model", for errors
     files: ClassifierFiles
     text: TextFormat
     is_decoder: bool
-    shares_tokens: bool  # with the policy
+    shares_vocabulary: bool  # with the policy
     answer_only: bool
 
     def __post_init__(self) -> None:
@@ -31,42 +33,42 @@ class TextEncoder:
 
     @cached_property
     def form(self) -> PromptFormat:
-        """In which `algorithm=reward_model` and its kin would have read the text."""
+        """The format in which `algorithm=reward_model` and its kin encode the texts that they train on."""
         if self.text == "chat":
             return PromptFormat(self.files.tokenizer, "auto", self.files.input_format.get("arguments", {}))
         return PromptFormat(self.files.tokenizer, "none", {})
 
     def encode(self, response: Response, limit: int | None = None) -> list[int]:
-        """A limit keeps the end."""
+        """Returns the ids to score. With a `limit`, only that many are kept, from the end."""
         prompt, tokenizer, kind = response.prompt, self.files.tokenizer, self.text
         if kind == "auto":
-            kind = "chat" if tokenizer.chat_template and not _is_bare(response) else "plain"
+            kind = "chat" if tokenizer.chat_template and not _had_no_template(response) else "plain"
             kind = "transcript" if self.files.has_custom_head and response.decode and not self.answer_only else kind
         if self.answer_only:
             response = _without_reasoning(response)
         elif kind != "transcript" and response.open_tag and not tag_left_open(as_text(prompt.content)):
             # The policy's template wrote the tag, and without it the reasoning would read as an answer.
-            response = _rewritten(response, response.turns[:-1], response.open_tag + response.text)
-        if kind == "transcript" and self.shares_tokens and self.is_decoder:
+            response = _with_text(response, response.turns[:-1], response.open_tag + response.text)
+        if kind == "transcript" and self.shares_vocabulary and self.is_decoder:
             return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
         if kind == "joined" or (kind == "chat" and self.files.input_format and self.form.is_formatted(prompt.content)):
             closing = "".join(turn_ending(self.form)[:2]) if kind == "chat" else ""
-            return self.form.encode([as_text(prompt.content) + _spoken(response) + closing])[0][-(limit or 0) :]
+            return self.form.encode([as_text(prompt.content) + _turns_text(response) + closing])[0][-(limit or 0) :]
         if kind == "chat":
-            text = self._in_template(response)
+            text = self._apply_template(response)
         elif kind == "transcript":
             text = response.transcript
         else:
-            text = response.text if kind == "response" else _plain(response)
-        cutting: dict[str, Any] = {"truncation": limit is not None, "max_length": limit, "verbose": False}
-        has_its_marks = kind == "chat" or (kind == "transcript" and self.is_decoder)
-        ids: list[int] = tokenizer.encode(text, add_special_tokens=not has_its_marks, **cutting)
+            text = response.text if kind == "response" else _plain_text(response)
+        truncation: dict[str, Any] = {"truncation": limit is not None, "max_length": limit, "verbose": False}
+        has_special_tokens = kind == "chat" or (kind == "transcript" and self.is_decoder)
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=not has_special_tokens, **truncation)
         return ids
 
-    def _in_template(self, response: Response) -> str:
+    def _apply_template(self, response: Response) -> str:
         try:
             arguments = self.files.input_format.get("arguments", {})
-            return str(self.files.tokenizer.apply_chat_template(_chat(response), tokenize=False, **arguments))
+            return str(self.files.tokenizer.apply_chat_template(_conversation(response), tokenize=False, **arguments))
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(
                 f"{self.key}: its chat template failed on {response.prompt.origin}: {first_line(error)}\n"
@@ -75,24 +77,27 @@ class TextEncoder:
 
 
 def _without_reasoning(response: Response) -> Response:
+    """Returns the response with the reasoning removed from each of the model's turns."""
     earlier = [
         turn | {"content": split_reasoning(turn["content"]).answer} if turn["role"] == "assistant" else turn
         for turn in response.turns[:-1]
     ]
-    return _rewritten(response, earlier, response.answer)
+    return _with_text(response, earlier, response.answer)
 
 
-def _rewritten(response: Response, earlier_turns: Chat, text: str) -> Response:
+def _with_text(response: Response, earlier_turns: Chat, text: str) -> Response:
+    """Returns the response with `text` as its last turn, after `earlier_turns` if it is an episode."""
     episode = response.completion.episode
     episode = episode and replace(episode, turns=[*earlier_turns, episode.turns[-1] | {"content": text}])
     return replace(response, text=text, completion=replace(response.completion, episode=episode))
 
 
-def _spoken(response: Response) -> str:
+def _turns_text(response: Response) -> str:
     return "".join(turn["content"] for turn in response.turns)
 
 
-def _chat(response: Response) -> Chat:
+def _conversation(response: Response) -> Chat:
+    """Returns the prompt and the response as one list of messages."""
     *earlier, last = as_chat(response.prompt.content, "user")
     if last["role"] == "assistant":  # the response goes on with a turn that the prompt began
         first, *later = response.turns
@@ -100,13 +105,13 @@ def _chat(response: Response) -> Chat:
     return [*earlier, last, *response.turns]
 
 
-def _is_bare(response: Response) -> bool:
-    """Whether the policy is known to have seen the prompt with no template round it."""
+def _had_no_template(response: Response) -> bool:
+    """Returns whether the policy is known to have seen the prompt with no chat template round it."""
     return response.decode is not None and response.prompt.text == response.prompt.content
 
 
-def _plain(response: Response) -> str:
-    """A response goes straight on from a bare prompt. The turns of a chat get a line each."""
-    if _is_bare(response):
-        return response.prompt.text + _spoken(response)
-    return "\n".join(str(turn["content"]) for turn in _chat(response))
+def _plain_text(response: Response) -> str:
+    """Joins prompt and response with no template: directly after a bare prompt, and otherwise a line a turn."""
+    if _had_no_template(response):
+        return response.prompt.text + _turns_text(response)
+    return "\n".join(str(turn["content"]) for turn in _conversation(response))

@@ -1,7 +1,7 @@
 import pytest
 
 from rlhf.errors import UserError
-from rlhf.rewards.external import guard
+from rlhf.rewards.external import caller
 from support.runs import REWARD
 from support.settings import job, response
 
@@ -22,7 +22,7 @@ FAILURES = [
 
 @pytest.mark.parametrize(("kind", "failure", "message"), FAILURES)
 def test_a_failure_stops_or_takes_the_counted_fallback(scored, function, monkeypatch, caplog, kind, failure, message):
-    monkeypatch.setattr(guard, "_GRACE_SECONDS", 0.05)
+    monkeypatch.setattr(caller, "_GRACE_SECONDS", 0.05)
     entry = function(HEAD.format(kind) + failure, timeout_seconds=0.2 if "no answer" in message else 60)
     with pytest.raises(UserError, match=rf"(?s)^reward\.function \(.*{message}.*reward\.function\.fallback"):
         scored(RESPONSES, function=entry)
