@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups
-from rlhf.config.help import Line, Option, common_lines, read_option
+from rlhf.config.help import Option, YamlKey, common_lines, read_option
 
 PAGE = Path(__file__).with_name("settings.md")
 
@@ -22,7 +22,7 @@ _CONDITIONAL = re.compile(r"\$\{rlhf\.if:\$\{(?P<key>[\w.]+)\},(?P<then>[^,]+),(
 
 def page() -> str:
     groups = Groups()
-    sections: dict[str, list[Line]] = {"General": [], **{group: [] for group in GROUPS}}
+    sections: dict[str, list[YamlKey]] = {"General": [], **{group: [] for group in GROUPS}}
     for line in common_lines(groups):
         is_general = "." not in line.key and line.default is not None
         sections.setdefault("General" if is_general else line.key.partition(".")[0], []).append(line)
@@ -43,11 +43,11 @@ def _options(group: str, groups: Groups) -> Iterator[str]:
             yield from (f"### {group}={name}", own)
 
 
-def _of_any_entry(line: Line) -> Line:
+def _of_any_entry(line: YamlKey) -> YamlKey:
     return replace(line, key=re.sub(r"\.[^.]+\.", ".<name>.", line.key, count=1))
 
 
-def _in_every_entry(options: dict[str, Option]) -> list[Line]:
+def _in_every_entry(options: dict[str, Option]) -> list[YamlKey]:
     first, *others = ([_of_any_entry(line) for line in option.lines] for option in options.values())
     return [line for line in first if others and all(line in lines for lines in others)]
 
@@ -63,13 +63,13 @@ def _changes(option: Option) -> str:
     return ", ".join([*choices, *(_default(line, f"{line.key}=") for line in lines)])
 
 
-def _default(line: Line, before: str = "") -> str:
+def _default(line: YamlKey, before: str = "") -> str:
     if found := _CONDITIONAL.fullmatch(line.default or ""):
         return f"`{before}{found['otherwise']}` (`{found['then']}` with `{found['key']}`)"
     return "" if line.default is None else f"`{before}{line.default}`"
 
 
-def _keys(lines: Sequence[Line]) -> str:
+def _keys(lines: Sequence[YamlKey]) -> str:
     rows = [
         (f"`{line.key}`", _default(line), re.sub(r"([<*])", r"\\\1", line.comment))
         for line in lines

@@ -23,13 +23,13 @@ import os
 from huggingface_hub import constants
 from rlhf.cluster import launch
 
-def be_rank(rank, *rest, be=launch._be_rank):
+def be_rank(rank, *rest, be=launch._rank_main):
     if rank:
         constants.HF_HUB_CACHE += "-of-rank-1"
         constants.HF_ASSETS_CACHE += "-of-rank-1"
     be(rank, *rest)
 
-launch._be_rank = be_rank
+launch._rank_main = be_rank
 """
 
 

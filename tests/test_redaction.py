@@ -3,7 +3,7 @@ import pytest
 from rlhf import api
 from rlhf.config.command_line import plan
 from rlhf.errors import UserError
-from rlhf.redaction import presentable
+from rlhf.redaction import redact
 from rlhf.report import report
 from support.reports import sample, write_run
 
@@ -29,7 +29,7 @@ def _planted(monkeypatch):
     ],
 )
 def test_secrets_are_hidden_and_other_text_is_left(text, shown):
-    assert presentable(text) == shown
+    assert redact(text) == shown
 
 
 def test_a_report_hides_the_secrets_that_its_run_holds(tmp_path):

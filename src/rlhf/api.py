@@ -13,10 +13,10 @@ from typing import Any
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read as the Hub's client is imported
 
-from rlhf.config.command_line import Plan
+from rlhf.config.command_line import CommandPlan
 from rlhf.config.groups import search_path
 from rlhf.config.loader import Loader
-from rlhf.config.overrides import Given, Override, read_override
+from rlhf.config.overrides import Override, PythonOverride, read_override
 from rlhf.config.starting import start
 from rlhf.config.validation import validate
 from rlhf.errors import UserError, did_you_mean
@@ -32,9 +32,9 @@ class Config(Mapping[str, Any]):
 
     def __init__(self, overrides: Sequence[Override], config_dir: Path | None) -> None:
         self._overrides, self._config_dir = overrides, config_dir
-        loader = Loader(search_path(config_dir), arguments=[each.as_typed() for each in overrides if each.is_hydras])
-        lines = [each.as_typed() if each.is_hydras else loader.for_hydra(each) for each in overrides]
-        (self._composition,) = Plan(loader, lines, may_sweep=False).jobs()
+        loader = Loader(search_path(config_dir), arguments=[each.as_typed() for each in overrides if each.is_hydra_key])
+        lines = [each.as_typed() if each.is_hydra_key else loader.for_hydra(each) for each in overrides]
+        (self._composition,) = CommandPlan(loader, lines, may_sweep=False).jobs()
         values = validate(self._composition).model_dump(mode="json", serialize_as_any=True)
         self._values = dict(leaves(values))
 
@@ -64,6 +64,7 @@ class Result:
 
     @property
     def model(self) -> Path | None:
+        """The folder of the exported model, or None if the run has none."""
         return self.output_dir / "model" if (self.output_dir / "model").is_dir() else None
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -82,7 +83,11 @@ class Result:
 
 
 def compose(*settings: str | Mapping[str, object], config_dir: str | os.PathLike[str] | None = None) -> Config:
-    """Each is `key=value` as on the command line, a mapping of keys to Python values, or a Config. The later wins."""
+    """Composes and checks a run's settings.
+
+    Each argument is a `key=value` as on the command line, a mapping of keys to Python values, or a Config. Where
+    several set one key, the last wins.
+    """
     overrides: list[Override] = []
     folder = None
     for each in settings:
@@ -91,7 +96,9 @@ def compose(*settings: str | Mapping[str, object], config_dir: str | os.PathLike
         elif isinstance(each, Config):
             overrides, folder = [*overrides, *each._overrides], each._config_dir
         elif isinstance(each, Mapping):
-            overrides += [Given.of(*leaf) for leaf in leaves({key: _plain(key, each[key]) for key in each})]
+            overrides += [
+                PythonOverride.of(*leaf) for leaf in leaves({key: _plain_value(key, each[key]) for key in each})
+            ]
         else:
             raise UserError(
                 f"compose takes key=value texts and mappings, not a {type(each).__name__}. Unpack it with *."
@@ -100,10 +107,10 @@ def compose(*settings: str | Mapping[str, object], config_dir: str | os.PathLike
 
 
 def run(config: Config) -> Result:
-    """Returns once the work is done. The same `config` again resumes it."""
+    """Runs a job and returns once it is done. Running the same `config` again resumes it."""
     if not isinstance(config, Config):
         raise UserError(f"run takes a Config, not a {type(config).__name__}. Write run(compose(...)).")
-    with _logged_once():
+    with _without_log_propagation():
         outcome = outcome_of(lambda: start(config._composition))
     if outcome.status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
@@ -114,12 +121,15 @@ def run(config: Config) -> Result:
     return Result(config["output_dir"])
 
 
-def _plain(key: str, value: object) -> Any:
-    """As config.yaml can hold it. A function or class goes by its name, under which each process finds it."""
+def _plain_value(key: str, value: object) -> Any:
+    """Turns a Python value into one that config.yaml can hold.
+
+    A function or class becomes its `module:name`, under which each process of the run finds it.
+    """
     if isinstance(value, Mapping):
-        return {str(name): _plain(key, item) for name, item in value.items()}
+        return {str(name): _plain_value(key, item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(key, item) for item in value]
+        return [_plain_value(key, item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if callable(value):
@@ -137,8 +147,8 @@ def _plain(key: str, value: object) -> Any:
 
 
 @contextmanager
-def _logged_once() -> Iterator[None]:
-    """The run shows its own lines, which the caller's root logger would repeat."""
+def _without_log_propagation() -> Iterator[None]:
+    """Keeps rlhf's messages from the caller's root logger, which would print them a second time."""
     log = logging.getLogger("rlhf")
     earlier, log.propagate = log.propagate, False
     try:

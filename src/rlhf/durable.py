@@ -44,6 +44,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of entries, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -52,6 +53,7 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replaces a file atomically."""
     draft = path.with_name(path.name + PARTIAL)
     try:
         draft.write_text(text, encoding="utf-8")
@@ -62,6 +64,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def link(path: Path, target: str) -> None:
+    """Creates or replaces a symbolic link atomically."""
     draft = path.with_name(path.name + PARTIAL)
     draft.unlink(missing_ok=True)
     draft.symlink_to(target)
@@ -72,14 +75,14 @@ def link(path: Path, target: str) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Renamed first, so that no half-deleted folder bears the name."""
-    doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed))
+    """Deletes a folder. It is renamed first, so that a crash leaves no half-deleted folder under its name."""
+    renamed = folder.with_name(f"{folder.name}.old{PARTIAL}")
+    shutil.rmtree(renamed, ignore_errors=True)
+    shutil.rmtree(folder.rename(renamed))
 
 
 def draft_of(path: Path) -> Path:
-    """An empty folder that `publish` turns into `path`."""
+    """Makes an empty folder beside `path`, to be filled and then given to `publish`."""
     draft = path.with_name(path.name + PARTIAL)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -87,6 +90,7 @@ def draft_of(path: Path) -> Path:
 
 
 def publish(draft: Path, path: Path) -> None:
+    """Syncs a finished draft to the disk, and moves it to `path` in place of any folder that is there."""
     for written in [*draft.rglob("*"), draft]:
         sync(written)
     if path.exists():

@@ -14,6 +14,7 @@ log = logging.getLogger("rlhf")
 
 
 def export(checkpoint: Path, folder: Path, ignore_checksums: bool = False) -> None:
+    """Checks a checkpoint for damage, and writes its model to a folder that is new or empty."""
     # These import torch, which --help shouldn't wait for.
     import transformers
 

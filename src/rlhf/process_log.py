@@ -1,4 +1,4 @@
-"""How a process of a run speaks: its log on stderr, and its exit status."""
+"""Shows a process's log on stderr, and turns the errors that end it into a message and an exit status."""
 
 import logging
 import os
@@ -15,6 +15,7 @@ _INTERRUPTED = 130
 
 
 def show_log(level: int) -> None:
+    """Prints rlhf's messages of this level and above on stderr."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     log.handlers = [handler, *(each for each in log.handlers if isinstance(each, _FirstError))]
@@ -22,7 +23,10 @@ def show_log(level: int) -> None:
 
 
 def die(cause: str) -> None:
-    """For a rank that has lost a part of itself. As after any other death, Ray restarts the run."""
+    """Logs the cause and kills this process, for a rank that has lost a worker that it can't do without.
+
+    On Ray, the run then restarts from its last checkpoint, as it does after any other death.
+    """
     log.error("%s", cause)
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -67,6 +71,8 @@ def outcome_of(work: Callable[[], int | None]) -> Outcome:
 
 
 class _FirstError(logging.Handler):
+    """A log handler that remembers the first error message."""
+
     text = ""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -75,7 +81,7 @@ class _FirstError(logging.Handler):
 
 
 class _Formatter(logging.Formatter):
-    """Every message passes through here, since any may quote a user's data, exception or server."""
+    """Labels warnings and errors, and redacts every message, since any may quote a user's data or a server."""
 
     def format(self, record: logging.LogRecord) -> str:
         label = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""

@@ -1,4 +1,4 @@
-"""Finds secrets, and makes a run's text fit to be shown: on a terminal, in a report or through a logger."""
+"""Keeps passwords and API keys out of what a run shows on a terminal, in its report or through a logger."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import yaml
 _HIDDEN = "[hidden]"
 # A dummy such as "x", "EMPTY" or "postgres" is no secret, and hiding it would garble other text.
 _LIKE_A_SECRET = re.compile(r".{12}|(?=.*[A-Za-z])(?=.*[^A-Za-z]).{8}", re.DOTALL)
-_LONGEST_DUMMY = 11
+_MAX_DUMMY_LENGTH = 11
 _SECRET_VARIABLE = re.compile(r"(?:_KEY|APIKEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 _SECRET_SETTING = re.compile(
     r"(?:(?:api|access|secret|private)[_-]?key|(?:access|api|auth|hf|hub)[_-]?token|secret|authorization)$",
@@ -17,7 +17,7 @@ _SECRET_SETTING = re.compile(
 )
 _PASSWORD_SETTING = re.compile(r"pass(?:word|wd|phrase)$", re.IGNORECASE)
 # These also name columns and special tokens, so the value must look like a key too.
-_DOUBTFUL_SETTING = re.compile(r"(?:\b|_)(?:key|token)$", re.IGNORECASE)
+_AMBIGUOUS_SETTING = re.compile(r"(?:\b|_)(?:key|token)$", re.IGNORECASE)
 _LIKE_A_KEY = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}-[0-9a-f]{4}-")
 _URL = re.compile(r"(?:https?)?://\S+", re.IGNORECASE)
 # Outside HTTP a bare name before the @ is no token: ssh://git@host.
@@ -31,15 +31,15 @@ _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2
 
 def printable(text: str) -> str:
     """Hides the secrets in a text, and spells out the control codes that a terminal would act on."""
-    return _CONTROL_CODE.sub(lambda code: code[0].encode("unicode_escape").decode(), presentable(text))
+    return _CONTROL_CODE.sub(lambda code: code[0].encode("unicode_escape").decode(), redact(text))
 
 
-def presentable(text: str) -> str:
-    """Without credentials in URLs, the values of secret variables, or surrogates that UTF-8 can't hold."""
-    return _hidden(text).encode(errors="backslashreplace").decode()
+def redact(text: str) -> str:
+    """Hides credentials in URLs and the values of secret environment variables, and escapes what UTF-8 can't hold."""
+    return _hide_secrets(text).encode(errors="backslashreplace").decode()
 
 
-def _hidden(text: str) -> str:
+def _hide_secrets(text: str) -> str:
     for name, secret in os.environ.items():
         if _SECRET_VARIABLE.search(name) and _LIKE_A_SECRET.match(secret := secret.strip()):
             text = text.replace(secret, _HIDDEN)
@@ -48,24 +48,25 @@ def _hidden(text: str) -> str:
 
 def holds_secret(name: str, value: Any) -> bool:
     """Says whether a setting must be kept out of files. A short API key may stay, since local servers take dummies."""
-    return isinstance(value, str | list | int) and _without_secrets(name, value, _LONGEST_DUMMY) != value
+    return isinstance(value, str | list | int) and _without_secrets(name, value, _MAX_DUMMY_LENGTH) != value
 
 
-def _without_secrets(name: str, value: Any, longest_dummy: int = 0) -> Any:
+def _without_secrets(name: str, value: Any, max_dummy_length: int = 0) -> Any:
+    """Returns a copy of a setting's value in which whatever is secret, by its name or its content, is hidden."""
     if isinstance(value, dict):
-        return {key: _without_secrets(str(key), item, longest_dummy) for key, item in value.items()}
+        return {key: _without_secrets(str(key), item, max_dummy_length) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_secrets(name, item, longest_dummy) for item in value]
+        return [_without_secrets(name, item, max_dummy_length) for item in value]
     if _PASSWORD_SETTING.search(name) and type(value) in (str, int) and value != "":
         return _HIDDEN
     if isinstance(value, str):
-        is_secret = _SECRET_SETTING.search(name) or (_DOUBTFUL_SETTING.search(name) and _LIKE_A_KEY.search(value))
-        return _HIDDEN if is_secret and len(value) > longest_dummy else _hidden(value)
+        is_secret = _SECRET_SETTING.search(name) or (_AMBIGUOUS_SETTING.search(name) and _LIKE_A_KEY.search(value))
+        return _HIDDEN if is_secret and len(value) > max_dummy_length else _hide_secrets(value)
     return value
 
 
-def settings_in(config: str) -> dict[str, Any]:
-    """Of the text of a config.yaml. `defaults` becomes a mapping from each group to its option."""
+def redacted_settings(config: str) -> dict[str, Any]:
+    """Parses the text of a config.yaml and hides its secrets. `defaults` becomes a mapping from group to option."""
     tree = dict(yaml.safe_load(config))
     tree["defaults"] = {group: option for entry in tree.get("defaults", ()) for group, option in dict(entry).items()}
     return {str(name): _without_secrets(str(name), value) for name, value in tree.items()}

@@ -21,7 +21,7 @@ def run(config: DictConfig) -> float | None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Returns the exit status, which is 0 only if every job was done."""
+    """Runs the command, and returns its exit status, which is 0 only if every job was done."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     return exit_status(partial(run_application, run, arguments))
 

@@ -8,7 +8,7 @@ import pytest
 from rlhf.config.command_line import plan
 from rlhf.config.groups import GROUPS, Groups
 from rlhf.config.recipes import named_recipes
-from rlhf.config.validation import recorded, validate
+from rlhf.config.validation import as_recipe, validate
 from rlhf.errors import UserError
 from support.settings import job
 
@@ -48,7 +48,7 @@ def test_qwen7b_composes_into_a_whole_run():
 )
 def test_every_option_composes_and_its_record_gives_the_same_job(choice, tmp_path):
     (composition,) = plan([choice, *NEEDED.get(choice, [])])
-    (tmp_path / "config.yaml").write_text(recorded(composition, validate(composition)))
+    (tmp_path / "config.yaml").write_text(as_recipe(composition, validate(composition)))
     assert job(f"recipe={tmp_path}/config.yaml") == validate(composition)
 
 
@@ -65,7 +65,7 @@ def test_the_command_line_wins_over_a_recipe_and_a_chosen_group_drops_its_keys(t
 
 def test_nothing_of_a_data_preset_lingers(tmp_path):
     (composition,) = plan([])
-    (tmp_path / "config.yaml").write_text(recorded(composition, validate(composition)))
+    (tmp_path / "config.yaml").write_text(as_recipe(composition, validate(composition)))
     for start in ([], [f"recipe={tmp_path}/config.yaml"], ["recipe=quickstart"]):
         data = job(*start, "data.train=mine.jsonl").data
         assert (data.subset, data.split, data.eval, data.eval_subset) == (None,) * 4
@@ -80,7 +80,7 @@ def test_rewards_under_names_of_their_own(tmp_path):
     settings = validate(composition)
     assert {name: entry.kind for name, entry in settings.reward.items()} == {"math": "math", "tags": "format"}
     assert (settings.reward["tags"].style, settings.reward["tags"].weight) == ("think", 1)
-    (tmp_path / "config.yaml").write_text(recorded(composition, settings))
+    (tmp_path / "config.yaml").write_text(as_recipe(composition, settings))
     assert job(f"recipe={tmp_path}/config.yaml") == settings
 
 
@@ -95,7 +95,7 @@ def test_text_survives_the_record(tmp_path):
     (composition,) = plan([r"generator.stop=['\${x}','no','1e5','a\\\${b']", "data.train=007"])
     settings = validate(composition)
     assert settings.generator.stop[:3] == ["${x}", "no", "1e5"]
-    (tmp_path / "config.yaml").write_text(recorded(composition, settings))
+    (tmp_path / "config.yaml").write_text(as_recipe(composition, settings))
     assert job(f"recipe={tmp_path}/config.yaml") == settings
 
 

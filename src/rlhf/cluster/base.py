@@ -1,4 +1,4 @@
-"""What every option of the `cluster` group provides."""
+"""The base class of the `cluster` group, whose options start a job's ranks locally, on Ray or on Slurm."""
 
 import logging
 from abc import abstractmethod
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Launch:
-    """A job, as a cluster sees it. Every rank does `work`."""
+    """A job, as a cluster sees it: `processes` ranks, each of which calls `work`."""
 
     work: Callable[[], None]
     processes: int
@@ -30,13 +30,15 @@ class Launch:
 
 
 class ClusterSettings(Settings):
+    """The `cluster` keys that all options share, and what each option must be able to do."""
+
     processes: PositiveInt | None
     stall_minutes: PositiveFloat
     timeout_minutes: PositiveFloat | None
 
     @abstractmethod
     def size(self, default: Callable[[int], int], engines_are_apart: bool, visible_gpus: int) -> int:
-        """The number of processes on all nodes. `default` gives a node's for a number of GPUs."""
+        """Returns the number of ranks on all nodes. `default` gives a node's ranks for its number of GPUs."""
 
     def check(self) -> None:
         """Refuses a machine that lacks what it takes to start a job."""
@@ -62,14 +64,14 @@ class ClusterSettings(Settings):
 
     @property
     def roles_apart(self) -> dict[str, int]:
-        """With the processes of each."""
+        """The roles that have processes of their own, such as the critic, and how many each has."""
         return {role: processes for role, processes in getattr(self, "apart", []) if processes}
 
     def hosts(self, ranks: Ranks) -> Hosts:
         return NodeHosts(ranks)
 
     def _on_a_node(self, gpus: int, default: Callable[[int], int], engines_are_apart: bool) -> int:
-        """By default, engines that are apart get half of a node."""
+        """Returns the number of ranks on one node. By default, engines that are apart get half of its GPUs."""
         processes = self.processes or default(gpus // 2 if engines_are_apart else gpus)
         if 0 < gpus < processes:
             raise UserError(f"cluster.processes={processes}, but only {gpus} GPUs are visible. Lower it.")

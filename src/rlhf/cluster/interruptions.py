@@ -13,7 +13,8 @@ _WAKE = signal.SIGURG  # ignored by default, so one that comes late does no harm
 
 
 @contextmanager
-def handling(numbers: Sequence[signal.Signals], handler: Any) -> Iterator[None]:
+def handling_signals(numbers: Sequence[signal.Signals], handler: Any) -> Iterator[None]:
+    """Handles these signals within the block. Python allows that only in the main thread, so others do nothing."""
     caught = numbers if threading.current_thread() is threading.main_thread() else ()
     with keeping(caught):
         for number in caught:
@@ -23,7 +24,7 @@ def handling(numbers: Sequence[signal.Signals], handler: Any) -> Iterator[None]:
 
 @contextmanager
 def keeping(numbers: Sequence[signal.Signals]) -> Iterator[None]:
-    """Undoes the handlers that are put in meanwhile."""
+    """Restores the handlers of these signals after the block, whatever a library installs within it."""
     before = {number: signal.getsignal(number) for number in numbers}
     try:
         yield
@@ -33,9 +34,11 @@ def keeping(numbers: Sequence[signal.Signals]) -> Iterator[None]:
 
 
 class Interruptions:
-    """A request to stop raises where interruptions are allowed and not held, and otherwise waits for that.
+    """Decides when a request to stop, from a signal or another rank, is raised in the main thread.
 
-    One process allows them everywhere. Several allow them only outside collectives. A second Ctrl-C never waits.
+    It is raised where interruptions are allowed and not `held`, and stays `pending` until then. A run of one process
+    allows them everywhere. A run of several allows them only outside collectives, which would otherwise hang. A second
+    Ctrl-C never waits.
     """
 
     def __init__(self, allowed: bool) -> None:
@@ -45,19 +48,20 @@ class Interruptions:
         self._signalled = self._raised = False
 
     def request(self, cause: Stopped | AlreadyReportedError) -> None:
-        """For other threads."""
+        """Asks the main thread to stop. Other threads call this."""
         if self.pending is None:
             self.pending = cause
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
 
     def raise_pending(self) -> None:
-        """Also after a reward function has swallowed the first exception."""
+        """Raises the pending request, even if it was raised before and a reward function swallowed it."""
         if self.pending is not None and not self.held:
             self._raised = True
             raise self.pending
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
+        """Marks a block that a request to stop may interrupt at any point."""
         self._allowed = True
         try:
             self.raise_pending()
@@ -77,4 +81,4 @@ class Interruptions:
             self.raise_pending()
 
     def catching_signals(self) -> AbstractContextManager[None]:
-        return handling((*SIGNALS, _WAKE), self._handle)
+        return handling_signals((*SIGNALS, _WAKE), self._handle)

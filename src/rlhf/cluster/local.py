@@ -11,6 +11,8 @@ from rlhf.errors import UserError
 
 
 class LocalSettings(ClusterSettings):
+    """The settings of `cluster=local`, which starts its own ranks unless torchrun has started this process."""
+
     def size(self, default: Callable[[int], int], engines_are_apart: bool, visible_gpus: int) -> int:
         if "LOCAL_WORLD_SIZE" in os.environ or RankInfo.from_environment():
             here = os.environ.get("LOCAL_WORLD_SIZE", self.processes)

@@ -20,13 +20,15 @@ _FOREVER = timedelta(days=365)
 
 @dataclass(frozen=True)
 class RankInfo:
+    """A process's rank, the number of ranks in the run (the world size), and its rank within its node."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
 
     @staticmethod
     def from_environment() -> "RankInfo | None":
-        """None unless a launcher started this process as one of several."""
+        """Reads torchrun's variables. Returns None unless a launcher started this process as one of several."""
         if os.environ.get("WORLD_SIZE", "1") == "1":
             return None
         needed = ["RANK", "LOCAL_RANK", *([] if STORE in os.environ else ["MASTER_ADDR", "MASTER_PORT"])]
@@ -36,10 +38,11 @@ class RankInfo:
 
     @property
     def node(self) -> int:
+        """A number that identifies this rank's node: the rank of that node's first process."""
         return self.rank - self.local_rank
 
     def device(self) -> torch.device:
-        """ROCm builds of torch call their GPUs cuda too."""
+        """Returns this rank's GPU, or the CPU if there is none. ROCm builds of torch call their GPUs cuda too."""
         if not (gpus := usable_gpus()):
             return torch.device("cpu")
         if self.local_rank >= gpus:
@@ -48,13 +51,17 @@ class RankInfo:
 
 
 def backend_for(device: torch.device) -> str:
-    """Under ROCm, `nccl` is RCCL. Offloaded tensors and checkpoints need gloo beside it."""
+    """Names torch.distributed's backends: NCCL (RCCL under ROCm) for GPUs, and gloo for tensors on the CPU."""
     return "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
 
 
 @dataclass(frozen=True)
 class Connection:
-    """Ranks wait for each other in `meetings`, which never times out, so the devices' collectives never wait long."""
+    """The key-value store and the two gloo groups through which a run's ranks coordinate.
+
+    Ranks wait for each other in `meetings`, which never times out, so the devices' collectives never wait long.
+    `lifeline` is idle until the run ends, and breaks as soon as a rank dies.
+    """
 
     store: dist.Store
     meetings: dist.ProcessGroup
@@ -68,13 +75,13 @@ def _store(rank_info: RankInfo) -> dist.Store:
 
 
 def job_store(store: dist.Store, job: int) -> dist.Store:
-    """torchrun keeps its store when it restarts the ranks."""
+    """Returns a part of the store for one job and attempt, since torchrun keeps its store when it restarts ranks."""
     return dist.PrefixStore(f"rlhf/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{job}", store)
 
 
 @functools.cache
 def connect(rank_info: RankInfo) -> Connection:
-    """Lasts as long as the process, through all jobs of a sweep."""
+    """Sets up torch.distributed. The connection lasts as long as the process, through all jobs of a sweep."""
     device = rank_info.device()
     if device.type == "cuda":
         torch.cuda.set_device(device)

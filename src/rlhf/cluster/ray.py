@@ -14,12 +14,16 @@ from rlhf.settings import Settings
 
 
 class ApartSettings(Settings):
+    """The `cluster.apart` keys: how many processes of its own each role gets. With 0 it runs in the trainer's."""
+
     critic: NonNegativeInt
     reference: NonNegativeInt
     reward: NonNegativeInt
 
 
 class RaySettings(ClusterSettings):
+    """The settings of `cluster=ray`, which runs the ranks on a Ray cluster, or on a Ray that it starts itself."""
+
     apart: ApartSettings
     address: str | None
     nodes: PositiveInt
@@ -34,7 +38,7 @@ class RaySettings(ClusterSettings):
         return TrainerNodes(self.nodes, gpus, self.wait_minutes, self.max_restarts, self.variables)
 
     def size(self, default: Callable[[int], int], engines_are_apart: bool, visible_gpus: int) -> int:
-        """Engines may be on any node, so a trainer that was asked to fill its own may."""
+        """Returns the number of ranks. Engines can go to other nodes, so `processes` may take all of a node's GPUs."""
         gpus = visible_gpus if self.gpus_per_node is None else self.gpus_per_node
         return self.nodes * self._on_a_node(gpus, default, engines_are_apart and self.processes is None)
 

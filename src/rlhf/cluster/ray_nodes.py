@@ -16,7 +16,7 @@ from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlhf.cluster.base import Launch
-from rlhf.cluster.interruptions import SIGNALS, handling
+from rlhf.cluster.interruptions import SIGNALS, handling_signals
 from rlhf.cluster.launch import Node, start_ranks
 from rlhf.cluster.network import SPANS_NODES
 from rlhf.cluster.ray_actors import CONNECTION, HELD, Actor, free_port, has_working_dir, in_bundle, reserve
@@ -29,11 +29,15 @@ log = logging.getLogger(__name__)
 _KILLED = -1
 
 
-class _Trainer(Actor):
-    def place(self) -> tuple[str, int, str, int]:
+class _NodeActor(Actor):
+    """The Ray actor that holds the trainer's GPUs on one node, and starts the ranks there."""
+
+    def locate(self) -> tuple[str, int, str, int]:
+        """Returns this actor's Ray node and process id, and an address and port at which ranks could meet."""
         return ray.get_runtime_context().get_node_id(), os.getpid(), *free_port()
 
     def run(self, processes: int, work: Callable[[], None], node: Node, held: str) -> int:
+        """Runs the node's ranks, and returns their exit status, or `_KILLED` if one of them was killed."""
         os.environ[HELD] = held
         context = ray.get_runtime_context()
         os.environ[CONNECTION] = json.dumps({"address": context.gcs_address, "runtime_env": dict(context.runtime_env)})
@@ -51,6 +55,7 @@ class _Trainer(Actor):
 
 
 def run_on_nodes(trainer: TrainerNodes, launch: Launch) -> None:
+    """Runs a job on Ray, and restarts it from its last checkpoint when a rank or a node dies."""
     if has_working_dir() and not Path(launch.output_dir).expanduser().is_absolute():
         raise UserError(
             f"output_dir: {launch.output_dir} would be in the job's working directory, which Ray deletes. "
@@ -67,7 +72,8 @@ def run_on_nodes(trainer: TrainerNodes, launch: Launch) -> None:
 
 
 def _attempt(trainer: TrainerNodes, launch: Launch) -> list[int]:
-    processes, stops = launch.processes // trainer.count, list[int]()
+    """Reserves the nodes, runs the job once, and returns the nodes' exit statuses."""
+    processes, signals = launch.processes // trainer.count, list[int]()
     bundle: dict[str, float] = {"CPU": processes} | ({"GPU": processes} if trainer.gpus else {})
     if trainer.gpus is None and ray.cluster_resources().get("GPU"):
         raise UserError("The Ray cluster has GPUs, but this machine has none to go by. Set cluster.gpus_per_node.")
@@ -75,29 +81,29 @@ def _attempt(trainer: TrainerNodes, launch: Launch) -> list[int]:
     held = os.environ.pop(HELD)
     try:
         variables = [*trainer.variables, *launch.variables]
-        actors = [in_bundle(_Trainer, group, index, bundle, variables) for index in range(trainer.count)]
-        places = ray.get([actor.place.remote() for actor in actors])
-        nodes = [Node(index, trainer.count, *places[0][2:]) for index in range(trainer.count)]
-        with handling(SIGNALS, lambda number, _: stops.append(number)):
+        actors = [in_bundle(_NodeActor, group, index, bundle, variables) for index in range(trainer.count)]
+        locations = ray.get([actor.locate.remote() for actor in actors])
+        nodes = [Node(index, trainer.count, *locations[0][2:]) for index in range(trainer.count)]
+        with handling_signals(SIGNALS, lambda number, _: signals.append(number)):
             runs = [a.run.remote(processes, launch.work, n, held) for a, n in zip(actors, nodes, strict=True)]
-            statuses = _wait(runs, stops, places)
+            statuses = _wait(runs, signals, locations)
     except RayActorError:
         statuses = [_KILLED]
     finally:
         ray.util.remove_placement_group(group)
-    if stops:
-        raise Stopped(signal.Signals(stops[0]))
+    if signals:
+        raise Stopped(signal.Signals(signals[0]))
     return statuses
 
 
-def _wait(runs: list[Any], stops: Sequence[int], places: Sequence[tuple[str, int, str, int]]) -> list[int]:
-    """Passes a signal on, and waits for the save unless Ctrl-C is pressed again."""
+def _wait(runs: list[Any], signals: Sequence[int], locations: Sequence[tuple[str, int, str, int]]) -> list[int]:
+    """Waits for the nodes. A signal is forwarded to them, and they may save unless Ctrl-C is pressed again."""
     statuses: list[int] = []
-    is_passed_on = False
-    while runs and _KILLED not in statuses and signal.SIGINT not in stops[1:]:
-        if stops and not is_passed_on:
-            is_passed_on = True
-            for node, process, *_ in places:
+    is_forwarded = False
+    while runs and _KILLED not in statuses and signal.SIGINT not in signals[1:]:
+        if signals and not is_forwarded:
+            is_forwarded = True
+            for node, process, *_ in locations:
                 there = NodeAffinitySchedulingStrategy(node, soft=False)
                 ray.remote(_terminate).options(num_cpus=0, scheduling_strategy=there).remote(process)
         done, runs = ray.wait(runs, timeout=0.2)

@@ -7,7 +7,7 @@ OWN_CPUS = 256  # a Ray of our own shares its nodes with nobody, and its CPUs ar
 
 
 def prepare_for_ray(is_one_machine: bool) -> None:
-    """Before Ray is imported. On one machine it then listens on loopback."""
+    """Sets variables that Ray reads when it is imported. On one machine, they keep it listening on loopback."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     for name in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
         os.environ.setdefault(name, "0")  # or a Ray of our own would start a process for each CPU

@@ -12,7 +12,7 @@ _PREFIXES = (
     *("NCCL_", "RCCL_", "GLOO_", "UCX_", "FI_", "TORCH_", "PYTORCH_", "TRITON_", "CUBLAS_", "VLLM_"),
 )
 _NAMES = ("RLHF_CACHE_DIR", "DO_NOT_TRACK", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
-_OF_ONE_NODE = ("VLLM_HOST_IP",)
+_NODE_SPECIFIC = ("VLLM_HOST_IP",)
 _PASSED = "RLHF_RAY_VARIABLES"  # lists them, so that a rank passes the same ones to its engines
 
 
@@ -21,13 +21,13 @@ def variables_to_pass(more: Iterable[str] = ()) -> dict[str, str]:
 
     A rank passes on only those that it was given. What it has set itself, such as gloo's interface, fits no other node.
     """
-    names = os.environ[_PASSED].split() if _PASSED in os.environ else filter(_is_of_a_library, os.environ)
+    names = os.environ[_PASSED].split() if _PASSED in os.environ else filter(_is_library_variable, os.environ)
     variables = {name: os.environ[name] for name in (*names, *more) if name in os.environ}
     return variables | {_PASSED: " ".join(variables)}
 
 
-def _is_of_a_library(name: str) -> bool:
-    return (name.startswith(_PREFIXES) or name.upper() in _NAMES) and name not in _OF_ONE_NODE
+def _is_library_variable(name: str) -> bool:
+    return (name.startswith(_PREFIXES) or name.upper() in _NAMES) and name not in _NODE_SPECIFIC
 
 
 def adopt_variables(variables: Mapping[str, str]) -> None:

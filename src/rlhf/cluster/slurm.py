@@ -15,23 +15,25 @@ from rlhf.errors import AlreadyReportedError, UserError, require
 from rlhf.protocols import Hosts, Ranks
 
 # submitit writes these into a shell script, where a line break would start a command.
-Word = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
+SingleLine = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
 _TIME = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 _CPUS_PER_GPU = 8
 
 
 class SlurmSettings(ClusterSettings):
+    """The settings of `cluster=slurm`, which submits the run as a Slurm job and waits for it."""
+
     nodes: PositiveInt
     spare_nodes: NonNegativeInt
     gpus_per_node: NonNegativeInt
     apart: ApartSettings
     cpus_per_process: PositiveInt | None
-    partition: Word | None
-    account: Word | None
+    partition: SingleLine | None
+    account: SingleLine | None
     time: PositiveInt
     save_seconds: int = Field(gt=0, lt=1 << 16)
     max_requeues: NonNegativeInt
-    options: dict[Word, bool | Word]
+    options: dict[SingleLine, bool | SingleLine]
 
     @field_validator("time", mode="before")
     @classmethod
@@ -45,11 +47,11 @@ class SlurmSettings(ClusterSettings):
 
     @property
     def ray(self) -> RaySettings | None:
-        """Of a Ray inside the allocation, if the job needs one."""
+        """The settings of a Ray inside the allocation, or None if every node runs only the trainer's ranks."""
         if not (self.spare_nodes or self.roles_apart):
             return None
-        alike = {name: value for name, value in self if name in RaySettings.model_fields}
-        return RaySettings(**alike, address=None, max_restarts=0, wait_minutes=1)
+        common = {name: value for name, value in self if name in RaySettings.model_fields}
+        return RaySettings(**common, address=None, max_restarts=0, wait_minutes=1)
 
     def hosts(self, ranks: Ranks) -> Hosts:
         return super().hosts(ranks) if self.ray is None else self.ray.hosts(ranks)

@@ -28,13 +28,17 @@ log = logging.getLogger(__name__)
 
 OUT_OF_TIME = 128 + signal.SIGUSR2  # the status of a run that has saved at the warning signal
 _ERROR = re.compile(r"^Error: (?!Stopped by SIGUSR2)(.*?)\n(?=srun|slurmstepd|submitit|\Z)", re.DOTALL | re.MULTILINE)
-_RAYS_PREFIX = re.compile(r"^(?:\x1b\[\d+m)?\(\w+ pid=[^)]*\)(?:\x1b\[0m)? ", re.MULTILINE)
-_SECONDS_BETWEEN_LOOKS = (1.0, 30.0)
+_RAY_LOG_PREFIX = re.compile(r"^(?:\x1b\[\d+m)?\(\w+ pid=[^)]*\)(?:\x1b\[0m)? ", re.MULTILINE)
+_POLL_SECONDS = (1.0, 30.0)  # at first, and at most
 
 
 @dataclass(frozen=True)
 class SlurmJob:
-    """`parameters` are those of submitit's SlurmExecutor, and `ray` describes a Ray inside the allocation."""
+    """A job that is ready to submit.
+
+    `parameters` are those of submitit's SlurmExecutor, and `ray` describes a Ray inside the allocation, if there is
+    one.
+    """
 
     launch: Launch
     parameters: dict[str, Any]
@@ -64,7 +68,7 @@ def run_on_slurm(jobs: Sequence[SlurmJob], plugin: Mapping[str, Any] | None = No
 
 
 def _submit(jobs: Sequence[SlurmJob], plugin: dict[str, Any]) -> list[tuple[SlurmJob, Any]]:
-    """Several jobs go as one array."""
+    """Submits jobs that need the same resources as one job array, and returns each with submitit's handle for it."""
     import submitit
 
     shared = os.path.commonpath([Path(job.launch.output_dir).expanduser().absolute() for job in jobs])
@@ -130,8 +134,8 @@ def _run_task(job: SlurmJob) -> None:
 
 
 def _wait(ids: Sequence[str]) -> None:
-    """By squeue, since submitit asks sacct, which needs an accounting database."""
-    pause, longest = _SECONDS_BETWEEN_LOOKS
+    """Waits until the jobs have left the queue. It asks squeue, since submitit's sacct needs an accounting database."""
+    pause, longest = _POLL_SECONDS
     arrays = ",".join({job.partition("_")[0] for job in ids})
     while True:
         queue = subprocess.run(
@@ -150,6 +154,7 @@ def _logs(job: Any) -> list[Path]:
 
 
 def _has_succeeded(job: Any) -> bool:
+    """Says whether a finished job succeeded. If it didn't, this logs the first error in its tasks' output."""
     from submitit.core.utils import pickle_load
 
     result = job.task(0).paths.result_pickle
@@ -157,7 +162,7 @@ def _has_succeeded(job: Any) -> bool:
         list(result.parent.iterdir())  # makes NFS forget that the file was missing
         if pickle_load(result)[0] == "success":
             return True
-    texts = (_RAYS_PREFIX.sub("", path.read_text(errors="replace")) for path in _logs(job) if path.exists())
+    texts = (_RAY_LOG_PREFIX.sub("", path.read_text(errors="replace")) for path in _logs(job) if path.exists())
     errors = (found[1] for text in texts for found in _ERROR.finditer(text))
     log.error("Slurm job %s didn't finish: %s", job.job_id, next(errors, "see its log."))
     return False

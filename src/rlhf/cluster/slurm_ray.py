@@ -1,4 +1,7 @@
-"""A Ray cluster inside a Slurm allocation, for a job with parts that aren't alike on every node. A task is a node."""
+"""Starts a Ray cluster inside a Slurm allocation, for a job whose nodes don't all run the same thing.
+
+Such a job has one Slurm task on each node.
+"""
 
 import socket
 import subprocess
@@ -17,6 +20,7 @@ _SECONDS_TO_GATHER = 600
 
 
 def run_on_ray(settings: RaySettings, launch: Launch, job: Any, port: int) -> None:
+    """Runs in each task. The first node starts Ray's head and runs the job, and the others join until that ends."""
     prepare_for_ray(is_one_machine=job.num_nodes == 1)
     head = "127.0.0.1" if job.num_nodes == 1 else job.hostnames[0]
     if job.node:
@@ -41,7 +45,7 @@ def run_on_ray(settings: RaySettings, launch: Launch, job: Any, port: int) -> No
 
 @contextmanager
 def _ray_node(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
-    """Never ended by `ray stop`, which would take every Ray on the machine."""
+    """Runs a Ray node within the block. It avoids `ray stop`, which would end every Ray on the machine."""
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--num-cpus={OWN_CPUS}", *arguments]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as node:
         try:

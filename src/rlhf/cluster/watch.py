@@ -39,7 +39,8 @@ _SECONDS_TO_MEET = 30.0
 
 
 def explained(error: BaseException, activity: str = "") -> BaseException:
-    """torch has no class for a CPU's memory running out."""
+    """Turns an out-of-memory error into a message with advice, and returns any other error as it is."""
+    # torch has no class for a CPU's memory running out.
     on_a_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     if on_a_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError):
         return UserError(f"{first_line(error)}\n{_LOADING_ADVICE if activity == LOADING else MEMORY_ADVICE}")
@@ -47,7 +48,10 @@ def explained(error: BaseException, activity: str = "") -> BaseException:
 
 
 class Watch:
-    """Of errors that come at about the same time only the first is shown: the others are its echoes."""
+    """Polls the ranks' shared store for a signal, an error or a stall on any rank, and stops this rank if so.
+
+    When one rank fails, the others often fail because of it. So only the first error to reach the store is shown.
+    """
 
     def __init__(self, store: dist.Store, rank_info: RankInfo, interruptions: Interruptions, stalls: Stalls) -> None:
         self._store = store
@@ -59,6 +63,7 @@ class Watch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Polls in a background thread within the block."""
         done = threading.Event()
 
         def keep_polling() -> None:
@@ -82,13 +87,14 @@ class Watch:
         elif self._store.check([STOP]):
             self._interruptions.request(Stopped(signal.Signals(int(self._store.get(STOP)))))
         if report := self._stalls.poll():
-            self._claim(report)
+            self._report_if_first(report)
         if (seen_at := self._look_for_error()) is not None:
             self._interruptions.request(AlreadyReportedError())
             if self._store.check([_CRASH]) or time.monotonic() - seen_at > _SECONDS_TO_MEET:
                 _exit(1)
 
     def _look_for_error(self) -> float | None:
+        """Returns when this rank first saw the current error, if there is one. Each other node logs it once."""
         key = self._error_key
         if key not in self._seen_at and self._store.check([key]):
             self._seen_at[key] = time.monotonic()
@@ -97,7 +103,8 @@ class Watch:
                 log.error("%s", message)
         return self._seen_at.get(key)
 
-    def _claim(self, message: str) -> None:
+    def _report_if_first(self, message: str) -> None:
+        """Stores and logs an error's message, unless another rank's error came first."""
         record = json.dumps([self._rank_info.rank, self._rank_info.node, message])
         key = self._error_key
         if not self._store.check([key]) and self._store.compare_set(key, "", record) == record.encode():
@@ -111,16 +118,16 @@ class Watch:
             return cause.exit_status
         cause = explained(cause, self._stalls.activity)
         text = str(cause) if isinstance(cause, UserError | OSError) else "".join(traceback.format_exception(cause))
-        self._claim(f"Rank {self._rank_info.rank}: {text.rstrip()}")
+        self._report_if_first(f"Rank {self._rank_info.rank}: {text.rstrip()}")
         return 1
 
     def met(self) -> None:
-        """All ranks know of the failure. They may take their time to save, and an error in that is news."""
+        """Notes that all ranks know of the failure. They may now take their time to save, and a new error is shown."""
         self._look_for_error()
         self._error_key += "+"
 
     def crash(self, cause: BaseException) -> NoReturn:
-        """For a failure among collectives, after which the ranks can neither meet nor save."""
+        """Ends all ranks at once, after a failure inside a collective that leaves them unable to meet or save."""
         time.sleep(1)  # if this is only a dead rank's broken connection, its neighbour has the better account
         cause = UserError(str(cause)) if isinstance(cause, Stopped) else cause
         with suppress(RuntimeError):
@@ -129,7 +136,7 @@ class Watch:
 
     def _abort(self, message: str) -> NoReturn:
         try:
-            self._claim(message)
+            self._report_if_first(message)
             self._look_for_error()
             self._store.set(_CRASH, "")
         except RuntimeError:
@@ -139,7 +146,7 @@ class Watch:
 
     @contextmanager
     def holding_lifeline(self, group: dist.ProcessGroup) -> Iterator[None]:
-        """Each rank listens for a goodbye from the one before it. If that one is killed, the connection breaks."""
+        """Notices a killed rank at once: each rank waits for a message from the one before, whose death breaks that."""
         before, after = ((self._rank_info.rank + offset) % self._rank_info.size for offset in (-1, 1))
 
         def listen() -> None:
@@ -161,7 +168,7 @@ class Watch:
 
 
 def _exit(status: int) -> NoReturn:
-    """Not `sys.exit`: closing a process group in the middle of a collective hangs."""
+    """Exits without clean-up. `sys.exit` would close the process groups, which hangs in the middle of a collective."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()

@@ -1,4 +1,4 @@
-"""What `python -m rlhf.run` does round Hydra: checks every job first, and turns the ways of ending into a status."""
+"""What `python -m rlhf.run` does around Hydra: it checks every job before any starts, and returns an exit status."""
 
 import argparse
 import logging
@@ -13,7 +13,14 @@ from unittest.mock import patch
 
 from hydra.core.plugins import Plugins
 
-from rlhf.config.command_line import Plan, allowing_hydras_help, loader_for, plan_for, read_flags, show
+from rlhf.config.command_line import (
+    CommandPlan,
+    make_loader,
+    plan_command,
+    print_help_or_config,
+    read_flags,
+    skipping_argparse_help_check,
+)
 from rlhf.config.composition import Composition
 from rlhf.config.groups import composing
 from rlhf.config.loader import Loader
@@ -42,12 +49,12 @@ def run_application(application: Callable[[], object], arguments: Sequence[str])
     if flags.shell_completion:
         _complete(application, flags, arguments)
         return 0
-    planned = plan_for(flags)
-    if show(flags, planned):
+    planned = plan_command(flags)
+    if print_help_or_config(flags, planned):
         return 0
-    _refuse_clashes(flags)
+    _refuse_conflicting_flags(flags)
     if flags.cfg or flags.info or flags.hydra_help:
-        _call(application, planned.loader, flags, arguments)
+        _call_hydra(application, planned.loader, flags, arguments)
         return 0
     jobs = planned.jobs()
     # These import torch, which help and mistyped keys shouldn't wait for.
@@ -67,7 +74,7 @@ def run_application(application: Callable[[], object], arguments: Sequence[str])
     else:
         try:
             with _launching(planned, jobs) as flags.overrides:
-                _call(application, planned.loader, flags, arguments)
+                _call_hydra(application, planned.loader, flags, arguments)
         except JobFailed as failure:
             if not task.failed:  # a launcher ran it in another process
                 log.error("%s", failure)
@@ -77,8 +84,8 @@ def run_application(application: Callable[[], object], arguments: Sequence[str])
     return int(bool(task.failed))
 
 
-def _refuse_clashes(flags: argparse.Namespace) -> None:
-    """Hydra refuses these too, but with a traceback."""
+def _refuse_conflicting_flags(flags: argparse.Namespace) -> None:
+    """Refuses flags that exclude each other. Hydra does so too, but with a traceback."""
     if flags.resolve and not flags.cfg:
         raise UserError("--resolve goes with --cfg, as in --cfg job --resolve.")
     given = {"--run": flags.run, "-m": flags.multirun, "--cfg": flags.cfg, "--info": flags.info}
@@ -88,7 +95,7 @@ def _refuse_clashes(flags: argparse.Namespace) -> None:
 
 
 @contextmanager
-def _launching(planned: Plan, jobs: Sequence[Composition]) -> Iterator[list[str]]:
+def _launching(planned: CommandPlan, jobs: Sequence[Composition]) -> Iterator[list[str]]:
     """Yields the overrides that make Hydra launch the planned jobs, and then removes the folders that stay empty."""
     lines, launcher = list(planned.lines), planned.hydra.launcher
     on_slurm = any("save_seconds" in job.values["cluster"] for job in jobs)
@@ -100,7 +107,7 @@ def _launching(planned: Plan, jobs: Sequence[Composition]) -> Iterator[list[str]
     if "gpus_per_node" in launcher and not (launcher.gpus_per_node or jobs[0].values["cluster"].get("gpus_per_node")):
         log.warning("The launcher asks for no GPU, so this runs on CPUs. To have some: hydra.launcher.gpus_per_node=N")
     if planned.sweep is None and (on_slurm or not is_basic(launcher)):  # Hydra asks a launcher only in a sweep
-        lines = [*planned.loader.hydras(lines), *planned.task_lines, "hydra.mode=MULTIRUN"]
+        lines = [*planned.loader.hydra_overrides(lines), *planned.task_lines, "hydra.mode=MULTIRUN"]
         lines += ["hydra.sweep.dir=${hydra.run.dir}", "hydra.sweep.subdir=''", "hydra.sweeper.params=null"]
     for folder in planned.folders:
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -121,8 +128,13 @@ def _remove_empty(folders: set[Path]) -> None:
             folder.rmdir()
 
 
-def _call(application: Callable[[], object], loader: Loader, flags: argparse.Namespace, given: Sequence[str]) -> None:
-    """Hands Hydra the arguments and our loader, for which it has no hook. It is to raise its errors, not print them."""
+def _call_hydra(
+    application: Callable[[], object], loader: Loader, flags: argparse.Namespace, given: Sequence[str]
+) -> None:
+    """Runs the Hydra application with these arguments and our loader, and has it raise errors, not print them.
+
+    Hydra has no hook for either, so this patches it for the length of the call.
+    """
     typed = read_flags(given).overrides
     rest = [each for each in given if each not in typed] + [f"--config-dir={flags.config_dir}"] * bool(flags.config_dir)
     plugins = logging.getLogger("hydra_plugins")
@@ -134,7 +146,7 @@ def _call(application: Callable[[], object], loader: Loader, flags: argparse.Nam
 
         until_loading.enter_context(patch("hydra._internal.hydra.ConfigLoaderImpl", our_loader))
         until_loading.enter_context(patch.object(sys, "argv", ["run.py", *flags.overrides, *rest]))
-        until_loading.enter_context(allowing_hydras_help())
+        until_loading.enter_context(skipping_argparse_help_check())
         undo.enter_context(patch.object(plugins, "handlers", logging.getLogger("rlhf").handlers))
         undo.enter_context(patch.object(logging.root, "handlers", list(logging.root.handlers)))
         undo.callback(logging.root.setLevel, logging.root.level)
@@ -146,8 +158,9 @@ def _call(application: Callable[[], object], loader: Loader, flags: argparse.Nam
 
 
 def _complete(application: Callable[[], object], flags: argparse.Namespace, arguments: Sequence[str]) -> None:
+    """Answers a shell's request for tab completion, or prints the script that installs it."""
     if line := os.environ.get("COMP_LINE"):
         os.environ["COMP_LINE"] = re.sub(r"^.*?-m\s+rlhf\.run\b", "python run.py", line)
-    _call(application, loader_for(flags), flags, arguments)
+    _call_hydra(application, make_loader(flags), flags, arguments)
     if {"install=bash", "install=zsh"} & set(flags.overrides):
         print(_COMPLETION)

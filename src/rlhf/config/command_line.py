@@ -1,4 +1,4 @@
-"""From the command line to the jobs that it asks for, before Hydra starts any. Nothing here imports torch."""
+"""Turns a command line into the jobs that it asks for, before Hydra starts any. Nothing here imports torch."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from unittest.mock import patch
 from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig, OmegaConf
 
-from rlhf.config.composition import JOB_ID, Composition, composition_of, hydras_folder, placed
+from rlhf.config.composition import JOB_ID, Composition, hydra_output_dir, resolve_config, with_output_dir
 from rlhf.config.groups import search_path
 from rlhf.config.help import describe
 from rlhf.config.loader import Loader
@@ -19,13 +19,13 @@ from rlhf.config.overrides import read_override
 from rlhf.errors import UserError
 
 
-class Plan:
+class CommandPlan:
     """The jobs of one command, composed as Hydra will compose them."""
 
     def __init__(self, loader: Loader, lines: Sequence[str], may_sweep: bool = True) -> None:
         self.loader, self.lines = loader, list(lines)
         self.sweep = loader.read_sweep(lines) if may_sweep else None
-        self._jobs = [[*loader.hydras(lines), *job] for job in self.sweep.jobs] if self.sweep else [self.lines]
+        self._jobs = [[*loader.hydra_overrides(lines), *job] for job in self.sweep.jobs] if self.sweep else [self.lines]
         if self.sweep:
             self.lines.append("hydra.mode=MULTIRUN")
             self._jobs = [[*job, "hydra.mode=MULTIRUN"] for job in self._jobs]
@@ -45,11 +45,11 @@ class Plan:
 
     def settings(self) -> list[Composition]:
         """Returns each job's settings as they were given, complete or not."""
-        return self._resolved(is_placed=False)
+        return self._resolved(fill_output_dir=False)
 
     def jobs(self) -> list[Composition]:
         """Returns each job with its folder, and refuses one that lacks a setting or holds a secret."""
-        jobs = self._resolved(is_placed=True)
+        jobs = self._resolved(fill_output_dir=True)
         for job in jobs:
             job.check_complete()
             job.refuse_secrets()
@@ -62,28 +62,28 @@ class Plan:
         if self.sweep and any("wandb" in job.values["logger"] for job in jobs):
             parents = [folder.resolve().parent for folder in self.folders]
             self.loader.sweep_name = Path(os.path.commonpath(parents)).name
-            return self._resolved(is_placed=True)
+            return self._resolved(fill_output_dir=True)
         return jobs
 
-    def _resolved(self, is_placed: bool) -> list[Composition]:
+    def _resolved(self, fill_output_dir: bool) -> list[Composition]:
         jobs, self.folders = [], []
         for number, (lines, (config, data_is_default)) in enumerate(zip(self._jobs, self._configs, strict=True)):
             self.loader.place_in_sweep(config, lines)
             with self.loader.resolving(config, number) as hydra:
-                job = composition_of(config, hydra, data_is_default)
-                jobs.append(placed(job, hydra) if is_placed else job)
-                self.folders.append(Path(*hydras_folder(hydra)))
+                job = resolve_config(config, hydra, data_is_default)
+                jobs.append(with_output_dir(job, hydra) if fill_output_dir else job)
+                self.folders.append(Path(*hydra_output_dir(hydra)))
         return jobs
 
 
-def allowing_hydras_help() -> AbstractContextManager[object]:
+def skipping_argparse_help_check() -> AbstractContextManager[object]:
     """Turns off a check of Python 3.14's argparse, which refuses the help text of one of Hydra 1.3's flags."""
     return patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True)
 
 
 def read_flags(arguments: Sequence[str]) -> argparse.Namespace:
     """Reads the arguments with Hydra's own parser, except that flags may stand between the settings."""
-    with allowing_hydras_help():
+    with skipping_argparse_help_check():
         parser = get_args_parser()
     parser.prog, parser.usage = "python -m rlhf.run", "%(prog)s [flags] [key=value ...]. --help lists them."
     flags = parser.parse_intermixed_args(arguments)
@@ -91,15 +91,15 @@ def read_flags(arguments: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
-def loader_for(flags: argparse.Namespace) -> Loader:
+def make_loader(flags: argparse.Namespace) -> Loader:
     return Loader(search_path(flags.config_dir, flags.config_path), flags.config_name or "config", flags.overrides)
 
 
-def plan_for(flags: argparse.Namespace) -> Plan:
-    return Plan(loader_for(flags), [*flags.overrides, *["hydra.mode=MULTIRUN"] * flags.multirun])
+def plan_command(flags: argparse.Namespace) -> CommandPlan:
+    return CommandPlan(make_loader(flags), [*flags.overrides, *["hydra.mode=MULTIRUN"] * flags.multirun])
 
 
-def show(flags: argparse.Namespace, planned: Plan) -> bool:
+def print_help_or_config(flags: argparse.Namespace, planned: CommandPlan) -> bool:
     """Answers --help and `--cfg job`, which is always resolved, and says whether either was asked for."""
     if flags.help:
         print(describe(planned.settings()[0], planned.loader.groups))
@@ -113,8 +113,8 @@ def show(flags: argparse.Namespace, planned: Plan) -> bool:
 def plan(arguments: Sequence[str]) -> list[Composition]:
     """Returns the jobs of a command line, each with its folder. It has none if it only asks to be shown things."""
     flags = read_flags(arguments)
-    planned = plan_for(flags)
-    return [] if show(flags, planned) or flags.cfg or flags.info else planned.jobs()
+    planned = plan_command(flags)
+    return [] if print_help_or_config(flags, planned) or flags.cfg or flags.info else planned.jobs()
 
 
 def compose_rewards(arguments: Sequence[str]) -> Composition:
@@ -122,5 +122,5 @@ def compose_rewards(arguments: Sequence[str]) -> Composition:
     keys = (read_override(argument).key for argument in arguments)
     if others := [key for key in keys if key.partition(".")[0] != "reward"]:
         raise UserError(f"{others[0]}: this command takes only reward=... and reward.* keys. --help lists its flags.")
-    (whole,) = Plan(Loader(search_path()), arguments).settings()
+    (whole,) = CommandPlan(Loader(search_path()), arguments).settings()
     return Composition(whole.choices, {"reward": whole.values["reward"]})

@@ -1,4 +1,4 @@
-"""One job's settings as plain values, from the config that Hydra has composed."""
+"""Turns the config that Hydra has composed into one job's settings as plain values, with its `output_dir`."""
 
 import copy
 import os
@@ -37,6 +37,7 @@ class Composition:
     data_is_default: bool = False
 
     def check_complete(self) -> None:
+        """Refuses a job that leaves a required key unset, or that pairs the user's reward with the default data."""
         if missing := [key for key, value in leaves(self.values) if value == "???"]:
             raise UserError(f"{' and '.join(missing)} must be set. Add --help to this command to see how.")
         for name, entry in self.values["reward"].items():
@@ -47,6 +48,7 @@ class Composition:
                 )
 
     def refuse_secrets(self) -> None:
+        """Refuses a job with a password or key in its settings, since they are written to config.yaml."""
         for key, value in leaves(self.values):
             if holds_secret(key, value):
                 raise UserError(
@@ -55,7 +57,7 @@ class Composition:
                 )
 
 
-def composition_of(config: DictConfig, hydra: DictConfig, data_is_default: bool = False) -> Composition:
+def resolve_config(config: DictConfig, hydra: DictConfig, data_is_default: bool = False) -> Composition:
     """Resolves a job's config. `hydra` holds Hydra's own keys, which a running job gets apart from the rest."""
     values: Tree = {}
     with interpolating():
@@ -66,7 +68,7 @@ def composition_of(config: DictConfig, hydra: DictConfig, data_is_default: bool 
     return Composition({group: chosen[group] for group in GROUPS}, values, data_is_default)
 
 
-def hydras_folder(hydra: DictConfig) -> tuple[str, str]:
+def hydra_output_dir(hydra: DictConfig) -> tuple[str, str]:
     """Returns the folder of the run or the sweep, and the job's own folder inside it."""
     with interpolating():
         if hydra.mode == RunMode.MULTIRUN:
@@ -74,9 +76,9 @@ def hydras_folder(hydra: DictConfig) -> tuple[str, str]:
         return str(hydra.run.dir), ""
 
 
-def placed(composition: Composition, hydra: DictConfig) -> Composition:
+def with_output_dir(composition: Composition, hydra: DictConfig) -> Composition:
     """Fills in `output_dir` with the job's folder. That is Hydra's, unless `output_dir` was made from Hydra's."""
-    given, (parent, own) = composition.values["output_dir"], hydras_folder(hydra)
+    given, (parent, own) = composition.values["output_dir"], hydra_output_dir(hydra)
     if given not in (None, "") and Path(str(given)).expanduser() != Path(parent):
         parent, own = str(given), ""
     folder = Path(hydra.runtime.cwd if hydra.job.chdir else "", str(given or parent), own)
@@ -95,7 +97,7 @@ def as_launched(config: DictConfig, number: int = 0, job_id: str = JOB_ID) -> It
             shared.set_config(config)
         OmegaConf.set_readonly(config.hydra, False)
         if OmegaConf.is_missing(config.hydra.runtime, "output_dir"):
-            config.hydra.runtime.output_dir = os.path.abspath(Path(*hydras_folder(config.hydra)))  # noqa: PTH100
+            config.hydra.runtime.output_dir = os.path.abspath(Path(*hydra_output_dir(config.hydra)))  # noqa: PTH100
             if earlier is None:
                 shared.set_config(config)
         yield config.hydra

@@ -27,7 +27,7 @@ LIST_GROUPS = ("reward", "logger")
 Tree = dict[str, Any]
 Choice = str | list[str]
 
-_OTHERWISE = {
+_OTHER_OPTIONS_HINT = {
     "model": " Any other model goes in model.path=NAME_OR_FOLDER.",
     "data": " Any other data goes in data.train=FILE_OR_NAME.",
     "hydra/launcher": " Each other is a package: hydra-joblib-launcher, or hydra-submitit-launcher of the extra slurm.",
@@ -73,7 +73,7 @@ class Groups:
         ]
 
     def version(self) -> tuple[object, ...] | None:
-        """Changes whenever a file of conf/ does. It is None if the search path has other folders too."""
+        """Returns a cache key that changes with any file of conf/, or None if the search path has other folders."""
         if len(folders := self.folders) > 1:
             return None
         paths = (Path(root, name) for root, _, names in os.walk(folders[0]) for name in names)
@@ -91,7 +91,7 @@ class Groups:
         overrides = [self.override(group, choice) for group, choice in choices.items()]
         overrides.append(f"hydra.searchpath={json.dumps(more, ensure_ascii=False)}")
         with composing():
-            return settings_of(self._loader.load_configuration("config", overrides, RunMode.RUN))
+            return unresolved_settings(self._loader.load_configuration("config", overrides, RunMode.RUN))
 
     def override(self, group: str, choice: Choice) -> str:
         """Writes a choice as Hydra takes it. An option that doesn't exist is answered with the nearest name."""
@@ -102,12 +102,12 @@ class Groups:
                 options = self.options(group)
                 raise UserError(
                     f"There is no {group}={name}.{did_you_mean(name, options)} "
-                    f"The options are {', '.join(options)}.{_OTHERWISE.get(group, '')}"
+                    f"The options are {', '.join(options)}.{_OTHER_OPTIONS_HINT.get(group, '')}"
                 )
         return f"{group}={choice if isinstance(choice, str) else '[' + ','.join(choice) + ']'}"
 
 
-def settings_of(config: DictConfig) -> Tree:
+def unresolved_settings(config: DictConfig) -> Tree:
     """Returns a config without Hydra's own keys, as plain values whose interpolations are still unresolved."""
     return cast(Tree, OmegaConf.to_container(OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"])))
 
@@ -123,6 +123,7 @@ def composing() -> Iterator[None]:
 
 
 def as_choice(value: object) -> Choice:
+    """Reads the value given for a group as one option's name, or as a list of them."""
     if value is None:
         return []
     return [str(name) for name in value] if isinstance(value, Sequence) and not isinstance(value, str) else str(value)

@@ -34,7 +34,7 @@ examples:
 
 
 @dataclass(frozen=True)
-class Line:
+class YamlKey:
     """A key of a YAML file. `default` is as it is written there, or None if the key holds others."""
 
     key: str
@@ -48,10 +48,11 @@ class Option:
 
     parents: list[str]
     choices: dict[str, str | None]
-    lines: list[Line]
+    lines: list[YamlKey]
 
 
 def describe(composition: Composition, groups: Groups) -> str:
+    """Returns the text of --help: the usage, each group's options, and every setting with its value and comment."""
     lines = [_USAGE, "", "groups (* is chosen):"]
     for group in GROUPS:
         choice = composition.choices[group]
@@ -64,6 +65,7 @@ def describe(composition: Composition, groups: Groups) -> str:
 
 
 def describe_rewards(composition: Composition, groups: Groups) -> str:
+    """Returns the part of --help on the `reward` keys, for a command that has no other settings."""
     return "\n".join(["settings:", *_settings({"reward": composition.values["reward"]}, composition, groups)])
 
 
@@ -72,17 +74,20 @@ def _settings(values: Tree, composition: Composition, groups: Groups) -> Iterato
     for key, value in leaves(values):
         if not key.endswith("_target_"):
             setting = f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-            yield f"  {setting:<40}  {comments.get(_general(key, composition), '')}".rstrip()
+            yield f"  {setting:<40}  {comments.get(_documented_key(key, composition), '')}".rstrip()
 
 
-def _general(key: str, composition: Composition) -> str:
-    """A reward entry is described by its kind's file."""
+def _documented_key(key: str, composition: Composition) -> str:
+    """Returns the key whose comment describes this one. A reward entry is described by the file of its kind."""
     found = re.fullmatch(r"reward\.([^.]+)\.(.+)", key)
     return f"reward.{composition.values['reward'][found[1]]['kind']}.{found[2]}" if found else key
 
 
 def descriptions(choices: Mapping[str, Choice], groups: Groups) -> dict[str, str]:
-    """Under these choices: algorithm.gamma is a discount in one option and a margin in another."""
+    """Returns each key's comment under these choices of options.
+
+    The choices matter: `algorithm.gamma` is a discount in one option and a margin in another.
+    """
     lines = common_lines(groups)
     for group, choice in choices.items():
         for name in [choice] if isinstance(choice, str) else choice:
@@ -90,7 +95,8 @@ def descriptions(choices: Mapping[str, Choice], groups: Groups) -> dict[str, str
     return {line.key: line.comment for line in lines if line.comment}
 
 
-def common_lines(groups: Groups) -> list[Line]:
+def common_lines(groups: Groups) -> list[YamlKey]:
+    """Returns the keys of conf/config.yaml, which every run has."""
     lines = _read(groups.folders[0] / "config.yaml", "").lines
     return [line for line in lines if line.key.partition(".")[0] != "hydra"]
 
@@ -102,7 +108,8 @@ def read_option(group: str, name: str, groups: Groups) -> Option:
     return next((_read(path, prefix) for path in paths if path.is_file()), Option([], {}, []))
 
 
-def _inherited(group: str, name: str, groups: Groups) -> list[Line]:
+def _inherited(group: str, name: str, groups: Groups) -> list[YamlKey]:
+    """Returns an option's keys, after those of the options that it starts from."""
     option = read_option(group, name, groups)
     parents = (parent for parent in option.parents if parent != name)  # a namesake is in another folder
     return [line for parent in parents for line in _inherited(group, parent, groups)] + option.lines
@@ -117,10 +124,10 @@ def _read(path: Path, prefix: str) -> Option:
     return Option(parents, choices, list(lines))
 
 
-def _lines(node: yaml.Node | None, text: str, prefix: str) -> Iterator[Line]:
+def _lines(node: yaml.Node | None, text: str, prefix: str) -> Iterator[YamlKey]:
     for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
         if key.value not in ("defaults", "_target_"):
             is_branch = isinstance(value, yaml.MappingNode) and value.value
             default = None if is_branch else text[value.start_mark.index : value.end_mark.index]
-            yield Line(prefix + key.value, default, text.splitlines()[key.start_mark.line].partition("  # ")[2])
+            yield YamlKey(prefix + key.value, default, text.splitlines()[key.start_mark.line].partition("  # ")[2])
             yield from _lines(value, text, f"{prefix}{key.value}.")

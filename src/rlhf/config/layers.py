@@ -13,17 +13,21 @@ from rlhf.errors import UserError, did_you_mean
 from rlhf.settings import leaves
 
 # What a data preset says about its own sources means nothing for another.
-_OF_TRAIN = ("weights", "subset", "split", "revision", "holdout", "encoding", "delimiter", "header", "columns")
-_OF_EVAL = ("eval_subset", "eval_split", "eval_revision", "eval_rows")
-_BELONGS_TO = {
-    "train": (*_OF_TRAIN, "eval", *_OF_EVAL),
-    "eval": _OF_EVAL,
+_TRAIN_SOURCE_KEYS = ("weights", "subset", "split", "revision", "holdout", "encoding", "delimiter", "header", "columns")
+_EVAL_SOURCE_KEYS = ("eval_subset", "eval_split", "eval_revision", "eval_rows")
+_KEYS_OF_SOURCE = {
+    "train": (*_TRAIN_SOURCE_KEYS, "eval", *_EVAL_SOURCE_KEYS),
+    "eval": _EVAL_SOURCE_KEYS,
 }
 _ENTRY_KIND = re.compile(r"reward\.([^.]+)\.kind")
 
 
-class Layers:
-    """Holds the values so far. `mentioned` are the top-level keys that some interpolation reads, such as a `paths`."""
+class LayeredSettings:
+    """A job's settings while one layer after another is checked and merged into the defaults.
+
+    `mentioned` are the top-level keys that some interpolation reads, such as `paths` in `${paths.data}`. The user may
+    add those, though they are no settings of ours.
+    """
 
     def __init__(self, defaults: Tree, groups: Groups, mentioned: Collection[str] = ()) -> None:
         self.values: Tree = copy.deepcopy(defaults) | {group: {} for group in LIST_GROUPS if group not in defaults}
@@ -33,6 +37,7 @@ class Layers:
         self.names_data = False
 
     def apply_typed(self, overrides: Sequence[Override]) -> None:
+        """Applies the command line's overrides as one layer, and then its removals (`~key`)."""
         # An entry's kind decides which keys it has, wherever it stands on the command line.
         for override in overrides:
             if (found := _ENTRY_KIND.fullmatch(override.key)) and override.text is not None:
@@ -52,36 +57,39 @@ class Layers:
                 self._remove(override.key)
 
     def apply(self, layer: Tree) -> None:
+        """Merges a layer into the values, and refuses a key that doesn't exist."""
         for key, kind in leaves(layer):
             if found := _ENTRY_KIND.fullmatch(key):
                 self._add_reward(found[1], str(kind))
         self._check(layer, self._defaults, "")
-        for source in _BELONGS_TO.keys() & layer.get("data", {}).keys():
+        for source in _KEYS_OF_SOURCE.keys() & layer.get("data", {}).keys():
             self.names_data |= source == "train"
             if layer["data"][source] != self._defaults["data"][source]:
                 self._forget_preset(source)
         self.values = _merged(self.values, layer)
 
     def _forget_preset(self, source: str) -> None:
+        """Clears what the data preset said about `data.train` or `data.eval`, now that the user has replaced that."""
         data, preset = self.values["data"], self._defaults["data"]
-        for name in _BELONGS_TO[source]:
+        for name in _KEYS_OF_SOURCE[source]:
             if data[name] == preset[name]:
                 data[name] = dict.fromkeys(data[name]) if name == "columns" else None
 
     def _add_reward(self, name: str, kind: str) -> None:
+        """Starts the entry `reward.NAME` from the defaults of its kind."""
         if self.values["reward"].get(name, {}).get("kind") != kind:
             (entry,) = self._groups.defaults({"reward": kind})["reward"].values()
             self._defaults["reward"][name] = entry
             self.values["reward"][name] = copy.deepcopy(entry)
 
     def _remove(self, key: str) -> None:
-        """An entry of `reward` or `logger`, or a key of the user's own, goes. Any other setting becomes null."""
+        """Applies `~key`: deletes a reward, a logger or a key of the user's own, and sets any other key to null."""
         *path, name = key.split(".")
         values, defaults = self.values, self._defaults
         for step in path:
             values, defaults = (node if isinstance(node := each.get(step), dict) else {} for each in (values, defaults))
         if name not in values:
-            raise UserError(self._unknown(key))
+            raise UserError(self._unknown_key_message(key))
         if name not in defaults or ".".join(path) in LIST_GROUPS:
             del values[name]
         elif isinstance(defaults[name], dict) and defaults[name]:
@@ -93,14 +101,15 @@ class Layers:
         for name, value in layer.items():
             key = f"{prefix}{name}"
             if name not in defaults:
-                raise UserError(self._unknown(next(leaves({key: value}))[0]))
+                raise UserError(self._unknown_key_message(next(leaves({key: value}))[0]))
             # Below a default that has no keys, such as data.eval, the keys are the user's.
             if isinstance(defaults[name], dict) and (defaults[name] or key in LIST_GROUPS):
                 if not isinstance(value, dict):
                     raise UserError(f"{key} holds several settings. Set them one by one: {', '.join(defaults[name])}.")
                 self._check(value, defaults[name], f"{key}.")
 
-    def _unknown(self, key: str) -> str:
+    def _unknown_key_message(self, key: str) -> str:
+        """Explains that a key doesn't exist, with the likeliest thing that the user meant."""
         group, _, rest = key.partition(".")
         entry = rest.partition(".")[0]
         if group == "hydra":

@@ -23,8 +23,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from rlhf.config import submitit_keys
 from rlhf.config.composition import as_launched, follow_output_dir, interpolating
-from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups, Tree, as_choice, composing, settings_of
-from rlhf.config.layers import Layers
+from rlhf.config.groups import GROUPS, LIST_GROUPS, Groups, Tree, as_choice, composing, unresolved_settings
+from rlhf.config.layers import LayeredSettings
 from rlhf.config.overrides import Override, read_override
 from rlhf.config.recipes import Recipe, read_recipe
 from rlhf.config.sweeps import Sweep, is_sweep
@@ -32,7 +32,7 @@ from rlhf.errors import UserError
 
 
 @dataclass(frozen=True)
-class _Files:
+class _ComposedFiles:
     """What Hydra makes of the files: its own keys, conf/ with the chosen options, and each file laid over those."""
 
     hydra: DictConfig
@@ -41,11 +41,17 @@ class _Files:
     chooses_data: bool
 
 
-_from_conf_alone: dict[object, _Files] = {}  # for a script that composes many jobs, since each reading takes 0.2 s
+_builtin_files_cache: dict[
+    object, _ComposedFiles
+] = {}  # for a script that composes many jobs, since each reading takes 0.2 s
 
 
 class Loader(ConfigLoaderImpl):
-    """Serves one command. It reads each file once, and a job that takes it along isn't changed by a later edit."""
+    """Composes the jobs of one command.
+
+    It reads each file once, and is pickled along with a job that a launcher sends elsewhere. So editing a file doesn't
+    change a job that is already queued.
+    """
 
     def __init__(self, path: ConfigSearchPath, config_name: str = "config", arguments: Sequence[str] = ()) -> None:
         super().__init__(path)
@@ -58,7 +64,7 @@ class Loader(ConfigLoaderImpl):
         self._added_by_hydra = {"hydra.mode=RUN"} - set(arguments)  # unless typed, it would only reread the files
         self._typed: dict[str, Override] = {}
         self._recipes: dict[str, Recipe] = {}
-        self._files: dict[tuple[str, ...], _Files] = {}
+        self._files: dict[tuple[str, ...], _ComposedFiles] = {}
         self._resolved: dict[str, Any] = defaultdict(dict)
 
     def for_hydra(self, override: Override) -> str:
@@ -67,6 +73,7 @@ class Loader(ConfigLoaderImpl):
         return line
 
     def typed(self, line: str) -> Override:
+        """Returns an argument as the user typed it, given the line that Hydra has for it."""
         return self._typed.get(line) or read_override(line)
 
     def load_configuration(
@@ -81,13 +88,13 @@ class Loader(ConfigLoaderImpl):
         if config_name is None:  # --hydra-help
             return super().load_configuration(None, [], run_mode)
         if not validate_sweep_overrides:  # Hydra asks only for the mode
-            return self._before_sweeping(self._read(overrides))
+            return self._config_before_sweep(self._read(overrides))
         if run_mode == RunMode.RUN or (sweep := self.read_sweep(overrides)) is None:
             return self.compose(overrides)[0]
-        config, _ = self.compose([*self.hydras(overrides), *sweep.jobs[0]])
+        config, _ = self.compose([*self.hydra_overrides(overrides), *sweep.jobs[0]])
         config.hydra.overrides.task = sweep.lines
         # As in Hydra, a file that only some jobs choose has no say in which jobs there are.
-        config.hydra.sweeper = self._before_sweeping(self._read(overrides)).hydra.sweeper
+        config.hydra.sweeper = self._config_before_sweep(self._read(overrides)).hydra.sweeper
         if self.launcher is not None:
             config.hydra.launcher._target_ = self.launcher
         return config
@@ -100,25 +107,25 @@ class Loader(ConfigLoaderImpl):
     def compute_defaults_list(self, config_name: str | None, overrides: list[str], run_mode: RunMode) -> Any:
         return super().compute_defaults_list(config_name, self._choices(self._read(overrides)), run_mode)
 
-    def hydras(self, lines: Sequence[str]) -> list[str]:
+    def hydra_overrides(self, lines: Sequence[str]) -> list[str]:
         """Returns the overrides of Hydra's own keys."""
-        return [line for line in lines if self.typed(line).is_hydras]
+        return [line for line in lines if self.typed(line).is_hydra_key]
 
     def read_sweep(self, lines: Sequence[str]) -> Sweep | None:
         """Returns the sweep that the command asks for, by -m, by a file's `hydra.mode` or by choosing a sweeper."""
         typed = self._read(lines)
-        hydra = self._before_sweeping(typed).hydra
+        hydra = self._config_before_sweep(typed).hydra
         if not is_sweep(hydra):
             return None
-        task = [self._swept_line(each, lines) for each in typed.values() if not each.is_hydras]
+        task = [self._swept_line(each, lines) for each in typed.values() if not each.is_hydra_key]
         with composing():
             self.sweep = Sweep(task, hydra.sweeper, self, self.typed)
         return self.sweep
 
-    def _before_sweeping(self, typed: dict[str, Override]) -> DictConfig:
+    def _config_before_sweep(self, typed: dict[str, Override]) -> DictConfig:
         """Returns a config of Hydra's own keys alone, which no swept value has a part in."""
         chosen = (each for each in typed.values() if each.key == "recipe" or self._is_for_hydra(each))
-        fixed = {each.key: each for each in chosen if each.is_hydras or not _may_be_swept(each)}
+        fixed = {each.key: each for each in chosen if each.is_hydra_key or not _may_be_swept(each)}
         return self._read_files(self._choices(fixed)).hydra
 
     def get_group_options(self, group_name: str, *arguments: Any, **keywords: Any) -> list[str]:
@@ -128,6 +135,7 @@ class Loader(ConfigLoaderImpl):
         return self.groups.options(group_name)
 
     def _swept_line(self, override: Override, lines: Sequence[str]) -> str:
+        """Writes an argument in Hydra's grammar with each of its swept values quoted separately."""
         if override.is_sweep_function:
             return override.as_typed()
         is_read = override in (self._typed.get(line) for line in lines)
@@ -158,7 +166,7 @@ class Loader(ConfigLoaderImpl):
         recipe_values = {key: value for key, value in recipe.values.items() if key not in GROUPS or key not in typed}
         config = copy.deepcopy(files.hydra)
         texts = str([files.defaults, files.layers, recipe.values, lines, OmegaConf.to_container(config)])
-        layers = Layers(files.defaults, self.groups, mentioned=re.findall(r"\$\{([\w-]+)[.}]", texts))
+        layers = LayeredSettings(files.defaults, self.groups, mentioned=re.findall(r"\$\{([\w-]+)[.}]", texts))
         for layer in [*files.layers, recipe_values]:
             layers.apply(copy.deepcopy(layer))
         layers.apply_typed(settings)
@@ -168,7 +176,7 @@ class Loader(ConfigLoaderImpl):
             for group in LIST_GROUPS:  # entries under other names come back from their `kind`
                 entries = [name for name in files.defaults.get(group, ()) if name in layers.values[group]]
                 config.hydra.runtime.choices[group] = entries
-            self._record(config, [each for each in typed.values() if not each.is_hydras])
+            self._record_overrides(config, [each for each in typed.values() if not each.is_hydra_key])
         OmegaConf.set_struct(config, True)
         OmegaConf.set_cache(config, self._resolved)
         if config.hydra.launcher._target_ in (submitit_keys.SLURM_PLUGIN, submitit_keys.LOCAL_PLUGIN):
@@ -178,7 +186,8 @@ class Loader(ConfigLoaderImpl):
             follow_output_dir(config)
         return config, not ("data" in typed or "data" in recipe.choices or files.chooses_data or layers.names_data)
 
-    def _record(self, config: DictConfig, task: Sequence[Override]) -> None:
+    def _record_overrides(self, config: DictConfig, task: Sequence[Override]) -> None:
+        """Fills in the keys in which Hydra records a job's overrides, as its own loader would have."""
         config.hydra.runtime.cwd = str(Path.cwd())
         lines = config.hydra.overrides.task = list(map(self.for_hydra, task))
         style = config.hydra.job.config.override_dirname
@@ -187,12 +196,13 @@ class Loader(ConfigLoaderImpl):
         )
 
     def _read(self, lines: Sequence[str]) -> dict[str, Override]:
-        """The last of several arguments with one key wins."""
+        """Parses arguments into overrides by key. The last of several with one key wins."""
         return {each.key: each for each in (self.typed(line) for line in lines if line not in self._added_by_hydra)}
 
     def _is_for_hydra(self, override: Override) -> bool:
+        """Says whether Hydra applies an override itself, as it does its own keys and the choice of an option."""
         group = override.key.partition("@")[0]
-        return override.is_hydras or (group != "recipe" and "." not in group and self.groups.exists(group))
+        return override.is_hydra_key or (group != "recipe" and "." not in group and self.groups.exists(group))
 
     def _recipe(self, typed: dict[str, Override]) -> Recipe:
         if "recipe" not in typed or typed["recipe"].text is None or (value := typed["recipe"].value()) is None:
@@ -214,16 +224,17 @@ class Loader(ConfigLoaderImpl):
                 lines.append(each.as_typed())
         return lines
 
-    def _read_files(self, choices: Sequence[str]) -> _Files:
+    def _read_files(self, choices: Sequence[str]) -> _ComposedFiles:
+        """Composes the YAML files for these choices, or takes the result from a cache."""
         if (key := tuple(choices)) not in self._files:
-            version = None if self.hydras(choices) else self.groups.version()
-            shared = _from_conf_alone if version else {}
+            version = None if self.hydra_overrides(choices) else self.groups.version()
+            shared = _builtin_files_cache if version else {}
             if (whole_key := (self.config_name, key, version)) not in shared:
                 shared[whole_key] = self._compose_files(choices)
             self._files[key] = shared[whole_key]
         return self._files[key]
 
-    def _compose_files(self, choices: Sequence[str]) -> _Files:
+    def _compose_files(self, choices: Sequence[str]) -> _ComposedFiles:
         self._later: tuple[list[Tree], bool] = [], False
         with composing():
             config = super().load_configuration(self.config_name, list(choices), RunMode.RUN)
@@ -234,7 +245,7 @@ class Loader(ConfigLoaderImpl):
             )
         if config.hydra.launcher._target_ == submitit_keys.SLURM_PLUGIN:
             config.hydra.runtime.choices.cluster = "slurm"
-        return _Files(OmegaConf.masked_copy(config, ["hydra"]), settings_of(config), *self._later)
+        return _ComposedFiles(OmegaConf.masked_copy(config, ["hydra"]), unresolved_settings(config), *self._later)
 
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: Any) -> DictConfig:
         """Keeps apart the files that come after our groups, such as an experiment, so that they can be checked."""
@@ -246,7 +257,7 @@ class Loader(ConfigLoaderImpl):
         chosen = (choice for each in defaults[end:] for choice in repo.load_config(each.config_path).defaults_list)
         chooses_data = any(getattr(choice, "group", "") in ("data", "/data") for choice in chosen)
         config, later = merge(defaults[:end], repo), [merge([each], repo) for each in defaults[end:]]
-        self._later = list(map(settings_of, later)), chooses_data
+        self._later = list(map(unresolved_settings, later)), chooses_data
         if config.hydra.launcher._target_ == submitit_keys.SLURM_PLUGIN:
             submitit_keys.start_from_slurm(config, self.groups)
         for each in later:

@@ -23,7 +23,7 @@ _QUOTED = re.compile(r"""(["'])(?:(?!\1).|(?<=\w)'(?=\w))*\1""", re.DOTALL)
 # Here a newline is wanted far more often than a backslash, and is hard to type in a shell.
 _TAKES_NEWLINES = re.compile(r"generator\.stop|data\.input_template|.*\.step_separator")
 # In these a comma, a brace or ${ is part of the text.
-_PROSE = re.compile(r"data\.(input_template|system_prompt|step_marker|delimiter)|.*\.step_separator")
+_FREE_TEXT_KEY = re.compile(r"data\.(input_template|system_prompt|step_marker|delimiter)|.*\.step_separator")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Override:
     sign: str = field(default="", kw_only=True)
 
     @property
-    def is_hydras(self) -> bool:
+    def is_hydra_key(self) -> bool:
+        """Says whether the key is one of Hydra's own, such as `hydra.run.dir` or `hydra/launcher`."""
         return re.match(r"hydra[./]", self.key) is not None
 
     def as_typed(self) -> str:
@@ -57,26 +58,26 @@ class Override:
 
     @property
     def _interpolates(self) -> bool:
-        return not _PROSE.fullmatch(self.key)
+        return not _FREE_TEXT_KEY.fullmatch(self.key)
 
     @property
     def is_sweep_function(self) -> bool:
         """Says whether it is a `range()`, a `glob()`, an `interval()` or the like, which only a sweeper expands."""
-        parsed = None if self.text is None or _PROSE.fullmatch(self.key) else _parse(self.text)
+        parsed = None if self.text is None or _FREE_TEXT_KEY.fullmatch(self.key) else _parse(self.text)
         return bool(parsed and parsed.is_sweep_override() and parsed.value_type != ValueType.SIMPLE_CHOICE_SWEEP)
 
     def value(self, current: Any = None) -> Any:
-        """The setting's current value tells whether `1.50` is a number or a name."""
+        """Parses the text into a value. The setting's `current` value tells whether `1.50` is a number or a name."""
         text = self.text or ""
-        if _PROSE.fullmatch(self.key) and text != "null":
+        if _FREE_TEXT_KEY.fullmatch(self.key) and text != "null":
             prose = _with_newlines(_unquoted(text)) if _TAKES_NEWLINES.fullmatch(self.key) else _unquoted(text)
             return escaped(prose)
         if _TAKES_NEWLINES.fullmatch(self.key) and "\\n" in text:
-            value = _collection(text) if text[0] + text[-1] == "[]" else _unquoted(text)
+            value = _parse_collection(text) if text[0] + text[-1] == "[]" else _unquoted(text)
             return list(map(_with_newlines, value if isinstance(value, list) else [value]))
         parsed = _parse(text)
         if parsed is None:
-            return _collection(text) if text[0] + text[-1] in ("[]", "{}") else text
+            return _parse_collection(text) if text[0] + text[-1] in ("[]", "{}") else text
         if parsed.is_sweep_override():
             raise UserError(
                 f"{self.key}={text} gives several values. Add -m to run a job for each, write a list as [a,b], "
@@ -90,7 +91,7 @@ class Override:
 
     def choices(self) -> list["Override"]:
         """Returns one override for each of the values between commas."""
-        if self.text is None or (_PROSE.fullmatch(self.key) and self.text[:1] not in ("'", '"')):
+        if self.text is None or (_FREE_TEXT_KEY.fullmatch(self.key) and self.text[:1] not in ("'", '"')):
             return [self]
         if not _STRUCTURED.search(self.text):
             return [replace(self, text=text.strip()) for text in self.text.split(",")]
@@ -101,13 +102,13 @@ class Override:
 
 
 @dataclass(frozen=True)
-class Given(Override):
-    """A value from Python, which needs no parsing."""
+class PythonOverride(Override):
+    """An override that was given to `rlhf.api.compose` as a Python value, and so needs no parsing."""
 
     given: Any
 
     @classmethod
-    def of(cls, key: str, value: Any) -> "Given":
+    def of(cls, key: str, value: Any) -> "PythonOverride":
         return cls(key, str(value), value)
 
     def value(self, current: Any = None) -> Any:
@@ -119,7 +120,7 @@ class Given(Override):
 
 
 def escaped(value: Any) -> Any:
-    """So that a `${` in it is text."""
+    """Escapes every `${` in a value, so that OmegaConf reads it as text and not as an interpolation."""
     if isinstance(value, dict):
         return {name: escaped(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -133,14 +134,15 @@ def quoted(text: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _parse(text: str) -> Parsed | None:
+    """Parses a value with Hydra's grammar, or returns None if the grammar refuses it."""
     try:
         return OverridesParser.create().parse_override(f"key={text}")
     except HydraException:
         return None
 
 
-def _collection(text: str) -> Any:
-    """A flat list or mapping with characters that Hydra's grammar lacks, such as [~/a.jsonl] or [</answer>,####]."""
+def _parse_collection(text: str) -> Any:
+    """Parses a flat list or mapping that Hydra's grammar refuses, such as [~/a.jsonl] or [</answer>,####]."""
     inside = text[1:-1]
     if not re.fullmatch(f"{_ITEM}(?:,{_ITEM})*", inside):
         return text
@@ -152,7 +154,7 @@ def _collection(text: str) -> Any:
 
 
 def _with_newlines(text: str) -> str:
-    r"""\\neq is the way to write LaTeX's \neq."""
+    r"""Turns each typed \n into a newline. A doubled backslash prevents that, as in \\neq for LaTeX's \neq."""
     return "\\n".join(part.replace("\\n", "\n") for part in text.split("\\\\n"))
 
 
@@ -161,6 +163,7 @@ def _unquoted(item: str) -> str:
 
 
 def read_override(argument: str) -> Override:
+    """Splits an argument such as `key=value`, `+key=value` or `~key` into its parts."""
     found = _ARGUMENT.fullmatch(argument)
     if found is None or (found["text"] is None and found["sign"] != "~"):
         raise UserError(f"Can't read {argument!r}. Settings are written key=value, with no spaces round the =.")

@@ -16,16 +16,19 @@ from rlhf.errors import UserError, did_you_mean, missing_file
 
 @dataclass(frozen=True)
 class Recipe:
+    """The options that a recipe chooses, by group, and the values that it sets."""
+
     choices: dict[str, Choice] = field(default_factory=dict)
     values: Tree = field(default_factory=dict)
 
 
 def named_recipes(groups: Groups) -> dict[str, Path]:
-    """A later folder of the search path wins."""
+    """Finds the recipes in the search path, by name. Of two with one name, the later folder's wins."""
     return {path.stem: path for folder in groups.folders for path in sorted(folder.glob("recipe/*.yaml"))}
 
 
 def read_recipe(name: str, groups: Groups) -> Recipe:
+    """Reads the recipe with this name or path."""
     path = _find(name, groups)
     try:
         values = OmegaConf.to_container(OmegaConf.create(text := path.read_text(encoding="utf-8-sig")))
@@ -50,6 +53,7 @@ def read_recipe(name: str, groups: Groups) -> Recipe:
 
 
 def _choices(entry: Any, path: Path) -> dict[str, Choice]:
+    """Reads one entry of a recipe's `defaults` list."""
     choices = {re.sub(r"^(override )?/?", "", str(k)): v for k, v in entry.items()} if isinstance(entry, dict) else {}
     if not choices or not choices.keys() <= set(GROUPS):
         raise UserError(

@@ -20,9 +20,9 @@ from omegaconf import DictConfig, OmegaConf
 from rlhf.cluster.slurm import SlurmSettings
 from rlhf.cluster.slurm_jobs import SlurmJob, run_on_slurm
 from rlhf.config import task
-from rlhf.config.composition import JOB_ID, Composition, as_launched, composition_of, placed
-from rlhf.config.starting import launch_of
-from rlhf.config.submitit_keys import PASSED_ON
+from rlhf.config.composition import JOB_ID, Composition, as_launched, resolve_config, with_output_dir
+from rlhf.config.starting import make_launch
+from rlhf.config.submitit_keys import PASSTHROUGH_KEYS
 from rlhf.config.validation import validate
 from rlhf.errors import AlreadyReportedError, JobFailed
 
@@ -31,7 +31,9 @@ class SlurmLauncher(Launcher):
     """Submits each job with the resources of its own `cluster` keys. A job for another cluster runs in this process."""
 
     def __init__(self, **keys: Any) -> None:
-        self._passed_on: Any = OmegaConf.to_object(DictConfig({key: keys[key] for key in PASSED_ON if key in keys}))
+        self._passthrough: Any = OmegaConf.to_object(
+            DictConfig({key: keys[key] for key in PASSTHROUGH_KEYS if key in keys})
+        )
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._context, self._task, self._config = hydra_context, task_function, config
@@ -50,10 +52,10 @@ class SlurmLauncher(Launcher):
                 work = partial(
                     _run_in_task, cloudpickle.dumps((self._context, self._task, config, Singleton.get_state()))
                 )
-                queued[number] = job.cluster.job(replace(launch_of(composition, job), work=work))
+                queued[number] = job.cluster.job(replace(make_launch(composition, job), work=work))
             else:
                 results[number] = _run(self._context, self._task, config, str(number))
-        ends = run_on_slurm(list(queued.values()), self._passed_on) if queued else []
+        ends = run_on_slurm(list(queued.values()), self._passthrough) if queued else []
         for number, (job_id, has_succeeded) in zip(queued, ends, strict=True):
             results[number] = self._result(overrides[number], number, job_id, has_succeeded)
         return [results[number] for number in overrides]
@@ -61,13 +63,13 @@ class SlurmLauncher(Launcher):
     def _compose(self, lines: Sequence[str], number: int, job_id: str) -> tuple[DictConfig, Composition]:
         config = self._context.config_loader.load_sweep_config(self._config, list(lines))
         with as_launched(config, number, job_id) as hydra:
-            return config, placed(composition_of(config, hydra), hydra)
+            return config, with_output_dir(resolve_config(config, hydra), hydra)
 
     def _result(self, lines: Sequence[str], number: int, job_id: str, has_succeeded: bool) -> JobReturn:
         config, composition = self._compose(lines, number, job_id)
         result = JobReturn(list(lines), config, status=JobStatus.COMPLETED if has_succeeded else JobStatus.FAILED)
         if has_succeeded:
-            result.return_value = task.metric_of(composition, config.hydra)
+            result.return_value = task.read_sweep_metric(composition, config.hydra)
         else:
             task.failed.append(composition.values["output_dir"])
             result.return_value = JobFailed(task.failed[-1], "")

@@ -4,16 +4,16 @@ from functools import partial
 
 from rlhf.cluster.base import Launch
 from rlhf.config.composition import Composition
-from rlhf.config.validation import recorded, validate
+from rlhf.config.validation import as_recipe, validate
 from rlhf.dry_run import dry_run
 from rlhf.train import assembly
 from rlhf.train.job import Job
 
 
-def launch_of(composition: Composition, job: Job) -> Launch:
+def make_launch(composition: Composition, job: Job) -> Launch:
     """Describes the job for its cluster, whose every rank is to run `assembly.run`."""
     keys = tuple(name for entry in job.reward.values() if (name := getattr(entry, "api_key_env", None)))
-    return Launch(partial(assembly.run, job, recorded(composition, job)), job.processes, job.output_dir, keys)
+    return Launch(partial(assembly.run, job, as_recipe(composition, job)), job.processes, job.output_dir, keys)
 
 
 def start(composition: Composition) -> None:
@@ -22,4 +22,4 @@ def start(composition: Composition) -> None:
     if job.dry_run:
         dry_run(job)
     else:
-        job.cluster.run(launch_of(composition, job))
+        job.cluster.run(make_launch(composition, job))

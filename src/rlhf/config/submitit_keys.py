@@ -13,7 +13,7 @@ from rlhf.errors import UserError
 _PLUGIN = "hydra_plugins.hydra_submitit_launcher.submitit_launcher"
 SLURM_PLUGIN, LOCAL_PLUGIN = f"{_PLUGIN}.SlurmLauncher", f"{_PLUGIN}.LocalLauncher"
 # These have no key in `cluster`, and go to submitit as they are.
-PASSED_ON = ("submitit_folder", "stderr_to_stdout", "array_parallelism", "setup", "srun_args")
+PASSTHROUGH_KEYS = ("submitit_folder", "stderr_to_stdout", "array_parallelism", "setup", "srun_args")
 _REQUEUES = 20  # as in conf/cluster/slurm.yaml
 _CLUSTER_KEYS = {
     "nodes": "nodes",
@@ -52,7 +52,7 @@ def apply_launcher_keys(config: DictConfig, typed: Collection[str]) -> None:
     launcher = config.hydra.launcher
     values, defaults = cast(Tree, OmegaConf.to_container(launcher, resolve=True)), _defaults(launcher)
     defaults |= {"name": config.hydra.job.name, "max_num_timeout": _REQUEUES}
-    given = {key: value for key, value in values.items() if value != defaults.get(key) and key not in PASSED_ON}
+    given = {key: value for key, value in values.items() if value != defaults.get(key) and key not in PASSTHROUGH_KEYS}
     if launcher._target_ == LOCAL_PLUGIN:
         given = {key: value for key, value in given.items() if key == "tasks_per_node"}
     for key, value in _as_cluster_keys(given).items():
@@ -61,7 +61,7 @@ def apply_launcher_keys(config: DictConfig, typed: Collection[str]) -> None:
 
 
 def _as_cluster_keys(given: Tree) -> Tree:
-    """Whatever has no key of its own is an option of sbatch."""
+    """Translates the launcher's keys into those of `cluster`. One that has no counterpart becomes an sbatch option."""
     given = dict(given)
     options = given.pop("additional_parameters", {})
     if gpus := given.pop("gpus_per_task", None):  # the ranks of a node must see each other's GPUs

@@ -13,11 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 from rlhf.config.overrides import Override
 from rlhf.errors import UserError
 
-_LONGEST_NAME = 120
+_MAX_NAME_LENGTH = 120
 
 
 def _numbered(name: str, first: int, number: int) -> str:
-    """Only the first job with a name goes without its number."""
+    """Names a job's folder. Of several jobs with one name, all but the first get their number added."""
     return str(number) if not name else name if number == first else f"{name},{number}"
 
 
@@ -34,9 +34,11 @@ def is_sweep(hydra: DictConfig) -> bool:
 
 
 class Sweep:
-    """Under Hydra's own sweeper, `jobs` holds every job's overrides. Under another it holds one job as a sample.
+    """The jobs of a sweep, and the names of their folders.
 
-    `lines` are the command's overrides in Hydra's grammar, and `typed` gives one back as the user wrote it.
+    Under Hydra's own sweeper, `jobs` holds every job's overrides. Another sweeper decides as it goes, so `jobs` holds
+    one job as a sample. `lines` are the command's overrides in Hydra's grammar, and `typed` gives one back as the user
+    wrote it.
     """
 
     def __init__(
@@ -45,7 +47,7 @@ class Sweep:
         self.lines, self._typed = lines, typed
         from_file = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
         parsed = OverridesParser.create(loader).parse_overrides([*from_file, *lines])
-        self._swept = {each.key_or_group for each in parsed if _has_several(each, sweeper)} - {"output_dir"}
+        self._swept = {each.key_or_group for each in parsed if _has_several_values(each, sweeper)} - {"output_dir"}
         self._first_with_name: dict[str, int] = {}
         if is_basic(sweeper):
             (self.jobs,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
@@ -60,10 +62,10 @@ class Sweep:
 
     def _name(self, job: Sequence[str]) -> str:
         swept = (self._typed(line) for line in job if line.partition("=")[0].lstrip("+") in self._swept)
-        return re.sub(r"[^\w=,.+-]", "_", ",".join(f"{each.key}={each.text}" for each in swept))[-_LONGEST_NAME:]
+        return re.sub(r"[^\w=,.+-]", "_", ",".join(f"{each.key}={each.text}" for each in swept))[-_MAX_NAME_LENGTH:]
 
 
-def _has_several(override: Parsed, sweeper: DictConfig) -> bool:
+def _has_several_values(override: Parsed, sweeper: DictConfig) -> bool:
     if not override.is_sweep_override():
         return False
     if override.is_interval_sweep():

@@ -15,8 +15,8 @@ from omegaconf import DictConfig
 
 from rlhf.cluster.slurm import SlurmSettings
 from rlhf.cluster.slurm_jobs import OUT_OF_TIME, become_rank, take_over_signals
-from rlhf.config.composition import Composition, composition_of, placed
-from rlhf.config.starting import launch_of, start
+from rlhf.config.composition import Composition, resolve_config, with_output_dir
+from rlhf.config.starting import make_launch, start
 from rlhf.config.sweeps import is_basic
 from rlhf.config.validation import validate
 from rlhf.errors import AlreadyReportedError, JobFailed, UserError
@@ -33,14 +33,14 @@ def run_task(config: DictConfig) -> float | None:
     """Runs the job. A failure is an exception, which callbacks and sweepers see, but a signal ends the whole sweep."""
     hydra: Any = HydraConfig.get()
     GlobalHydra.instance().clear()  # a user's reward may compose configs of its own
-    composition = placed(composition_of(config, hydra), hydra)
+    composition = with_output_dir(resolve_config(config, hydra), hydra)
     requeue = _adapt_to_launcher(hydra, composition)
     metric: list[float | None] = []
 
     def work() -> None:
         composition.check_complete()
         _run(composition)
-        metric.append(metric_of(composition, hydra))
+        metric.append(read_sweep_metric(composition, hydra))
 
     try:
         outcome = outcome_of(work)
@@ -61,7 +61,7 @@ def run_task(config: DictConfig) -> float | None:
 def _run(composition: Composition) -> None:
     job = validate(composition)
     if isinstance(job.cluster, SlurmSettings) and not job.dry_run:  # our launcher has made this one of its ranks
-        launch_of(composition, job).work()
+        make_launch(composition, job).work()
     else:
         start(composition)
 
@@ -78,7 +78,7 @@ def _adapt_to_launcher(hydra: DictConfig, composition: Composition) -> Any:
     return partial(take_over_signals(), signal.SIGUSR2, None)
 
 
-def metric_of(composition: Composition, hydra: DictConfig) -> float | None:
+def read_sweep_metric(composition: Composition, hydra: DictConfig) -> float | None:
     """Reads a finished job's `sweep_metric` from its folder. Only the first rank's counts."""
     folder = Path(composition.values["output_dir"]).expanduser()
     if composition.values["dry_run"] or os.environ.get("RANK", "0") != "0":

@@ -16,8 +16,8 @@ from rlhf.train.job import Job
 
 
 def validate(composition: Composition) -> Job:
-    """Top-level keys of the user's own have served their interpolations, and are left out."""
-    job = _built(Job, {key: value for key, value in composition.values.items() if key in Job.model_fields}, "")
+    """Checks a job's values and builds its typed settings. Top-level keys of the user's own are left out."""
+    job = _build(Job, {key: value for key, value in composition.values.items() if key in Job.model_fields}, "")
     assert isinstance(job, Job)
     return job
 
@@ -27,15 +27,16 @@ def validate_rewards(composition: Composition) -> dict[str, RewardSettings]:
     return entries
 
 
-def _built(kind: type[Settings], node: Tree, prefix: str) -> Settings:
+def _build(kind: type[Settings], node: Tree, prefix: str) -> Settings:
     values = {name: _with_components(value, f"{prefix}{name}.") for name, value in node.items() if name != "_target_"}
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        raise UserError(_explained(error, values, prefix)) from error
+        raise UserError(_error_message(error, values, prefix)) from error
 
 
 def _with_components(node: Any, prefix: str) -> Any:
+    """Replaces each mapping that has a `_target_` with an instance of the settings class that it names."""
     if not isinstance(node, dict):
         return node
     if "_target_" not in node:
@@ -46,10 +47,11 @@ def _with_components(node: Any, prefix: str) -> Any:
         raise UserError(f"{prefix}_target_: {first_line(error)} {first_line(error.__cause__ or error)}") from error
     if not issubclass(kind, Settings):
         raise UserError(f"{prefix}_target_: {node['_target_']} must derive from its group's settings class.")
-    return _built(kind, node, prefix)
+    return _build(kind, node, prefix)
 
 
-def _explained(error: ValidationError, values: Tree, prefix: str) -> str:
+def _error_message(error: ValidationError, values: Tree, prefix: str) -> str:
+    """Rewrites pydantic's errors as one line for each setting, under the key that the command line takes."""
     complaints: dict[str, list[str]] = {}
     for problem in error.errors():
         # The rest of a location names list items and the members of a union.
@@ -66,8 +68,11 @@ def _explained(error: ValidationError, values: Tree, prefix: str) -> str:
     return "\n".join(f"{setting}: {', or '.join(texts)}." for setting, texts in complaints.items())
 
 
-def recorded(composition: Composition, job: Job) -> str:
-    """A recipe that gives this job again. Classes are named by the choices, so that they are free to move."""
+def as_recipe(composition: Composition, job: Job) -> str:
+    """Returns the text of config.yaml, a recipe that gives this job again.
+
+    It names the chosen options rather than their classes, so that the classes are free to move.
+    """
     defaults = [{group: choice} for group, choice in composition.choices.items()]
     values = escaped(job.model_dump(mode="json", serialize_as_any=True))
     return OmegaConf.to_yaml({"defaults": defaults, **values})

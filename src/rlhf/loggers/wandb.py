@@ -20,7 +20,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlhf.errors import UserError, require
 from rlhf.loggers.base import LoggedRun, LoggerSettings
-from rlhf.redaction import presentable, settings_in
+from rlhf.redaction import redact, redacted_settings
 from rlhf.reporting.samples import display_texts
 from rlhf.types import Metrics
 
@@ -79,11 +79,11 @@ class WandbLogger:
         self._send(setup)
         start = self._receive()
         if start["online_error"]:
-            log.warning("logger.wandb can't go online: %s.", presentable(start["online_error"]).rstrip("."))
+            log.warning("logger.wandb can't go online: %s.", redact(start["online_error"]).rstrip("."))
         if start["is_offline"]:
             log.info("wandb is offline. To upload the run: wandb sync %s", run.folder / "wandb")
         elif start["url"]:
-            log.info("wandb: %s", presentable(start["url"]))
+            log.info("wandb: %s", redact(start["url"]))
 
     def log(self, step: int, metrics: Metrics, samples: Sequence[Mapping[str, Any]]) -> None:
         settings = self._settings
@@ -129,9 +129,9 @@ def _init_arguments(settings: WandbSettings, run: LoggedRun) -> dict[str, Any]:
         "dir": str(folder),
         "project": settings.project or os.environ.get("WANDB_PROJECT") or "rlhf",
         "entity": settings.entity,
-        "name": presentable(settings.name or os.environ.get("WANDB_NAME") or folder.name),
-        "group": settings.group and presentable(settings.group),
-        "config": settings_in(run.config),
+        "name": redact(settings.name or os.environ.get("WANDB_NAME") or folder.name),
+        "group": settings.group and redact(settings.group),
+        "config": redacted_settings(run.config),
     }
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from rlhf.redaction import presentable
+from rlhf.redaction import redact
 from rlhf.reporting.charts import Chart, Curve, dash_pattern, draw_chart
 from rlhf.reporting.findings import findings
 from rlhf.reporting.runs import Run
@@ -214,7 +214,7 @@ def _responses(run: Run) -> list[tuple[str, list[_Card]]]:
 def _card(title: str, record: Record) -> _Card:
     texts = display_texts(record)
     scores = [name for name in record if name.split("/")[0] in ("reward", "advantage")]
-    facts = {presentable(name): f"{record[name]:.4g}" for name in scores if isinstance(record[name], int | float)}
+    facts = {redact(name): f"{record[name]:.4g}" for name in scores if isinstance(record[name], int | float)}
     facts |= {name: texts[name] for name in ("answer", "label") if name in texts}
     return _Card(title, texts.get("prompt", ""), texts.get("completion", ""), record.get("finished") is False, facts)
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from yaml import YAMLError
 
 from rlhf.errors import UserError, first_line
-from rlhf.redaction import settings_in
+from rlhf.redaction import redacted_settings
 from rlhf.settings import leaves
 
 FloatArray = NDArray[np.float64]
@@ -102,7 +102,7 @@ class Run:
 def _read_settings(path: Path) -> dict[str, Any]:
     """Reads a config.yaml, without its secrets, into the dotted keys that the command line takes."""
     try:
-        tree = settings_in(path.read_text(encoding="utf-8"))
+        tree = redacted_settings(path.read_text(encoding="utf-8"))
     except FileNotFoundError:
         return {}
     except (YAMLError, ValueError, TypeError) as error:

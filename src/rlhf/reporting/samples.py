@@ -12,7 +12,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rlhf.redaction import presentable
+from rlhf.redaction import redact
 
 Record = Mapping[str, Any]  # a line of samples.jsonl or outputs.jsonl
 
@@ -71,7 +71,7 @@ def _display_text(value: Any) -> str:
     """Turns a value or a conversation into text without secrets. A long text loses its middle."""
     if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
         value = "\n\n".join(map(_display_turn, value))
-    text = presentable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+    text = redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
     if (over := len(text) - _MAX_CHARACTERS) <= 0:
         return text
     return f"{text[: _MAX_CHARACTERS // 2]}\n[{over} characters left out]\n{text[-_MAX_CHARACTERS // 2 :]}"

@@ -1,4 +1,4 @@
-"""The disk space that a run's checkpoints and its exported model take."""
+"""Estimates the disk space that a run's checkpoints and exported model take, and checks that it is free."""
 
 import itertools
 import logging
@@ -19,7 +19,7 @@ from rlhf.models.pretrained import Pretrained, SaveDtype, stated_dtype
 log = logging.getLogger(__name__)
 
 _FP32 = 4
-_WITH_ADAM = 3 * _FP32  # a weight and its two moments
+_FP32_WITH_ADAM = 3 * _FP32  # a weight and its two moments
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,10 @@ class DiskPlan:
         return max(self.least, self._peak(self.steps - self.steps_done, self.keep and self.keep + self.keeps_best))
 
     def _peak(self, saves: int, keep: int | None) -> float:
-        """Older checkpoints are deleted only once a new one is whole, and the export comes after the last."""
+        """Returns the most space that is needed at once, beyond what the existing checkpoints take.
+
+        Older checkpoints are deleted only once a new one is whole, and the export comes after the last.
+        """
         if keep is None:
             return max(0, saves) * self.checkpoint + self.export
         held, peak = list(self.existing), 0.0
@@ -62,26 +65,30 @@ class DiskPlan:
 
 def checkpoint_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool) -> float:
     """A checkpoint holds what is trained, in fp32 and with its optimizer's state, and any moving average."""
-    critics = sum(_trained(model, is_scorer=True) for model in requirements.trained.values())
-    return (_WITH_ADAM + _FP32 * requirements.has_average) * _trained(policy, is_scorer) + _WITH_ADAM * critics
+    critics = sum(_trained_parameters(model, is_scorer=True) for model in requirements.trained.values())
+    return (_FP32_WITH_ADAM + _FP32 * requirements.has_average) * _trained_parameters(
+        policy, is_scorer
+    ) + _FP32_WITH_ADAM * critics
 
 
 def export_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool, save_dtype: SaveDtype) -> float:
     """The export is the whole model and any adapter, and the same again for a moving average."""
     original = stated_dtype(policy.config)  # if only the weights' files tell it, the smaller size is assumed
     each = {"fp32": _FP32, "bf16": 2, "original": original.itemsize if original else 2}[save_dtype]
-    return (1 + requirements.has_average) * (each * _parameters(policy, is_scorer) + _FP32 * _adapter(policy))
+    return (1 + requirements.has_average) * (
+        each * _model_parameters(policy, is_scorer) + _FP32 * _adapter_parameters(policy)
+    )
 
 
-def _trained(model: Pretrained, is_scorer: bool) -> float:
-    return _adapter(model) or _parameters(model, is_scorer)
+def _trained_parameters(model: Pretrained, is_scorer: bool) -> float:
+    return _adapter_parameters(model) or _model_parameters(model, is_scorer)
 
 
-def _adapter(model: Pretrained) -> float:
+def _adapter_parameters(model: Pretrained) -> float:
     return model.settings.lora.rank * model.size.adapter_per_rank
 
 
-def _parameters(model: Pretrained, is_scorer: bool) -> float:
+def _model_parameters(model: Pretrained, is_scorer: bool) -> float:
     """A critic or a reward model drops the language model's head, unless that is the embeddings' matrix too."""
     is_tied = any(
         getattr(part, "tie_word_embeddings", False) for part in (model.config, model.config.get_text_config())
@@ -100,7 +107,7 @@ class Disk:
 
 
 def free_bytes(path: Path) -> float:
-    """Infinite where a file system doesn't tell its size, as some mounted object stores don't."""
+    """Returns the free space, or infinity if the file system states no size, as some mounted object stores don't."""
     with suppress(OSError):
         if (usage := shutil.disk_usage(nearest_existing(path))).total:
             return usage.free
@@ -138,7 +145,7 @@ def expect_disk_space(disks: Iterable[Disk], is_binding: bool) -> None:
 
 
 def _fitting_overrides(disk: Disk) -> list[str]:
-    """The mildest overrides with which even the greatest need fits."""
+    """Returns the mildest overrides with which even the greatest need fits, or none if no such overrides exist."""
     plan = disk.plan
     options: list[tuple[str, dict[str, Any]]] = [
         *((f"checkpoint.keep={keep}", {"keep": keep}) for keep in (2, 1) if keep < (plan.keep or math.inf)),
@@ -154,6 +161,6 @@ def _fitting_overrides(disk: Disk) -> list[str]:
 
 
 def _subsets(options: list[tuple[str, dict[str, Any]]]) -> Iterator[list[tuple[str, dict[str, Any]]]]:
-    """In an order in which an option appears only once every subset of the earlier ones has been tried."""
+    """Yields every subset, in an order that uses an option only once all subsets of the earlier ones are tried."""
     for picks in itertools.product((False, True), repeat=len(options)):
         yield list(itertools.compress(options, reversed(picks)))

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model folder."""
+"""Exports the weights in a checkpoint as a model folder that transformers can load."""
 
 import json
 import sys

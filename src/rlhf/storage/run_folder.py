@@ -1,4 +1,4 @@
-"""The run's configuration, metrics and samples on disk."""
+"""The folder that a run writes to, its `output_dir`. docs/run-folder.md describes the files."""
 
 import fcntl
 import json
@@ -30,6 +30,11 @@ Evaluations = dict[int, Metrics]  # by step
 
 
 class RunFolder:
+    """Knows where a run's files are, and writes its config.yaml, metrics, samples and final model.
+
+    It refuses a folder in which it would overwrite files that no run has written.
+    """
+
     def __init__(self, path: Path, has_adapter: bool) -> None:
         self.path = path
         self.model = path / "model"
@@ -55,7 +60,7 @@ class RunFolder:
     def locked(self) -> Iterator[str]:
         """Makes the folder and keeps other runs out. The lock ends with the process, however that ends.
 
-        It yields a mark by which the other ranks can tell that they see the same folder.
+        It yields a token by which the other ranks can tell that they see the same folder.
         """
         with durable.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -69,43 +74,46 @@ class RunFolder:
                 ) from error
             except OSError as error:
                 log.warning("Can't lock %s (%s), so take care to start no second run in it.", self.path, error.strerror)
-            mark = secrets.token_hex()
+            token = secrets.token_hex()
             with durable.writing(self._lock):
                 lock.truncate(0)
-                lock.write(mark.encode())
+                lock.write(token.encode())
                 os.fsync(lock)
-            yield mark
+            yield token
 
-    def expect_shared(self, mark: str) -> None:
-        """Not for the rank that holds the lock: closing the file anywhere in its process would end that."""
+    def expect_shared(self, token: str) -> None:
+        """Checks that this rank sees the folder that rank 0 has locked, by the token in the lock file.
+
+        Rank 0 must not call this: closing that file anywhere in its process would release its lock.
+        """
         deadline = time.monotonic() + _SECONDS_TO_APPEAR
-        while not (self._lock.exists() and self._lock.read_text() == mark):
+        while not (self._lock.exists() and self._lock.read_text() == token):
             if time.monotonic() > deadline:
                 raise UserError(f"output_dir: {self.path} isn't the folder that rank 0 sees. Give one that all share.")
             time.sleep(0.5)
 
     def open(self, config: str, resumed_step: int | None) -> Evaluations:
-        """Drops whatever was logged after the resumed step, and returns the evaluations that stay."""
+        """Writes config.yaml, drops whatever was logged after the resumed step, and returns the evaluations left."""
         if resumed_step is None:
             self._set_aside_another_run(_HEADER + config)
         with durable.writing(self._config):
             durable.write_text(self._config, _HEADER + config)
         last_step = -1 if resumed_step is None else resumed_step
-        self._outdate_model_after(last_step)
-        _cut_after(self._samples, last_step)
+        self._invalidate_model_after(last_step)
+        _truncate_after(self._samples, last_step)
         for path in self._rounds.glob("round-*.jsonl"):
             if (number := path.stem.removeprefix("round-")).isdecimal() and int(number) > last_step:
                 path.unlink()
-        return {line["step"]: line for line in _cut_after(self._metrics, last_step)}
+        return {line["step"]: line for line in _truncate_after(self._metrics, last_step)}
 
-    def _outdate_model_after(self, step: int) -> None:
+    def _invalidate_model_after(self, step: int) -> None:
         """A model of a step that will be trained again loses its step.txt, so that the run's end replaces it."""
         marker = self.model / _STEP_FILE
         if marker.exists() and (saved := marker.read_text()).isdecimal() and int(saved) > step:
             marker.unlink()
 
     def _set_aside_another_run(self, config: str) -> None:
-        """The same settings will write the same lines again, but others won't."""
+        """Moves away the logs of a run with other settings. The same settings would write the same lines again."""
         has_lines = self._metrics.exists() and b'"time/step"' in self._metrics.read_bytes()
         if has_lines and self._config.read_text(encoding="utf-8") != config:
             aside = Path(tempfile.mkdtemp(prefix="abandoned-", dir=self.path))
@@ -121,16 +129,16 @@ class RunFolder:
         with durable.new_folder(self.model) as draft:
             export(draft)
             if (draft / ADAPTER).exists():
-                _carry_over(self._adapter, draft / ADAPTER)
+                _copy_users_files(self._adapter, draft / ADAPTER)
                 durable.publish(draft / ADAPTER, self._adapter)
             (draft / _STEP_FILE).write_text(str(step))
-            _carry_over(self.model, draft)
+            _copy_users_files(self.model, draft)
 
     def log(self, step: int, metrics: Metrics) -> None:
         append_lines(self._metrics, [{"step": step, **metrics}])
 
     def log_samples(self, step: int, groups: Sequence[Group]) -> list[dict[str, Any]]:
-        """Returns the lines."""
+        """Appends a line to samples.jsonl for each response, and returns those lines."""
         lines = [
             {"step": step, "group": index, **branch.record}
             | {"prompt_ids": group.prompt_ids, "completion_ids": branch.token_ids}
@@ -142,25 +150,27 @@ class RunFolder:
         return lines
 
     def keep_round(self, step: int, lines: Sequence[Mapping[str, Any]]) -> None:
+        """Writes the responses that a round trained on to rounds/round-N.jsonl."""
         with durable.writing(path := self._rounds / f"round-{step}.jsonl"):
             self._rounds.mkdir(exist_ok=True)
             durable.write_text(path, _jsonl(lines))
 
     def sync(self) -> None:
-        """A checkpoint must not outlast the lines that lead up to it."""
+        """Flushes the logs to the disk, so that no crash leaves a checkpoint without the lines that lead up to it."""
         for path in (self._metrics, self._samples):
             with durable.writing(path):
                 durable.sync(path)
 
 
-def _carry_over(folder: Path, draft: Path) -> None:
+def _copy_users_files(folder: Path, draft: Path) -> None:
+    """Copies into a new export whatever the old one has beyond it, except for old weights."""
     for old in folder.glob("*"):
         if not (draft / old.name).exists() and not old.match("model*.safetensors*"):
             (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft / old.name)
 
 
 def _jsonl(records: Iterable[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(_strict(record), allow_nan=False) + "\n" for record in records)
+    return "".join(json.dumps(_json_safe(record), allow_nan=False) + "\n" for record in records)
 
 
 def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -169,21 +179,21 @@ def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
         file.write(lines)
 
 
-def _strict(value: Any) -> Any:
-    """Strict JSON has no NaN or infinity, so they become null."""
+def _json_safe(value: Any) -> Any:
+    """Turns a value into plain JSON types. Strict JSON has no NaN or infinity, so they become null."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _strict(item) for key, item in value.items()}
+        return {str(key): _json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [_json_safe(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
-def _cut_after(path: Path, step: int) -> list[dict[str, Any]]:
-    """Also cuts a line that a crash left unfinished. Returns the evaluations that stay."""
+def _truncate_after(path: Path, step: int) -> list[dict[str, Any]]:
+    """Cuts a log after a step, or at a line that a crash left unfinished, and returns the evaluations left in it."""
     evaluations = []
     kept = 0
     with durable.writing(path):
