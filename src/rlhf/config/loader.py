@@ -41,9 +41,8 @@ class _ComposedFiles:
     chooses_data: bool
 
 
-_builtin_files_cache: dict[
-    object, _ComposedFiles
-] = {}  # for a script that composes many jobs, since each reading takes 0.2 s
+# This serves a script that composes many jobs, since each reading of conf/ takes 0.2 s.
+_builtin_files_cache: dict[object, _ComposedFiles] = {}
 
 
 class Loader(ConfigLoaderImpl):
