@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from rlhf.data import cache
-from rlhf.data.preparing import Preparer
+from rlhf.data.preprocessing import ChunkPreprocessor
 from rlhf.data.shapes.demonstrations import Demonstrations
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
@@ -29,8 +29,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def writes(monkeypatch):
-    paths, write = [], cache.Preparation._write
-    monkeypatch.setattr(cache.Preparation, "_write", lambda self, path: (paths.append(path), write(self, path)))
+    paths, write = [], cache.CachedSource._write
+    monkeypatch.setattr(cache.CachedSource, "_write", lambda self, path: (paths.append(path), write(self, path)))
     return paths
 
 
@@ -142,7 +142,7 @@ def test_several_processes_give_what_one_does(tmp_path, caplog):
 
 
 def test_a_process_that_dies_is_reported(prepare, monkeypatch):
-    monkeypatch.setattr(Preparer, "__call__", lambda *_: os._exit(1))
+    monkeypatch.setattr(ChunkPreprocessor, "__call__", lambda *_: os._exit(1))
     with pytest.raises(UserError, match=r"died.*data\.processes"):
         prepare(Demonstrations, ROWS, processes=2)
 

@@ -80,7 +80,7 @@ def test_windows_and_beginnings_have_the_tokens_of_the_whole_text(kind):
         whole = encode(text)
         assert long_texts.encode_in_windows(backend.encode, text) == whole
         for limit in (2, LIMIT, len(whole) - 1, len(whole)):
-            found = encode(long_texts.shortened(text, limit, encode))
+            found = encode(long_texts.shorten(text, limit, encode))
             assert (found[:limit], len(found) > limit) == (whole[:limit], len(whole) > limit)
 
 
@@ -92,7 +92,7 @@ def test_a_run_of_one_character_needs_no_larger_window(kind, lengths):
 
 def test_space_that_a_special_token_swallows_is_not_counted():
     backend, text = BACKENDS["bytes"](), "a" + " " * 5000 + "<end>"
-    assert long_texts.shortened(text, 2, lambda text: backend.encode(text).ids) == text
+    assert long_texts.shorten(text, 2, lambda text: backend.encode(text).ids) == text
 
 
 def test_a_huge_row_of_few_tokens_is_kept(prepare):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rlhf.data.shapes.demonstrations import Demonstrations, Documents
 from rlhf.data.shapes.preferences import Pairs
 from rlhf.data.shapes.steps import LabelledSteps
-from rlhf.data.values import structure
+from rlhf.data.values import parse_nested
 from rlhf.errors import UserError
 from support import templates
 from support.prepared import chat, shown, written
@@ -88,10 +88,10 @@ def test_a_reply_that_looks_like_an_array_stays_text(prepare, reply):
 
 @pytest.mark.parametrize("cell", ["['a' 'b'", "['a' 'b'] c", "[a b]", "{'a':None}", "[1] [2]", "[{'a': 'b' 'c'}]"])
 def test_what_numpy_would_not_print_is_left_alone(cell):
-    assert structure(cell) == cell
+    assert parse_nested(cell) == cell
 
 
 @given(st.lists(st.tuples(st.text(), st.lists(st.integers(-99, 10**6))), min_size=2))
 def test_any_printed_array_comes_back(pairs):
     printed = str(np.array([{"a": text, "b": np.array(numbers, int)} for text, numbers in pairs]))
-    assert structure(printed) == [{"a": text, "b": numbers} for text, numbers in pairs]
+    assert parse_nested(printed) == [{"a": text, "b": numbers} for text, numbers in pairs]

@@ -17,11 +17,11 @@ import transformers
 from filelock import FileLock
 
 from rlhf.data.columns import Columns
-from rlhf.data.preparing import Preparer, prepared
-from rlhf.data.records import Records, writing
+from rlhf.data.preprocessing import ChunkPreprocessor, preprocess
+from rlhf.data.records import Records, write_records
+from rlhf.data.row_report import RowReport
 from rlhf.data.settings import ColumnSettings, DataSettings
 from rlhf.data.shapes.base import Shape
-from rlhf.data.skipping import Tally
 from rlhf.data.sources import DataSource, Row
 from rlhf.errors import UserError, first_line
 from rlhf.protocols import Progress
@@ -30,19 +30,19 @@ from rlhf.types import T
 log = logging.getLogger(__name__)
 
 # The other `data` keys choose sources, or rows among the prepared ones.
-_SHAPING = {"step_marker", "input_template", "system_prompt", "overlong"}
+_KEYS_THAT_CHANGE_TOKENS = {"step_marker", "input_template", "system_prompt", "overlong"}
 _ABANDONED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Preparation(Generic[T]):
+class CachedSource(Generic[T]):
     """`most` rows are read. A strict one allows no bad row."""
 
     source: DataSource
     named: ColumnSettings
     shape: Shape[T]
     progress: Progress
-    most: int | None = None
+    max_rows: int | None = None
     is_strict: bool = False
 
     def load(self) -> tuple[Records[T], str]:
@@ -51,60 +51,63 @@ class Preparation(Generic[T]):
         path = folder / f"{self._key()}.arrow"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if (found := _opened(path)) is None:
+            if (found := _open_if_sound(path)) is None:
                 with FileLock(path.with_suffix(".lock")):
-                    if (found := _opened(path)) is None:
+                    if (found := _open_if_sound(path)) is None:
                         self._write(path)
                         found = Records.open(path)
         except OSError as error:
             raise UserError(f"{key}: can't prepare it in {folder}: {first_line(error)}\nSet data.cache_dir.") from error
         records, summary = found
-        tally = Tally(summary["tally"])
-        self._expect_few_bad(tally, summary["rows"])
+        report = RowReport(summary["report"])
+        self._check_bad_share(report, summary["rows"])
         log.info("%s: %d rows of %s, with %s.", key, summary["rows"], self.source.location, summary["columns"])
-        for doubt in summary["doubts"]:
-            log.warning("%s: %s", key, doubt)
-        tally.report(key, summary["rows"], self.shape.noun, is_any_left=len(records) > 0)
-        return replace(records, dropped=tally.dropped), summary["fingerprint"]
+        for warning in summary["warnings"]:
+            log.warning("%s: %s", key, warning)
+        report.log_summary(key, summary["rows"], self.shape.noun, has_rows_left=len(records) > 0)
+        return replace(records, dropped=report.dropped), summary["fingerprint"]
 
     def _key(self) -> str:
         shape, form = self.shape, self.shape.form
         options = {field.name: getattr(shape, field.name) for field in fields(shape)}
-        options |= {"form": form and form.digest, "settings": shape.settings.model_dump(include=_SHAPING)}
-        source = self.source.location, self.source.digest(), self.named.model_dump(), self.most
-        return hashlib.sha256(repr((_code(), type(shape).__name__, options, source)).encode()).hexdigest()[:32]
+        options |= {
+            "form": form and form.digest,
+            "settings": shape.settings.model_dump(include=_KEYS_THAT_CHANGE_TOKENS),
+        }
+        source = self.source.location, self.source.digest(), self.named.model_dump(), self.max_rows
+        return hashlib.sha256(repr((_code_digest(), type(shape).__name__, options, source)).encode()).hexdigest()[:32]
 
     def _rows(self) -> Iterator[Row]:
-        return itertools.islice(self.source.rows(), self.most)
+        return itertools.islice(self.source.rows(), self.max_rows)
 
-    def _expect_few_bad(self, tally: Tally, rows: int) -> None:
-        tally.expect_few_bad(self.source.key, rows, None if self.is_strict else self.shape.settings.max_bad_share)
+    def _check_bad_share(self, report: RowReport, rows: int) -> None:
+        report.check_bad_share(self.source.key, rows, None if self.is_strict else self.shape.settings.max_bad_share)
 
     def _write(self, path: Path) -> None:
         _remove_abandoned(path.parent)
         columns = Columns(self.source, self._rows(), self.named)
         if not columns.names and columns.first_fault:
             raise UserError(columns.first_fault)
-        prepare, form = Preparer(self.shape.reader(columns), columns.names), self.shape.form
-        tally, kept, content = Tally(), 0, hashlib.sha256(repr(form and form.template).encode())
+        prepare, form = ChunkPreprocessor(self.shape.converter(columns), columns.names), self.shape.form
+        report, kept, content = RowReport(), 0, hashlib.sha256(repr(form and form.template).encode())
         summary: dict[str, Any] = {}
         with (
-            writing(path, summary) as writer,
+            write_records(path, summary) as writer,
             self.progress.phase(f"tokenising {self.source.key}", columns.rows) as advance,
-            closing(prepared(self._rows(), columns.rows, prepare, self.shape.settings.processes)) as chunks,
+            closing(preprocess(self._rows(), columns.rows, prepare, self.shape.settings.processes)) as chunks,
         ):
             for chunk in chunks:
                 writer.write_batch(chunk.batch)
-                tally.join(chunk.tally)
-                self._expect_few_bad(tally, columns.rows)
+                report.merge(chunk.report)
+                self._check_bad_share(report, columns.rows)
                 content.update(chunk.content)
                 kept += chunk.kept
                 advance(chunk.rows)
             summary |= {
                 "rows": columns.rows,
-                "columns": columns.described(),
-                "doubts": columns.doubts + columns.unread(),
-                "tally": tally.entries,
+                "columns": columns.describe(),
+                "warnings": columns.warnings + columns.unread_warnings(),
+                "report": report.entries,
                 "fingerprint": f"{kept} rows, sha256 {content.hexdigest()[:16]}",
             }
 
@@ -122,7 +125,7 @@ def _remove_abandoned(folder: Path) -> None:
                 draft.unlink()
 
 
-def _opened(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:
+def _open_if_sound(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:
     """A damaged file is as good as none."""
     with suppress(OSError, ValueError, LookupError, TypeError, pa.ArrowException):
         return Records.open(path)
@@ -130,7 +133,7 @@ def _opened(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:
 
 
 @functools.cache
-def _code() -> str:
+def _code_digest() -> str:
     """Of all that turns rows into records."""
     here = Path(__file__).parent
     files = [*sorted(here.rglob("*.py")), here.with_name("types.py")]

@@ -124,9 +124,9 @@ class PromptFormat:
         return self.apply(content, origin)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [self.opened(self.encode_part(text)) for text in texts]
+        return [self.with_bos(self.encode_part(text)) for text in texts]
 
-    def opened(self, token_ids: list[int]) -> list[int]:
+    def with_bos(self, token_ids: list[int]) -> list[int]:
         """Adds a BOS only where it is due and missing, and never an EOS."""
         return token_ids if token_ids[:1] == self._bos else self._bos + token_ids
 
@@ -135,9 +135,9 @@ class PromptFormat:
             return long_texts.encode_in_windows(lambda part: self._encoded(part)[0], text)
         return self._encode(text)
 
-    def shortened(self, text: str, limit: int | None) -> str:
+    def shorten(self, text: str, limit: int | None) -> str:
         """Returns the text or, if it is huge and over `limit` tokens, a beginning of it that is over the limit too."""
-        return long_texts.shortened(text, limit, self._encode)
+        return long_texts.shorten(text, limit, self._encode)
 
     def _encode(self, text: str) -> list[int]:
         encoded: list[int] = self._encoded(text)["input_ids"][0]
@@ -156,7 +156,7 @@ class PromptFormat:
         except Exception as error:  # a template is a program, and may raise anything
             raise _error(origin, f"the chat template failed: {first_line(error)}") from error
         assert isinstance(text, str)
-        return values.text(text, "the chat")  # tools and calls haven't been checked yet
+        return values.as_text(text, "the chat")  # tools and calls haven't been checked yet
 
 
 def _error(origin: str, fault: str) -> UserError:

@@ -11,8 +11,8 @@ from rlhf.data.sources import DataSource, Row
 from rlhf.errors import UserError, did_you_mean
 
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_MOST_COLUMNS = 2000
-_DEEPEST = 3
+_MAX_COLUMNS = 2000
+_MAX_NESTING = 3
 
 Path = tuple[str, ...]
 
@@ -43,7 +43,7 @@ class Columns:
     def __init__(self, source: DataSource, rows: Iterable[Row], named: ColumnSettings) -> None:
         self.source = source
         self.taken: dict[str, Column] = {}
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
         self.rows = 0
         self.first_fault: str | None = None
         self._named = named.model_dump()
@@ -53,16 +53,16 @@ class Columns:
             self.first_fault = self.first_fault or (row.fault and f"{row.origin}: {row.fault}")
             self._note(row.values, ())
         self.names = [path[0] for path in self._examples if len(path) == 1]
-        if len(self.names) > _MOST_COLUMNS:
-            raise UserError(f"{source.key}: {source.location} has over {_MOST_COLUMNS} columns. Keep the needed ones.")
+        if len(self.names) > _MAX_COLUMNS:
+            raise UserError(f"{source.key}: {source.location} has over {_MAX_COLUMNS} columns. Keep the needed ones.")
 
     def _note(self, values: Mapping[str, Any], above: Path) -> None:
         for name, value in values.items():
             path = (*above, str(name))
             is_better = (known := self._examples.get(path)) is None or (value and not known)
-            if is_better and len(self._examples) <= _MOST_COLUMNS * (1 if above else 2):
+            if is_better and len(self._examples) <= _MAX_COLUMNS * (1 if above else 2):
                 self._examples[path] = value
-            if isinstance(value, dict) and len(path) < _DEEPEST:
+            if isinstance(value, dict) and len(path) < _MAX_NESTING:
                 self._note(value, path)
 
     @property
@@ -71,7 +71,7 @@ class Columns:
         taken = {column.path[0] for column in self.taken.values()}
         return [name for name in self.names if name not in taken]
 
-    def unread(self) -> list[str]:
+    def unread_warnings(self) -> list[str]:
         """A warning for each column that the user would expect to count, once the fields have theirs."""
         named = [field for field, name in self._named.items() if name and field not in self.taken]
         media = [name for name in self.others if plain_name(name) in _MEDIA and self._examples[name,]]
@@ -84,7 +84,7 @@ class Columns:
         """A column's example, without taking it."""
         return next((self._examples[path] for path in self._matching(name)), None)
 
-    def described(self) -> str:
+    def describe(self) -> str:
         fields = ", ".join(f"{field} in {column}" for field, column in self.taken.items())
         return f"{fields}. Other columns: {_listed(self.others)}" if self.others else fields
 
@@ -114,12 +114,12 @@ class Columns:
                 return self._take(field, paths)
         return None
 
-    def need(self, field: str, usual: Sequence[str] | None = None) -> Column:
+    def require(self, field: str, usual: Sequence[str] | None = None) -> Column:
         if (column := self.find(field, usual)) is None:
-            raise self.lacking(field)
+            raise self.missing_error(field)
         return column
 
-    def lacking(self, field: str) -> UserError:
+    def missing_error(self, field: str) -> UserError:
         return UserError(
             f"{self.source.key}: {self.source.location} has no {field} column. Its columns are {_listed(self.names)}.\n"
             f"Name the right one with data.columns.{field}=NAME."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from typing import Any, TypeGuard
 
 from rlhf.data import values
-from rlhf.data.skipping import Notes, Unfit
+from rlhf.data.row_report import RowNotes, UnusableRow
 from rlhf.errors import UserError
 from rlhf.types import Chat
 
@@ -19,7 +19,7 @@ _ROLES = {
 # Templates differ in the key that they read reasoning from: Qwen3's takes the first, and gpt-oss's the last.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
-_SWITCHES = ("weight", "loss", "train", "training")  # OpenAI's, xtuner's and Axolotl's ways to leave a turn out
+_LOSS_FLAGS = ("weight", "loss", "train", "training")  # OpenAI's, xtuner's and Axolotl's ways to leave a turn out
 _MAY_BE_NULL = ("default", "const")  # in a JSON schema
 _SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant): ?")
 _PRINTED_CHAT = re.compile(r"""\s*\[\s*'?\{\s*(["'])(role|from|content|value)\1\s*:""")
@@ -50,28 +50,28 @@ def with_last_question(content: str | Chat, change: Callable[[str], str]) -> str
 
 def is_trained(message: dict[str, Any]) -> bool:
     """Tells whether an assistant's message is free of any mark that leaves it out of the loss."""
-    return 0 not in map(message.get, _SWITCHES)
+    return 0 not in map(message.get, _LOSS_FLAGS)
 
 
-def chat_in_text(cell: str, name: object) -> Any:
+def parse_chat_in_cell(cell: str, name: object) -> Any:
     """The messages that a table's cell spells out, if it does. Other JSON is text like any."""
-    parsed = values.structure(cell)
+    parsed = values.parse_nested(cell)
     if is_chat(parsed):
         first = parsed[0] if isinstance(parsed, list) else parsed
         return parsed if first.keys() & {"content", "value", "tool_calls", "function_call"} else None
     if isinstance(parsed, str) and _PRINTED_CHAT.match(cell):
-        raise values.wrong(name, "a chat in valid JSON", cell)
+        raise values.invalid(name, "a chat in valid JSON", cell)
     return None
 
 
-def chat_of(value: Any, name: object) -> Chat:
+def parse_chat(value: Any, name: object) -> Chat:
     """Returns the chat in OpenAI's, Anthropic's or ShareGPT's messages, or in one such message alone."""
     if not is_chat(value):
-        raise values.wrong(name, CHAT, value)
+        raise values.invalid(name, CHAT, value)
     name = str(name)
     chat: Chat = []
     for whole in value if isinstance(value, list) else [value]:
-        for given in _results_apart(whole):
+        for given in _split_tool_results(whole):
             message = _message(given, name)
             if chat and _adds_calls(chat[-1], message, _speaker(given)):
                 chat[-1] = message | chat[-1] | {"tool_calls": chat[-1].get("tool_calls", []) + message["tool_calls"]}
@@ -89,7 +89,7 @@ def _adds_calls(turn: dict[str, Any], message: dict[str, Any], speaker: str) -> 
     return is_only_calls and follows and is_trained(turn) == is_trained(message)
 
 
-def _results_apart(given: dict[str, Any]) -> list[dict[str, Any]]:
+def _split_tool_results(given: dict[str, Any]) -> list[dict[str, Any]]:
     """Splits the `tool_result` parts off a user's message, which is where Anthropic puts them, into tool messages."""
     if not _is_in_parts(parts := given.get("content")):
         return [given]
@@ -102,7 +102,7 @@ def _results_apart(given: dict[str, Any]) -> list[dict[str, Any]]:
     return results + ([given | {"content": rest}] if rest or not results else [])
 
 
-def transcript_of(text: str) -> Chat | None:
+def parse_transcript(text: str) -> Chat | None:
     """If it is a whole transcript, with "Human:" and "Assistant:" after blank lines."""
     before, *parts = _SPEAKER.split(text)
     if before.strip() or parts[:1] != ["Human"] or parts[-2] != "Assistant":
@@ -110,7 +110,7 @@ def transcript_of(text: str) -> Chat | None:
     return [{"role": _ROLES[who.lower()], "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
 
 
-def note_chat_as_text(content: object, has_template: bool, notes: Notes) -> None:
+def warn_of_chat_as_text(content: object, has_template: bool, notes: RowNotes) -> None:
     """For what is about to be tokenised as plain text."""
     if not isinstance(content, str):
         return
@@ -121,14 +121,14 @@ def note_chat_as_text(content: object, has_template: bool, notes: Notes) -> None
         notes.warn("have turns of Human: and Assistant: that are read as plain text", advice)
 
 
-def tools_of(value: Any, name: object) -> list[dict[str, Any]] | None:
-    if values.is_blank(tools := values.structure(value)):
+def parse_tools(value: Any, name: object) -> list[dict[str, Any]] | None:
+    if values.is_blank(tools := values.parse_nested(value)):
         return None
-    if isinstance(tools, list) and all(isinstance(tool, dict) for tool in map(values.structure, tools)):
-        tools = [unpadded(values.structure(tool), _MAY_BE_NULL) for tool in tools]
+    if isinstance(tools, list) and all(isinstance(tool, dict) for tool in map(values.parse_nested, tools)):
+        tools = [without_null_padding(values.parse_nested(tool), _MAY_BE_NULL) for tool in tools]
         if all(tool.keys() & {"name", "function"} for tool in tools):
             return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    raise values.wrong(name, "a list of tools' JSON schemas", value)
+    raise values.invalid(name, "a list of tools' JSON schemas", value)
 
 
 def _speaker(message: dict[str, Any]) -> str:
@@ -141,9 +141,9 @@ def _message(given: dict[str, Any], name: object) -> dict[str, Any]:
     if speaker not in _ROLES:
         raise UserError(f"{name} has a message from {speaker!r:.40}. Roles are system, user, assistant and tool.")
     content = message.pop("content", message.pop("value", None))
-    calls = values.structure(message.pop("tool_calls", None) or message.pop("function_call", None))
+    calls = values.parse_nested(message.pop("tool_calls", None) or message.pop("function_call", None))
     if speaker == "function_call":
-        calls, content = values.structure(content), None
+        calls, content = values.parse_nested(content), None
     if _ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _is_in_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     calls = calls if isinstance(calls, list) else [calls] if calls else []
@@ -167,10 +167,10 @@ def _is_in_parts(content: Any) -> TypeGuard[list[dict[str, Any]]]:
 def _content(content: Any, name: object) -> str:
     name = f"a message's content in {name}"
     if not _is_in_parts(content):
-        return values.text(content, name)
+        return values.as_text(content, name)
     if any(not str(part["type"]).endswith("text") for part in content):
-        raise Unfit("hold images, sound or other content that isn't text")
-    return "".join(values.text(part.get("text"), name) for part in content)
+        raise UnusableRow("hold images, sound or other content that isn't text")
+    return "".join(values.as_text(part.get("text"), name) for part in content)
 
 
 def _thought(part: dict[str, Any], name: object) -> str:
@@ -180,19 +180,19 @@ def _thought(part: dict[str, Any], name: object) -> str:
 
 
 def _call(given: Any, name: object) -> dict[str, Any]:
-    call = values.structure(given)
+    call = values.parse_nested(given)
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise values.wrong(f"a tool call in {name}", "an object with a name and arguments", given)
+        raise values.invalid(f"a tool call in {name}", "an object with a name and arguments", given)
     written = function.get("arguments")
-    if not isinstance(arguments := values.structure(written or {}), dict):
-        raise values.wrong(f"a tool call's arguments in {name}", "a JSON object", written)
+    if not isinstance(arguments := values.parse_nested(written or {}), dict):
+        raise values.invalid(f"a tool call's arguments in {name}", "a JSON object", written)
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def unpadded(value: Any, kept: Container[str] = ()) -> Any:
+def without_null_padding(value: Any, kept: Container[str] = ()) -> Any:
     """Arrow gives objects of one column the same keys, and fills them up with nulls."""
     if isinstance(value, dict):
-        return {key: unpadded(item, kept) for key, item in value.items() if item is not None or key in kept}
-    return [unpadded(item, kept) for item in value] if isinstance(value, list) else value
+        return {key: without_null_padding(item, kept) for key, item in value.items() if item is not None or key in kept}
+    return [without_null_padding(item, kept) for item in value] if isinstance(value, list) else value

@@ -6,7 +6,7 @@ from typing import Generic
 
 import numpy as np
 
-from rlhf.data.cache import Preparation
+from rlhf.data.cache import CachedSource
 from rlhf.data.column_names import MAIN_FIELDS
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
@@ -78,9 +78,9 @@ def _load(
     for entry in [sources] if isinstance(sources, str) else sources:
         own = SourceSettings(path=entry) if isinstance(entry, str) else entry
         named = settings.columns.model_copy(update=own.columns.model_dump(exclude_none=True))
-        most = settings.eval_rows if is_eval else None
+        max_rows = settings.eval_rows if is_eval else None
         source = _source(key, own, settings, named, is_eval)
-        loaded.append(Preparation(source, named, shape, progress, most, is_strict).load())
+        loaded.append(CachedSource(source, named, shape, progress, max_rows, is_strict).load())
     return [records for records, _ in loaded], "; ".join(fingerprint for _, fingerprint in loaded)
 
 
@@ -98,7 +98,7 @@ def _source(key: str, own: SourceSettings, settings: DataSettings, named: Column
 
 def _warn_of_overlap(key: str, records: Records[T], train: Records[T]) -> None:
     """As when the evaluation file lies in the folder, or matches the glob, that is trained on."""
-    if count := np.isin(records.topics, train.topics).sum():
+    if count := np.isin(records.holdout_keys, train.holdout_keys).sum():
         log.warning(
             "%s: %d of its %d rows have a prompt or document that is also trained on. "
             "Take them out of data.train, or split a set off with data.holdout.",
@@ -107,13 +107,13 @@ def _warn_of_overlap(key: str, records: Records[T], train: Records[T]) -> None:
 
 
 def _held_out(records: Records[T], amount: float) -> np.typing.NDArray[np.bool_]:
-    """The rows whose topics have the lowest hashes, so the choice hardly moves with the data, nor with the seed."""
+    """The rows whose holdout_keys have the lowest hashes, so the choice hardly moves with the data, nor with the seed."""
     wanted = amount if isinstance(amount, int) else max(1, round(amount * len(records)))
     if wanted >= len(records):
         raise UserError(f"data.holdout={amount} leaves none of the {len(records)} rows to train on. Lower it.")
-    topics = records.topics
-    order = np.lexsort((np.random.RandomState(0).permutation(len(topics)), topics))
-    is_held: np.typing.NDArray[np.bool_] = topics <= topics[order[wanted - 1]]
+    holdout_keys = records.holdout_keys
+    order = np.lexsort((np.random.RandomState(0).permutation(len(holdout_keys)), holdout_keys))
+    is_held: np.typing.NDArray[np.bool_] = holdout_keys <= holdout_keys[order[wanted - 1]]
     if is_held.all() or is_held.sum() > 2 * wanted + 16:
         log.warning("data.holdout: so many rows share a prompt or document that it is both trained on and held out.")
         is_held[order[wanted:]] = False

@@ -9,14 +9,14 @@ from typing import Any
 
 WINDOW = 1 << 18  # characters. A text that is no longer is always tokenised in one call
 _MARGIN = 512  # the tokens next to a cut that it may have changed
-_MOST_SHIFTS = 64
+_MAX_SHIFTS = 64
 _SPACE_AND_MORE = re.compile(r"\s*+(.{0,100})", re.DOTALL)
 
 _Encode = Callable[[str], Any]  # returns a tokenizers.Encoding
 _Token = tuple[int, int, int]  # its id, and its start and end in the whole text
 
 
-def shortened(text: str, limit: int | None, encode: Callable[[str], list[int]]) -> str:
+def shorten(text: str, limit: int | None, encode: Callable[[str], list[int]]) -> str:
     """Returns a beginning of the text that has well over `limit` tokens, or else the whole text.
 
     Tokens are counted, not estimated from characters, so a text that fits the limit always comes back whole.
@@ -68,7 +68,7 @@ class _Window:
         seam = [self._token(place) for place in range(count - 2 * _MARGIN, count - _MARGIN)]
         latest = self._token(count - 3 * _MARGIN)[1]
         # In a long run of one character, only some starts give tokens that are in step with this window's.
-        for start in range(latest, max(self.start, latest - _MOST_SHIFTS), -1):
+        for start in range(latest, max(self.start, latest - _MAX_SHIFTS), -1):
             if _Window(self._encode, self._text, start, self.end)._place_after(seam) is not None:
                 window = _Window(self._encode, self._text, start, self.end + WINDOW)
                 return None if (place := window._place_after(seam)) is None else (window, place)

@@ -7,26 +7,29 @@ marks in the template. Where a template rewrites a turn once others follow, the 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from rlhf.data.chat import PromptFormat
 from rlhf.data.conversations import REASONING_KEYS
-from rlhf.data.skipping import Notes
+from rlhf.data.row_report import RowNotes
 from rlhf.errors import UserError
 from rlhf.types import Branch, Chat, Group, shared_length
 
 Span = tuple[int, int]  # in characters
 _REPLY = {"role": "assistant", "content": "rlhf-reply"}
 _OTHER_TEMPLATE = "To keep them as they are, give a template in data.chat_template."
+_PLACEHOLDER = "\ue000"  # one character, which no template writes
 
 
-class Marked(NamedTuple):
+class MaskedTokens(NamedTuple):
     ids: list[int]
     mask: list[bool]
     is_whole: bool = True  # false for a row that was tokenised only until it passed the length limit
 
-    def cut(self, length: int | None) -> "Marked":
-        return Marked(self.ids[:length], self.mask[:length])
+    def cut(self, length: int | None) -> "MaskedTokens":
+        return MaskedTokens(self.ids[:length], self.mask[:length])
 
     @property
     def start(self) -> int | None:
@@ -41,7 +44,7 @@ class Marked(NamedTuple):
         return Group(self.ids[: self.start], [self.branch(self.start)])
 
 
-class Ending(NamedTuple):
+class TurnEnding(NamedTuple):
     """What a template writes after an assistant's words: up to and with its end-of-turn token, and the rest."""
 
     closer: str
@@ -49,9 +52,9 @@ class Ending(NamedTuple):
     token_id: int | None
 
 
-def turn_ending(form: PromptFormat) -> Ending:
+def turn_ending(form: PromptFormat) -> TurnEnding:
     if form.template is None:
-        return Ending(str(form.tokenizer.eos_token or ""), "", form.tokenizer.eos_token_id)
+        return TurnEnding(str(form.tokenizer.eos_token or ""), "", form.tokenizer.eos_token_id)
     question = {"role": "user", "content": "?"}
     (_, found, after), (_, _, before_more) = (
         form.apply([question, _REPLY, *more], "data.chat_template", is_prompt=False).partition(_REPLY["content"])
@@ -61,39 +64,39 @@ def turn_ending(form: PromptFormat) -> Ending:
         raise UserError("data.chat_template: this template leaves out the assistant's message. Give another.")
     added = form.tokenizer.get_added_vocab()
     if not (tokens := [token for token in added if token.strip() and token in after]):
-        return Ending(after, "", None)
+        return TurnEnding(after, "", None)
     token = min(tokens, key=lambda token: (after.index(token), -len(token)))
     # An EOS after the first token ends the turn, unless it is written only at the end of the whole chat.
     if (eos := form.tokenizer.eos_token) in tokens and before_more.startswith(after[: after.index(eos)] + eos):
         token = eos
     end = after.index(token) + len(token)
-    return Ending(after[:end], after[end:], added[token])
+    return TurnEnding(after[:end], after[end:], added[token])
 
 
-def marked(form: PromptFormat, text: str, spans: Sequence[Span], limit: int | None = None) -> Marked:
+def tokenize_with_mask(form: PromptFormat, text: str, spans: Sequence[Span], limit: int | None = None) -> MaskedTokens:
     """Marks each token that reaches into a span as trained. A huge text is tokenised only until it passes `limit`."""
     if (core := getattr(form.tokenizer, "backend_tokenizer", None)) is None:
         raise UserError("this tokenizer can't say where its tokens lie. Give a model with a tokenizer.json.")
-    encoded = core.encode(read := form.shortened(text, limit), add_special_tokens=False)
+    encoded = core.encode(read := form.shorten(text, limit), add_special_tokens=False)
     ids, characters = encoded.ids, encoded.token_to_chars
     mask, places = [False] * len(ids), range(len(ids))
     for start, end in spans:
         first = bisect_left(places, start + 1, key=lambda place: characters(place)[1])
         last = max(first, bisect_left(places, end, key=lambda place: characters(place)[0]))
         mask[first:last] = [True] * (last - first)
-    opened = form.opened(ids)
-    return Marked(opened, [False] * (len(opened) - len(ids)) + mask, len(read) == len(text))
+    opened = form.with_bos(ids)
+    return MaskedTokens(opened, [False] * (len(opened) - len(ids)) + mask, len(read) == len(text))
 
 
-def spanned_turns(
-    form: PromptFormat, ending: Ending, chat: Chat, trained: Sequence[int], notes: Notes
+def render_turns(
+    form: PromptFormat, ending: TurnEnding, chat: Chat, trained: Sequence[int], notes: RowNotes
 ) -> list[tuple[str, list[Span]]]:
     """The first sample holds the last trained turn, and the chat as far as that."""
     samples: list[tuple[str, list[Span]]] = []
     for turn in reversed(trained):
         text = form.apply(chat[: turn + 1], "", is_prompt=False)
         start, end = _start(form, chat[:turn], text), len(text.removesuffix(ending.tail))
-        _note_what_is_lost(chat[turn], text[start:end], notes)
+        _warn_of_what_template_drops(chat[turn], text[start:end], notes)
         if (holder := next((spans for later, spans in samples if later.startswith(text[:end])), None)) is None:
             samples.append((text, holder := []))
         holder.append((start, end))
@@ -110,7 +113,7 @@ def _start(form: PromptFormat, before: Chat, text: str) -> int:
     return shared_length(frame, text)
 
 
-def _note_what_is_lost(message: dict[str, Any], turn: str, notes: Notes) -> None:
+def _warn_of_what_template_drops(message: dict[str, Any], turn: str, notes: RowNotes) -> None:
     thought, _, words = message["content"].rpartition("</think>")
     if words.strip() not in turn:
         notes.warn("have an assistant's words that the chat template changes or leaves out", _OTHER_TEMPLATE)
@@ -121,3 +124,40 @@ def _note_what_is_lost(message: dict[str, Any], turn: str, notes: Notes) -> None
     thoughts += [str(message.get(key, "")) for key in REASONING_KEYS]
     if any(thought.strip() not in turn for thought in thoughts):
         notes.warn("have reasoning that the chat template removes, so that it isn't trained on", _OTHER_TEMPLATE)
+
+
+class _Layout(NamedTuple):
+    frame: list[str]  # the template's own text, round the messages
+    edges: list[tuple[int, int]]  # each start and end of a turn, as the frame's characters and the messages before it
+
+
+class TurnSpanCache:
+    def __init__(self, form: PromptFormat, ending: TurnEnding) -> None:
+        self._form, self._ending = form, ending
+        self._layout_of = lru_cache(1024)(self._layout)
+
+    def render(self, chat: Chat, trained: Sequence[int]) -> tuple[str, list[Span]] | None:
+        """None for a chat that holds more than words, or whose words the template changes."""
+        chat = chat[: trained[-1] + 1]
+        if any(len(message) > 2 for message in chat):
+            return None
+        if (layout := self._layout_of(tuple(message["role"] for message in chat), tuple(trained))) is None:
+            return None
+        text, contents = self._form.apply(chat, "", is_prompt=False), [message["content"] for message in chat]
+        for words in (contents, [content.strip() for content in contents]):
+            if text == "".join(map(str.__add__, layout.frame, [*words, ""])):
+                lengths = list(accumulate(map(len, words), initial=0))
+                edges = [framing + lengths[messages] for framing, messages in layout.edges]
+                return text, list(zip(edges[::2], edges[1::2], strict=True))
+        return None
+
+    def _layout(self, roles: tuple[str, ...], trained: tuple[int, ...]) -> _Layout | None:
+        chat = [{"role": role, "content": _PLACEHOLDER} for role in roles]
+        (text, spans), *rewritten = render_turns(self._form, self._ending, chat, trained, RowNotes())
+        if rewritten or text.count(_PLACEHOLDER) != len(chat):
+            return None
+        # Where a generation prompt holds more than a finished turn, the turn's own words decide where it starts.
+        if not text.startswith(self._form.apply(chat[: trained[-1]], "")):
+            return None
+        counted = [(edge, text.count(_PLACEHOLDER, 0, edge)) for span in spans for edge in span]
+        return _Layout(text.split(_PLACEHOLDER), [(edge - messages, messages) for edge, messages in counted])

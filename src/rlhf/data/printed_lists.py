@@ -18,7 +18,7 @@ _NOTATION = re.compile(
       | \barray(?=\() | ,\s*+(?:dtype=[\w'<]++|shape=\([\d,\s]*+\))""",
     re.VERBOSE,
 )
-_MOST_PARTS = 1 << 18  # NumPy prints at most 1,000 items, and `ast` would need gigabytes for a huge text of numbers
+_MAX_PARTS = 1 << 18  # NumPy prints at most 1,000 items, and `ast` would need gigabytes for a huge text of numbers
 _IN_PYTHON = {"gap": ",", "nan": "None", None: ""}
 # Where objects differ in their keys or types, `datasets` stores them as JSON text, and `to_csv` leaves them so.
 # These match "PATH=TEXT", as in "[].content[]={...}".
@@ -31,7 +31,7 @@ _STORED_AS_JSON = re.compile(
 _CONTENT_AS_JSON = re.compile(r'\[\]\.content=\[\{"type":"(text|thinking)","')
 
 
-class Lossy(UserError):
+class LossyListError(UserError):
     """Printing a list lost part of it. The message goes after the name of the column."""
 
 
@@ -40,7 +40,7 @@ def parse_printed(cell: str) -> Any:
     cell = cell.strip()
     if cell[:1] + cell[-1:] not in ("[]", "{}"):
         return None
-    source = _NOTATION.sub(lambda found: found["text"] or _IN_PYTHON[found.lastgroup], cell, _MOST_PARTS)
+    source = _NOTATION.sub(lambda found: found["text"] or _IN_PYTHON[found.lastgroup], cell, _MAX_PARTS)
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         parsed, is_numpy = ast.literal_eval(source), source != cell
         if isinstance(parsed, list | dict) and (is_numpy or repr(parsed) == cell):
@@ -56,7 +56,11 @@ def _restored(value: Any, path: str, is_padded: bool) -> Any:
     if isinstance(value, list):
         return [_restored(item, f"{path}[]", is_padded) for item in value]
     if value is Ellipsis:
-        raise Lossy("is a list that NumPy printed with ... in place of most of its items, as it does past 1,000")
+        raise LossyListError(
+            "is a list that NumPy printed with ... in place of most of its items, as it does past 1,000"
+        )
     if _CONTENT_AS_JSON.match(placed := f"{path}={value}"):
-        raise Lossy("has content that Dataset.to_csv wrote as JSON text, which can't be told from what was said")
+        raise LossyListError(
+            "has content that Dataset.to_csv wrote as JSON text, which can't be told from what was said"
+        )
     return json.loads(value) if _STORED_AS_JSON.match(placed) else value

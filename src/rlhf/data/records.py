@@ -20,25 +20,25 @@ from numpy.typing import NDArray
 from rlhf.errors import UserError
 from rlhf.types import T
 
-_SCHEMA = pa.schema({"record": pa.large_binary(), "length": pa.int64(), "topic": pa.int64()})
+_SCHEMA = pa.schema({"record": pa.large_binary(), "length": pa.int64(), "holdout_key": pa.int64()})
 _PLAIN_CLASSES = {
     "rlhf.types": {"Prompt", "Example", "Group", "Branch"},
     "rlhf.data.readers.rows": {"Numeral"},
-    "rlhf.data.records": {"_moment"},
+    "rlhf.data.records": {"_parse_datetime"},
     "datetime": {"date", "time", "timedelta"},
     "decimal": {"Decimal"},
 }
 
 
-def _moment(text: str) -> datetime:
+def _parse_datetime(text: str) -> datetime:
     return datetime.fromisoformat(text)
 
 
-class _Writer(pickle.Pickler):
-    dispatch_table = copyreg.dispatch_table | {datetime: lambda moment: (_moment, (moment.isoformat(),))}
+class _Pickler(pickle.Pickler):
+    dispatch_table = copyreg.dispatch_table | {datetime: lambda moment: (_parse_datetime, (moment.isoformat(),))}
 
 
-class _Reader(pickle.Unpickler):
+class _SafeUnpickler(pickle.Unpickler):
     """It builds plain values only, so a file in a shared cache can run no code."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -47,11 +47,11 @@ class _Reader(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def batch_of(entries: Sequence[tuple[object, int, int]]) -> pa.RecordBatch:
-    """Each entry is a record, its length and its topic."""
+def record_batch(entries: Sequence[tuple[object, int, int]]) -> pa.RecordBatch:
+    """Each entry is a record, its length and its holdout_key."""
 
     def packed(record: object) -> bytes:
-        _Writer(buffer := io.BytesIO()).dump(record)
+        _Pickler(buffer := io.BytesIO()).dump(record)
         return buffer.getvalue()
 
     rows = [dict(zip(_SCHEMA.names, (packed(record), *rest), strict=True)) for record, *rest in entries]
@@ -59,14 +59,14 @@ def batch_of(entries: Sequence[tuple[object, int, int]]) -> pa.RecordBatch:
 
 
 @contextmanager
-def writing(path: Path, summary: dict[str, Any]) -> Iterator[pa.RecordBatchFileWriter]:
+def write_records(path: Path, summary: dict[str, Any]) -> Iterator[pa.RecordBatchFileWriter]:
     """The file takes its name only once it is whole. `summary` is read at the end, and stored in a last batch."""
     draft = path.with_suffix(f".{uuid4().hex}.partial")
     try:
         with draft.open("wb") as file:
             with pa.ipc.new_file(file, _SCHEMA) as writer:
                 yield writer
-                writer.write_batch(batch_of([]), custom_metadata={"summary": json.dumps(summary)})
+                writer.write_batch(record_batch([]), custom_metadata={"summary": json.dumps(summary)})
             file.flush()
             os.fsync(file)
         draft.replace(path)
@@ -78,7 +78,7 @@ def writing(path: Path, summary: dict[str, Any]) -> Iterator[pa.RecordBatchFileW
 class Records(Sequence[T]):
     _table: pa.Table
     _places: NDArray[np.int64]
-    dropped: int = 0  # rows of the sources that were bad or unfit
+    dropped: int = 0  # rows of the sources that were bad or unusable
 
     @classmethod
     def open(cls, path: Path) -> tuple[Self, dict[str, Any]]:
@@ -108,7 +108,7 @@ class Records(Sequence[T]):
             return type(self)(self._table, self._places[place], self.dropped)
         packed = self._table["record"][int(self._places[place])].as_py()
         try:
-            record: T = _Reader(io.BytesIO(packed)).load()
+            record: T = _SafeUnpickler(io.BytesIO(packed)).load()
         except (pickle.UnpicklingError, EOFError, ValueError) as error:
             raise UserError(f"The prepared data is damaged ({error}). Empty its folder, data.cache_dir.") from error
         return record
@@ -118,8 +118,8 @@ class Records(Sequence[T]):
         return self._numbers("length")
 
     @property
-    def topics(self) -> NDArray[np.int64]:
-        return self._numbers("topic")
+    def holdout_keys(self) -> NDArray[np.int64]:
+        return self._numbers("holdout_key")
 
     def _numbers(self, name: str) -> NDArray[np.int64]:
         numbers: NDArray[np.int64] = self._table[name].to_numpy()[self._places]

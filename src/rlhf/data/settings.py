@@ -82,7 +82,7 @@ class DataSettings(Settings):
     cache_dir: str | None = None
 
     @model_validator(mode="after")
-    def _a_weight_each(self) -> Self:
+    def _check_one_weight_per_source(self) -> Self:
         count = 1 if isinstance(self.train, str) else len(self.train)
         if self.weights is not None and len(self.weights) != count:
             raise UserError(f"data.weights has {len(self.weights)} entries, and data.train {count}. Give one for each.")

@@ -12,10 +12,10 @@ from pathlib import Path
 from rlhf.data.column_names import MAIN_NAMES, plain_name
 from rlhf.data.generated import TASKS
 from rlhf.data.readers.files import File
-from rlhf.data.readers.folders import folder_files, pick
+from rlhf.data.readers.folders import choose_split, folder_files
 from rlhf.data.readers.formats import is_mds_index, read_file, suffix_of
 from rlhf.data.readers.hubs import hub_files
-from rlhf.data.readers.rows import ReadOptions, Row, no_parts
+from rlhf.data.readers.rows import ReadOptions, Row, no_splits_error
 from rlhf.errors import UserError, first_line, missing_file
 from rlhf.modelscope import MODELSCOPE, modelscope_folder
 
@@ -55,7 +55,7 @@ class DataSource:
             digest.update(repr(list(self._generated())).encode())
             return digest.hexdigest()
         for file in self._files():
-            with self._explained(file.name):
+            with self._naming_errors(file.name):
                 for part in [file, *_shards(file)]:
                     with part.path.open("rb") as stream:
                         contents = part.version or hashlib.file_digest(stream, "sha256").hexdigest()
@@ -66,7 +66,7 @@ class DataSource:
         task, split = self.location.removeprefix(_GENERATED), self.split or self.default_split
         if task not in TASKS:
             raise UserError(f"{self.key}: there is no generated task {task}. There are {', '.join(TASKS)}.")
-        rows = pick(TASKS[task](), split, f"{self.key}: {self.location}")
+        rows = choose_split(TASKS[task](), split, f"{self.key}: {self.location}")
         return (Row(f"{self.location} ({split}), row {n}", values) for n, values in enumerate(rows, 1))
 
     def _stored(self) -> Iterator[Row]:
@@ -85,11 +85,11 @@ class DataSource:
             split = self.split if file.path == Path(self.location).expanduser() else None
             usual_split = self.split or self.default_split
             options = ReadOptions(self.encoding, delimiter, self.header, split, usual_split, main_columns)
-            with self._explained(file.name):
+            with self._naming_errors(file.name):
                 yield from read_file(file, options)
 
     def _files(self) -> list[File]:
-        with self._explained(self.location, "Check the path, and the subset if it has any."):
+        with self._naming_errors(self.location, "Check the path, and the subset if it has any."):
             path = Path(self.location).expanduser()
             if self.location.startswith(MODELSCOPE):
                 path = modelscope_folder(self.location, "dataset", self.revision)
@@ -103,12 +103,12 @@ class DataSource:
             if not each.is_file():
                 raise UserError(f"{self.key}: {each} is a pipe or a device, but data is read twice. Save it to a file.")
         if not path.exists() and (self.subset or self.split):
-            raise no_parts(f"{self.key}: {path}", "names files")
+            raise no_splits_error(f"{self.key}: {path}", "names files")
         if not is_folder and self.subset:
             fix = "A workbook's sheet, or a list in a JSON object, is chosen as a split."
             raise UserError(f"{self.key}: {path} is one file, with no subsets. Set that key to null. {fix}")
         if not is_folder and self.split and (suffix_of(path.name) not in _WITH_SPLITS or is_mds_index(path)):
-            raise no_parts(f"{self.key}: {path}")
+            raise no_splits_error(f"{self.key}: {path}")
         return [File(each, str(each)) for each in paths]
 
     def _is_hub_name(self) -> bool:
@@ -116,7 +116,7 @@ class DataSource:
         return bool(_HUB_NAME.fullmatch(name)) and not (suffix_of(name) or _OTHER_FILE.fullmatch(name))
 
     @contextmanager
-    def _explained(self, name: str, fix: str = "If it is damaged or cut short, copy it again.") -> Iterator[None]:
+    def _naming_errors(self, name: str, fix: str = "If it is damaged or cut short, copy it again.") -> Iterator[None]:
         try:
             yield
         except UserError as error:

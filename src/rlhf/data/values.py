@@ -7,13 +7,13 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from rlhf.data.printed_lists import Lossy, parse_printed
+from rlhf.data.printed_lists import LossyListError, parse_printed
 from rlhf.errors import UserError
 
-_VERDICTS = {"true": 1.0, "yes": 1.0, "+": 1.0, "false": 0.0, "no": 0.0, "-": 0.0}
+_LABEL_WORDS = {"true": 1.0, "yes": 1.0, "+": 1.0, "false": 0.0, "no": 0.0, "-": 0.0}
 
 
-def wrong(name: object, wanted: str, value: Any) -> UserError:
+def invalid(name: object, wanted: str, value: Any) -> UserError:
     if is_blank(value):
         return UserError(f"{name} is missing or empty. Mend or remove the row.")
     return _loss(value, name) or UserError(f"{name} must be {wanted}, but it is {value!r:.80}.")
@@ -23,7 +23,7 @@ def _loss(value: Any, name: object) -> UserError | None:
     try:
         if isinstance(value, str):
             parse_printed(value)
-    except Lossy as loss:
+    except LossyListError as loss:
         return UserError(f"{name} {loss}. Save the data again with to_json or to_parquet.")
     return None
 
@@ -32,12 +32,12 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str | bytes) and not value.strip())
 
 
-def text(value: Any, name: object) -> str:
+def as_text(value: Any, name: object) -> str:
     """A number, true or false among texts is taken as it was written."""
     if not isinstance(value, str):
         if isinstance(value, int | float | Decimal) and (isinstance(value, int) or math.isfinite(value)):
             return json.dumps(value) if isinstance(value, bool) else str(value)
-        raise wrong(name, "text", value)
+        raise invalid(name, "text", value)
     try:
         value.encode()
     except UnicodeError as error:
@@ -45,31 +45,31 @@ def text(value: Any, name: object) -> str:
     return value
 
 
-def number(value: Any, name: object) -> float:
+def as_number(value: Any, name: object) -> float:
     with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, bytes) and "_" not in str(value) and math.isfinite(found := float(value)):
             return found
-    raise wrong(name, "a number, with a point for decimals", value)
+    raise invalid(name, "a number, with a point for decimals", value)
 
 
-def verdict(value: Any, name: object) -> float:
+def as_label(value: Any, name: object) -> float:
     """From 0 for bad to 1 for good."""
     if isinstance(value, bytes) and value:  # as Compose-RL writes it
         value = int.from_bytes(value, "little")
-    if isinstance(value, str) and (word := value.strip().lower()) in _VERDICTS:
-        return _VERDICTS[word]
+    if isinstance(value, str) and (word := value.strip().lower()) in _LABEL_WORDS:
+        return _LABEL_WORDS[word]
     with suppress(UserError):
-        if 0 <= (found := number(value, name)) <= 1:
+        if 0 <= (found := as_number(value, name)) <= 1:
             return found
-    raise wrong(name, "true, false, +, - or a number from 0 to 1", value)
+    raise invalid(name, "true, false, +, - or a number from 0 to 1", value)
 
 
-def structure(value: Any) -> Any:
+def parse_nested(value: Any) -> Any:
     """Returns a list or object that was stored as text, in JSON or as Python or NumPy prints it, or else the value."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
-        with suppress(Lossy):  # it may be plain text, and `wrong` names this cause where a list is needed
+        with suppress(LossyListError):  # it may be plain text, and `wrong` names this cause where a list is needed
             if (parsed := parse_printed(value)) is not None:
                 return parsed
     return value
@@ -77,18 +77,18 @@ def structure(value: Any) -> Any:
 
 def ids_or_text(value: Any, name: object) -> Any:
     """Returns the list in a cell of a column that is named for token ids, or else the cell as it is."""
-    if isinstance(value := structure(value), str) and (loss := _loss(value, name)):
+    if isinstance(value := parse_nested(value), str) and (loss := _loss(value, name)):
         raise loss
     return value
 
 
-def items(value: Any, name: object) -> list[Any]:
-    if not isinstance(found := structure(value), list) or not found:
-        raise wrong(name, "a list", found)
+def as_list(value: Any, name: object) -> list[Any]:
+    if not isinstance(found := parse_nested(value), list) or not found:
+        raise invalid(name, "a list", found)
     return found
 
 
-def token_ids(value: Any) -> list[int] | None:
+def as_token_ids(value: Any) -> list[int] | None:
     """If it is such: a list of integers, or their int64 bytes, as Compose-RL writes them."""
     if isinstance(value, bytes) and len(value) % 8 == 0:
         return list(struct.unpack(f"<{len(value) // 8}q", value))

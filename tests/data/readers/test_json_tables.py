@@ -3,7 +3,7 @@ import json
 import pandas as pd
 import pytest
 
-from rlhf.data.readers import json_text
+from rlhf.data.readers import json_files
 from rlhf.data.shapes.demonstrations import Demonstrations
 from rlhf.errors import UserError
 from support.prepared import A, U, chat, shown
@@ -95,9 +95,9 @@ def test_faults_are_named(read, document, message):
 
 
 def test_a_table_may_be_larger_than_a_row_but_has_a_limit_too(read, monkeypatch):
-    monkeypatch.setattr(json_text, "MAX_ROW_SIZE", 1 << 20)
+    monkeypatch.setattr(json_files, "MAX_ROW_SIZE", 1 << 20)
     rows = [{"text": "x" * 100_000}] * 50
     assert values(read("a.json", pd.DataFrame(rows).to_json())) == rows
-    monkeypatch.setattr(json_text, "MAX_OBJECT_SIZE", 2 << 20)
+    monkeypatch.setattr(json_files, "MAX_OBJECT_SIZE", 2 << 20)
     with pytest.raises(UserError, match=r"over the limit.*lines=True"):
         read("a.json")

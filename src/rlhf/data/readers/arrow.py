@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlhf.data.readers.files import File
-from rlhf.data.readers.json_text import parse
-from rlhf.data.readers.rows import MAX_ROW_SIZE, Row, too_large
+from rlhf.data.readers.json_files import parse
+from rlhf.data.readers.rows import MAX_ROW_SIZE, Row, too_large_error
 from rlhf.errors import UserError
 
 _BATCH = 256
@@ -23,7 +23,7 @@ def read_arrow(file: File) -> Iterator[Row]:
         if batch.nbytes > MAX_ROW_SIZE:
             for n in range(len(batch)):
                 if batch.slice(n, 1).nbytes > MAX_ROW_SIZE:
-                    raise too_large(f"{file.name}, row {number + n + 1}")
+                    raise too_large_error(f"{file.name}, row {number + n + 1}")
         special = [field for field in batch.schema if "extension<" in str(field.type) or "[ns" in str(field.type)]
         for values in batch.to_pylist(maps_as_pydicts="strict" if "map<" in str(batch.schema.types) else None):
             origin = f"{file.name}, row {(number := number + 1)}"

@@ -13,7 +13,7 @@ from typing import IO
 
 from xopen import xopen
 
-from rlhf.data.readers.rows import MAX_ROW_SIZE, too_large
+from rlhf.data.readers.rows import MAX_ROW_SIZE, too_large_error
 from rlhf.errors import UserError
 
 MAX_EXPANSION = 200  # how many times its own size a compressed file may unpack to
@@ -60,10 +60,10 @@ class File:
         with self.open() as stream:
             stream.seek(self.max_unpacked_size)
             if stream.read(1):
-                raise expands_too_far(self.name, "unpack it first")
+                raise expansion_error(self.name, "unpack it first")
 
 
-def expands_too_far(name: str, fix: str) -> UserError:
+def expansion_error(name: str, fix: str) -> UserError:
     return UserError(f"{name} unpacks past the limit of {MAX_EXPANSION} times its size. If it is sound, {fix}.")
 
 
@@ -96,7 +96,7 @@ class TextFile:
             number = 1
             while line := self._checked(lambda: stream.readline(max_size + 1), number):
                 if len(line) > max_size:
-                    raise too_large(f"{self.name}, line {number}")
+                    raise too_large_error(f"{self.name}, line {number}")
                 yield number, line.removeprefix("\ufeff")  # joined files have byte-order marks in the middle
                 number += 1
 

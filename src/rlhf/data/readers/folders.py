@@ -16,7 +16,7 @@ _CARD_WITH_SUBSETS = re.compile(r"\s*---.*?^configs:", re.DOTALL | re.MULTILINE)
 T = TypeVar("T")
 
 
-def pick(splits: Mapping[str, T], split: str, location: str) -> T:
+def choose_split(splits: Mapping[str, T], split: str, location: str) -> T:
     if split not in splits:
         raise UserError(
             f"{location} has no split {split}. It has {', '.join(map(str, splits))}. "
@@ -25,11 +25,11 @@ def pick(splits: Mapping[str, T], split: str, location: str) -> T:
     return splits[split]
 
 
-def files_of(builder: Any, split: str, location: str) -> list[str]:
+def builder_files(builder: Any, split: str, location: str) -> list[str]:
     """What a builder of `datasets` would read."""
     if getattr(builder.config, "field", None) or getattr(builder.config, "sample_by", "line") != "line":
         raise UserError(f"{location}: its card sets field or sample_by. Load it with datasets, and save_to_disk.")
-    return list(pick(builder.config.data_files, split, location))
+    return list(choose_split(builder.config.data_files, split, location))
 
 
 def folder_files(folder: Path, subset: str | None, split: str | None, default_split: str) -> list[Path]:
@@ -38,22 +38,22 @@ def folder_files(folder: Path, subset: str | None, split: str | None, default_sp
         import datasets  # slow to import, and files don't need it
 
         builder = datasets.load_dataset_builder(str(folder.resolve()), subset)
-        return list(map(Path, files_of(builder, split or default_split, str(folder))))
+        return list(map(Path, builder_files(builder, split or default_split, str(folder))))
     inner = {path.name: path for path in sorted(folder.iterdir()) if path.is_dir() and not path.name.startswith(".")}
     if subset:
         if subset not in inner:
             raise UserError(f"{folder} has no subset {subset}. Its folders are: {', '.join(inner) or 'none'}.")
         return folder_files(inner[subset], None, split, default_split)
-    if (saved := _saved(folder)) is not None:
+    if (saved := _saved_dataset_files(folder)) is not None:
         if split:
             raise UserError(f"{folder} is one data set, with no subsets or splits. Set those keys to null.")
         return saved
-    if splits := {name: files for name, path in inner.items() if (files := _saved(path)) is not None}:
-        return pick(splits, split or default_split, str(folder))
-    return _loose(folder, split, default_split)
+    if splits := {name: files for name, path in inner.items() if (files := _saved_dataset_files(path)) is not None}:
+        return choose_split(splits, split or default_split, str(folder))
+    return _files_by_name(folder, split, default_split)
 
 
-def _saved(folder: Path) -> list[Path] | None:
+def _saved_dataset_files(folder: Path) -> list[Path] | None:
     """The files of what MDSWriter or save_to_disk wrote there."""
     if is_mds_index(folder / "index.json"):
         return [folder / "index.json"]
@@ -71,7 +71,7 @@ def _is_data(name: str) -> bool:
     return suffix_of(name) is not None and not name.startswith("~$") and not name.lower().endswith((".bz2", ".xz"))
 
 
-def _loose(folder: Path, split: str | None, default_split: str) -> list[Path]:
+def _files_by_name(folder: Path, split: str | None, default_split: str) -> list[Path]:
     """Names tell the splits, as on the Hub. Not through a builder, which keeps the commonest format alone."""
     from datasets.data_files import DEFAULT_PATTERNS_ALL, DataFilesList, get_data_patterns
 
@@ -95,4 +95,4 @@ def _loose(folder: Path, split: str | None, default_split: str) -> list[Path]:
         splits = {"train" if split else default_split: sorted(wanted)}
     if left := sorted(set(every).difference(*splits.values())):
         log.warning("%s: %d files are in no split and aren't read, the first %s.", folder, len(left), left[0])
-    return pick(splits, split or default_split, str(folder))
+    return choose_split(splits, split or default_split, str(folder))

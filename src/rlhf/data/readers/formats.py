@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlhf.data.readers.files import File, TextFile
-from rlhf.data.readers.json_text import read_json
+from rlhf.data.readers.json_files import read_json
 from rlhf.data.readers.rows import ReadOptions, Row
 from rlhf.data.readers.tables import read_table
 from rlhf.errors import UserError
@@ -13,7 +13,7 @@ from rlhf.errors import UserError
 _SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|xlsx)(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 _JSON_LINE = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
 _ZIP = b"PK\x03\x04"
-_FOREIGN = {
+_UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as .xlsx with none, or as CSV UTF-8",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
     **{bytes([0x80, protocol]): "a pickle, which could run code. Save its rows as JSONL" for protocol in range(2, 6)},
@@ -32,7 +32,7 @@ def is_mds_index(path: Path) -> bool:
 def read_file(file: File, options: ReadOptions) -> Iterator[Row]:
     file.check_unpacked_size()
     start, suffix = file.head(), suffix_of(file.path.name)
-    if what := next((what for magic, what in _FOREIGN.items() if start.startswith(magic)), None):
+    if what := next((what for magic, what in _UNSUPPORTED.items() if start.startswith(magic)), None):
         raise UserError(f"{file.name} is {what}.")
     if start.startswith(_ZIP):
         from rlhf.data.readers.workbooks import read_workbook  # slow to import

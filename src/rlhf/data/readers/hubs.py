@@ -13,7 +13,7 @@ from huggingface_hub import HfFileSystem, cached_assets_path, hf_hub_download
 from huggingface_hub.errors import RevisionNotFoundError
 
 from rlhf.data.readers.files import File
-from rlhf.data.readers.folders import files_of, pick
+from rlhf.data.readers.folders import builder_files, choose_split
 from rlhf.errors import UserError
 from rlhf.hub import ANSWERS, Commit, describe_failure, download_lock, is_outage, request_commit
 
@@ -69,7 +69,7 @@ def _files_at(
             builder = datasets.load_dataset_builder(name, subset, revision=sha or revision)
             if builder.config.data_files:
                 draft = record.with_suffix(f".{os.getpid()}")
-                draft.write_text(json.dumps([_download(url) for url in files_of(builder, split, name)]))
+                draft.write_text(json.dumps([_download(url) for url in builder_files(builder, split, name)]))
                 draft.replace(record)
                 return _recorded(name, record)
         # datasets couldn't reach the Hub, and has found a copy that it converted earlier.
@@ -77,7 +77,7 @@ def _files_at(
         has_true_types = stored["builder_name"] in ("parquet", "arrow")  # others have had their types guessed
         if revision or not has_true_types or _recorded(name, record):
             raise ConnectionError("the Hub is out of reach, and its files aren't cached")
-        converted = [entry["filename"] for entry in pick(builder.as_dataset(), split, name).cache_files]
+        converted = [entry["filename"] for entry in choose_split(builder.as_dataset(), split, name).cache_files]
         ANSWERS.report_fallback(name, "it is out of reach")
         return [File(Path(path), f"{name}/{Path(path).name}", path) for path in converted]
     except UserError:

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from rlhf.data.readers.files import File
-from rlhf.data.readers.json_text import parse
-from rlhf.data.readers.rows import MAX_ROW_SIZE, Row, too_large
+from rlhf.data.readers.json_files import parse
+from rlhf.data.readers.rows import MAX_ROW_SIZE, Row, too_large_error
 from rlhf.errors import UserError
 
 _CODECS = {"br": "brotli", "bz2": "bz2", "gz": "gzip", "zstd": "zstd", "snappy": "snappy"}
@@ -53,7 +53,7 @@ def read_mds(index: File) -> Iterator[Row]:
             for number, (start, end) in enumerate(pairwise(offsets), 1):
                 origin = f"{file.name}, row {number}"
                 if end - start > MAX_ROW_SIZE:
-                    raise too_large(origin)
+                    raise too_large_error(origin)
                 sample = io.BytesIO(_take(shard, end - start))
                 sizes = [size or _integers(sample, 1)[0] for _, _, size in columns]
                 cells = zip(columns, sizes, strict=True)

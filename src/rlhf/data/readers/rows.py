@@ -9,7 +9,7 @@ from rlhf.errors import UserError
 MAX_ROW_SIZE = 32 << 20  # characters of text, or bytes
 MAX_DEPTH = 100
 T = TypeVar("T")
-Doubt = tuple[str, str]  # what may have been misread and its fix, for a warning that counts such rows
+RowWarning = tuple[str, str]  # what may have been misread and its fix, for a warning that counts such rows
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Row:
     fault: str | None = None  # why this record is unreadable, and the fix. It then has no values
     is_text: bool = False  # from CSV, TSV or a workbook, where every cell is a str
     is_padded: bool = False  # from Arrow, where an object has a null for each key that only other rows have
-    doubts: tuple[Doubt, ...] = ()
+    warnings: tuple[RowWarning, ...] = ()
 
 
 class Numeral(float):
@@ -61,16 +61,16 @@ class Numeral(float):
         return self._text
 
 
-def too_large(origin: str) -> UserError:
+def too_large_error(origin: str) -> UserError:
     return UserError(
         f"{origin}: this row is over the limit of {MAX_ROW_SIZE >> 20} MiB. Split or remove it. "
         'If it is a whole table in JSON, write a row on each line, as to_json(orient="records", lines=True) does.'
     )
 
 
-def no_parts(name: object, what: str = "is one file") -> UserError:
+def no_splits_error(name: object, what: str = "is one file") -> UserError:
     return UserError(f"{name} {what}, with no subsets or splits. Set those keys to null.")
 
 
-def too_deep(origin: str) -> UserError:
+def too_deep_error(origin: str) -> UserError:
     return UserError(f"{origin}: this row is nested past the limit of {MAX_DEPTH} levels. Flatten or remove it.")

@@ -11,7 +11,7 @@ from itertools import chain, islice, pairwise
 from statistics import mode
 
 from rlhf.data.readers.files import TextFile
-from rlhf.data.readers.rows import MAX_ROW_SIZE, Doubt, Row, too_large
+from rlhf.data.readers.rows import MAX_ROW_SIZE, Row, RowWarning, too_large_error
 from rlhf.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Record:
     cells: list[str]
     typed: str
     fault: str | None = None
-    doubts: tuple[Doubt, ...] = ()
+    warnings: tuple[RowWarning, ...] = ()
 
     @property
     def width(self) -> int:
@@ -56,10 +56,10 @@ def read_table(text: TextFile, usual: str, delimiter: str | None, header: tuple[
     quoted = delimiter != "\t" or _quotes_cells(text, has_header=header is None)
     if not (sample := _sample(text, delimiter, quoted)):
         return
-    top = header_of(place := f"{text.name}, line", sample, header)
+    top = find_header(place := f"{text.name}, line", sample, header)
     if spaced := not header and top.width > 1 and all(name.startswith(" ") for name in top.cells[1:]):
         sample = _sample(text, delimiter, quoted, spaced)
-        top = header_of(place, sample, None)
+        top = find_header(place, sample, None)
     fix = f"Put a cell that holds {delimiter!r} or a line break in double quotes, or set data.delimiter."
     yield from table_rows(place, sample, top, _records(text, delimiter, quoted, spaced), fix)
 
@@ -88,7 +88,7 @@ def table_rows(place: str, sample: list[Record], top: Record, records: Iterable[
         elif record.fault:
             yield Row(origin, {}, record.fault, is_text=True)
         elif len(cells) == width or (len(cells) > width and len(cells) in widths and record.width <= width):
-            yield Row(origin, dict(zip(names, cells, strict=False)), is_text=True, doubts=record.doubts)
+            yield Row(origin, dict(zip(names, cells, strict=False)), is_text=True, warnings=record.warnings)
         else:
             yield Row(origin, {}, f"this row has {len(cells)} cells for {width} columns. {fix}", is_text=True)
 
@@ -103,7 +103,7 @@ def _records(text: TextFile, delimiter: str, quoted: bool, spaced: bool = False)
         for number, line in text.lines():
             typed.append(line)
             if (size := size + len(line)) > MAX_ROW_SIZE:
-                raise too_large(f"{text.name}, line {start}")
+                raise too_large_error(f"{text.name}, line {start}")
             yield "\n" if number == 1 and _EXCEL_HINT.fullmatch(line) else line
 
     quote = '"' if quoted else None
@@ -159,7 +159,7 @@ def _quotes_cells(text: TextFile, has_header: bool) -> bool:
     return False
 
 
-def header_of(place: str, sample: list[Record], given: tuple[str, ...] | None) -> Record:
+def find_header(place: str, sample: list[Record], given: tuple[str, ...] | None) -> Record:
     """Returns the given names, or else the first row that is as wide as the table. What stands above it is a title."""
     if given:
         return Record(0, list(given), "")

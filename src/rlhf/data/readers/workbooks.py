@@ -11,9 +11,9 @@ from typing import Any
 
 import openpyxl
 
-from rlhf.data.readers.files import File, expands_too_far
+from rlhf.data.readers.files import File, expansion_error
 from rlhf.data.readers.rows import ReadOptions, Row
-from rlhf.data.readers.tables import SAMPLE, Record, header_of, table_rows
+from rlhf.data.readers.tables import SAMPLE, Record, find_header, table_rows
 from rlhf.errors import UserError
 
 _LONGEST_CELL = 32767  # pandas and openpyxl cut a longer text to Excel's limit
@@ -42,7 +42,7 @@ def read_workbook(file: File, options: ReadOptions) -> Iterator[Row]:
         width = max(record.width for record in sample)
         padded = (replace(each, cells=each.cells + [""] * (width - len(each.cells))) for each in chain(sample, records))
         sample, place = list(islice(padded, SAMPLE)), f"{file.name} ({title}), row"
-        top = header_of(place, sample, options.header)
+        top = find_header(place, sample, options.header)
         yield from table_rows(place, sample, top, chain(sample, padded), "Name its last column in the header row.")
 
 
@@ -56,7 +56,7 @@ def _check_archive(file: File) -> bool:
         if "xl/workbook.xml" not in archive.namelist():
             raise UserError(f"{file.name} is a zip archive, and no Excel workbook. Unpack it.")
         if sum(part.file_size for part in archive.infolist()) > file.max_unpacked_size:
-            raise expands_too_far(file.name, "save it as CSV UTF-8")
+            raise expansion_error(file.name, "save it as CSV UTF-8")
         return bool(_NEVER_CALCULATED.search(archive.read("xl/workbook.xml")))
 
 
@@ -81,8 +81,10 @@ def _records(results: Any, formulas: Any, is_uncalculated: bool) -> Iterator[Rec
         while cells and not cells[-1].strip():
             cells.pop()
         if cells:
-            doubts = tuple((doubt, "To keep what you typed, format the cells as text.") for _, doubt in read if doubt)
-            yield Record(number, cells, ",".join(cells), next(filter(None, faults), None), doubts)
+            row_warnings = tuple(
+                (warning, "To keep what you typed, format the cells as text.") for _, warning in read if warning
+            )
+            yield Record(number, cells, ",".join(cells), next(filter(None, faults), None), row_warnings)
 
 
 def _fault(cell: Any, typed: Any, is_uncalculated: bool) -> str | None:

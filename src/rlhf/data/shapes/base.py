@@ -7,22 +7,22 @@ from typing import ClassVar, Generic, NamedTuple
 
 from rlhf.data.chat import PromptFormat
 from rlhf.data.columns import Columns
+from rlhf.data.row_report import RowNotes
 from rlhf.data.settings import DataSettings
-from rlhf.data.skipping import Notes
 from rlhf.data.sources import Row
 from rlhf.errors import UserError
 from rlhf.types import T
 
 
-class Made(NamedTuple, Generic[T]):
-    """What one row became, with the length in tokens of each. Rows of one `topic` are held out together."""
+class ConvertedRow(NamedTuple, Generic[T]):
+    """What one row became, with the length in tokens of each. Rows of one `holdout_key` are held out together."""
 
     records: list[tuple[T, int]]
-    topic: object
+    holdout_key: object
 
 
-# It raises UserError for a bad row, and Unfit for one of no use.
-Reader = Callable[[Row, Notes], Made[T]]
+# It raises UserError for a bad row, and UnusableRow for one of no use.
+RowConverter = Callable[[Row, RowNotes], ConvertedRow[T]]
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Shape(ABC, Generic[T]):
     vocabulary: int | None
 
     @abstractmethod
-    def reader(self, columns: Columns) -> Reader[T]: ...
+    def converter(self, columns: Columns) -> RowConverter[T]: ...
 
-    def expect_known(self, token_ids: Iterable[int]) -> None:
+    def check_in_vocabulary(self, token_ids: Iterable[int]) -> None:
         ids = list(token_ids) or [0]
         if self.vocabulary is not None and not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise UserError(

@@ -7,10 +7,10 @@ from typing import Any
 from rlhf.data import values
 from rlhf.data.chat import PromptFormat, detokenize
 from rlhf.data.columns import Column, Columns
-from rlhf.data.shapes.asking import content_of
-from rlhf.data.shapes.base import Made, Reader, Shape
+from rlhf.data.row_report import RowNotes
+from rlhf.data.shapes.base import ConvertedRow, RowConverter, Shape
+from rlhf.data.shapes.prompt_reader import read_content
 from rlhf.data.shapes.prompts import Prompts
-from rlhf.data.skipping import Notes
 from rlhf.data.sources import Row
 from rlhf.errors import UserError
 from rlhf.types import Completion, Episode, Prompt, Response
@@ -22,23 +22,23 @@ _USUAL = ("completion", "response output")
 class Completions(Shape[tuple[Prompt, str | None]]):
     form: PromptFormat | None  # type: ignore[assignment]
 
-    def reader(self, columns: Columns) -> Reader[tuple[Prompt, str | None]]:
+    def converter(self, columns: Columns) -> RowConverter[tuple[Prompt, str | None]]:
         column = columns.find("completion", _USUAL)
-        prompt_of = Prompts(self.form, self.settings, None, None).reader(columns)
+        prompt_of = Prompts(self.form, self.settings, None, None).converter(columns)
         if column is None:
-            raise columns.lacking("completion")
+            raise columns.missing_error("completion")
         if column.example is None:
             raise UserError(f"data.train: all {columns.rows} rows have no completion, so there is nothing to do.")
 
-        def read(row: Row, notes: Notes) -> Made[tuple[Prompt, str | None]]:
-            [(prompt, length)], topic = prompt_of(row, notes)
+        def read(row: Row, notes: RowNotes) -> ConvertedRow[tuple[Prompt, str | None]]:
+            [(prompt, length)], holdout_key = prompt_of(row, notes)
             if column(row) is None:
                 notes.warn("have no completion, and get a reward of null")
-                return Made([((prompt, None), length)], topic)
+                return ConvertedRow([((prompt, None), length)], holdout_key)
             _is_finished(prompt)
             if self.form is not None and _episode(prompt) is not None:
                 raise UserError("an episode's tokens can't be made again. Set algorithm.tokenize=false.")
-            return Made([((prompt, _text(row, column)), length)], topic)
+            return ConvertedRow([((prompt, _text(row, column)), length)], holdout_key)
 
         return read
 
@@ -49,28 +49,28 @@ class Solutions(Shape[tuple[Prompt, list[str]]]):
 
     separator: str
 
-    def reader(self, columns: Columns) -> Reader[tuple[Prompt, list[str]]]:
+    def converter(self, columns: Columns) -> RowConverter[tuple[Prompt, list[str]]]:
         listed = None if columns.is_named("completion") else columns.find("steps")
-        column = listed or columns.need("completion", _USUAL)
-        prompt_of = Prompts(self.form, self.settings, None, self.vocabulary).reader(columns)
+        column = listed or columns.require("completion", _USUAL)
+        prompt_of = Prompts(self.form, self.settings, None, self.vocabulary).converter(columns)
 
-        def read(row: Row, notes: Notes) -> Made[tuple[Prompt, list[str]]]:
-            [(prompt, length)], topic = prompt_of(row, notes)
+        def read(row: Row, notes: RowNotes) -> ConvertedRow[tuple[Prompt, list[str]]]:
+            [(prompt, length)], holdout_key = prompt_of(row, notes)
             if values.is_blank(column(row)):
                 notes.warn("have a blank solution, which counts as one step")
-                return Made([((prompt, [""]), length)], topic)
-            parts = values.items(column(row), column) if listed else _text(row, column).split(self.separator)
-            steps = [step for part in parts if (step := values.text(part, column)).strip()] or [""]
-            return Made([((prompt, steps), length)], topic)
+                return ConvertedRow([((prompt, [""]), length)], holdout_key)
+            parts = values.as_list(column(row), column) if listed else _text(row, column).split(self.separator)
+            steps = [step for part in parts if (step := values.as_text(part, column)).strip()] or [""]
+            return ConvertedRow([((prompt, steps), length)], holdout_key)
 
         return read
 
 
 def _text(row: Row, column: Column) -> str:
-    match content_of(row, column):
+    match read_content(row, column):
         case str(text) | [{"role": "assistant", "content": str(text)}]:
             return text
-    raise values.wrong(column, "text or one assistant's message", column(row))
+    raise values.invalid(column, "text or one assistant's message", column(row))
 
 
 def response_of(prompt: Prompt, text: str, form: PromptFormat | None) -> Response:

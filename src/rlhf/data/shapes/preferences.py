@@ -7,13 +7,13 @@ from functools import cached_property
 from rlhf.data import values
 from rlhf.data.chat import detokenize
 from rlhf.data.columns import Column, Columns
-from rlhf.data.conversations import as_chat, transcript_of
-from rlhf.data.loss_masks import Marked
-from rlhf.data.shapes.asking import Asking, Ids, content_of
-from rlhf.data.shapes.base import Made, Reader
-from rlhf.data.shapes.exchanges import Exchanges, read_at_the_end
-from rlhf.data.shapes.replies import Exchange, exchange_reader
-from rlhf.data.skipping import Notes, Unfit
+from rlhf.data.conversations import as_chat, parse_transcript
+from rlhf.data.loss_masks import MaskedTokens
+from rlhf.data.row_report import RowNotes, UnusableRow
+from rlhf.data.shapes.base import ConvertedRow, RowConverter
+from rlhf.data.shapes.completion_reader import PromptCompletion, completion_reader
+from rlhf.data.shapes.offline import OfflineShape, scored_at_last_token
+from rlhf.data.shapes.prompt_reader import PromptReader, TokenIds, read_content
 from rlhf.data.sources import Row
 from rlhf.errors import UserError
 from rlhf.types import Example, Group, shared_length
@@ -26,7 +26,7 @@ _WORDS = re.compile(r"\s*\S+(\s+\S+){2,}")
 
 
 @dataclass(frozen=True)
-class Pairs(Exchanges):
+class Pairs(OfflineShape):
     """A group of two branches, the chosen one first."""
 
     noun = "pairs"
@@ -34,15 +34,15 @@ class Pairs(Exchanges):
     needs_rewards: bool = False
     reads_margin: bool = False
 
-    def reader(self, columns: Columns) -> Reader[Example]:
-        sides = [columns.need(side) for side in _SIDES]
+    def converter(self, columns: Columns) -> RowConverter[Example]:
+        sides = [columns.require(side) for side in _SIDES]
         prompt = columns.find("messages") if columns.is_named("messages") else columns.find("prompt")
-        asking = Asking(columns, prompt, self.form, self.settings)
-        rewards = [columns.need(f"{side}_reward") for side in _SIDES if self.needs_rewards]
+        prompt_reader = PromptReader(columns, prompt, self.form, self.settings)
+        rewards = [columns.require(f"{side}_reward") for side in _SIDES if self.needs_rewards]
         margin = columns.find("margin") if self.reads_margin else None
 
-        def read(row: Row, notes: Notes) -> Made[Example]:
-            exchanges = self._exchanges(row, asking, sides)
+        def read(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
+            exchanges = self._exchanges(row, prompt_reader, sides)
             samples = [self.last_sample(exchange, notes) for exchange in exchanges]
             if any(_is_empty(exchange.reply) for exchange in exchanges):
                 notes.warn("have an empty reply on one side")
@@ -51,56 +51,56 @@ class Pairs(Exchanges):
                     "have only a digit or a truth value as each reply", "If those name replies, convert the file."
                 )
             if samples[0].ids == samples[1].ids and (samples[0].is_whole or exchanges[0] == exchanges[1]):
-                raise Unfit("have the same tokens on both sides")
+                raise UnusableRow("have the same tokens on both sides")
             asked = exchanges[0].prompt
-            topic: object = as_chat(asked, "user") if isinstance(asked, str) else asked
+            holdout_key: object = as_chat(asked, "user") if isinstance(asked, str) else asked
             if asked is None:  # it is what both start with
                 both = [sample.ids for sample in samples]
                 shared = min(shared_length(*both), *(len(ids) - 1 for ids in both))
-                if shared <= len(self.form.bare.opened([])):
+                if shared <= len(self.form.bare.with_bos([])):
                     notes.warn("have no prompt, in a column or as a start that both sides share", _NAME_THE_PROMPT)
-                topic = self._asked_in(samples[0].ids[:shared]) or samples[0].ids
+                holdout_key = self._prompt_in_shared_start(samples[0].ids[:shared]) or samples[0].ids
                 samples = [
                     each._replace(mask=[at >= max(shared, 1) for at in range(len(each.ids))]) for each in samples
                 ]
-            samples = self.within(samples, notes)
+            samples = self.fit_to_limit(samples, notes)
             if samples[0].ids == samples[1].ids:
-                raise Unfit(f"have the same first {self.limit} tokens on both sides", "Raise data.max_tokens.")
+                raise UnusableRow(f"have the same first {self.limit} tokens on both sides", "Raise data.max_tokens.")
             group = self._group(samples)
             for branch, column in zip(group.branches, rewards, strict=False):
-                branch.reward = values.number(column(row), column)
+                branch.reward = values.as_number(column(row), column)
             if margin and not values.is_blank(given := margin(row)):
-                group.branches[0].numbers["margin"] = values.number(given, margin)
+                group.branches[0].numbers["margin"] = values.as_number(given, margin)
             example = Example(row.origin, [group], self.is_chat(exchanges[0]))
-            return Made([(example, max(len(sample.ids) for sample in samples))], topic)
+            return ConvertedRow([(example, max(len(sample.ids) for sample in samples))], holdout_key)
 
         return read
 
     @cached_property
-    def _marks(self) -> frozenset[int]:
+    def _framing_token_ids(self) -> frozenset[int]:
         """The tokens that a template frames turns with."""
         tokenizer = self.form.tokenizer
         added = {number for token, number in tokenizer.get_added_vocab().items() if token.strip()}
         return frozenset(added - {tokenizer.bos_token_id, tokenizer.unk_token_id})
 
-    def _asked_in(self, shared: list[int]) -> object:
+    def _prompt_in_shared_start(self, shared: list[int]) -> object:
         """A shared start may reach into the replies, by more in one pair than in the next, so it is cut back."""
-        if marks := [at for at, token in enumerate(shared) if at and token in self._marks]:
+        if marks := [at for at, token in enumerate(shared) if at and token in self._framing_token_ids]:
             return shared[: marks[-1]]
         text = detokenize(self.form.tokenizer, shared)
         return (found := _SENTENCES.match(text) or _WORDS.match(text)) and found[0].rstrip()
 
-    def _exchanges(self, row: Row, asking: Asking, sides: list[Column]) -> list[Exchange]:
-        replies, arguments = [content_of(row, side) for side in sides], asking.arguments(row)
+    def _exchanges(self, row: Row, prompt_reader: PromptReader, sides: list[Column]) -> list[PromptCompletion]:
+        replies, arguments = [read_content(row, side) for side in sides], prompt_reader.arguments(row)
         if self.form.template is not None and all(isinstance(reply, str) for reply in replies):
-            chats = [chat for reply in replies if (chat := transcript_of(str(reply)))]
+            chats = [chat for reply in replies if (chat := parse_transcript(str(reply)))]
             replies = [*chats] if len(chats) == len(replies) else replies
-        wholes = [chat for reply in replies if (chat := asking.whole_chat(reply, row))]
+        wholes = [chat for reply in replies if (chat := prompt_reader.whole_chat(reply, row))]
         if not wholes:
-            prompt = asking(row)
-            if prompt is None and not all(isinstance(reply, str | Ids) for reply in replies):
+            prompt = prompt_reader(row)
+            if prompt is None and not all(isinstance(reply, str | TokenIds) for reply in replies):
                 raise UserError(f"it has replies but no prompt. {_NAME_THE_PROMPT}")
-            return [Exchange(prompt, reply, arguments) for reply in replies]
+            return [PromptCompletion(prompt, reply, arguments) for reply in replies]
         if len(wholes) == 1:
             raise UserError(f"one of {sides[0]} and {sides[1]} is a whole chat, and the other isn't. Mend the row.")
         first, second = wholes
@@ -108,39 +108,40 @@ class Pairs(Exchanges):
         parting = min(parting, len(first) - 1, len(second) - 1)
         if {first[parting]["role"], second[parting]["role"]} != {"assistant"}:
             raise UserError(f"{sides[0]} and {sides[1]} part at a turn that isn't the assistant's. Mend the row.")
-        prompt = asking.framed(first[:parting], row)
-        return [Exchange(prompt, chat[parting:], arguments) for chat in (first, second)]
+        prompt = prompt_reader.apply_templates(first[:parting], row)
+        return [PromptCompletion(prompt, chat[parting:], arguments) for chat in (first, second)]
 
-    def _group(self, samples: list[Marked]) -> Group:
+    def _group(self, samples: list[MaskedTokens]) -> Group:
         shared = shared_length(*(sample.ids for sample in samples))
         if not self.is_for_scorer:
             shared = min(shared, *(sample.start or 0 for sample in samples))
         branches = [
-            read_at_the_end(sample.ids[shared:]) if self.is_for_scorer else sample.branch(shared) for sample in samples
+            scored_at_last_token(sample.ids[shared:]) if self.is_for_scorer else sample.branch(shared)
+            for sample in samples
         ]
         return Group(samples[0].ids[:shared], branches)
 
 
 @dataclass(frozen=True)
-class LabelledReplies(Exchanges):
+class LabelledReplies(OfflineShape):
     """One reply, good or bad. A scorer also takes a label in between."""
 
-    def reader(self, columns: Columns) -> Reader[Example]:
-        label = columns.need("label", ("label", "labels kto_tag is_correct"))
-        exchange_of = exchange_reader(columns, self.form, self.settings, self.is_for_scorer)
+    def converter(self, columns: Columns) -> RowConverter[Example]:
+        label = columns.require("label", ("label", "labels kto_tag is_correct"))
+        read_completion = completion_reader(columns, self.form, self.settings, self.is_for_scorer)
 
-        def read(row: Row, notes: Notes) -> Made[Example]:
-            exchange, verdict = exchange_of(row), values.verdict(label(row), label)
+        def read(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
+            exchange, verdict = read_completion(row), values.as_label(label(row), label)
             if verdict not in (0, 1) and not self.is_for_scorer:
-                raise values.wrong(label, "true or false", label(row))
+                raise values.invalid(label, "true or false", label(row))
             last = self.last_sample(exchange, notes, last_turn_only=exchange.prompt is None)
-            (sample,) = self.within([last], notes)
+            (sample,) = self.fit_to_limit([last], notes)
             if self.is_for_scorer:
-                group = Group(sample.ids, [read_at_the_end([], [verdict])])
+                group = Group(sample.ids, [scored_at_last_token([], [verdict])])
             else:
                 (group := sample.group()).branches[0].labels = [verdict]
-            topic = sample.ids[: sample.start] if (sample.start or 0) > 1 else sample.ids
-            return Made([(Example(row.origin, [group], self.is_chat(exchange)), len(sample.ids))], topic)
+            holdout_key = sample.ids[: sample.start] if (sample.start or 0) > 1 else sample.ids
+            return ConvertedRow([(Example(row.origin, [group], self.is_chat(exchange)), len(sample.ids))], holdout_key)
 
         return read
 

@@ -7,12 +7,12 @@ from typing import Any
 from rlhf.data import values
 from rlhf.data.chat import PromptFormat, as_text, detokenize
 from rlhf.data.columns import Column, Columns
-from rlhf.data.conversations import as_chat, is_chat, note_chat_as_text, transcript_of
-from rlhf.data.shapes.asking import Asking, Content, Ids, chat_in, is_named_for_chats
-from rlhf.data.shapes.base import Made, Reader, Shape
-from rlhf.data.skipping import Notes, Unfit
+from rlhf.data.conversations import as_chat, is_chat, parse_transcript, warn_of_chat_as_text
+from rlhf.data.row_report import RowNotes, UnusableRow
+from rlhf.data.shapes.base import ConvertedRow, RowConverter, Shape
+from rlhf.data.shapes.prompt_reader import Content, PromptReader, TokenIds, is_named_for_chats, read_chat
 from rlhf.data.sources import Row
-from rlhf.data.tool_text import ToolText
+from rlhf.data.tool_fallback import ToolFallback
 from rlhf.errors import UserError
 from rlhf.types import Chat, Prompt
 
@@ -27,58 +27,62 @@ class Prompts(Shape[Prompt]):
 
     form: PromptFormat | None  # type: ignore[assignment]
 
-    def reader(self, columns: Columns) -> Reader[Prompt]:
+    def converter(self, columns: Columns) -> RowConverter[Prompt]:
         column = columns.find("messages") if columns.is_named("messages") else columns.find("prompt")
         # Such a column holds a whole exchange, whose answer isn't part of the prompt.
         whole = column or columns.find("chosen")
         if whole is None or not (column or _is_exchange(whole.example)):
-            raise columns.lacking("prompt")
+            raise columns.missing_error("prompt")
         is_answered = column is None or "messages" in columns.taken or is_named_for_chats(column)
-        asking, label = Asking(columns, whole, self.form, self.settings), columns.find("label")
-        tool_text = ToolText(self.form) if self.form and self.form.template else None
+        prompt_reader, label = PromptReader(columns, whole, self.form, self.settings), columns.find("label")
+        tool_fallback = ToolFallback(self.form) if self.form and self.form.template else None
 
-        def read(row: Row, notes: Notes) -> Made[Prompt]:
-            content = asking.framed(_unanswered(row, whole), row) if is_answered else asking(row)
+        def read(row: Row, notes: RowNotes) -> ConvertedRow[Prompt]:
+            content = (
+                prompt_reader.apply_templates(_without_final_replies(row, whole), row)
+                if is_answered
+                else prompt_reader(row)
+            )
             assert content is not None
             arguments: dict[str, Any] = {}
             with suppress(UserError):  # a column of that name may be meant for a reward or an environment
-                arguments = asking.arguments(row)
-            content, text, token_ids = self._tokenised(content, arguments, tool_text, notes)
-            self._expect_short(token_ids)
-            self.expect_known(token_ids)
+                arguments = prompt_reader.arguments(row)
+            content, text, token_ids = self._tokenised(content, arguments, tool_fallback, notes)
+            self._check_length(token_ids)
+            self.check_in_vocabulary(token_ids)
             cells = {name: row.values.get(name) for name in columns.names}
             prompt = Prompt(row.origin, content, text, token_ids, label(row) if label else None, cells)
-            return Made([(prompt, len(token_ids))], text)
+            return ConvertedRow([(prompt, len(token_ids))], text)
 
         return read
 
-    def _expect_short(self, token_ids: list[int]) -> None:
+    def _check_length(self, token_ids: list[int]) -> None:
         if self.limit is not None and len(token_ids) > self.limit:
-            raise Unfit(f"are longer than {self.limit} tokens", _LIMIT)
+            raise UnusableRow(f"are longer than {self.limit} tokens", _LIMIT)
 
     def _tokenised(
-        self, content: Content, arguments: dict[str, Any], tool_text: ToolText | None, notes: Notes
+        self, content: Content, arguments: dict[str, Any], tool_fallback: ToolFallback | None, notes: RowNotes
     ) -> tuple[str | Chat, str, list[int]]:
         if (form := self.form) is None:
-            if isinstance(content, Ids):
+            if isinstance(content, TokenIds):
                 raise UserError("the prompt is token ids, which need a tokenizer. Set algorithm.tokenize=true.")
             return content, as_text(content), []
-        if isinstance(content, Ids):
-            self.expect_known(content)
-            self._expect_short(content)
+        if isinstance(content, TokenIds):
+            self.check_in_vocabulary(content)
+            self._check_length(content)
             return (text := detokenize(form.tokenizer, content, keep_special_tokens=True)), text, list(content)
         shown = content
-        note_chat_as_text(content, form.template is not None, notes)
+        warn_of_chat_as_text(content, form.template is not None, notes)
         if form.is_formatted(content):
-            notes.tell("are in the chat template already, and stay as they are")
+            notes.info("are in the chat template already, and stay as they are")
             if form.shows_tools:
                 notes.warn("are in the chat template already, and get no description of the tools", "Give chats.")
-        elif tool_text is not None:
+        elif tool_fallback is not None:
             own = {name: value for name, value in arguments.items() if name != "tools" or not form.shows_tools}
-            form, shown = tool_text(as_chat(content, "user"), own, notes)
+            form, shown = tool_fallback(as_chat(content, "user"), own, notes)
             if shown[-1]["role"] == "assistant":
                 notes.warn("end in an assistant's turn, which the model will continue")
-        (token_ids,) = form.encode([form.shortened(text := form.render(shown, ""), self.limit)])
+        (token_ids,) = form.encode([form.shorten(text := form.render(shown, ""), self.limit)])
         if not token_ids:
             raise UserError("the tokenizer makes no tokens of this prompt. Mend or remove the row.")
         return content, text, token_ids
@@ -90,11 +94,11 @@ def with_content(prompt: Prompt, content: str | Chat, form: PromptFormat) -> Pro
 
 
 def _is_exchange(example: Any) -> bool:
-    return is_chat(values.structure(example)) or (isinstance(example, str) and transcript_of(example) is not None)
+    return is_chat(values.parse_nested(example)) or (isinstance(example, str) and parse_transcript(example) is not None)
 
 
-def _unanswered(row: Row, column: Column) -> Chat:
-    chat = chat_in(row, column)
+def _without_final_replies(row: Row, column: Column) -> Chat:
+    chat = read_chat(row, column)
     while chat and chat[-1]["role"] == "assistant":
         chat = chat[:-1]
     if not chat:

@@ -7,66 +7,65 @@ from typing import Any
 
 from rlhf.data import long_texts
 from rlhf.data.chat import PromptFormat
-from rlhf.data.conversations import REASONING_KEYS, as_chat, is_trained, note_chat_as_text
-from rlhf.data.layouts import Layouts
-from rlhf.data.loss_masks import Ending, Marked, marked, spanned_turns, turn_ending
-from rlhf.data.shapes.asking import Ids
+from rlhf.data.conversations import REASONING_KEYS, as_chat, is_trained, warn_of_chat_as_text
+from rlhf.data.loss_masks import MaskedTokens, TurnEnding, TurnSpanCache, render_turns, tokenize_with_mask, turn_ending
+from rlhf.data.row_report import RowNotes, UnusableRow
 from rlhf.data.shapes.base import Shape
-from rlhf.data.shapes.replies import Exchange
-from rlhf.data.skipping import Notes, Unfit
-from rlhf.data.tool_text import ToolText
+from rlhf.data.shapes.completion_reader import PromptCompletion
+from rlhf.data.shapes.prompt_reader import TokenIds
+from rlhf.data.tool_fallback import ToolFallback
 from rlhf.errors import UserError
 from rlhf.types import Branch, Chat, Example
 
 _LIMIT = "The limit is data.max_tokens, or the model's context, and data.overlong says what happens past it."
 NOTHING_TO_LEARN = "have no token to learn from"
 _FEW_TURNS = 8
-_TELLING = 30  # characters, which a prompt and its reply seldom share by chance
+_MIN_REPEATED = 30  # characters, which a prompt and its reply seldom share by chance
 
 
-class TooLong(Exception):
+class OverlongRowError(Exception):
     """Under data.overlong=error. It isn't a row that could be skipped."""
 
 
 @dataclass(frozen=True)
-class Exchanges(Shape[Example]):
+class OfflineShape(Shape[Example]):
     """A scorer reads a text at its last token, and needs no EOS where no template adds one."""
 
     is_for_scorer: bool = False
 
     @cached_property
-    def ending(self) -> Ending:
+    def ending(self) -> TurnEnding:
         return turn_ending(self.form)
 
     @cached_property
-    def _tool_text(self) -> ToolText:
-        return ToolText(self.form)
+    def _tool_fallback(self) -> ToolFallback:
+        return ToolFallback(self.form)
 
     @cached_property
-    def _layouts(self) -> Layouts:
-        return Layouts(self.form, self.ending)
+    def _turn_spans(self) -> TurnSpanCache:
+        return TurnSpanCache(self.form, self.ending)
 
-    def is_chat(self, exchange: Exchange) -> bool:
+    def is_chat(self, exchange: PromptCompletion) -> bool:
         """Whether its tokens are in the chat template. Tokens that come as such are taken to be."""
         is_bare = exchange.prompt is None and isinstance(exchange.reply, str)
         return self.form.template is not None and (not is_bare or self.form.is_formatted(str(exchange.reply)))
 
-    def samples(self, exchange: Exchange, notes: Notes, last_turn_only: bool = False) -> list[Marked]:
+    def samples(self, exchange: PromptCompletion, notes: RowNotes, last_turn_only: bool = False) -> list[MaskedTokens]:
         prompt, reply, arguments = exchange
-        self._note_unused_framing(exchange, notes)
-        _note_doubtful_seam(exchange, notes)
+        self._warn_of_unused_templates(exchange, notes)
+        _warn_of_misjoined_reply(exchange, notes)
         for content in (prompt, reply):
-            note_chat_as_text(content, self.form.template is not None, notes)
-        if isinstance(reply, Marked):
+            warn_of_chat_as_text(content, self.form.template is not None, notes)
+        if isinstance(reply, MaskedTokens):
             found = [reply]
-        elif isinstance(prompt, Ids) or isinstance(reply, Ids):
-            if not isinstance(reply, Ids) or not isinstance(prompt, Ids | None):
+        elif isinstance(prompt, TokenIds) or isinstance(reply, TokenIds):
+            if not isinstance(reply, TokenIds) or not isinstance(prompt, TokenIds | None):
                 raise UserError("it mixes token ids with text. Give both the prompt and its reply in one form.")
-            found = [Marked([*(prompt or []), *reply], [False] * len(prompt or []) + [True] * len(reply))]
+            found = [MaskedTokens([*(prompt or []), *reply], [False] * len(prompt or []) + [True] * len(reply))]
         elif isinstance(reply, str) and prompt is None:
             found = [self._bare("", reply)]
         elif isinstance(prompt, str) and self._stays_bare(prompt):
-            found = [self._bare(prompt, _words(reply))]
+            found = [self._bare(prompt, _reply_text(reply))]
             if any(map(as_chat(reply, "assistant")[0].get, REASONING_KEYS)):
                 notes.warn("have reasoning that isn't trained on, since no chat template writes their reply")
         elif self.form.template is None:
@@ -75,65 +74,65 @@ class Exchanges(Shape[Example]):
             before = [] if prompt is None else as_chat(prompt, "user")
             found = self._turns(before, as_chat(reply, "assistant"), arguments, last_turn_only, notes)
         for sample in found:
-            self.expect_known(sample.ids)
+            self.check_in_vocabulary(sample.ids)
         return found
 
-    def last_sample(self, exchange: Exchange, notes: Notes, last_turn_only: bool = False) -> Marked:
+    def last_sample(self, exchange: PromptCompletion, notes: RowNotes, last_turn_only: bool = False) -> MaskedTokens:
         last, *earlier = self.samples(exchange, notes, last_turn_only)
         if earlier:
             notes.warn("have turns that the chat template rewrites later, which are left out of the loss")
         return last
 
-    def _note_unused_framing(self, exchange: Exchange, notes: Notes) -> None:
+    def _warn_of_unused_templates(self, exchange: PromptCompletion, notes: RowNotes) -> None:
         asked = exchange.reply if exchange.prompt is None else exchange.prompt
-        is_whole = isinstance(asked, Ids | Marked) or (exchange.prompt is None and isinstance(asked, str))
+        is_whole = isinstance(asked, TokenIds | MaskedTokens) or (exchange.prompt is None and isinstance(asked, str))
         if self.settings.input_template and is_whole:
             notes.warn("are tokens or whole texts, and don't get data.input_template")
-        if self.settings.system_prompt and isinstance(asked, str | Ids | Marked):
+        if self.settings.system_prompt and isinstance(asked, str | TokenIds | MaskedTokens):
             notes.warn("are tokens, whole texts or in the chat template already, and don't get data.system_prompt")
 
     def _stays_bare(self, prompt: str) -> bool:
         return self.form.template is None or self.form.is_formatted(prompt)
 
-    def _bare(self, prompt: str, reply: str) -> Marked:
+    def _bare(self, prompt: str, reply: str) -> MaskedTokens:
         is_in_template = self.form.is_formatted(prompt or reply)
         form = self.form if is_in_template else self.form.bare
         closer, tail, _ = self.ending if is_in_template else turn_ending(form)
         if (self.is_for_scorer and not is_in_template) or (closer.strip() and reply.rstrip().endswith(closer.strip())):
             closer = tail = ""
         span = len(prompt), len(prompt) + len(reply) + len(closer)
-        whole = marked(form, prompt + reply + closer + tail, [span], self.limit)
+        whole = tokenize_with_mask(form, prompt + reply + closer + tail, [span], self.limit)
         if prompt and whole.mask[:1] == [True] and not self.is_for_scorer:  # one token spans all of the prompt and more
-            (head,), rest = form.encode([prompt]), form.encode_part(form.shortened(reply + closer, self.limit))
-            return Marked(head + rest, [False] * len(head) + [True] * len(rest), whole.is_whole)
+            (head,), rest = form.encode([prompt]), form.encode_part(form.shorten(reply + closer, self.limit))
+            return MaskedTokens(head + rest, [False] * len(head) + [True] * len(rest), whole.is_whole)
         return whole
 
     def _turns(
-        self, before: Chat, reply: Chat, arguments: dict[str, Any], last_turn_only: bool, notes: Notes
-    ) -> list[Marked]:
-        form, chat = self._tool_text(before + reply, arguments, notes)
+        self, before: Chat, reply: Chat, arguments: dict[str, Any], last_turn_only: bool, notes: RowNotes
+    ) -> list[MaskedTokens]:
+        form, chat = self._tool_fallback(before + reply, arguments, notes)
         spoken = [turn for turn, message in enumerate(chat) if message["role"] == "assistant"]
         spoken = spoken[sum(message["role"] == "assistant" for message in before) :]
         if not spoken:
             raise UserError("it has no assistant's turn. Mend the row, or name the reply with data.columns.completion.")
         wanted = [turn for turn in spoken if turn and is_trained(chat[turn])]
         if not (trained := spoken[-1:] if self.is_for_scorer and spoken[-1] else wanted[-1 if last_turn_only else 0 :]):
-            raise Unfit(NOTHING_TO_LEARN)
+            raise UnusableRow(NOTHING_TO_LEARN)
         if self.ending.token_id is None and not self.is_for_scorer:
             notes.warn("teach no way to stop, since the chat template ends a turn with no special token")
-        is_whole = (reachable := self._reachable(form, chat, trained)) == trained
-        quick = None if arguments else self._layouts.spanned(chat, reachable)
-        texts = [quick] if quick else spanned_turns(form, self.ending, chat, reachable, notes)
-        samples = [marked(form, text, spans, self.limit) for text, spans in texts]
+        is_whole = (reachable := self._turns_within_reach(form, chat, trained)) == trained
+        quick = None if arguments else self._turn_spans.render(chat, reachable)
+        texts = [quick] if quick else render_turns(form, self.ending, chat, reachable, notes)
+        samples = [tokenize_with_mask(form, text, spans, self.limit) for text, spans in texts]
         return samples if is_whole else [sample._replace(is_whole=False) for sample in samples]
 
-    def _reachable(self, form: PromptFormat, chat: Chat, trained: list[int]) -> list[int]:
+    def _turns_within_reach(self, form: PromptFormat, chat: Chat, trained: list[int]) -> list[int]:
         """Leaves out a huge chat's turns far past the limit, since finding each takes a pass of the template."""
         if self.limit is None or len(trained) <= _FEW_TURNS:
             return trained
 
-        def before(turn: int) -> Marked:
-            return marked(form, form.apply(chat[:turn], "", is_prompt=False), [], self.limit)
+        def before(turn: int) -> MaskedTokens:
+            return tokenize_with_mask(form, form.apply(chat[:turn], "", is_prompt=False), [], self.limit)
 
         if (
             len(form.apply(chat[: trained[-1]], "", is_prompt=False)) <= long_texts.WINDOW
@@ -143,10 +142,10 @@ class Exchanges(Shape[Example]):
         ends = (1 << power for power in range(len(trained).bit_length() - 1))
         return next((trained[: end + 1] for end in ends if len(before(trained[end]).ids) > self.limit), trained)
 
-    def within(self, samples: Sequence[Marked], notes: Notes) -> list[Marked]:
-        """All of them as data.overlong has it. A row is unfit if a cut leaves one with nothing to learn from."""
+    def fit_to_limit(self, samples: Sequence[MaskedTokens], notes: RowNotes) -> list[MaskedTokens]:
+        """All of them as data.overlong has it. A row is unusable if a cut leaves one with nothing to learn from."""
         if any(each.is_whole and each.start is None and not (self.is_for_scorer and each.ids) for each in samples):
-            raise Unfit(NOTHING_TO_LEARN)
+            raise UnusableRow(NOTHING_TO_LEARN)
         if self.limit is None or all(len(sample.ids) <= self.limit for sample in samples):
             return list(samples)
         reason = f"are longer than {self.limit} tokens"
@@ -155,37 +154,37 @@ class Exchanges(Shape[Example]):
             length = f"{count} tokens, over {self.limit}"
             if not all(sample.is_whole for sample in samples):
                 length = f"over {self.limit} tokens"
-            raise TooLong(f"it has {length}. {_LIMIT}")
+            raise OverlongRowError(f"it has {length}. {_LIMIT}")
         if self.settings.overlong == "drop":
-            raise Unfit(reason, _LIMIT)
+            raise UnusableRow(reason, _LIMIT)
         cut = [sample.cut(self.limit) for sample in samples]
         if any(sample.start is None for sample in cut):
-            raise Unfit(f"have nothing to learn from in their first {self.limit} tokens", _LIMIT)
+            raise UnusableRow(f"have nothing to learn from in their first {self.limit} tokens", _LIMIT)
         notes.warn(f"{reason} and were cut there", _LIMIT)
         return cut
 
 
-def read_at_the_end(ids: list[int], labels: Sequence[float] = ()) -> Branch:
+def scored_at_last_token(ids: list[int], labels: Sequence[float] = ()) -> Branch:
     """A model's outputs lie where a next token would be predicted, so a stand-in follows the text. It is never fed."""
     return Branch([*ids, 0], mask=[False] * len(ids) + [True], labels=labels)
 
 
-def _note_doubtful_seam(exchange: Exchange, notes: Notes) -> None:
+def _warn_of_misjoined_reply(exchange: PromptCompletion, notes: RowNotes) -> None:
     prompt, reply, _ = exchange
-    if not prompt or not reply or isinstance(prompt, Ids) or isinstance(reply, Ids | Marked):
+    if not prompt or not reply or isinstance(prompt, TokenIds) or isinstance(reply, TokenIds | MaskedTokens):
         return
     last, first = as_chat(prompt, "user")[-1], as_chat(reply, "assistant")[0]
     asked, said = last["content"].strip(), first["content"].strip()
     fix = "If the columns are the wrong ones, name others in data.columns."
     if last["role"] == first["role"] == "assistant":
         notes.warn("have a prompt that ends in an assistant's turn, so the reply is a second one", fix)
-    elif len(said) >= _TELLING and asked.endswith(said):
+    elif len(said) >= _MIN_REPEATED and asked.endswith(said):
         notes.warn("have a prompt that ends with its own reply", fix)
-    elif len(asked) >= _TELLING and said.startswith(asked):
+    elif len(asked) >= _MIN_REPEATED and said.startswith(asked):
         notes.warn("have a reply that starts with its whole prompt, which is then there twice", fix)
 
 
-def _words(reply: str | Chat) -> str:
+def _reply_text(reply: str | Chat) -> str:
     match reply:
         case str(text) | [{"role": "assistant", "content": str(text)}] if "tool_calls" not in as_chat(reply, "")[0]:
             return text

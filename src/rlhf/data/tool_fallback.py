@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from rlhf.data.chat import PromptFormat
-from rlhf.data.skipping import Notes
+from rlhf.data.row_report import RowNotes
 from rlhf.errors import UserError
 from rlhf.types import Chat
 
@@ -15,7 +15,7 @@ _CALLING: Chat = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": 
 _RESULT = {"role": "tool", "name": "rlhf_tool", "tool_call_id": "call00000", "content": "rlhf-result"}
 
 
-class ToolText:
+class ToolFallback:
     def __init__(self, form: PromptFormat) -> None:
         self._form = form
         offering = form.with_arguments({"tools": [{"type": "function", "function": _TOOL}]})
@@ -23,7 +23,7 @@ class ToolText:
         self._shows_calls = _shows(form, _CALLING, "rlhf_tool")
         self._shows_results = _shows(form, [*_CALLING, _RESULT], "rlhf-result")
 
-    def __call__(self, chat: Chat, arguments: dict[str, Any], notes: Notes) -> tuple[PromptFormat, Chat]:
+    def __call__(self, chat: Chat, arguments: dict[str, Any], notes: RowNotes) -> tuple[PromptFormat, Chat]:
         """The format for one row's arguments, and the chat to give it."""
         written = chat
         if (tools := arguments.get("tools")) and not self._shows_tools:

@@ -18,16 +18,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from rlhf.data.records import batch_of
-from rlhf.data.shapes.base import Reader
-from rlhf.data.shapes.exchanges import TooLong
-from rlhf.data.skipping import Notes, Tally, Unfit
+from rlhf.data.records import record_batch
+from rlhf.data.row_report import RowNotes, RowReport, UnusableRow
+from rlhf.data.shapes.base import RowConverter
+from rlhf.data.shapes.offline import OverlongRowError
 from rlhf.data.sources import Row
 from rlhf.errors import UserError
 
 _CHUNK_ROWS = 256
-_ROWS_WORTH_A_PROCESS = 1000
-_MOST_PROCESSES = 16
+_MIN_ROWS_PER_PROCESS = 1000
+_MAX_PROCESSES = 16
 _AS_JSON = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
@@ -37,54 +37,54 @@ class Chunk:
     rows: int
     kept: int
     content: bytes  # of the rows that were kept
-    tally: Tally
+    report: RowReport
 
 
 @dataclass(frozen=True)
-class Preparer:
-    reader: Reader[Any]
+class ChunkPreprocessor:
+    convert: RowConverter[Any]
     columns: list[str]
 
     def __call__(self, rows: list[Row]) -> Chunk:
         entries: list[tuple[object, int, int]] = []
-        kept, tally = [], Tally()
+        kept, report = [], RowReport()
         for row in rows:
             try:
                 if row.fault:
                     raise UserError(row.fault)
-                records, topic = self.reader(row, notes := Notes())
+                records, holdout_key = self.convert(row, notes := RowNotes())
             except UserError as error:
-                tally.add_bad(row.origin, str(error))
-            except Unfit as unfit:
-                tally.add("unfit", unfit.reason, unfit.advice, row.origin)
-            except TooLong as error:
+                report.add_bad(row.origin, str(error))
+            except UnusableRow as unusable:
+                report.add("unusable", unusable.reason, unusable.advice, row.origin)
+            except OverlongRowError as error:
                 raise UserError(f"{row.origin}: {error}") from None
             else:
-                mark = int.from_bytes(hashlib.blake2b(repr(topic).encode(), digest_size=8).digest(), signed=True)
+                mark = int.from_bytes(hashlib.blake2b(repr(holdout_key).encode(), digest_size=8).digest(), signed=True)
                 entries += [(record, length, mark) for record, length in records]
                 kept.append(_AS_JSON({name: row.values.get(name) for name in self.columns}))
-                for doubt in row.doubts:
-                    notes.warn(*doubt)
-                for note in notes.said:
-                    tally.add(*note, row.origin)
-        return Chunk(batch_of(entries), len(rows), len(kept), "".join(kept).encode(), tally)
+                for warning in row.warnings:
+                    notes.warn(*warning)
+                for note in notes.entries:
+                    report.add(*note, row.origin)
+        return Chunk(record_batch(entries), len(rows), len(kept), "".join(kept).encode(), report)
 
 
-def prepared(rows: Iterable[Row], count: int, prepare: Preparer, processes: int | None) -> Generator[Chunk]:
+def preprocess(rows: Iterable[Row], count: int, prepare: ChunkPreprocessor, processes: int | None) -> Generator[Chunk]:
     remaining = iter(rows)
     chunks = iter(lambda: list(itertools.islice(remaining, _CHUNK_ROWS)), [])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    processes = processes or min(cores, _MOST_PROCESSES, count // _ROWS_WORTH_A_PROCESS)
+    processes = processes or min(cores, _MAX_PROCESSES, count // _MIN_ROWS_PER_PROCESS)
     if processes <= 1:
         yield from map(prepare, chunks)
         return
     # Forked, so that they need no imports and share the tokenizer's memory.
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _become_worker, (prepare,))
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _init_worker, (prepare,))
     pending: deque[Future[Chunk]] = deque()
     try:
         for chunk in chunks:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forking beside threads
-                pending.append(pool.submit(_work, chunk))
+                pending.append(pool.submit(_preprocess_in_worker, chunk))
             if len(pending) > 2 * processes:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -94,27 +94,27 @@ def prepared(rows: Iterable[Row], count: int, prepare: Preparer, processes: int 
         pool.shutdown(cancel_futures=True)
 
 
-_prepare: Callable[[list[Row]], Chunk]
+_worker_preprocessor: Callable[[list[Row]], Chunk]
 
 
-def _become_worker(prepare: Preparer) -> None:
-    global _prepare
-    _prepare = prepare
+def _init_worker(prepare: ChunkPreprocessor) -> None:
+    global _worker_preprocessor
+    _worker_preprocessor = prepare
     gc.freeze()  # a collection writes to every object, and so would copy all the pages shared with the parent
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for meant_for_the_run in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(meant_for_the_run, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
     os._exit(1)
 
 
-def _work(rows: list[Row]) -> Chunk:
-    return _prepare(rows)
+def _preprocess_in_worker(rows: list[Row]) -> Chunk:
+    return _worker_preprocessor(rows)

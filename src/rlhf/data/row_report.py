@@ -1,6 +1,6 @@
 """Counts what became of a source's rows, and says so.
 
-A bad row is faulty whatever the run, and only a small share may be. An unfit one is sound, but of no use to this run.
+A bad row is faulty whatever the run, and only a small share may be. An unusable one is sound, but of no use to this run.
 """
 
 import logging
@@ -12,11 +12,11 @@ from rlhf.errors import UserError
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["bad", "unfit", "warning", "info"]
-_MOST_REASONS = 12
+Kind = Literal["bad", "unusable", "warning", "info"]
+_MAX_REASONS = 12
 
 
-class Unfit(Exception):
+class UnusableRow(Exception):
     """Its reason follows "3 of 10 rows", as in "hold images"."""
 
     def __init__(self, reason: str, advice: str = "") -> None:
@@ -24,7 +24,7 @@ class Unfit(Exception):
 
 
 @dataclass
-class Tally:
+class RowReport:
     """Each entry is a kind, a reason, its advice, the first row's origin and a count."""
 
     entries: list[list[Any]] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Tally:
         known = [entry for entry in self.entries if entry[:2] == [kind, reason]]
         if known:
             known[0][-1] += count
-        elif kind == "bad" and len(self.entries) >= _MOST_REASONS and reason != "other faults":
+        elif kind == "bad" and len(self.entries) >= _MAX_REASONS and reason != "other faults":
             self.add(kind, "other faults", advice, origin, count)
         else:
             self.entries.append([kind, reason, advice, origin, count])
@@ -44,13 +44,13 @@ class Tally:
 
     @property
     def dropped(self) -> int:
-        return sum(count for kind, *_, count in self.entries if kind in ("bad", "unfit"))
+        return sum(count for kind, *_, count in self.entries if kind in ("bad", "unusable"))
 
-    def join(self, other: Self) -> None:
+    def merge(self, other: Self) -> None:
         for entry in other.entries:
             self.add(*entry)
 
-    def expect_few_bad(self, key: str, rows: int, share: float | None) -> None:
+    def check_bad_share(self, key: str, rows: int, share: float | None) -> None:
         """None allows no bad row, and no choice."""
         bad = [entry for entry in self.entries if entry[0] == "bad"]
         if sum(entry[-1] for entry in bad) > (share or 0) * rows:
@@ -59,30 +59,30 @@ class Tally:
             limit += " To skip them, raise data.max_bad_share."
             raise UserError(f"{bad[0][3]}: {bad[0][2]}{'' if share is None else limit}")
 
-    def report(self, key: str, rows: int, noun: str, is_any_left: bool) -> None:
+    def log_summary(self, key: str, rows: int, noun: str, has_rows_left: bool) -> None:
         lines = []
         for kind, reason, advice, origin, count in self.entries:
             start = f"{key}: {count} of {rows} {noun}"
             if kind == "bad":
                 lines.append((kind, f"{start} are bad and were skipped. The first: {origin}: {advice}"))
             else:
-                fate = " and were dropped" if kind == "unfit" else ""
+                fate = " and were dropped" if kind == "unusable" else ""
                 lines.append((kind, f"{start} {reason}{fate}, the first at {origin}. {advice}".rstrip()))
-        if not is_any_left:
-            causes = [line for kind, line in lines if kind in ("bad", "unfit")]
+        if not has_rows_left:
+            causes = [line for kind, line in lines if kind in ("bad", "unusable")]
             raise UserError("\n".join([f"{key}: none is left of its {rows} {noun}.", *causes[:5]]))
         for kind, line in lines:
             log.log(logging.INFO if kind == "info" else logging.WARNING, "%s", line)
 
 
 @dataclass(frozen=True)
-class Notes:
+class RowNotes:
     """What is worth saying of one row that is kept. Each counts once."""
 
-    said: dict[tuple[Kind, str, str], None] = field(default_factory=dict)
+    entries: dict[tuple[Kind, str, str], None] = field(default_factory=dict)
 
     def warn(self, reason: str, advice: str = "") -> None:
-        self.said["warning", reason, advice] = None
+        self.entries["warning", reason, advice] = None
 
-    def tell(self, reason: str) -> None:
-        self.said["info", reason, ""] = None
+    def info(self, reason: str) -> None:
+        self.entries["info", reason, ""] = None

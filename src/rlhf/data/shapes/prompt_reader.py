@@ -9,13 +9,13 @@ from rlhf.data.columns import Column, Columns
 from rlhf.data.conversations import (
     CHAT,
     as_chat,
-    chat_in_text,
-    chat_of,
     is_chat,
-    tools_of,
-    transcript_of,
-    unpadded,
+    parse_chat,
+    parse_chat_in_cell,
+    parse_tools,
+    parse_transcript,
     with_last_question,
+    without_null_padding,
 )
 from rlhf.data.settings import DataSettings
 from rlhf.data.sources import Row
@@ -23,11 +23,11 @@ from rlhf.errors import UserError
 from rlhf.types import Chat
 
 
-class Ids(list[int]):
+class TokenIds(list[int]):
     """Text that came as tokens."""
 
 
-Content = str | Chat | Ids
+Content = str | Chat | TokenIds
 
 
 def is_named_for_chats(column: Column) -> bool:
@@ -36,34 +36,34 @@ def is_named_for_chats(column: Column) -> bool:
     return column.name in ("messages", "conversations", "conversation") and not is_plain
 
 
-def content_of(row: Row, column: Column) -> Content:
+def read_content(row: Row, column: Column) -> Content:
     """Text is taken for JSON only where nothing else could be stored: in a table, or in a column named for chats."""
     value = _cell(row, column)
     if is_named_for_chats(column):
-        return chat_of(values.structure(value), column)
+        return parse_chat(values.parse_nested(value), column)
     if row.is_text:
         is_for_ids = column.name.endswith("_ids")
-        value = values.ids_or_text(value, column) if is_for_ids else chat_in_text(value, column) or value
-    if (ids := values.token_ids(value)) is not None:
-        return Ids(ids)
+        value = values.ids_or_text(value, column) if is_for_ids else parse_chat_in_cell(value, column) or value
+    if (ids := values.as_token_ids(value)) is not None:
+        return TokenIds(ids)
     if is_chat(value):
-        return chat_of(value, column)
+        return parse_chat(value, column)
     if isinstance(value, list | dict | bytes):
-        raise values.wrong(column, f"text or {CHAT}", value)
-    return values.text(value, column)
+        raise values.invalid(column, f"text or {CHAT}", value)
+    return values.as_text(value, column)
 
 
-def chat_in(row: Row, column: Column) -> Chat:
+def read_chat(row: Row, column: Column) -> Chat:
     """For a column that can only be a whole chat."""
-    value = values.structure(_cell(row, column))
-    return (transcript_of(value) if isinstance(value, str) else None) or chat_of(value, column)
+    value = values.parse_nested(_cell(row, column))
+    return (parse_transcript(value) if isinstance(value, str) else None) or parse_chat(value, column)
 
 
 def _cell(row: Row, column: Column) -> Any:
-    return unpadded(column(row)) if row.is_padded else column(row)
+    return without_null_padding(column(row)) if row.is_padded else column(row)
 
 
-class Asking:
+class PromptReader:
     def __init__(self, columns: Columns, column: Column | None, form: PromptFormat | None, settings: DataSettings):
         self.column, self._form, self._system_prompt = column, form, settings.system_prompt
         template = settings.input_template
@@ -81,26 +81,26 @@ class Asking:
         value, more = self.column(row), self._input(row) if self._input else None
         is_alone = values.is_blank(more)
         if (is_alone and values.is_blank(value)) or isinstance(value, int | float):
-            raise values.wrong(self.column, f"text or {CHAT}", value)
-        content = content_of(row, self.column)
-        if not is_alone and not isinstance(content, Ids):
-            more = values.text(more, self._input)
+            raise values.invalid(self.column, f"text or {CHAT}", value)
+        content = read_content(row, self.column)
+        if not is_alone and not isinstance(content, TokenIds):
+            more = values.as_text(more, self._input)
             content = with_last_question(content, lambda asked: f"{asked}\n\n{more}" if asked.strip() else more)
-        past = values.structure(self._history(row)) if self._history else None
+        past = values.parse_nested(self._history(row)) if self._history else None
         if self._history and isinstance(content, str) and not values.is_blank(past):
             content = _history(past, self._history) + as_chat(content, "user")
-        return self.framed(content, row)
+        return self.apply_templates(content, row)
 
-    def framed(self, content: Content, row: Row) -> Content:
+    def apply_templates(self, content: Content, row: Row) -> Content:
         """With the input template and the system prompt. A chat's own system message wins, and then the row's."""
-        if isinstance(content, Ids) or (self._form is not None and self._form.is_formatted(content)):
+        if isinstance(content, TokenIds) or (self._form is not None and self._form.is_formatted(content)):
             return content
         if (template := self._template) is not None:
             content = with_last_question(content, lambda question: template(question, row))
             if self._form is not None and self._form.is_formatted(content):
                 return content
         own = self._system(row) if self._system else None
-        system = self._system_prompt if values.is_blank(own) else values.text(own, self._system)
+        system = self._system_prompt if values.is_blank(own) else values.as_text(own, self._system)
         if not system or as_chat(content, "user")[0]["role"] == "system":
             return content
         if isinstance(content, str) and self._form is not None and self._form.template is None:
@@ -109,23 +109,23 @@ class Asking:
 
     def whole_chat(self, reply: Content, row: Row) -> Chat | None:
         """If the reply is one, which repeats the prompt and doesn't go on from it."""
-        if isinstance(reply, str | Ids) or reply[0]["role"] in ("assistant", "tool"):
+        if isinstance(reply, str | TokenIds) or reply[0]["role"] in ("assistant", "tool"):
             return None
-        if self.column is None or not is_chat(values.structure(self.column(row))):
+        if self.column is None or not is_chat(values.parse_nested(self.column(row))):
             return reply
-        prompt = chat_in(row, self.column)
+        prompt = read_chat(row, self.column)
         if prompt[-1]["role"] != "user" and reply[0] not in prompt:
             return None
         return [prompt[0], *reply] if prompt[0]["role"] == "system" != reply[0]["role"] else reply
 
     def arguments(self, row: Row) -> dict[str, Any]:
         """The row's own, for the chat template."""
-        own = values.structure(self._arguments(row)) if self._arguments else None
+        own = values.parse_nested(self._arguments(row)) if self._arguments else None
         if not values.is_blank(own) and not isinstance(own, dict):
-            raise values.wrong(self._arguments, "an object", own)
+            raise values.invalid(self._arguments, "an object", own)
         given = own if isinstance(own, dict) else {}
         arguments = {name: value for name, value in given.items() if value is not None}
-        tools = tools_of(_cell(row, self._tools), self._tools) if self._tools else None
+        tools = parse_tools(_cell(row, self._tools), self._tools) if self._tools else None
         return arguments | ({"tools": tools} if tools else {})
 
 
@@ -140,7 +140,7 @@ def _input_of(columns: Columns, prompt: Column | None, in_template: list[str]) -
     usual = ["query"] if prompt.name == "instruction" and "query" not in in_template else ["input", "context"]
     if (found := columns.find("input", usual)) is not None:
         del columns.taken["input"]
-        columns.doubts.append(
+        columns.warnings.append(
             f"{found} isn't read as part of the prompt. Set data.columns.input={found.path[0]} to add it, "
             "or data.columns.input= to leave it out without this warning."
         )
@@ -151,7 +151,7 @@ def _history_of(columns: Columns, prompt: Column | None) -> Column | None:
     """Beside other names than Alpaca's and ms-swift's, only the shape tells it from another kind of history."""
     if prompt is None or not isinstance(prompt.example, str):
         return None
-    example = values.structure(columns.peek("history"))
+    example = values.parse_nested(columns.peek("history"))
     is_likely = _is_in_pairs(example) and all(isinstance(said, str) for pair in example for said in pair)
     return columns.find("history") if is_likely or prompt.name in ("instruction", "query") else None
 
@@ -162,9 +162,9 @@ def _is_in_pairs(past: Any) -> bool:
 
 def _history(past: Any, column: Column) -> Chat:
     if not _is_in_pairs(past):
-        raise values.wrong(column, "a list of [question, answer] pairs", past)
+        raise values.invalid(column, "a list of [question, answer] pairs", past)
     turns = (turn for pair in past for turn in zip(("user", "assistant"), pair, strict=True))
-    return [{"role": role, "content": values.text(said, column)} for role, said in turns]
+    return [{"role": role, "content": values.as_text(said, column)} for role, said in turns]
 
 
 class _InputTemplate:
@@ -193,6 +193,6 @@ class _InputTemplate:
 def _shown(row: Row, name: str, spec: str | None) -> str:
     value = row.values.get(name)
     try:
-        return format(values.number(value, repr(name)), spec) if spec else values.text(value, repr(name))
+        return format(values.as_number(value, repr(name)), spec) if spec else values.as_text(value, repr(name))
     except ValueError as error:
         raise UserError(f"data.input_template: {spec!r} is no format for a number, as .2f is.") from error

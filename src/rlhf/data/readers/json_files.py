@@ -13,9 +13,18 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from rlhf.data.column_names import plain_name
 from rlhf.data.readers.files import TextFile
-from rlhf.data.readers.json_tables import listed_rows, rows_in
-from rlhf.data.readers.rows import MAX_DEPTH, MAX_ROW_SIZE, Numeral, ReadOptions, Row, no_parts, too_deep, too_large
+from rlhf.data.readers.rows import (
+    MAX_DEPTH,
+    MAX_ROW_SIZE,
+    Numeral,
+    ReadOptions,
+    Row,
+    no_splits_error,
+    too_deep_error,
+    too_large_error,
+)
 from rlhf.errors import UserError, first_line
 
 MAX_OBJECT_SIZE = 8 * MAX_ROW_SIZE  # characters of a file that is one object, which is parsed at once
@@ -24,6 +33,8 @@ _GAP = re.compile(r"[\s,\ufeff]*")  # what may stand between two values
 _ARRAY = re.compile(r"\s*\[")
 _OBJECT = re.compile(r"\s*\{")
 _INDENTED_OBJECT = re.compile(r"\s*\{[ \t]*\n")
+_USUAL_KEYS = ("data", "rows", "records", "items", "results", "examples", "instances", "samples")
+_MAX_NESTING = 3
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -50,13 +61,13 @@ def read_json(text: TextFile, options: ReadOptions) -> Iterator[Row]:
         contents = text.read()
         document = _only_object(text.name, contents)
         rows = _line_rows(text) if _has_broken_first_line(contents) else _value_rows(text.name, contents, options)
-    if (items := rows_in(text.name, document, options)) is not None:
+    if (items := rows_in_object(text.name, document, options)) is not None:
         return (_item_row(f"{text.name}, row {n}", item, options.header) for n, item in enumerate(items, 1))
     if options.split:
-        raise no_parts(text.name)
-    if keys := listed_rows(document, options):
-        doubt = f"have a list {keys[0]!r} that looks like rows itself", "To read that list, name it in data.split."
-        return (replace(row, doubts=(doubt,)) for row in rows)
+        raise no_splits_error(text.name)
+    if keys := keys_of_row_lists(document, options):
+        warning = f"have a list {keys[0]!r} that looks like rows itself", "To read that list, name it in data.split."
+        return (replace(row, warnings=(warning,)) for row in rows)
     return rows
 
 
@@ -115,11 +126,11 @@ def _value_rows(name: str, contents: str, options: ReadOptions) -> Iterator[Row]
         try:
             _, end = _LENIENT.raw_decode(contents, start)
         except RecursionError:
-            raise too_deep(origin) from None
+            raise too_deep_error(origin) from None
         except json.JSONDecodeError as error:
             raise UserError(f"{name}, line {error.lineno}: invalid JSON ({error.msg}). Mend it there.") from error
         if end - start > MAX_ROW_SIZE:
-            raise too_large(origin)
+            raise too_large_error(origin)
         yield _row(origin, contents[start:end], options.header)
     if (rest := _after_gap(contents, start + 1)) < len(contents):
         line += contents.count("\n", start, rest)
@@ -138,14 +149,14 @@ def parse(origin: str, record: str) -> Any:
     try:
         value = _DECODER.decode(record)
     except RecursionError:
-        raise too_deep(origin) from None
+        raise too_deep_error(origin) from None
     if len(record) > 2 * MAX_DEPTH and record.count("{") + record.count("[") > MAX_DEPTH:
         level = [value]
         for _ in range(MAX_DEPTH):
             inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
             level = [item for item in inner if isinstance(item, dict | list)]
         if level:
-            raise too_deep(origin)
+            raise too_deep_error(origin)
     return value
 
 
@@ -168,3 +179,80 @@ def _item_row(origin: str, values: Any, header: tuple[str, ...] | None) -> Row:
     if not isinstance(values, dict):
         return Row(origin, {}, f'this is a {type(values).__name__}, not an object. Write a row as {{"column": value}}.')
     return Row(origin, values)
+
+
+def rows_in_object(name: str, document: dict[str, Any], options: ReadOptions) -> list[Any] | None:
+    """Returns the rows that the object holds, or None if the object is to be read as one row itself."""
+    if options.split is None:
+        if _is_row(document, options):
+            return None
+        if (rows := _from_pandas(name, document, options)) is not None:
+            return rows
+    lists = dict(_lists(document, ()))
+    if options.split is None:
+        likely = keys_of_row_lists(document, options)
+        keys = likely or [key for key in lists if key.rpartition(".")[2] in (*_USUAL_KEYS, options.default_split)]
+        lists = {key: lists[key] for key in keys}
+    return options.choose(name, "list", lists) if lists else None
+
+
+def keys_of_row_lists(document: dict[str, Any], options: ReadOptions) -> list[str]:
+    """Returns the keys of the object's lists that have rows in them. Messages of a chat don't count as rows."""
+    return [
+        key
+        for key, items in _lists(document, ())
+        if any(_is_row(item, options) and not _is_message(item) for item in items[:100])
+    ]
+
+
+def _lists(value: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[str, list[Any]]]:
+    for key, item in value.items():
+        if isinstance(item, list):
+            yield ".".join((*above, key)), item
+        elif isinstance(item, dict) and len(above) + 1 < _MAX_NESTING:
+            yield from _lists(item, (*above, key))
+
+
+def _from_pandas(name: str, document: dict[str, Any], options: ReadOptions) -> list[Any] | None:
+    match document:
+        case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
+            if len(set(map(str, names))) < len(names):
+                raise UserError(f"{name}: two of its columns {names} have one name. Rename one.")
+            return [dict(zip(map(str, names), row, strict=True)) if len(row) == len(names) else row for row in rows]
+        case {"schema": {"fields": list(), **schema}, "data": list(rows)}:
+            if schema.get("primaryKey") == ["index"]:  # the DataFrame's unnamed index, which is no column
+                return [{key: value for key, value in row.items() if key != "index"} for row in rows]
+            return list(rows)
+    parts = list(document.values())
+    main = [part for key, part in document.items() if plain_name(key) in options.main_columns]
+    if parts and all(isinstance(part, dict) for part in parts):
+        labels = dict.fromkeys(label for part in parts for label in part)
+        if not main and (any(_is_row(part, options) for part in parts) or all(map(str.isdigit, document))):
+            return parts  # orient="index"
+        if main or all(map(str.isdigit, labels)):  # orient="columns", the default
+            return [{column: cells.get(label) for column, cells in document.items()} for label in labels]
+    is_in_lists = all(isinstance(part, list) for part in parts)  # as to_dict gives a table
+    if is_in_lists and any(isinstance(cell, str | list) for cells in main for cell in cells):
+        if len(set(map(len, parts))) > 1:
+            counts = ", ".join(f"{column!r} has {len(cells)}" for column, cells in document.items())
+            raise UserError(f"{name}: its columns differ in length: {counts:.200}. Give each a value for every row.")
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*parts, strict=True)]
+    return None
+
+
+def _is_row(value: Any, options: ReadOptions, above: str = "") -> bool:
+    """Tells whether this is an object with one text, chat or list of token ids in a column that could be read."""
+    if not isinstance(value, dict):
+        return False
+    for key, cell in value.items():
+        if (path := above + plain_name(key)) in options.main_columns:
+            items = cell if isinstance(cell, list) else [cell]
+            if isinstance(cell, str) or all(isinstance(item, int | float) or _is_message(item) for item in items):
+                return True
+        if any(column.startswith(f"{path}.") for column in options.main_columns) and _is_row(cell, options, f"{path}."):
+            return True
+    return False
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
