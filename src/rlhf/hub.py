@@ -36,12 +36,16 @@ class Commit:
 
 
 class HubAnswers:
-    """What the Hub has told this run. The first rank that has a question asks it, and tells the others by `store`."""
+    """The commits that the Hub has given this run, so that no rank asks again or gets a newer one.
+
+    The first rank that needs a commit asks for it, and tells the others through torch.distributed's `store`.
+    """
 
     def __init__(self) -> None:
         self.start_run()
 
     def start_run(self, store: Store | None = None) -> None:
+        """Forgets the last run's answers. `store` connects the ranks, and is None for a single process."""
         self.known: dict[Question, Commit | None] = {}
         self._store = store
         self._has_warned = False
@@ -51,6 +55,7 @@ class HubAnswers:
         self.known.update(known)
 
     def get(self, question: Question, ask: Callable[[], Commit | None]) -> Commit | None:
+        """Returns the known answer to a question, calling `ask` on one rank if there is none yet."""
         if question not in self.known:
             repo_type, name, _ = question
             self.known[question] = commit = self._from_any_rank(repr(question), ask)
@@ -61,6 +66,7 @@ class HubAnswers:
         return self.known[question]
 
     def report_fallback(self, name: str, failure: str) -> None:
+        """Logs that a cached copy is used because the Hub failed. Only a run's first such message is a warning."""
         if self._has_warned or huggingface_hub.is_offline_mode():
             log.info("%s is read from the cache, as it was last downloaded.", name)
         else:
@@ -68,7 +74,10 @@ class HubAnswers:
         self._has_warned = True
 
     def _from_any_rank(self, key: str, ask: Callable[[], Commit | None]) -> Commit | None:
-        """Raises only on the rank that asks. The others wait until its failure interrupts them."""
+        """Calls `ask` on the first rank to get here, and returns its answer on every rank.
+
+        An error is raised only on the rank that asks. The others wait until that failure interrupts them.
+        """
         if self._store is None:
             return ask()
         if self._store.add(f"{key}/askers", 1) == 1:
@@ -102,12 +111,13 @@ def is_outage(error: BaseException) -> bool:
 
 
 def describe_failure(error: BaseException) -> str:
+    """Returns a few words on why a request failed, such as "HTTP 429"."""
     status = _status(error)
     return first_line(_causes(error)[-1]) if status is None else f"HTTP {status}"
 
 
 def _causes(error: BaseException) -> list[BaseException]:
-    """Also those that were hidden by `raise ... from None`, as datasets does with the Hub's."""
+    """Returns an error and all that led to it, even those hidden by `raise ... from None`, as `datasets` does."""
     causes = [error]
     while (earlier := causes[-1].__cause__ or causes[-1].__context__) is not None and earlier not in causes:
         causes.append(earlier)
@@ -120,12 +130,13 @@ def _status(error: BaseException) -> int | None:
 
 
 def cache_folder(repo_type: RepoType, name: str) -> Path:
+    """Returns the folder in which huggingface_hub caches a repository."""
     return Path(constants.HF_HUB_CACHE, f"{repo_type}s--{name.replace('/', '--')}")
 
 
 @contextmanager
 def download_lock(repo_type: RepoType, name: str) -> Iterator[None]:
-    """Of the processes that share a cache, one downloads. The others then find the files there, and ask nothing."""
+    """Lets one process at a time download a repository. The others then find its files cached, and ask nothing."""
     folder = cache_folder(repo_type, name)
     with FileLock(folder.parent / ".locks" / folder.name / "rlhf.lock"):
         yield

@@ -18,6 +18,7 @@ _KINDS = {
 
 @cache
 def modelscope_folder(location: str, kind: Literal["model", "dataset"], revision: str | None) -> Path:
+    """Downloads the repository that `modelscope:NAMESPACE/NAME` names, and returns its local folder."""
     name, (noun, failure, unused) = location.removeprefix(MODELSCOPE), _KINDS[kind]
     require("modelscope_hub", "modelscope", f"{noun} on ModelScope")
     os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")  # or it asks a cloud's metadata service

@@ -1,4 +1,4 @@
-"""Prepares a source once a node, and finds it again for as long as nothing that shaped it has changed."""
+"""Caches each data source's tokenised rows on disk, so that a node tokenises a source once for all ranks and runs."""
 
 import functools
 import hashlib
@@ -29,14 +29,18 @@ from rlhf.types import T
 
 log = logging.getLogger(__name__)
 
-# The other `data` keys choose sources, or rows among the prepared ones.
+# The other `data` keys choose sources or rows, or reach the cache's key through the shape.
 _KEYS_THAT_CHANGE_TOKENS = {"step_marker", "input_template", "system_prompt", "overlong"}
 _ABANDONED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
 class CachedSource(Generic[T]):
-    """`most` rows are read. A strict one allows no bad row."""
+    """One data source, converted to one shape, and the cache file that holds the result.
+
+    Only the first `max_rows` rows are read. With `is_strict`, a single bad row is an error, whatever
+    `data.max_bad_share` says.
+    """
 
     source: DataSource
     named: ColumnSettings
@@ -46,7 +50,10 @@ class CachedSource(Generic[T]):
     is_strict: bool = False
 
     def load(self) -> tuple[Records[T], str]:
-        """The records, and a fingerprint of the rows that they come from."""
+        """Returns the records and a fingerprint of their rows, tokenising the source first if it isn't cached.
+
+        The source's warnings are stored with the records, so every run logs them.
+        """
         folder, key = cache_folder(self.shape.settings), self.source.key
         path = folder / f"{self._key()}.arrow"
         try:
@@ -68,6 +75,7 @@ class CachedSource(Generic[T]):
         return replace(records, dropped=report.dropped), summary["fingerprint"]
 
     def _key(self) -> str:
+        """Returns the cache file's name: a hash of the data, the tokenizer, the settings and the code."""
         shape, form = self.shape, self.shape.form
         options = {field.name: getattr(shape, field.name) for field in fields(shape)}
         options |= {
@@ -84,17 +92,18 @@ class CachedSource(Generic[T]):
         report.check_bad_share(self.source.key, rows, None if self.is_strict else self.shape.settings.max_bad_share)
 
     def _write(self, path: Path) -> None:
+        """Reads the source twice, first to find its columns and then to tokenise it, and writes the cache file."""
         _remove_abandoned(path.parent)
         columns = Columns(self.source, self._rows(), self.named)
         if not columns.names and columns.first_fault:
             raise UserError(columns.first_fault)
-        prepare, form = ChunkPreprocessor(self.shape.converter(columns), columns.names), self.shape.form
+        preprocessor, form = ChunkPreprocessor(self.shape.converter(columns), columns.names), self.shape.form
         report, kept, content = RowReport(), 0, hashlib.sha256(repr(form and form.template).encode())
         summary: dict[str, Any] = {}
         with (
             write_records(path, summary) as writer,
             self.progress.phase(f"tokenising {self.source.key}", columns.rows) as advance,
-            closing(preprocess(self._rows(), columns.rows, prepare, self.shape.settings.processes)) as chunks,
+            closing(preprocess(self._rows(), columns.rows, preprocessor, self.shape.settings.processes)) as chunks,
         ):
             for chunk in chunks:
                 writer.write_batch(chunk.batch)
@@ -113,12 +122,17 @@ class CachedSource(Generic[T]):
 
 
 def cache_folder(settings: DataSettings) -> Path:
+    """Returns the cache's folder: `data.cache_dir`, or else `$RLHF_CACHE_DIR`, or else `~/.cache/rlhf`."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlhf")
     return Path(settings.cache_dir or os.environ.get("RLHF_CACHE_DIR") or usual).expanduser()
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """A fresh draft may be another node's: some shared file systems keep a lock within one node."""
+    """Deletes the old half-written files that killed runs left behind.
+
+    A recent one is kept, since another node may be writing it: on some shared file systems a lock holds only within one
+    node.
+    """
     for draft in folder.glob(f"{'[0-9a-f]' * 32}.*.partial"):
         with suppress(OSError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
@@ -126,7 +140,7 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 def _open_if_sound(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:
-    """A damaged file is as good as none."""
+    """Opens a cache file, or returns None if it is missing or damaged and so has to be written again."""
     with suppress(OSError, ValueError, LookupError, TypeError, pa.ArrowException):
         return Records.open(path)
     return None
@@ -134,7 +148,7 @@ def _open_if_sound(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:
 
 @functools.cache
 def _code_digest() -> str:
-    """Of all that turns rows into records."""
+    """Returns a hash of the code that turns rows into records, so that a change to it empties the cache."""
     here = Path(__file__).parent
     files = [*sorted(here.rglob("*.py")), here.with_name("types.py")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest() + transformers.__version__

@@ -21,6 +21,7 @@ _ALL_TAGS = (*TAGS, *TAGS.values())
 
 
 def detokenize(tokenizer: PreTrainedTokenizerBase, token_ids: list[int], keep_special_tokens: bool = False) -> str:
+    """Decodes token ids to exactly the text that they spell, without transformers' clean-up of spaces."""
     return str(
         tokenizer.decode(token_ids, skip_special_tokens=not keep_special_tokens, clean_up_tokenization_spaces=False)
     )
@@ -47,14 +48,18 @@ def _special_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[set[int], set[int]
 
 
 def as_text(content: str | Chat) -> str:
-    """For a reader that has no chat template."""
+    """Returns a prompt as plain text, a chat as "role: content" paragraphs, for a model without a chat template."""
     if isinstance(content, str):
         return content
     return "\n\n".join(f"{message['role']}: {message.get('content') or ''}" for message in content)
 
 
 class PromptFormat:
-    """A template from a file replaces the tokenizer's own, so the trained model is saved with it."""
+    """A tokenizer with its chat template and the template's arguments, which together turn a prompt into tokens.
+
+    `template` is `data.chat_template`: "auto", "none" or a file. A template from a file replaces the tokenizer's own,
+    so the trained model is saved with it.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, arguments: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
@@ -83,6 +88,7 @@ class PromptFormat:
         return token_ids[:1] if token_ids[0] == self.tokenizer.bos_token_id else []
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> Self:
+        """Returns a copy that passes more arguments to the chat template, such as one row's tools."""
         other = copy.copy(self)
         other._arguments = self._arguments | dict(arguments)
         vars(other).pop("digest", None)
@@ -90,12 +96,12 @@ class PromptFormat:
 
     @cached_property
     def bare(self) -> "PromptFormat":
-        """For text that stays out of the template."""
+        """The same tokenizer without a chat template, for plain text."""
         return PromptFormat(self.tokenizer, "none", {})
 
     @cached_property
     def digest(self) -> str:
-        """Of all that decides the tokens of a text."""
+        """A hash of everything that decides which tokens a text becomes."""
         tokenizer, core = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
         today = date.today() if "strftime_now" in str(self.template) else None
         state = sorted(tokenizer.get_vocab().items()) if core is None else core.to_str()
@@ -104,10 +110,11 @@ class PromptFormat:
 
     @property
     def shows_tools(self) -> bool:
+        """Whether every prompt is given tools through the template's arguments."""
         return "tools" in self._arguments
 
     def is_formatted(self, content: str | Chat) -> bool:
-        """Whether this is text that has been through the template already."""
+        """Tells whether this is text that has been through the chat template already."""
         if self.template is None or not isinstance(content, str):
             return False
         # A closer as short as ":" would match ordinary questions.
@@ -115,6 +122,7 @@ class PromptFormat:
         return closed or content.lstrip().startswith(self._openers)
 
     def render(self, content: str | Chat, origin: str) -> str:
+        """Returns the text that the model sees for a prompt. `origin` names the row in errors."""
         if isinstance(content, str):
             if self.template is None or self.is_formatted(content):
                 return content
@@ -124,13 +132,15 @@ class PromptFormat:
         return self.apply(content, origin)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Tokenises whole texts, each with a BOS token if the model expects one."""
         return [self.with_bos(self.encode_part(text)) for text in texts]
 
     def with_bos(self, token_ids: list[int]) -> list[int]:
-        """Adds a BOS only where it is due and missing, and never an EOS."""
+        """Puts a BOS token in front of the ids if the model expects one and they lack it."""
         return token_ids if token_ids[:1] == self._bos else self._bos + token_ids
 
     def encode_part(self, text: str) -> list[int]:
+        """Tokenises a part of a text, adding no special tokens."""
         if len(text) > long_texts.WINDOW and hasattr(self.tokenizer, "backend_tokenizer"):
             return long_texts.encode_in_windows(lambda part: self._encoded(part)[0], text)
         return self._encode(text)
@@ -147,7 +157,10 @@ class PromptFormat:
         return self.tokenizer([text], add_special_tokens=False, verbose=False)
 
     def apply(self, chat: Chat, origin: str, is_prompt: bool = True) -> str:
-        """A prompt ends where the assistant is to speak, or to go on."""
+        """Applies the chat template, and returns the text.
+
+        With `is_prompt`, the text ends where the assistant is to start a turn, or to continue the chat's last one.
+        """
         begun = chat[-1]["role"] == "assistant"
         arguments: dict[str, Any] = self._arguments | {"add_generation_prompt": is_prompt and not begun}
         arguments["continue_final_message"] = is_prompt and begun

@@ -1,4 +1,4 @@
-"""Finds the column that holds each field of a row."""
+"""Finds the column that holds each field of a row, such as the prompt, from `data.columns` or from its usual names."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ Path = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a data source, perhaps nested in objects. Calling it with a row returns that row's cell."""
+
     path: Path
     example: Any  # the first value that isn't empty, or else the first that isn't null
     is_named: bool  # by the user
@@ -28,6 +30,7 @@ class Column:
 
     @cached_property
     def name(self) -> str:
+        """The last part of the path, in the form in which names are compared."""
         return plain_name(self.path[-1])
 
     def __call__(self, row: Row) -> Any:
@@ -38,7 +41,10 @@ class Column:
 
 
 class Columns:
-    """Those that any row of a source has, nested ones too. Case and spaces round a name don't count."""
+    """All the columns that any row of a source has, and a record of which field each has been taken for.
+
+    Building it takes one pass over the rows. Case, and spaces round a name, don't count when names are compared.
+    """
 
     def __init__(self, source: DataSource, rows: Iterable[Row], named: ColumnSettings) -> None:
         self.source = source
@@ -57,6 +63,7 @@ class Columns:
             raise UserError(f"{source.key}: {source.location} has over {_MAX_COLUMNS} columns. Keep the needed ones.")
 
     def _note(self, values: Mapping[str, Any], above: Path) -> None:
+        """Records the columns of one row or nested object, with the best example of each so far."""
         for name, value in values.items():
             path = (*above, str(name))
             is_better = (known := self._examples.get(path)) is None or (value and not known)
@@ -67,12 +74,12 @@ class Columns:
 
     @property
     def others(self) -> list[str]:
-        """Those that serve no field."""
+        """The names of the columns that no field has taken."""
         taken = {column.path[0] for column in self.taken.values()}
         return [name for name in self.names if name not in taken]
 
     def unread_warnings(self) -> list[str]:
-        """A warning for each column that the user would expect to count, once the fields have theirs."""
+        """Returns a warning for each column that the user would expect to be read, but that no field has taken."""
         named = [field for field, name in self._named.items() if name and field not in self.taken]
         media = [name for name in self.others if plain_name(name) in _MEDIA and self._examples[name,]]
         return [
@@ -81,14 +88,16 @@ class Columns:
         ]
 
     def peek(self, name: str) -> Any:
-        """A column's example, without taking it."""
+        """Returns an example of a column's values, without taking the column for a field."""
         return next((self._examples[path] for path in self._matching(name)), None)
 
     def describe(self) -> str:
+        """Says which column each field was found in, for the log."""
         fields = ", ".join(f"{field} in {column}" for field, column in self.taken.items())
         return f"{fields}. Other columns: {_listed(self.others)}" if self.others else fields
 
     def is_named(self, *fields: str) -> bool:
+        """Tells whether `data.columns` names a column for any of these fields."""
         return any(self._named.get(field) for field in fields)
 
     def has(self, name: str) -> bool:
@@ -99,7 +108,11 @@ class Columns:
         return exact[:1] or [path for path in self._examples if plain_name(".".join(path)) == plain_name(name)]
 
     def find(self, field: str, usual: Sequence[str] | None = None) -> Column | None:
-        """A column serves one field, and naming it as empty turns a field off."""
+        """Takes the column for a field and returns it, or returns None if the source has none.
+
+        That is the column that `data.columns` names, or else the first of the `usual` names that no other field has
+        taken. Naming a field's column as "" turns the field off.
+        """
         if (name := self._named.get(field)) is not None:
             if name and not self.has(name):
                 raise UserError(
@@ -115,6 +128,7 @@ class Columns:
         return None
 
     def require(self, field: str, usual: Sequence[str] | None = None) -> Column:
+        """Takes the column for a field as `find` does, but raises if the source has none."""
         if (column := self.find(field, usual)) is None:
             raise self.missing_error(field)
         return column

@@ -1,4 +1,4 @@
-"""Brings the usual ways of writing a chat to one: the messages and tools that chat templates take."""
+"""Converts the usual chat formats (OpenAI, Anthropic, ShareGPT) to the messages and tools that chat templates take."""
 
 import json
 import re
@@ -27,21 +27,24 @@ CHAT = 'a list of {"role": text, "content": text} messages'
 
 
 def is_chat(value: Any) -> bool:
+    """Tells whether a cell holds a list of messages, or one message alone."""
     messages = value if isinstance(value, list) else [value]
     return bool(messages) and all(isinstance(each, dict) and ("role" in each or "from" in each) for each in messages)
 
 
 def is_answered(value: Any) -> bool:
+    """Tells whether a cell holds a chat whose last message is the assistant's."""
     last = value[-1] if isinstance(value, list) and value else value
     return is_chat(last) and _ROLES.get(_speaker(last)) == "assistant"
 
 
 def as_chat(content: str | Chat, role: str) -> Chat:
+    """Returns a chat as it is, and a text as a chat of one message from `role`."""
     return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
 def with_last_question(content: str | Chat, change: Callable[[str], str]) -> str | Chat:
-    """`change` is given the text of the user's last turn."""
+    """Returns the prompt with `change` applied to the text of the user's last turn."""
     if isinstance(content, str):
         return change(content)
     last = max((place for place, message in enumerate(content) if message["role"] == "user"), default=None)
@@ -54,7 +57,7 @@ def is_trained(message: dict[str, Any]) -> bool:
 
 
 def parse_chat_in_cell(cell: str, name: object) -> Any:
-    """The messages that a table's cell spells out, if it does. Other JSON is text like any."""
+    """Returns the messages that a CSV or Excel cell spells out, or None if it is ordinary text or other JSON."""
     parsed = values.parse_nested(cell)
     if is_chat(parsed):
         first = parsed[0] if isinstance(parsed, list) else parsed
@@ -103,7 +106,7 @@ def _split_tool_results(given: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def parse_transcript(text: str) -> Chat | None:
-    """If it is a whole transcript, with "Human:" and "Assistant:" after blank lines."""
+    """Returns the chat in a "Human: ... Assistant: ..." transcript, as HH-RLHF has, or None for other text."""
     before, *parts = _SPEAKER.split(text)
     if before.strip() or parts[:1] != ["Human"] or parts[-2] != "Assistant":
         return None
@@ -111,7 +114,7 @@ def parse_transcript(text: str) -> Chat | None:
 
 
 def warn_of_chat_as_text(content: object, has_template: bool, notes: RowNotes) -> None:
-    """For what is about to be tokenised as plain text."""
+    """Warns if a text that is about to be tokenised as plain text looks like a chat."""
     if not isinstance(content, str):
         return
     if _PRINTED_CHAT.match(content):
@@ -122,6 +125,7 @@ def warn_of_chat_as_text(content: object, has_template: bool, notes: RowNotes) -
 
 
 def parse_tools(value: Any, name: object) -> list[dict[str, Any]] | None:
+    """Returns a cell's tool schemas in OpenAI's form, or None if the cell is blank."""
     if values.is_blank(tools := values.parse_nested(value)):
         return None
     if isinstance(tools, list) and all(isinstance(tool, dict) for tool in map(values.parse_nested, tools)):
@@ -136,6 +140,7 @@ def _speaker(message: dict[str, Any]) -> str:
 
 
 def _message(given: dict[str, Any], name: object) -> dict[str, Any]:
+    """Converts one message to a standard role, text content, reasoning and tool calls. Other keys are kept."""
     message = {key: value for key, value in given.items() if value is not None and key not in ("role", "from")}
     speaker = _speaker(given)
     if speaker not in _ROLES:
@@ -165,6 +170,7 @@ def _is_in_parts(content: Any) -> TypeGuard[list[dict[str, Any]]]:
 
 
 def _content(content: Any, name: object) -> str:
+    """Returns a message's content as one text, joining its parts if it has any."""
     name = f"a message's content in {name}"
     if not _is_in_parts(content):
         return values.as_text(content, name)
@@ -180,6 +186,7 @@ def _thought(part: dict[str, Any], name: object) -> str:
 
 
 def _call(given: Any, name: object) -> dict[str, Any]:
+    """Converts one tool call to OpenAI's form, with its arguments as an object."""
     call = values.parse_nested(given)
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -192,7 +199,7 @@ def _call(given: Any, name: object) -> dict[str, Any]:
 
 
 def without_null_padding(value: Any, kept: Container[str] = ()) -> Any:
-    """Arrow gives objects of one column the same keys, and fills them up with nulls."""
+    """Removes the nulls that Arrow adds to give all objects of a column the same keys, except for keys in `kept`."""
     if isinstance(value, dict):
         return {key: without_null_padding(item, kept) for key, item in value.items() if item is not None or key in kept}
     return [without_null_padding(item, kept) for item in value] if isinstance(value, list) else value

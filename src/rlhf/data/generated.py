@@ -1,4 +1,4 @@
-"""Tasks that need no download. Each returns its rows by split."""
+"""The built-in `generated:` tasks, which need no download. Each function returns its rows by split."""
 
 import random
 from collections.abc import Callable
@@ -28,7 +28,7 @@ _HARSH = ("terrible", "boring", "awful", "dreadful", "dull", "clumsy", "tedious"
 
 
 def addition() -> Splits:
-    """Sums of two different numbers from 1 to 20. A held-out pair is not trained on in either order."""
+    """Returns sums of two different numbers from 1 to 20. A held-out pair is not trained on in either order."""
     pairs = list(combinations(range(1, 21), 2))
     random.Random(0).shuffle(pairs)
     rows = [{"prompt": f"What is {a} + {b}?", "label": a + b} for pair in pairs for a, b in (pair, pair[::-1])]
@@ -36,14 +36,14 @@ def addition() -> Splits:
 
 
 def review_openings() -> Splits:
-    """The first words of a film review, which leave the verdict open. Held-out ones have leads of their own."""
+    """Returns the first words of film reviews, which leave the verdict open. The test split starts differently."""
     rows = [{"prompt": f"{lead} the {subject}"} for lead, subject in product(_LEADS, _SUBJECTS)]
     held_out = _HELD_OUT_LEADS * len(_SUBJECTS)
     return {"train": rows[:-held_out], "test": rows[-held_out:]}
 
 
 def review_pairs() -> Splits:
-    """Each opening with a kind ending and a harsh one."""
+    """Returns preference pairs: each review's opening with a kind ending as chosen, and a harsh one as rejected."""
     draw = random.Random(0)
 
     def ending(verdicts: tuple[str, ...]) -> str:
@@ -56,7 +56,7 @@ def review_pairs() -> Splits:
 
 
 def reviews() -> Splits:
-    """Both endings of each of those pairs."""
+    """Returns prompts and completions for SFT: both endings of each of `review_pairs`."""
     return {
         split: [{"prompt": row["prompt"], "completion": row[side]} for row in rows for side in ("chosen", "rejected")]
         for split, rows in review_pairs().items()

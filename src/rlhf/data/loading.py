@@ -1,4 +1,4 @@
-"""The training set and the evaluation sets, from the sources that the `data` keys name."""
+"""Loads the training set and the evaluation sets from the sources that the `data` keys name."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -22,26 +22,31 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Datasets(Generic[T]):
+    """A run's tokenised training set and evaluation sets. The fingerprint lets a resumed run notice other data."""
+
     train: Records[T]
     eval: dict[str, Records[T]]  # by the prefix of their metrics
     fingerprint: str
     blend: list[tuple[int, float]] | None  # each source's number of rows in `train`, and its weight
 
     def order(self, batch_size: int, seed: int) -> RowOrder:
+        """Returns the sampler that decides which training rows each step gets."""
         return RowOrder(len(self.train), batch_size, seed, self.blend)
 
     @property
     def by_name(self) -> dict[str, Records[T]]:
+        """The training set and each evaluation set, under the names that the user sees."""
         return {"train": self.train} | {prefix.rstrip("/"): records for prefix, records in self.eval.items()}
 
     def longest_taken(self, order: RowOrder, steps: int) -> Records[T]:
-        """The rows of a run of so many steps, longest first."""
+        """Returns the training records that a run of `steps` steps would use, longest first."""
         if steps >= order.steps_per_epoch:
             return self.train.longest_first()
         return self.train[np.concatenate([order.at(step) for step in range(steps)])].longest_first()
 
 
 def load_datasets(shape: Shape[T], progress: Progress, key: str = "data.train") -> Datasets[T]:
+    """Loads `data.train` and `data.eval` in this shape, and splits off `data.holdout`."""
     settings = shape.settings
     parts, fingerprint = _load(shape, progress, key, settings.train)
     named = settings.eval if isinstance(settings.eval, dict) else {"": settings.eval} if settings.eval else {}
@@ -64,7 +69,7 @@ def load_datasets(shape: Shape[T], progress: Progress, key: str = "data.train") 
 
 
 def load_every_row(shape: Shape[T], progress: Progress) -> tuple[Records[T], str]:
-    """data.train in its own order, for work whose output has a line for each row."""
+    """Loads `data.train` in file order and allows no bad row, for jobs that write one output line for each row."""
     if unused := [key for key in ("weights", "holdout") if getattr(shape.settings, key) is not None]:
         raise UserError(f"data.{unused[0]} would go unused: this algorithm goes through every row once. Drop it.")
     parts, fingerprint = _load(shape, progress, "data.train", shape.settings.train, is_strict=True)
@@ -74,6 +79,7 @@ def load_every_row(shape: Shape[T], progress: Progress) -> tuple[Records[T], str
 def _load(
     shape: Shape[T], progress: Progress, key: str, sources: Sources, is_eval: bool = False, is_strict: bool = False
 ) -> tuple[list[Records[T]], str]:
+    """Returns the records of each of these sources, and one fingerprint of them all."""
     settings, loaded = shape.settings, []
     for entry in [sources] if isinstance(sources, str) else sources:
         own = SourceSettings(path=entry) if isinstance(entry, str) else entry
@@ -85,6 +91,7 @@ def _load(
 
 
 def _source(key: str, own: SourceSettings, settings: DataSettings, named: ColumnSettings, is_eval: bool) -> DataSource:
+    """Describes one source, taking whatever its own entry leaves open from the `data` keys."""
     subset, split, revision = (
         getattr(own, name) or getattr(settings, "eval_" * is_eval + name) for name in ("subset", "split", "revision")
     )
@@ -97,7 +104,7 @@ def _source(key: str, own: SourceSettings, settings: DataSettings, named: Column
 
 
 def _warn_of_overlap(key: str, records: Records[T], train: Records[T]) -> None:
-    """As when the evaluation file lies in the folder, or matches the glob, that is trained on."""
+    """Warns of evaluation rows that are also trained on, as when their file matches the glob of `data.train`."""
     if count := np.isin(records.holdout_keys, train.holdout_keys).sum():
         log.warning(
             "%s: %d of its %d rows have a prompt or document that is also trained on. "
@@ -107,7 +114,11 @@ def _warn_of_overlap(key: str, records: Records[T], train: Records[T]) -> None:
 
 
 def _held_out(records: Records[T], amount: float) -> np.typing.NDArray[np.bool_]:
-    """The rows whose holdout_keys have the lowest hashes, so the choice hardly moves with the data, nor with the seed."""
+    """Returns a mask of the records to hold out, given their number or their share.
+
+    Those with the lowest holdout keys are chosen. A key is a hash of the prompt, so rows with one prompt stay together,
+    and the choice doesn't depend on the seed and hardly changes when rows are added.
+    """
     wanted = amount if isinstance(amount, int) else max(1, round(amount * len(records)))
     if wanted >= len(records):
         raise UserError(f"data.holdout={amount} leaves none of the {len(records)} rows to train on. Lower it.")

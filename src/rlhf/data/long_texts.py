@@ -79,6 +79,7 @@ class _Window:
         return self.ids[place], self.start + start, self.start + end
 
     def _place_after(self, seam: list[_Token]) -> int | None:
+        """Returns the index just after the `seam` tokens in this window, or None if it tokenises them otherwise."""
         tokens = [self._token(place) for place in range(min(len(self.ids), 3 * _MARGIN))]
         places = (at + len(seam) for at, token in enumerate(tokens) if token == seam[0])
         return next((end for end in places if tokens[end - len(seam) : end] == seam), None)

@@ -1,7 +1,8 @@
-"""Turns a chat into tokens, and marks those of the assistant's turns that are trained.
+"""Tokenises a chat and builds its loss mask, which marks the tokens of the assistant's turns.
 
-A turn is what the template adds to the generation prompt before it, as far as the token that ends it. That needs no
-marks in the template. Where a template rewrites a turn once others follow, the turn becomes a sample of its own.
+A turn is what the chat template adds to the generation prompt before it, as far as the token that ends it, so the
+template needs no `{% generation %}` tags. Some templates rewrite a turn once others follow, as when they drop earlier
+reasoning. Such a turn becomes a sample of its own.
 """
 
 from bisect import bisect_left
@@ -24,6 +25,8 @@ _PLACEHOLDER = "\ue000"  # one character, which no template writes
 
 
 class MaskedTokens(NamedTuple):
+    """A sequence's token ids, and a mask that is true for those that are trained on."""
+
     ids: list[int]
     mask: list[bool]
     is_whole: bool = True  # false for a row that was tokenised only until it passed the length limit
@@ -33,19 +36,25 @@ class MaskedTokens(NamedTuple):
 
     @property
     def start(self) -> int | None:
-        """Of the first trained token that has something to be predicted from."""
+        """The index of the first trained token, or None. Token 0 never counts, since nothing predicts it."""
         return self.mask.index(True, 1) if any(self.mask[1:]) else None
 
     def branch(self, start: int) -> Branch:
+        """Returns the tokens from `start` on as a branch."""
         return Branch(self.ids[start:], mask=None if all(self.mask[start:]) else self.mask[start:])
 
     def group(self) -> Group:
+        """Returns the sequence as a prompt with one branch, which begins at the first trained token."""
         assert self.start is not None
         return Group(self.ids[: self.start], [self.branch(self.start)])
 
 
 class TurnEnding(NamedTuple):
-    """What a template writes after an assistant's words: up to and with its end-of-turn token, and the rest."""
+    """What a chat template writes after the assistant's words.
+
+    `closer` runs up to and including the end-of-turn token `token_id`, and is trained on. `tail` is the rest, such as a
+    newline, and is not.
+    """
 
     closer: str
     tail: str
@@ -53,6 +62,7 @@ class TurnEnding(NamedTuple):
 
 
 def turn_ending(form: PromptFormat) -> TurnEnding:
+    """Finds how the template ends an assistant's turn, by rendering a small chat. Without a template it is the EOS."""
     if form.template is None:
         return TurnEnding(str(form.tokenizer.eos_token or ""), "", form.tokenizer.eos_token_id)
     question = {"role": "user", "content": "?"}
@@ -74,7 +84,7 @@ def turn_ending(form: PromptFormat) -> TurnEnding:
 
 
 def tokenize_with_mask(form: PromptFormat, text: str, spans: Sequence[Span], limit: int | None = None) -> MaskedTokens:
-    """Marks each token that reaches into a span as trained. A huge text is tokenised only until it passes `limit`."""
+    """Tokenises a text, and marks each token that overlaps a span. A huge text is read only a little past `limit`."""
     if (core := getattr(form.tokenizer, "backend_tokenizer", None)) is None:
         raise UserError("this tokenizer can't say where its tokens lie. Give a model with a tokenizer.json.")
     encoded = core.encode(read := form.shorten(text, limit), add_special_tokens=False)
@@ -91,7 +101,11 @@ def tokenize_with_mask(form: PromptFormat, text: str, spans: Sequence[Span], lim
 def render_turns(
     form: PromptFormat, ending: TurnEnding, chat: Chat, trained: Sequence[int], notes: RowNotes
 ) -> list[tuple[str, list[Span]]]:
-    """The first sample holds the last trained turn, and the chat as far as that."""
+    """Renders a chat, and returns each sample's text with the spans of its trained turns.
+
+    `trained` lists the turns' indices. The first sample is the chat as far as the last of them, and there are more
+    samples only if the template rewrites earlier turns.
+    """
     samples: list[tuple[str, list[Span]]] = []
     for turn in reversed(trained):
         text = form.apply(chat[: turn + 1], "", is_prompt=False)
@@ -106,6 +120,7 @@ def render_turns(
 
 
 def _start(form: PromptFormat, before: Chat, text: str) -> int:
+    """Returns the character of `text` at which the turn that follows the messages `before` starts."""
     if before[-1]["role"] != "assistant" and text.startswith(prompt := form.apply(before, "")):
         return len(prompt)
     # The generation prompt holds something that a finished turn lacks, such as an opening <think>.
@@ -114,6 +129,7 @@ def _start(form: PromptFormat, before: Chat, text: str) -> int:
 
 
 def _warn_of_what_template_drops(message: dict[str, Any], turn: str, notes: RowNotes) -> None:
+    """Warns if the rendered turn lacks the message's words, tool calls or reasoning."""
     thought, _, words = message["content"].rpartition("</think>")
     if words.strip() not in turn:
         notes.warn("have an assistant's words that the chat template changes or leaves out", _OTHER_TEMPLATE)
@@ -127,17 +143,28 @@ def _warn_of_what_template_drops(message: dict[str, Any], turn: str, notes: RowN
 
 
 class _Layout(NamedTuple):
+    """How the template frames a chat with a given sequence of roles, whatever the messages say."""
+
     frame: list[str]  # the template's own text, round the messages
     edges: list[tuple[int, int]]  # each start and end of a turn, as the frame's characters and the messages before it
 
 
 class TurnSpanCache:
+    """A faster `render_turns`, which applies the template once for a chat and not twice for each turn.
+
+    The turns are found once for each sequence of roles, with a placeholder for every message. That layout then serves
+    any chat whose text is just the layout with the chat's own words filled in.
+    """
+
     def __init__(self, form: PromptFormat, ending: TurnEnding) -> None:
         self._form, self._ending = form, ending
         self._layout_of = lru_cache(1024)(self._layout)
 
     def render(self, chat: Chat, trained: Sequence[int]) -> tuple[str, list[Span]] | None:
-        """None for a chat that holds more than words, or whose words the template changes."""
+        """Returns the chat's text and its trained spans, or None if `render_turns` has to find them.
+
+        That is so when a message holds more than words, or when the template changes the words.
+        """
         chat = chat[: trained[-1] + 1]
         if any(len(message) > 2 for message in chat):
             return None

@@ -1,4 +1,4 @@
-"""Takes a source's rows through a shape's reader, in several processes, and keeps their order."""
+"""Converts a source's rows to records in a pool of processes, a chunk at a time and in order."""
 
 import gc
 import hashlib
@@ -33,15 +33,19 @@ _AS_JSON = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 @dataclass(frozen=True)
 class Chunk:
+    """What some consecutive rows became: their records as an Arrow batch, and a report on those that were dropped."""
+
     batch: pa.RecordBatch
     rows: int
     kept: int
-    content: bytes  # of the rows that were kept
+    content: bytes  # the kept rows as JSON, for the data's fingerprint
     report: RowReport
 
 
 @dataclass(frozen=True)
 class ChunkPreprocessor:
+    """Converts a list of rows to a `Chunk`. Bad and unusable rows are counted in its report, and left out."""
+
     convert: RowConverter[Any]
     columns: list[str]
 
@@ -60,8 +64,8 @@ class ChunkPreprocessor:
             except OverlongRowError as error:
                 raise UserError(f"{row.origin}: {error}") from None
             else:
-                mark = int.from_bytes(hashlib.blake2b(repr(holdout_key).encode(), digest_size=8).digest(), signed=True)
-                entries += [(record, length, mark) for record, length in records]
+                key_hash = _stable_hash(holdout_key)
+                entries += [(record, length, key_hash) for record, length in records]
                 kept.append(_AS_JSON({name: row.values.get(name) for name in self.columns}))
                 for warning in row.warnings:
                     notes.warn(*warning)
@@ -70,20 +74,32 @@ class ChunkPreprocessor:
         return Chunk(record_batch(entries), len(rows), len(kept), "".join(kept).encode(), report)
 
 
-def preprocess(rows: Iterable[Row], count: int, prepare: ChunkPreprocessor, processes: int | None) -> Generator[Chunk]:
+def _stable_hash(value: object) -> int:
+    """Returns a 64-bit hash that is the same in every process and run, which Python's `hash` is not."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), signed=True)
+
+
+def preprocess(
+    rows: Iterable[Row], count: int, preprocessor: ChunkPreprocessor, processes: int | None
+) -> Generator[Chunk]:
+    """Yields the converted chunks of `count` rows in order, reading only a few chunks ahead.
+
+    Without `processes`, a process is used for each core, and fewer for a small source. torch's DataLoader would do the
+    same, but when their parent is killed its workers can hang for ever, holding the cache's lock.
+    """
     remaining = iter(rows)
     chunks = iter(lambda: list(itertools.islice(remaining, _CHUNK_ROWS)), [])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     processes = processes or min(cores, _MAX_PROCESSES, count // _MIN_ROWS_PER_PROCESS)
     if processes <= 1:
-        yield from map(prepare, chunks)
+        yield from map(preprocessor, chunks)
         return
     # Forked, so that they need no imports and share the tokenizer's memory.
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _init_worker, (prepare,))
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _init_worker, (preprocessor,))
     pending: deque[Future[Chunk]] = deque()
     try:
         for chunk in chunks:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forking beside threads
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about forking with threads
                 pending.append(pool.submit(_preprocess_in_worker, chunk))
             if len(pending) > 2 * processes:
                 yield pending.popleft().result()
@@ -97,9 +113,10 @@ def preprocess(rows: Iterable[Row], count: int, prepare: ChunkPreprocessor, proc
 _worker_preprocessor: Callable[[list[Row]], Chunk]
 
 
-def _init_worker(prepare: ChunkPreprocessor) -> None:
+def _init_worker(preprocessor: ChunkPreprocessor) -> None:
+    """Sets up a forked worker: it keeps the preprocessor, leaves the run's signals to the run, and dies with it."""
     global _worker_preprocessor
-    _worker_preprocessor = prepare
+    _worker_preprocessor = preprocessor
     gc.freeze()  # a collection writes to every object, and so would copy all the pages shared with the parent
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.set_wakeup_fd(-1)

@@ -32,7 +32,7 @@ _CONTENT_AS_JSON = re.compile(r'\[\]\.content=\[\{"type":"(text|thinking)","')
 
 
 class LossyListError(UserError):
-    """Printing a list lost part of it. The message goes after the name of the column."""
+    """Raised for a list that lost part of its data when it was printed. The message follows the column's name."""
 
 
 def parse_printed(cell: str) -> Any:

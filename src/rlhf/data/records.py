@@ -1,4 +1,4 @@
-"""Prepared rows in an Arrow file, which is mapped into memory rather than read."""
+"""Stores tokenised rows in an Arrow file, which every rank maps into memory instead of reading."""
 
 import copyreg
 import io
@@ -35,11 +35,13 @@ def _parse_datetime(text: str) -> datetime:
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that writes a datetime as text, so that loading it needs no time zone class."""
+
     dispatch_table = copyreg.dispatch_table | {datetime: lambda moment: (_parse_datetime, (moment.isoformat(),))}
 
 
 class _SafeUnpickler(pickle.Unpickler):
-    """It builds plain values only, so a file in a shared cache can run no code."""
+    """An unpickler that builds only plain values, so that a file in a shared cache can run no code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _PLAIN_CLASSES.get(module, ()):
@@ -48,7 +50,7 @@ class _SafeUnpickler(pickle.Unpickler):
 
 
 def record_batch(entries: Sequence[tuple[object, int, int]]) -> pa.RecordBatch:
-    """Each entry is a record, its length and its holdout_key."""
+    """Packs entries into an Arrow batch. Each entry is a record, its length in tokens and its holdout key."""
 
     def packed(record: object) -> bytes:
         _Pickler(buffer := io.BytesIO()).dump(record)
@@ -60,7 +62,10 @@ def record_batch(entries: Sequence[tuple[object, int, int]]) -> pa.RecordBatch:
 
 @contextmanager
 def write_records(path: Path, summary: dict[str, Any]) -> Iterator[pa.RecordBatchFileWriter]:
-    """The file takes its name only once it is whole. `summary` is read at the end, and stored in a last batch."""
+    """Opens a file of records for writing. It appears at `path` only once it is complete.
+
+    The caller may fill `summary` while it writes. It is stored at the end, with an empty last batch.
+    """
     draft = path.with_suffix(f".{uuid4().hex}.partial")
     try:
         with draft.open("wb") as file:
@@ -76,12 +81,15 @@ def write_records(path: Path, summary: dict[str, Any]) -> Iterator[pa.RecordBatc
 
 @dataclass(frozen=True, eq=False)
 class Records(Sequence[T]):
+    """A read-only sequence of tokenised rows. A slice, mask or array of indices gives a view, and copies no record."""
+
     _table: pa.Table
     _places: NDArray[np.int64]
     dropped: int = 0  # rows of the sources that were bad or unusable
 
     @classmethod
     def open(cls, path: Path) -> tuple[Self, dict[str, Any]]:
+        """Maps a file that `write_records` wrote, and returns its records and its summary."""
         file = pa.ipc.open_file(pa.memory_map(str(path)))
         _, metadata = file.get_batch_with_custom_metadata(file.num_record_batches - 1)
         table = file.read_all()
@@ -89,6 +97,7 @@ class Records(Sequence[T]):
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
+        """Concatenates several sequences of records."""
         starts = np.cumsum([0, *(len(part._table) for part in parts)])
         places = np.concatenate([part._places + start for part, start in zip(parts, starts, strict=False)])
         return cls(pa.concat_tables(part._table for part in parts), places, sum(part.dropped for part in parts))
@@ -103,7 +112,7 @@ class Records(Sequence[T]):
     def __getitem__(self, place: slice | NDArray[Any]) -> Self: ...
 
     def __getitem__(self, place: int | slice | NDArray[Any]) -> T | Self:
-        """A record is made anew each time, so whoever gets it may change it."""
+        """Returns one record, or a view of several. A record is unpickled anew each time, so it may be changed."""
         if isinstance(place, slice | np.ndarray):
             return type(self)(self._table, self._places[place], self.dropped)
         packed = self._table["record"][int(self._places[place])].as_py()
@@ -115,10 +124,12 @@ class Records(Sequence[T]):
 
     @property
     def lengths(self) -> NDArray[np.int64]:
+        """Each record's length in tokens."""
         return self._numbers("length")
 
     @property
     def holdout_keys(self) -> NDArray[np.int64]:
+        """A hash of each record's prompt or document. Records with the same key are held out together."""
         return self._numbers("holdout_key")
 
     def _numbers(self, name: str) -> NDArray[np.int64]:
@@ -129,5 +140,5 @@ class Records(Sequence[T]):
         return self[np.argsort(-self.lengths, kind="stable")]
 
     def evenly_spaced(self, most: int) -> Self:
-        """At most so many, from the whole range."""
+        """Returns at most `most` records, spread evenly over the whole sequence."""
         return self[np.linspace(0, len(self), min(most, len(self)), endpoint=False, dtype=np.int64)]

@@ -1,6 +1,7 @@
-"""Counts what became of a source's rows, and says so.
+"""Counts the rows of a source that were dropped or deserve a warning, and logs each reason once.
 
-A bad row is faulty whatever the run, and only a small share may be. An unusable one is sound, but of no use to this run.
+A bad row is faulty whatever the run, and only `data.max_bad_share` of the rows may be bad. An unusable row is sound but
+of no use to this run, as when it is too long, and any number of those may be dropped.
 """
 
 import logging
@@ -17,7 +18,7 @@ _MAX_REASONS = 12
 
 
 class UnusableRow(Exception):
-    """Its reason follows "3 of 10 rows", as in "hold images"."""
+    """Raised to drop a row that is sound but of no use. `reason` follows "3 of 10 rows", as in "hold images"."""
 
     def __init__(self, reason: str, advice: str = "") -> None:
         self.reason, self.advice = reason, advice
@@ -25,11 +26,16 @@ class UnusableRow(Exception):
 
 @dataclass
 class RowReport:
-    """Each entry is a kind, a reason, its advice, the first row's origin and a count."""
+    """How many rows were dropped or warned of, by reason.
+
+    Each entry is a list of the kind, the reason, its advice, the first such row's origin and a count. Lists are used so
+    that the report can be stored in the cache as JSON.
+    """
 
     entries: list[list[Any]] = field(default_factory=list)
 
     def add(self, kind: Kind, reason: str, advice: str, origin: str, count: int = 1) -> None:
+        """Counts rows under a reason. Once there are many reasons, new faults are counted together."""
         known = [entry for entry in self.entries if entry[:2] == [kind, reason]]
         if known:
             known[0][-1] += count
@@ -39,6 +45,7 @@ class RowReport:
             self.entries.append([kind, reason, advice, origin, count])
 
     def add_bad(self, origin: str, fault: str) -> None:
+        """Counts a bad row under the first clause of its error message, so that similar faults add up."""
         fault = fault.removeprefix(f"{origin}: ")
         self.add("bad", re.split(r"\. |, but | \(|\n", fault)[0][:100], fault, origin)
 
@@ -51,7 +58,7 @@ class RowReport:
             self.add(*entry)
 
     def check_bad_share(self, key: str, rows: int, share: float | None) -> None:
-        """None allows no bad row, and no choice."""
+        """Raises if more than `share` of the rows are bad. None allows no bad row, and suggests no setting."""
         bad = [entry for entry in self.entries if entry[0] == "bad"]
         if sum(entry[-1] for entry in bad) > (share or 0) * rows:
             counts = "; ".join(f"{reason} ({count})" for _, reason, _, _, count in bad[:4])
@@ -60,6 +67,7 @@ class RowReport:
             raise UserError(f"{bad[0][3]}: {bad[0][2]}{'' if share is None else limit}")
 
     def log_summary(self, key: str, rows: int, noun: str, has_rows_left: bool) -> None:
+        """Logs a line for each reason, or raises with the reasons if no row is left."""
         lines = []
         for kind, reason, advice, origin, count in self.entries:
             start = f"{key}: {count} of {rows} {noun}"
@@ -77,7 +85,7 @@ class RowReport:
 
 @dataclass(frozen=True)
 class RowNotes:
-    """What is worth saying of one row that is kept. Each counts once."""
+    """Collects the warnings about one row that is kept. A reason given twice counts once."""
 
     entries: dict[tuple[Kind, str, str], None] = field(default_factory=dict)
 

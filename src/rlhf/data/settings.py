@@ -1,4 +1,4 @@
-"""The `data` keys."""
+"""The types of the `data` config keys. conf/config.yaml has their defaults and says what each does."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -11,6 +11,8 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class ColumnSettings(Settings):
+    """The keys of `data.columns`, which name the column of each field. None means to look for the usual names."""
+
     prompt: str | None = None
     label: str | None = None
     completion: str | None = None
@@ -28,14 +30,14 @@ class ColumnSettings(Settings):
 
 
 class _DataColumns(ColumnSettings):
-    """Every stored run names these two, so they have no default in Python."""
+    """`data.columns` itself. Every stored config has `prompt` and `label`, so those need no default here."""
 
     prompt: str | None
     label: str | None
 
 
 class SourceSettings(Settings):
-    """An entry of a list of sources, with what differs from the `data` keys."""
+    """One entry in a list of data sources. A key that it leaves as None is taken from the `data` keys."""
 
     path: Name
     subset: str | None = None
@@ -51,6 +53,8 @@ Sources = Name | Annotated[list[Name | SourceSettings], Field(min_length=1)]
 
 
 class DataSettings(Settings):
+    """The `data` section of the config."""
+
     # Keys that say how rows are prepared and not what they become.
     operational: ClassVar[frozenset[str]] = frozenset({"max_bad_share", "processes", "cache_dir"})
 

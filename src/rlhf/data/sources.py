@@ -29,6 +29,8 @@ _OTHER_FILE = re.compile(r".*\.(gz|zst|zip|xls[bm]?|ods|pkl)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class DataSource:
+    """One place that rows come from, with the settings that say how to read it."""
+
     key: str  # the setting that names it, for messages
     location: str
     subset: str | None
@@ -41,7 +43,7 @@ class DataSource:
     named_columns: tuple[str, ...] = ()  # those that data.columns names for a prompt, chat, text or chosen reply
 
     def rows(self) -> Iterator[Row]:
-        """Streams them, from the start at each call."""
+        """Yields the rows one at a time, from the start at each call."""
         rows = self._generated() if self.location.startswith(_GENERATED) else self._stored()
         if (first := next(rows, None)) is None:
             raise UserError(f"{self.key}: {self.location} has no rows.")
@@ -49,7 +51,7 @@ class DataSource:
         yield from rows
 
     def digest(self) -> str:
-        """Changes whenever the rows would. It parses none."""
+        """Returns a hash that changes whenever the rows would, without parsing any file."""
         digest = hashlib.sha256(repr(astuple(self)[1:]).encode())
         if self.location.startswith(_GENERATED):
             digest.update(repr(list(self._generated())).encode())
@@ -70,6 +72,7 @@ class DataSource:
         return (Row(f"{self.location} ({split}), row {n}", values) for n, values in enumerate(rows, 1))
 
     def _stored(self) -> Iterator[Row]:
+        """Checks the settings for reading text, and yields the rows of each file in turn."""
         delimiter = {r"\t": "\t", "tab": "\t"}.get(self.delimiter or "", self.delimiter)
         if delimiter and (len(delimiter) > 1 or delimiter in '"\r\n'):
             raise UserError(f"data.delimiter: {delimiter!r} can't part cells. Give one character, or tab.")
@@ -89,6 +92,7 @@ class DataSource:
                 yield from read_file(file, options)
 
     def _files(self) -> list[File]:
+        """Returns the source's files, downloading them first if it is on a hub."""
         with self._naming_errors(self.location, "Check the path, and the subset if it has any."):
             path = Path(self.location).expanduser()
             if self.location.startswith(MODELSCOPE):
@@ -117,6 +121,7 @@ class DataSource:
 
     @contextmanager
     def _naming_errors(self, name: str, fix: str = "If it is damaged or cut short, copy it again.") -> Iterator[None]:
+        """Turns any error from reading `name` into a UserError that names the config key and a fix."""
         try:
             yield
         except UserError as error:
@@ -129,6 +134,7 @@ class DataSource:
 
 
 def _matches(path: Path) -> list[Path]:
+    """Returns the path itself if it exists, or else the files that match it as a glob."""
     if path.exists():
         return [path]
     found = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
@@ -136,6 +142,7 @@ def _matches(path: Path) -> list[Path]:
 
 
 def _shards(file: File) -> list[File]:
+    """Returns the shards of an MDS index, and nothing for any other file."""
     if not is_mds_index(file.path):
         return []
     from rlhf.data.readers.mds import shards

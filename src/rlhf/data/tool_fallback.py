@@ -1,4 +1,4 @@
-"""Writes tools, calls and results into a chat's text, where its template would leave them out."""
+"""Writes tools, tool calls and their results into a chat's text, for chat templates that would leave them out."""
 
 import json
 from typing import Any
@@ -16,6 +16,8 @@ _RESULT = {"role": "tool", "name": "rlhf_tool", "tool_call_id": "call00000", "co
 
 
 class ToolFallback:
+    """Probes once which parts of tool use a chat template shows, and writes the others as JSON in tags."""
+
     def __init__(self, form: PromptFormat) -> None:
         self._form = form
         offering = form.with_arguments({"tools": [{"type": "function", "function": _TOOL}]})
@@ -24,7 +26,7 @@ class ToolFallback:
         self._shows_results = _shows(form, [*_CALLING, _RESULT], "rlhf-result")
 
     def __call__(self, chat: Chat, arguments: dict[str, Any], notes: RowNotes) -> tuple[PromptFormat, Chat]:
-        """The format for one row's arguments, and the chat to give it."""
+        """Returns the format with one row's template arguments, and the chat rewritten for that format."""
         written = chat
         if (tools := arguments.get("tools")) and not self._shows_tools:
             first, *rest = chat
@@ -43,6 +45,7 @@ class ToolFallback:
 
 
 def _shows(form: PromptFormat, chat: Chat, text: str) -> bool:
+    """Tells whether the template accepts the chat and writes `text` in it."""
     try:
         return text in form.apply(chat, "", is_prompt=False)
     except UserError:
@@ -65,6 +68,7 @@ def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_results_from_the_user(chat: Chat) -> Chat:
+    """Turns each run of tool messages into one message from the user."""
     written: Chat = []
     for before, message in zip([{}, *chat], chat, strict=False):
         if message["role"] != "tool":

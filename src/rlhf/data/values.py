@@ -1,4 +1,4 @@
-"""Takes a cell as what a field needs it to be. `name` is its column, as a message shows it."""
+"""Converts a cell to the type that a field needs, or raises an error that names its column, given as `name`."""
 
 import json
 import math
@@ -14,12 +14,14 @@ _LABEL_WORDS = {"true": 1.0, "yes": 1.0, "+": 1.0, "false": 0.0, "no": 0.0, "-":
 
 
 def invalid(name: object, wanted: str, value: Any) -> UserError:
+    """Returns the error for a cell that is empty or isn't `wanted`."""
     if is_blank(value):
         return UserError(f"{name} is missing or empty. Mend or remove the row.")
     return _loss(value, name) or UserError(f"{name} must be {wanted}, but it is {value!r:.80}.")
 
 
 def _loss(value: Any, name: object) -> UserError | None:
+    """Returns the error for a cell that holds a printed list with parts missing, or None for any other cell."""
     try:
         if isinstance(value, str):
             parse_printed(value)
@@ -33,7 +35,7 @@ def is_blank(value: Any) -> bool:
 
 
 def as_text(value: Any, name: object) -> str:
-    """A number, true or false among texts is taken as it was written."""
+    """Returns a cell as text. A number, true or false is taken as it was written."""
     if not isinstance(value, str):
         if isinstance(value, int | float | Decimal) and (isinstance(value, int) or math.isfinite(value)):
             return json.dumps(value) if isinstance(value, bool) else str(value)
@@ -46,6 +48,7 @@ def as_text(value: Any, name: object) -> str:
 
 
 def as_number(value: Any, name: object) -> float:
+    """Returns a cell as a finite number."""
     with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, bytes) and "_" not in str(value) and math.isfinite(found := float(value)):
             return found
@@ -53,7 +56,7 @@ def as_number(value: Any, name: object) -> float:
 
 
 def as_label(value: Any, name: object) -> float:
-    """From 0 for bad to 1 for good."""
+    """Returns a cell as a label from 0 for bad to 1 for good."""
     if isinstance(value, bytes) and value:  # as Compose-RL writes it
         value = int.from_bytes(value, "little")
     if isinstance(value, str) and (word := value.strip().lower()) in _LABEL_WORDS:
@@ -83,13 +86,14 @@ def ids_or_text(value: Any, name: object) -> Any:
 
 
 def as_list(value: Any, name: object) -> list[Any]:
+    """Returns a cell as a list that isn't empty, parsing it if it was stored as text."""
     if not isinstance(found := parse_nested(value), list) or not found:
         raise invalid(name, "a list", found)
     return found
 
 
 def as_token_ids(value: Any) -> list[int] | None:
-    """If it is such: a list of integers, or their int64 bytes, as Compose-RL writes them."""
+    """Returns the ids in a list of integers, or in int64 bytes as Compose-RL writes them, or else None."""
     if isinstance(value, bytes) and len(value) % 8 == 0:
         return list(struct.unpack(f"<{len(value) // 8}q", value))
     return value if isinstance(value, list) and value and all(type(item) is int for item in value) else None

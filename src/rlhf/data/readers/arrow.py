@@ -16,6 +16,7 @@ _BATCH = 256
 
 
 def read_arrow(file: File) -> Iterator[Row]:
+    """Yields the rows of a Parquet or Arrow file as plain Python values."""
     number = 0
     for batch in _batches(file):
         if len(set(batch.schema.names)) < batch.num_columns:
@@ -33,6 +34,7 @@ def read_arrow(file: File) -> Iterator[Row]:
 
 
 def _batches(file: File) -> Iterator[Any]:
+    """Yields small record batches from Parquet, or from Arrow's file or stream format."""
     start = file.head()
     with file.open_seekable() as stream:
         if start.startswith(b"PAR1"):
@@ -47,7 +49,10 @@ def _batches(file: File) -> Iterator[Any]:
 
 
 def _plain(origin: str, value: Any, kind: Any) -> Any:
-    """`datasets` stores mixed types as JSON text, and Arrow gives nanoseconds as pandas objects."""
+    """Converts a value of the Arrow type `kind` to plain Python.
+
+    `datasets` stores a column of mixed types as JSON text, and Arrow returns times in nanoseconds as pandas objects.
+    """
     if isinstance(kind, pa.JsonType) and value is not None:
         return parse(origin, value)
     kind = getattr(kind, "storage_type", kind)

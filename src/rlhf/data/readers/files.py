@@ -76,7 +76,7 @@ class TextFile:
 
     def __init__(self, file: File, encoding: str | None) -> None:
         self.file, self.name = file, file.name
-        self._encoding = json.detect_encoding(file.head())
+        self._encoding: str = json.detect_encoding(file.head())
         if encoding and self._encoding == "utf-8" and not self._is_utf8_beyond_ascii():
             self._encoding = encoding
 
@@ -108,9 +108,10 @@ class TextFile:
     def _is_utf8_beyond_ascii(self) -> bool:
         with self._open() as stream:
             try:
-                return False in {chunk.isascii() for chunk in iter(lambda: stream.read(1 << 20), "")}
+                is_ascii = [chunk.isascii() for chunk in iter(lambda: stream.read(1 << 20), "")]
             except UnicodeDecodeError:
                 return False
+        return not all(is_ascii)
 
     def _checked(self, read: Callable[[], str], line: int) -> str:
         """Returns the text that `read` gives, which starts at `line`, or names the line where it isn't valid text."""

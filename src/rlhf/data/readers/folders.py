@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 
 def choose_split(splits: Mapping[str, T], split: str, location: str) -> T:
+    """Returns the named split, or raises an error that lists those that `location` has."""
     if split not in splits:
         raise UserError(
             f"{location} has no split {split}. It has {', '.join(map(str, splits))}. "
@@ -26,13 +27,14 @@ def choose_split(splits: Mapping[str, T], split: str, location: str) -> T:
 
 
 def builder_files(builder: Any, split: str, location: str) -> list[str]:
-    """What a builder of `datasets` would read."""
+    """Returns the files that a `datasets` builder would read for a split."""
     if getattr(builder.config, "field", None) or getattr(builder.config, "sample_by", "line") != "line":
         raise UserError(f"{location}: its card sets field or sample_by. Load it with datasets, and save_to_disk.")
     return list(choose_split(builder.config.data_files, split, location))
 
 
 def folder_files(folder: Path, subset: str | None, split: str | None, default_split: str) -> list[Path]:
+    """Returns a split's files, going by the folder's data set card, its saved data sets or its file names."""
     card = folder / "README.md"
     if card.is_file() and _CARD_WITH_SUBSETS.match(card.read_text("utf-8", "replace")):
         import datasets  # slow to import, and files don't need it
@@ -54,7 +56,7 @@ def folder_files(folder: Path, subset: str | None, split: str | None, default_sp
 
 
 def _saved_dataset_files(folder: Path) -> list[Path] | None:
-    """The files of what MDSWriter or save_to_disk wrote there."""
+    """Returns the files of the data set that `MDSWriter` or `save_to_disk` wrote in this folder, or None."""
     if is_mds_index(folder / "index.json"):
         return [folder / "index.json"]
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
@@ -72,7 +74,10 @@ def _is_data(name: str) -> bool:
 
 
 def _files_by_name(folder: Path, split: str | None, default_split: str) -> list[Path]:
-    """Names tell the splits, as on the Hub. Not through a builder, which keeps the commonest format alone."""
+    """Returns a split's files by the Hub's rules for file names, such as train.csv or test/a.csv.
+
+    A `datasets` builder isn't used, because it keeps only the files of the commonest format.
+    """
     from datasets.data_files import DEFAULT_PATTERNS_ALL, DataFilesList, get_data_patterns
 
     base = folder.resolve()

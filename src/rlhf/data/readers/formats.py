@@ -21,15 +21,17 @@ _UNSUPPORTED = {
 
 
 def suffix_of(name: str) -> str | None:
-    """That of a data file, less its compression."""
+    """Returns a data file's format suffix, such as "jsonl" for a.jsonl.gz, or None if it has no known one."""
     return found[1].lower() if (found := _SUFFIX.search(name)) else None
 
 
 def is_mds_index(path: Path) -> bool:
+    """Tells whether this is the index.json of a folder of MosaicML's MDS shards."""
     return path.name == "index.json" and path.is_file() and b'"shards"' in File(path, "").head()
 
 
 def read_file(file: File, options: ReadOptions) -> Iterator[Row]:
+    """Returns the rows of a file in any supported format."""
     file.check_unpacked_size()
     start, suffix = file.head(), suffix_of(file.path.name)
     if what := next((what for magic, what in _UNSUPPORTED.items() if start.startswith(magic)), None):

@@ -21,6 +21,7 @@ _COMMIT_IN_A_PATH = re.compile(r"/snapshots/([0-9a-f]{40})/")
 
 
 def hub_files(name: str, subset: str | None, split: str, revision: str | None) -> list[File]:
+    """Returns the local files of one split of a Hub data set, downloading those that aren't cached."""
     # Offline, datasets finds only what it has converted itself, so a split's list of files is kept here.
     key = hashlib.sha256(repr((name, subset, split, revision)).encode()).hexdigest()
     record = cached_assets_path("rlhf", "data") / f"{key}.json"
@@ -29,7 +30,10 @@ def hub_files(name: str, subset: str | None, split: str, revision: str | None) -
 
 
 def _resolve(name: str, revision: str | None, record: Path) -> Commit | None:
-    """Returns None if neither the Hub nor the cache gives a commit. datasets then has its own try, and explains."""
+    """Returns the commit of a revision, from the Hub or else from the last download.
+
+    It returns None if neither has one. `datasets` then makes its own attempt, and its error explains the failure.
+    """
     try:
         return Commit(request_commit("dataset", name, revision, retries=False).sha)
     except RevisionNotFoundError:
@@ -40,7 +44,7 @@ def _resolve(name: str, revision: str | None, record: Path) -> Commit | None:
 
 
 def _recorded(name: str, record: Path) -> list[File]:
-    """The files that were last downloaded, or none if any has been deleted since."""
+    """Returns the files that were last downloaded, or none if any has been deleted since."""
     pairs = json.loads(record.read_text()) if record.exists() else []
     files = [File(Path(path), f"{name}/{inner}", path) for path, inner in pairs]
     return files if all(file.path.exists() for file in files) else []
@@ -56,6 +60,7 @@ def _recorded_commit(name: str, record: Path) -> str | None:
 def _files_at(
     name: str, subset: str | None, split: str, revision: str | None, sha: str | None, record: Path
 ) -> list[File]:
+    """Returns the split's files at the commit `sha`, or those of an earlier download if the Hub is down."""
     if sha is not None and sha == _recorded_commit(name, record):
         return _recorded(name, record)
     import datasets  # slow to import, and cached files don't need it
@@ -98,7 +103,7 @@ def _files_at(
 
 
 def _download(url: str) -> tuple[str, str]:
-    """A path that holds the commit, and the file's name in its repository."""
+    """Downloads one file, and returns its local path, which includes the commit, and its name in the repository."""
     if not url.startswith("hf://datasets/"):
         raise ValueError(f"its card points outside the Hub, at {url}")
     file: Any = HfFileSystem().resolve_path(url)

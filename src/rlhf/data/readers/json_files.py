@@ -1,4 +1,4 @@
-"""Reads JSON and JSON Lines with the standard library's parser.
+"""Reads JSON and JSON Lines with the standard library's parser, and finds the rows in a file that is one object.
 
 JSON Lines is streamed, and any other layout is held in memory as text. Arrow's reader, which `datasets` uses, won't do:
 it refuses a column of mixed types, pads objects with nulls, and forgets line numbers.
@@ -38,6 +38,7 @@ _MAX_NESTING = 3
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object, and refuses a repeated key, of which the parser would silently keep the last value."""
     values = dict(pairs)
     if len(values) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
@@ -45,6 +46,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _number(text: str) -> float:
+    """Parses a JSON decimal so that it prints as it was typed."""
     return number if repr(number := float(text)) == text else Numeral(text)
 
 
@@ -146,6 +148,7 @@ def _after_gap(contents: str, position: int) -> int:
 
 
 def parse(origin: str, record: str) -> Any:
+    """Parses one JSON value, and refuses one that is nested too deeply for later code to walk."""
     try:
         value = _DECODER.decode(record)
     except RecursionError:
@@ -161,6 +164,7 @@ def parse(origin: str, record: str) -> Any:
 
 
 def _row(origin: str, record: str, header: tuple[str, ...] | None = None) -> Row:
+    """Parses one row. Invalid JSON gives a row with a fault, so that reading can go on."""
     try:
         values = parse(origin, record)
     except json.JSONDecodeError as error:
@@ -171,6 +175,7 @@ def _row(origin: str, record: str, header: tuple[str, ...] | None = None) -> Row
 
 
 def _item_row(origin: str, values: Any, header: tuple[str, ...] | None) -> Row:
+    """Makes a row of a parsed value, which must be an object, or a list with a value for each name in `header`."""
     if isinstance(values, list):  # as pandas writes a row with orient="values"
         if header and len(header) == len(values):
             return Row(origin, dict(zip(header, values, strict=True)))
@@ -206,6 +211,7 @@ def keys_of_row_lists(document: dict[str, Any], options: ReadOptions) -> list[st
 
 
 def _lists(value: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[str, list[Any]]]:
+    """Yields the lists in an object and in the objects within it, each with its dotted key."""
     for key, item in value.items():
         if isinstance(item, list):
             yield ".".join((*above, key)), item
@@ -214,6 +220,7 @@ def _lists(value: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[str,
 
 
 def _from_pandas(name: str, document: dict[str, Any], options: ReadOptions) -> list[Any] | None:
+    """Returns the rows of a table that pandas' `to_json` or `to_dict` wrote, or None if this is no such table."""
     match document:
         case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
             if len(set(map(str, names))) < len(names):

@@ -1,4 +1,4 @@
-"""Reads MosaicML's MDS shards. Its own library can't be installed beside transformers 5."""
+"""Reads MosaicML's MDS shards, as Compose-RL writes them. MosaicML's library can't be installed with transformers 5."""
 
 import io
 import json
@@ -26,7 +26,7 @@ _ENCODINGS = {"bytes", "int", "json", "ndarray", *_NUMBERS, *_TEXTS}
 
 
 def shards(index: File) -> Iterator[tuple[File, str | None, dict[str, Any]]]:
-    """Each shard's file, its codec and its entry in index.json."""
+    """Yields each shard's file, its compression codec and its entry in index.json."""
     for entry in json.loads(index.path.read_bytes())["shards"]:
         if entry["format"] != "mds":
             raise UserError(f"{index.name}: its shards are {entry['format']}, not MDS. Write them with MDSWriter.")
@@ -39,6 +39,11 @@ def shards(index: File) -> Iterator[tuple[File, str | None, dict[str, Any]]]:
 
 
 def read_mds(index: File) -> Iterator[Row]:
+    """Yields the rows of every shard that an index.json lists.
+
+    A shard holds its number of rows, each row's offset, a copy of its index entry, and then the rows. A row holds the
+    sizes of its variable-length cells, and then the cells.
+    """
     for file, codec, entry in shards(index):
         columns = list(zip(entry["column_names"], entry["column_encodings"], entry["column_sizes"], strict=True))
         for name, encoding, _ in columns:
@@ -68,6 +73,7 @@ def _open_shard(file: File, codec: str | None, entry: dict[str, Any]) -> Any:
 
 
 def _take(stream: IO[bytes], size: int) -> bytes:
+    """Reads exactly `size` bytes."""
     if not 0 <= size <= MAX_ROW_SIZE or len(data := stream.read(size)) < size:
         raise ValueError("a shard is cut short")
     return data
@@ -78,6 +84,7 @@ def _integers(stream: IO[bytes], count: int, dtype: str = "uint32") -> list[int]
 
 
 def _value(origin: str, encoding: str, data: bytes) -> Any:
+    """Decodes a cell's bytes by its column's MDS encoding."""
     if encoding == "bytes":
         return data
     if encoding == "json":

@@ -1,4 +1,4 @@
-"""What every reader gives, and the limits on it."""
+"""The row that every file reader yields, the options that readers take, and the limits on a row."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from rlhf.errors import UserError
 MAX_ROW_SIZE = 32 << 20  # characters of text, or bytes
 MAX_DEPTH = 100
 T = TypeVar("T")
-RowWarning = tuple[str, str]  # what may have been misread and its fix, for a warning that counts such rows
+RowWarning = tuple[str, str]  # what may have been misread, and its fix
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a data file, as values by column. `origin` names its file and line for messages."""
+
     origin: str
     values: dict[str, Any]
     fault: str | None = None  # why this record is unreadable, and the fix. It then has no values

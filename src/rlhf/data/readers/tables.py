@@ -26,6 +26,8 @@ _VALUE = re.compile(
 
 
 class _BadQuote(UserError):
+    """Raised when a quoted cell doesn't end as CSV requires."""
+
     pass
 
 
@@ -41,15 +43,17 @@ class Record:
 
     @property
     def width(self) -> int:
-        """Without the empty cells that pad it."""
+        """The number of cells, not counting empty ones at the end."""
         return max(n for n, cell in enumerate(self.cells, 1) if cell.strip())
 
     @property
     def is_plain_header(self) -> bool:
+        """Whether every cell looks like a column name in snake_case."""
         return all(_PLAIN_NAME.fullmatch(cell.strip()) for cell in self.cells if cell.strip())
 
 
 def read_table(text: TextFile, usual: str, delimiter: str | None, header: tuple[str, ...] | None) -> Iterator[Row]:
+    """Yields the rows of a CSV or TSV file. `usual` is the delimiter that the file's suffix suggests."""
     csv.field_size_limit(2 * MAX_ROW_SIZE)
     hint = _EXCEL_HINT.fullmatch(next(text.lines(), (1, ""))[1])
     delimiter = delimiter or (hint[1] if hint else _delimiter(text, usual))
@@ -94,7 +98,7 @@ def table_rows(place: str, sample: list[Record], top: Record, records: Iterable[
 
 
 def _records(text: TextFile, delimiter: str, quoted: bool, spaced: bool = False) -> Iterator[Record]:
-    """Those that aren't blank. If `spaced`, the space after a delimiter is no part of a cell."""
+    """Yields the table's records that aren't blank. With `spaced`, a space after a delimiter is no part of a cell."""
     start, size = 1, 0
     typed: list[str] = []
 
@@ -125,7 +129,7 @@ def _sample(text: TextFile, delimiter: str, quoted: bool, spaced: bool = False) 
 
 
 def _delimiter(text: TextFile, usual: str) -> str:
-    """The one that splits the most lines alike, the header among them."""
+    """Returns the delimiter that splits the most lines into the same number of cells, the header among them."""
     lines = [line for _, line in islice(text.lines(), SAMPLE) if line.strip()]
     if not lines or _PLAIN_NAME.fullmatch(lines[0].strip('" \n')):
         return usual
@@ -140,7 +144,10 @@ def _delimiter(text: TextFile, usual: str) -> str:
 
 
 def _quotes_cells(text: TextFile, has_header: bool) -> bool:
-    """Spreadsheets quote cells of TSV, but to most programs a quote is text. The first row that tells decides."""
+    """Tells whether quotes in a TSV file enclose cells, as spreadsheets write them, or are text, as most programs do.
+
+    The first row that fits only one of the two decides.
+    """
     width, only_commas = 0, True
     with suppress(_BadQuote):
         for record in _records(text, "\t", quoted=True):

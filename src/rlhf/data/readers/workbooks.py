@@ -26,6 +26,7 @@ _LONG_NUMBERS = "have a number of over 15 digits, which is more than Excel keeps
 
 
 def read_workbook(file: File, options: ReadOptions) -> Iterator[Row]:
+    """Yields the rows of the sheet that the split names, or of the only visible sheet that has cells."""
     is_uncalculated = _check_archive(file)
     warnings.filterwarnings("ignore", category=UserWarning, module="openpyxl")  # of the styles and rules that it skips
     with file.path.open("rb") as stream:  # openpyxl would judge a path by its suffix
@@ -71,6 +72,7 @@ def _shows_cells(sheet: Any) -> bool:
 
 
 def _records(results: Any, formulas: Any, is_uncalculated: bool) -> Iterator[Record]:
+    """Yields a sheet's rows that aren't blank. `results` and `formulas` are the same sheet, loaded both ways."""
     for number, (row, typed) in enumerate(zip(_cells(results), _cells(formulas), strict=True), 1):
         faults = [_fault(cell, given, is_uncalculated) for cell, given in zip(row, typed, strict=True)]
         read = [
@@ -88,6 +90,7 @@ def _records(results: Any, formulas: Any, is_uncalculated: bool) -> Iterator[Rec
 
 
 def _fault(cell: Any, typed: Any, is_uncalculated: bool) -> str | None:
+    """Returns why a cell can't be trusted, such as a formula without a result, or None if it can."""
     # XlsxWriter saves 0 as the result of every formula, and openpyxl saves none. A result of "" has the type str.
     lacks_result = (cell.value is None and cell.data_type != "str") or (is_uncalculated and cell.value == 0)
     if typed.data_type == "f" and lacks_result:

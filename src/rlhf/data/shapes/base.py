@@ -1,4 +1,4 @@
-"""A shape is what an algorithm wants its rows to become."""
+"""Defines a shape: the kind of record that an algorithm wants its rows to become, such as prompts or pairs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -15,19 +15,26 @@ from rlhf.types import T
 
 
 class ConvertedRow(NamedTuple, Generic[T]):
-    """What one row became, with the length in tokens of each. Rows of one `holdout_key` are held out together."""
+    """The records that one row became, each with its length in tokens.
+
+    `holdout_key` is the row's prompt or document, in any form. Rows with the same key are held out together.
+    """
 
     records: list[tuple[T, int]]
     holdout_key: object
 
 
-# It raises UserError for a bad row, and UnusableRow for one of no use.
+# Converts one row. It raises UserError if the row is bad, and UnusableRow if it is sound but of no use to this run.
 RowConverter = Callable[[Row, RowNotes], ConvertedRow[T]]
 
 
 @dataclass(frozen=True)
 class Shape(ABC, Generic[T]):
-    """Its fields are part of the cache's key."""
+    """A kind of record, with all that is needed to convert rows to it. Its fields are part of the cache's key.
+
+    `limit` is the most tokens that a record may have, and `vocabulary` is the number of the model's embeddings. None
+    turns either check off. `noun` is what messages call the rows.
+    """
 
     noun: ClassVar[str] = "rows"
 
@@ -37,9 +44,11 @@ class Shape(ABC, Generic[T]):
     vocabulary: int | None
 
     @abstractmethod
-    def converter(self, columns: Columns) -> RowConverter[T]: ...
+    def converter(self, columns: Columns) -> RowConverter[T]:
+        """Takes the columns that this shape needs, and returns the function that converts one row."""
 
     def check_in_vocabulary(self, token_ids: Iterable[int]) -> None:
+        """Raises if a token id has no embedding in the model."""
         ids = list(token_ids) or [0]
         if self.vocabulary is not None and not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise UserError(

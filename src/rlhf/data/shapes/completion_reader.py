@@ -1,4 +1,4 @@
-"""Finds the prompt and reply of rows that have one reply, however they give it."""
+"""Reads the prompt and completion of rows with one reply: from two columns, a chat, a text or `input_ids`."""
 
 from collections.abc import Callable
 from itertools import compress
@@ -20,7 +20,10 @@ _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 class PromptCompletion(NamedTuple):
-    """Without a prompt, the reply is a whole chat, text or marked sequence."""
+    """A row's prompt, its reply and its arguments for the chat template.
+
+    Where the prompt is None, the reply is the whole chat, text or sequence of tokens.
+    """
 
     prompt: Content | None
     reply: Content | MaskedTokens
@@ -33,6 +36,8 @@ CompletionReader = Callable[[Row], PromptCompletion]
 def completion_reader(
     columns: Columns, form: PromptFormat, settings: DataSettings, is_for_scorer: bool
 ) -> CompletionReader:
+    """Works out from the columns how the source gives its replies, and returns a function that reads a row."""
+
     def whole(column: Column, read: Callable[[Row, Column], Content]) -> CompletionReader:
         return _whole_reader(column, read, PromptReader(columns, None, form, settings))
 
@@ -74,6 +79,8 @@ def _reply(row: Row, column: Column) -> Content:
 
 
 def _split_reader(column: Column, prompt_reader: PromptReader) -> CompletionReader:
+    """Returns the reader for rows that have the prompt in one column and the reply in another."""
+
     def read(row: Row) -> PromptCompletion:
         if chat := prompt_reader.whole_chat(reply := _reply(row, column), row):
             return PromptCompletion(None, prompt_reader.apply_templates(chat, row), prompt_reader.arguments(row))
@@ -85,6 +92,8 @@ def _split_reader(column: Column, prompt_reader: PromptReader) -> CompletionRead
 def _whole_reader(
     column: Column, content_in: Callable[[Row, Column], Content], prompt_reader: PromptReader
 ) -> CompletionReader:
+    """Returns the reader for rows that have the whole chat or text in one column."""
+
     def read(row: Row) -> PromptCompletion:
         whole = content_in(row, column)
         return PromptCompletion(
@@ -97,6 +106,11 @@ def _whole_reader(
 
 
 def pretokenised_reader(columns: Columns, reads_labels: bool = True) -> Callable[[Row], MaskedTokens]:
+    """Returns the reader for rows that come as `input_ids`, with `labels` or a mask to say what is trained.
+
+    As in transformers, labels aren't shifted, and -100 marks a token that isn't trained. Padding is removed by
+    `attention_mask`.
+    """
     tokens, present = columns.require("input_ids"), columns.find("attention_mask")
     labels = columns.find("labels") if reads_labels else None
     masks = [] if labels else list(filter(None, map(columns.find, _MASKS)))
@@ -118,6 +132,7 @@ def pretokenised_reader(columns: Columns, reads_labels: bool = True) -> Callable
 
 
 def _integers(row: Row, column: Column, length: int | None) -> list[int]:
+    """Returns a cell as a list of integers, which must have `length` items if that is given."""
     if isinstance(value := values.parse_nested(column(row)), list):
         value = [int(each) if isinstance(each, bool) else each for each in value]
     if not (found := values.as_token_ids(value)) or len(found) != (length or len(found)):

@@ -1,4 +1,4 @@
-"""Rows that bring a completion along with their prompt, to be scored or labelled."""
+"""The shapes of rows that bring a completion along with their prompt, to be scored or labelled."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -20,18 +20,20 @@ _USUAL = ("completion", "response output")
 
 @dataclass(frozen=True)
 class Completions(Shape[tuple[Prompt, str | None]]):
+    """A prompt with the text of a completion to score, or with None where the row has no completion."""
+
     form: PromptFormat | None  # type: ignore[assignment]
 
     def converter(self, columns: Columns) -> RowConverter[tuple[Prompt, str | None]]:
         column = columns.find("completion", _USUAL)
-        prompt_of = Prompts(self.form, self.settings, None, None).converter(columns)
+        convert_prompt = Prompts(self.form, self.settings, None, None).converter(columns)
         if column is None:
             raise columns.missing_error("completion")
         if column.example is None:
             raise UserError(f"data.train: all {columns.rows} rows have no completion, so there is nothing to do.")
 
-        def read(row: Row, notes: RowNotes) -> ConvertedRow[tuple[Prompt, str | None]]:
-            [(prompt, length)], holdout_key = prompt_of(row, notes)
+        def convert(row: Row, notes: RowNotes) -> ConvertedRow[tuple[Prompt, str | None]]:
+            [(prompt, length)], holdout_key = convert_prompt(row, notes)
             if column(row) is None:
                 notes.warn("have no completion, and get a reward of null")
                 return ConvertedRow([((prompt, None), length)], holdout_key)
@@ -40,22 +42,22 @@ class Completions(Shape[tuple[Prompt, str | None]]):
                 raise UserError("an episode's tokens can't be made again. Set algorithm.tokenize=false.")
             return ConvertedRow([((prompt, _text(row, column)), length)], holdout_key)
 
-        return read
+        return convert
 
 
 @dataclass(frozen=True)
 class Solutions(Shape[tuple[Prompt, list[str]]]):
-    """Their steps are listed, or are the parts of a completion."""
+    """A prompt with the steps of a solution to label. They are listed, or are a completion split at `separator`."""
 
     separator: str
 
     def converter(self, columns: Columns) -> RowConverter[tuple[Prompt, list[str]]]:
         listed = None if columns.is_named("completion") else columns.find("steps")
         column = listed or columns.require("completion", _USUAL)
-        prompt_of = Prompts(self.form, self.settings, None, self.vocabulary).converter(columns)
+        convert_prompt = Prompts(self.form, self.settings, None, self.vocabulary).converter(columns)
 
-        def read(row: Row, notes: RowNotes) -> ConvertedRow[tuple[Prompt, list[str]]]:
-            [(prompt, length)], holdout_key = prompt_of(row, notes)
+        def convert(row: Row, notes: RowNotes) -> ConvertedRow[tuple[Prompt, list[str]]]:
+            [(prompt, length)], holdout_key = convert_prompt(row, notes)
             if values.is_blank(column(row)):
                 notes.warn("have a blank solution, which counts as one step")
                 return ConvertedRow([((prompt, [""]), length)], holdout_key)
@@ -63,7 +65,7 @@ class Solutions(Shape[tuple[Prompt, list[str]]]):
             steps = [step for part in parts if (step := values.as_text(part, column)).strip()] or [""]
             return ConvertedRow([((prompt, steps), length)], holdout_key)
 
-        return read
+        return convert
 
 
 def _text(row: Row, column: Column) -> str:
@@ -74,7 +76,7 @@ def _text(row: Row, column: Column) -> str:
 
 
 def response_of(prompt: Prompt, text: str, form: PromptFormat | None) -> Response:
-    """Without a format it has no tokens."""
+    """Wraps a stored completion as if it had just been sampled. Without a format it has no tokens."""
     is_finished, token_ids, decode = _is_finished(prompt), [], None
     if form is not None:
         eos = form.tokenizer.eos_token_id
@@ -86,6 +88,7 @@ def response_of(prompt: Prompt, text: str, form: PromptFormat | None) -> Respons
 
 
 def _is_finished(prompt: Prompt) -> bool:
+    """Reads the `finished` column that algorithm=generate writes. A row without it counts as finished."""
     finished: Any = prompt.columns.get("finished")
     if isinstance(finished, str):  # as a table has it
         finished = {"true": True, "false": False, "": None}.get(finished.lower(), finished)
@@ -95,7 +98,7 @@ def _is_finished(prompt: Prompt) -> bool:
 
 
 def _episode(prompt: Prompt) -> Episode | None:
-    """From the `turns` that algorithm=generate writes."""
+    """Rebuilds an episode from the `turns` column that algorithm=generate writes, or returns None without one."""
 
     def is_turn(item: object) -> bool:
         return isinstance(item, dict) and {"role", "content", "trained"} <= item.keys()

@@ -1,4 +1,4 @@
-"""Rows whose tokens are to be imitated: replies, or whole documents."""
+"""The shapes for next-token training: replies to imitate (SFT), and whole documents (pretraining)."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,12 +16,14 @@ from rlhf.types import Example
 
 @dataclass(frozen=True)
 class Demonstrations(OfflineShape):
+    """Examples for SFT, with the loss on the completion or on the assistant's turns."""
+
     last_turn_only: bool = False
 
     def converter(self, columns: Columns) -> RowConverter[Example]:
         read_completion = completion_reader(columns, self.form, self.settings, self.is_for_scorer)
 
-        def read(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
+        def convert(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
             samples = self.samples(read_completion(row), notes, self.last_turn_only)
             if len(samples) > 1:
                 notes.info("have turns that the chat template rewrites later, each of which is a sample of its own")
@@ -39,12 +41,12 @@ class Demonstrations(OfflineShape):
                 [(Example(row.origin, groups), max(len(sample.ids) for sample in samples))], holdout_key
             )
 
-        return read
+        return convert
 
 
 @dataclass(frozen=True)
 class Documents(Shape[Example]):
-    """A long one becomes several rows. Each starts with the last token of the one before, so none goes untrained."""
+    """Plain texts or token ids, with the loss on every token. A document over the limit becomes several records."""
 
     noun = "documents"
 
@@ -52,7 +54,7 @@ class Documents(Shape[Example]):
         is_tokenised = columns.has("input_ids") and not columns.is_named("text")
         tokens_of = pretokenised_reader(columns) if is_tokenised else self._text_reader(columns)
 
-        def read(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
+        def convert(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
             whole = tokens_of(row)
             self.check_in_vocabulary(whole.ids)
             pieces = (piece for piece in self._pieces(whole) if piece.start)
@@ -62,9 +64,10 @@ class Documents(Shape[Example]):
                 notes.info(f"are longer than {self.limit} tokens and were split")
             return ConvertedRow(records, whole.ids)
 
-        return read
+        return convert
 
     def _text_reader(self, columns: Columns) -> Callable[[Row], MaskedTokens]:
+        """Takes the text column, and returns a function that tokenises a row's document and ends it with an EOS."""
         column, form = columns.require("text", ("text", "content document", "tokens", "input")), self.form.bare
         if column.name == "input" and columns.has("instruction") and not columns.is_named("text"):
             raise columns.missing_error("text")
@@ -83,6 +86,7 @@ class Documents(Shape[Example]):
         return read
 
     def _pieces(self, whole: MaskedTokens) -> Iterator[MaskedTokens]:
+        """Splits a document at the limit. A piece starts with the token before it, so no token goes untrained."""
         ids, mask, _ = whole
         bos = self.form.bare.with_bos([])
         opening, done = bos if ids[:1] == bos and self.limit != 2 else [], 1

@@ -1,4 +1,4 @@
-"""What the shapes for offline training share: from a prompt and its reply to marked tokens, within the limit."""
+"""The base of the shapes for offline training, which turns a prompt and its reply into tokens and a loss mask."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,12 +24,16 @@ _MIN_REPEATED = 30  # characters, which a prompt and its reply seldom share by c
 
 
 class OverlongRowError(Exception):
-    """Under data.overlong=error. It isn't a row that could be skipped."""
+    """Raised for a row over the limit under data.overlong=error. Unlike a bad row, it always stops the run."""
 
 
 @dataclass(frozen=True)
 class OfflineShape(Shape[Example]):
-    """A scorer reads a text at its last token, and needs no EOS where no template adds one."""
+    """The base of the shapes whose rows bring their own replies: SFT examples, preference pairs and labelled replies.
+
+    `is_for_scorer` is set for a reward model or a classifier. Such a model is read at a text's last token, so only the
+    last turn counts, and no EOS is added where no template writes one.
+    """
 
     is_for_scorer: bool = False
 
@@ -46,11 +50,15 @@ class OfflineShape(Shape[Example]):
         return TurnSpanCache(self.form, self.ending)
 
     def is_chat(self, exchange: PromptCompletion) -> bool:
-        """Whether its tokens are in the chat template. Tokens that come as such are taken to be."""
+        """Tells whether a row's tokens are in the chat template. Pretokenised rows are taken to be."""
         is_bare = exchange.prompt is None and isinstance(exchange.reply, str)
         return self.form.template is not None and (not is_bare or self.form.is_formatted(str(exchange.reply)))
 
     def samples(self, exchange: PromptCompletion, notes: RowNotes, last_turn_only: bool = False) -> list[MaskedTokens]:
+        """Tokenises a prompt and its reply, with a mask of the reply's tokens.
+
+        The first sample holds the last trained turn. There are more only if the chat template rewrites earlier turns.
+        """
         prompt, reply, arguments = exchange
         self._warn_of_unused_templates(exchange, notes)
         _warn_of_misjoined_reply(exchange, notes)
@@ -78,12 +86,14 @@ class OfflineShape(Shape[Example]):
         return found
 
     def last_sample(self, exchange: PromptCompletion, notes: RowNotes, last_turn_only: bool = False) -> MaskedTokens:
+        """Returns only the sample with the last trained turn, and warns if there were others."""
         last, *earlier = self.samples(exchange, notes, last_turn_only)
         if earlier:
             notes.warn("have turns that the chat template rewrites later, which are left out of the loss")
         return last
 
     def _warn_of_unused_templates(self, exchange: PromptCompletion, notes: RowNotes) -> None:
+        """Warns if `data.input_template` or `data.system_prompt` is set, but can't apply to this row."""
         asked = exchange.reply if exchange.prompt is None else exchange.prompt
         is_whole = isinstance(asked, TokenIds | MaskedTokens) or (exchange.prompt is None and isinstance(asked, str))
         if self.settings.input_template and is_whole:
@@ -92,9 +102,11 @@ class OfflineShape(Shape[Example]):
             notes.warn("are tokens, whole texts or in the chat template already, and don't get data.system_prompt")
 
     def _stays_bare(self, prompt: str) -> bool:
+        """Tells whether a text prompt is tokenised as it stands, without the chat template."""
         return self.form.template is None or self.form.is_formatted(prompt)
 
     def _bare(self, prompt: str, reply: str) -> MaskedTokens:
+        """Tokenises a prompt and reply as they stand, and adds the end-of-turn or EOS token if the reply lacks it."""
         is_in_template = self.form.is_formatted(prompt or reply)
         form = self.form if is_in_template else self.form.bare
         closer, tail, _ = self.ending if is_in_template else turn_ending(form)
@@ -110,6 +122,7 @@ class OfflineShape(Shape[Example]):
     def _turns(
         self, before: Chat, reply: Chat, arguments: dict[str, Any], last_turn_only: bool, notes: RowNotes
     ) -> list[MaskedTokens]:
+        """Tokenises a chat in the template, and marks the assistant's turns in `reply` but not those in `before`."""
         form, chat = self._tool_fallback(before + reply, arguments, notes)
         spoken = [turn for turn, message in enumerate(chat) if message["role"] == "assistant"]
         spoken = spoken[sum(message["role"] == "assistant" for message in before) :]
@@ -143,7 +156,10 @@ class OfflineShape(Shape[Example]):
         return next((trained[: end + 1] for end in ends if len(before(trained[end]).ids) > self.limit), trained)
 
     def fit_to_limit(self, samples: Sequence[MaskedTokens], notes: RowNotes) -> list[MaskedTokens]:
-        """All of them as data.overlong has it. A row is unusable if a cut leaves one with nothing to learn from."""
+        """Applies `data.overlong` to one row's samples: if any is too long, drops the row, cuts them or raises.
+
+        The row is also dropped if a sample has nothing to learn from, before or after the cut.
+        """
         if any(each.is_whole and each.start is None and not (self.is_for_scorer and each.ids) for each in samples):
             raise UnusableRow(NOTHING_TO_LEARN)
         if self.limit is None or all(len(sample.ids) <= self.limit for sample in samples):
@@ -165,11 +181,16 @@ class OfflineShape(Shape[Example]):
 
 
 def scored_at_last_token(ids: list[int], labels: Sequence[float] = ()) -> Branch:
-    """A model's outputs lie where a next token would be predicted, so a stand-in follows the text. It is never fed."""
+    """Returns a branch that makes a reward model or classifier give its output at the last of `ids`.
+
+    A model's outputs lie where a next token would be predicted, so a placeholder token follows the text. It is never
+    fed to the model.
+    """
     return Branch([*ids, 0], mask=[False] * len(ids) + [True], labels=labels)
 
 
 def _warn_of_misjoined_reply(exchange: PromptCompletion, notes: RowNotes) -> None:
+    """Warns if the prompt and the reply overlap or don't fit together, which suggests the wrong columns."""
     prompt, reply, _ = exchange
     if not prompt or not reply or isinstance(prompt, TokenIds) or isinstance(reply, TokenIds | MaskedTokens):
         return
@@ -185,6 +206,7 @@ def _warn_of_misjoined_reply(exchange: PromptCompletion, notes: RowNotes) -> Non
 
 
 def _reply_text(reply: str | Chat) -> str:
+    """Returns the text of a reply that is to follow a prompt without the chat template."""
     match reply:
         case str(text) | [{"role": "assistant", "content": str(text)}] if "tool_calls" not in as_chat(reply, "")[0]:
             return text

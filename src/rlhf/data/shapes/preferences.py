@@ -1,4 +1,4 @@
-"""Rows that judge replies: a better and a worse one, or one with a label."""
+"""The shapes for preference training: pairs of a chosen and a rejected reply, and single replies with a label."""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _WORDS = re.compile(r"\s*\S+(\s+\S+){2,}")
 
 @dataclass(frozen=True)
 class Pairs(OfflineShape):
-    """A group of two branches, the chosen one first."""
+    """Preference pairs. Each is a group of two branches, the chosen one first, after the tokens that they share."""
 
     noun = "pairs"
 
@@ -41,18 +41,18 @@ class Pairs(OfflineShape):
         rewards = [columns.require(f"{side}_reward") for side in _SIDES if self.needs_rewards]
         margin = columns.find("margin") if self.reads_margin else None
 
-        def read(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
-            exchanges = self._exchanges(row, prompt_reader, sides)
-            samples = [self.last_sample(exchange, notes) for exchange in exchanges]
-            if any(_is_empty(exchange.reply) for exchange in exchanges):
+        def convert(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
+            pair = self._read_sides(row, prompt_reader, sides)
+            samples = [self.last_sample(exchange, notes) for exchange in pair]
+            if any(_is_empty(exchange.reply) for exchange in pair):
                 notes.warn("have an empty reply on one side")
-            if all(str(exchange.reply).lower() in _NUMBERINGS for exchange in exchanges):
+            if all(str(exchange.reply).lower() in _NUMBERINGS for exchange in pair):
                 notes.warn(
                     "have only a digit or a truth value as each reply", "If those name replies, convert the file."
                 )
-            if samples[0].ids == samples[1].ids and (samples[0].is_whole or exchanges[0] == exchanges[1]):
+            if samples[0].ids == samples[1].ids and (samples[0].is_whole or pair[0] == pair[1]):
                 raise UnusableRow("have the same tokens on both sides")
-            asked = exchanges[0].prompt
+            asked = pair[0].prompt
             holdout_key: object = as_chat(asked, "user") if isinstance(asked, str) else asked
             if asked is None:  # it is what both start with
                 both = [sample.ids for sample in samples]
@@ -71,26 +71,31 @@ class Pairs(OfflineShape):
                 branch.reward = values.as_number(column(row), column)
             if margin and not values.is_blank(given := margin(row)):
                 group.branches[0].numbers["margin"] = values.as_number(given, margin)
-            example = Example(row.origin, [group], self.is_chat(exchanges[0]))
+            example = Example(row.origin, [group], self.is_chat(pair[0]))
             return ConvertedRow([(example, max(len(sample.ids) for sample in samples))], holdout_key)
 
-        return read
+        return convert
 
     @cached_property
     def _framing_token_ids(self) -> frozenset[int]:
-        """The tokens that a template frames turns with."""
+        """The ids of the special tokens with which a chat template frames turns."""
         tokenizer = self.form.tokenizer
         added = {number for token, number in tokenizer.get_added_vocab().items() if token.strip()}
         return frozenset(added - {tokenizer.bos_token_id, tokenizer.unk_token_id})
 
     def _prompt_in_shared_start(self, shared: list[int]) -> object:
-        """A shared start may reach into the replies, by more in one pair than in the next, so it is cut back."""
+        """Guesses the prompt of a pair that has no prompt column, as the key by which it is held out.
+
+        The tokens that both sides share may reach into the replies, further in one pair than in the next, so they are
+        cut back to the last special token or sentence.
+        """
         if marks := [at for at, token in enumerate(shared) if at and token in self._framing_token_ids]:
             return shared[: marks[-1]]
         text = detokenize(self.form.tokenizer, shared)
         return (found := _SENTENCES.match(text) or _WORDS.match(text)) and found[0].rstrip()
 
-    def _exchanges(self, row: Row, prompt_reader: PromptReader, sides: list[Column]) -> list[PromptCompletion]:
+    def _read_sides(self, row: Row, prompt_reader: PromptReader, sides: list[Column]) -> list[PromptCompletion]:
+        """Returns each side's prompt and reply. Where both are whole chats, the prompt is the turns they share."""
         replies, arguments = [read_content(row, side) for side in sides], prompt_reader.arguments(row)
         if self.form.template is not None and all(isinstance(reply, str) for reply in replies):
             chats = [chat for reply in replies if (chat := parse_transcript(str(reply)))]
@@ -112,6 +117,7 @@ class Pairs(OfflineShape):
         return [PromptCompletion(prompt, chat[parting:], arguments) for chat in (first, second)]
 
     def _group(self, samples: list[MaskedTokens]) -> Group:
+        """Joins both sides into one group, whose prompt holds the shared tokens so that they are computed once."""
         shared = shared_length(*(sample.ids for sample in samples))
         if not self.is_for_scorer:
             shared = min(shared, *(sample.start or 0 for sample in samples))
@@ -124,13 +130,13 @@ class Pairs(OfflineShape):
 
 @dataclass(frozen=True)
 class LabelledReplies(OfflineShape):
-    """One reply, good or bad. A scorer also takes a label in between."""
+    """Single replies labelled good or bad, as KTO takes them. A reward model also takes labels between 0 and 1."""
 
     def converter(self, columns: Columns) -> RowConverter[Example]:
         label = columns.require("label", ("label", "labels kto_tag is_correct"))
         read_completion = completion_reader(columns, self.form, self.settings, self.is_for_scorer)
 
-        def read(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
+        def convert(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
             exchange, verdict = read_completion(row), values.as_label(label(row), label)
             if verdict not in (0, 1) and not self.is_for_scorer:
                 raise values.invalid(label, "true or false", label(row))
@@ -143,7 +149,7 @@ class LabelledReplies(OfflineShape):
             holdout_key = sample.ids[: sample.start] if (sample.start or 0) > 1 else sample.ids
             return ConvertedRow([(Example(row.origin, [group], self.is_chat(exchange)), len(sample.ids))], holdout_key)
 
-        return read
+        return convert
 
 
 def _is_empty(reply: object) -> bool:

@@ -1,4 +1,4 @@
-"""Reads what a row asks: its prompt, with whatever else belongs to that."""
+"""Reads a row's prompt, with all that belongs to it: input, history, system prompt, input template and tools."""
 
 from string import Formatter
 from typing import Any
@@ -24,20 +24,23 @@ from rlhf.types import Chat
 
 
 class TokenIds(list[int]):
-    """Text that came as tokens."""
+    """A prompt or reply that the data gives as token ids. The class tells it from a chat, which is a list too."""
 
 
 Content = str | Chat | TokenIds
 
 
 def is_named_for_chats(column: Column) -> bool:
-    """Unless it has plain text, and the user chose it."""
+    """Tells whether a column has a name like `messages`, unless the user chose it and it holds plain text."""
     is_plain = column.is_named and isinstance(column.example, str) and not column.example.lstrip().startswith("[")
     return column.name in ("messages", "conversations", "conversation") and not is_plain
 
 
 def read_content(row: Row, column: Column) -> Content:
-    """Text is taken for JSON only where nothing else could be stored: in a table, or in a column named for chats."""
+    """Returns a cell as text, a chat or token ids.
+
+    A text is parsed as JSON only in a table, where a list can't be stored otherwise, or in a column named for chats.
+    """
     value = _cell(row, column)
     if is_named_for_chats(column):
         return parse_chat(values.parse_nested(value), column)
@@ -54,7 +57,7 @@ def read_content(row: Row, column: Column) -> Content:
 
 
 def read_chat(row: Row, column: Column) -> Chat:
-    """For a column that can only be a whole chat."""
+    """Returns the chat in a column that can hold nothing else, as messages or as a transcript."""
     value = values.parse_nested(_cell(row, column))
     return (parse_transcript(value) if isinstance(value, str) else None) or parse_chat(value, column)
 
@@ -64,6 +67,11 @@ def _cell(row: Row, column: Column) -> Any:
 
 
 class PromptReader:
+    """Builds each row's prompt from the prompt's `column` and from the other columns that add to it.
+
+    `column` is None where rows are whole chats or texts, which still get the templates and the row's tools.
+    """
+
     def __init__(self, columns: Columns, column: Column | None, form: PromptFormat | None, settings: DataSettings):
         self.column, self._form, self._system_prompt = column, form, settings.system_prompt
         template = settings.input_template
@@ -76,6 +84,7 @@ class PromptReader:
             raise UserError("data.system_prompt needs a chat template. Put the text in data.input_template instead.")
 
     def __call__(self, row: Row) -> Content | None:
+        """Returns the row's prompt with its input, history and templates, or None without a prompt column."""
         if self.column is None:
             return None
         value, more = self.column(row), self._input(row) if self._input else None
@@ -92,7 +101,10 @@ class PromptReader:
         return self.apply_templates(content, row)
 
     def apply_templates(self, content: Content, row: Row) -> Content:
-        """With the input template and the system prompt. A chat's own system message wins, and then the row's."""
+        """Applies `data.input_template` and adds the system prompt, unless the prompt is formatted already.
+
+        A chat's own system message comes first, then the row's system column, and then `data.system_prompt`.
+        """
         if isinstance(content, TokenIds) or (self._form is not None and self._form.is_formatted(content)):
             return content
         if (template := self._template) is not None:
@@ -108,7 +120,7 @@ class PromptReader:
         return [{"role": "system", "content": system}, *as_chat(content, "user")]
 
     def whole_chat(self, reply: Content, row: Row) -> Chat | None:
-        """If the reply is one, which repeats the prompt and doesn't go on from it."""
+        """Returns the reply as a whole chat if it repeats the prompt, or None if it continues from the prompt."""
         if isinstance(reply, str | TokenIds) or reply[0]["role"] in ("assistant", "tool"):
             return None
         if self.column is None or not is_chat(values.parse_nested(self.column(row))):
@@ -119,7 +131,7 @@ class PromptReader:
         return [prompt[0], *reply] if prompt[0]["role"] == "system" != reply[0]["role"] else reply
 
     def arguments(self, row: Row) -> dict[str, Any]:
-        """The row's own, for the chat template."""
+        """Returns the row's own arguments for the chat template, including its tools."""
         own = values.parse_nested(self._arguments(row)) if self._arguments else None
         if not values.is_blank(own) and not isinstance(own, dict):
             raise values.invalid(self._arguments, "an object", own)
@@ -130,7 +142,11 @@ class PromptReader:
 
 
 def _input_of(columns: Columns, prompt: Column | None, in_template: list[str]) -> Column | None:
-    """Only beside Alpaca's `instruction` is it surely part of the prompt."""
+    """Takes the column whose text is appended to the prompt, such as Alpaca's `input`, if there is one.
+
+    Only beside Alpaca's `instruction` is such a column surely part of the prompt. Elsewhere the user is asked to
+    choose.
+    """
     if columns.is_named("input"):
         return columns.find("input")
     if prompt is None or not isinstance(prompt.example, str) or {"input", "context"} & set(in_template):
@@ -148,7 +164,10 @@ def _input_of(columns: Columns, prompt: Column | None, in_template: list[str]) -
 
 
 def _history_of(columns: Columns, prompt: Column | None) -> Column | None:
-    """Beside other names than Alpaca's and ms-swift's, only the shape tells it from another kind of history."""
+    """Takes the `history` column of earlier [question, answer] pairs, as Alpaca and ms-swift have, if there is one.
+
+    Beside a prompt column of another name it may mean something else, so it is taken only if it holds such pairs.
+    """
     if prompt is None or not isinstance(prompt.example, str):
         return None
     example = values.parse_nested(columns.peek("history"))
@@ -168,7 +187,10 @@ def _history(past: Any, column: Column) -> Chat:
 
 
 class _InputTemplate:
-    """Python's format: {}, {prompt} or its column's name is the prompt, and any other name a column's value."""
+    """`data.input_template`, in the syntax of `str.format`.
+
+    {}, {prompt} and the prompt column's name stand for the prompt, and any other name for that column's value.
+    """
 
     def __init__(self, template: str, columns: Columns, prompt: Column | None) -> None:
         fix = "Write {} once for the prompt, {NAME} for a column, and {{ or }} for a brace."
@@ -191,6 +213,7 @@ class _InputTemplate:
 
 
 def _shown(row: Row, name: str, spec: str | None) -> str:
+    """Returns a cell as the input template shows it, formatted as a number if it has a `spec` such as .2f."""
     value = row.values.get(name)
     try:
         return format(values.as_number(value, repr(name)), spec) if spec else values.as_text(value, repr(name))

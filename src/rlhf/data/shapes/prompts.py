@@ -1,4 +1,4 @@
-"""Rows as prompts to generate from."""
+"""The shape for online RL and generation: prompts to sample from."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +21,10 @@ _LIMIT = "The limit is data.max_prompt_tokens, or the model's context less gener
 
 @dataclass(frozen=True)
 class Prompts(Shape[Prompt]):
-    """Without a format they have no tokens. A long one is dropped whole: cutting it would break its template."""
+    """Prompts, each with its label and its row's columns for the rewards. Without a format they have no tokens.
+
+    A prompt over the limit is dropped, because cutting it would break its chat template.
+    """
 
     noun = "prompts"
 
@@ -31,13 +34,13 @@ class Prompts(Shape[Prompt]):
         column = columns.find("messages") if columns.is_named("messages") else columns.find("prompt")
         # Such a column holds a whole exchange, whose answer isn't part of the prompt.
         whole = column or columns.find("chosen")
-        if whole is None or not (column or _is_exchange(whole.example)):
+        if whole is None or not (column or _is_conversation(whole.example)):
             raise columns.missing_error("prompt")
         is_answered = column is None or "messages" in columns.taken or is_named_for_chats(column)
         prompt_reader, label = PromptReader(columns, whole, self.form, self.settings), columns.find("label")
         tool_fallback = ToolFallback(self.form) if self.form and self.form.template else None
 
-        def read(row: Row, notes: RowNotes) -> ConvertedRow[Prompt]:
+        def convert(row: Row, notes: RowNotes) -> ConvertedRow[Prompt]:
             content = (
                 prompt_reader.apply_templates(_without_final_replies(row, whole), row)
                 if is_answered
@@ -54,7 +57,7 @@ class Prompts(Shape[Prompt]):
             prompt = Prompt(row.origin, content, text, token_ids, label(row) if label else None, cells)
             return ConvertedRow([(prompt, len(token_ids))], text)
 
-        return read
+        return convert
 
     def _check_length(self, token_ids: list[int]) -> None:
         if self.limit is not None and len(token_ids) > self.limit:
@@ -63,6 +66,7 @@ class Prompts(Shape[Prompt]):
     def _tokenised(
         self, content: Content, arguments: dict[str, Any], tool_fallback: ToolFallback | None, notes: RowNotes
     ) -> tuple[str | Chat, str, list[int]]:
+        """Returns the prompt as rewards see it, the text that the model sees, and that text's token ids."""
         if (form := self.form) is None:
             if isinstance(content, TokenIds):
                 raise UserError("the prompt is token ids, which need a tokenizer. Set algorithm.tokenize=true.")
@@ -89,15 +93,18 @@ class Prompts(Shape[Prompt]):
 
 
 def with_content(prompt: Prompt, content: str | Chat, form: PromptFormat) -> Prompt:
+    """Returns a copy of the prompt with other content, rendered and tokenised again."""
     text = form.render(content, prompt.origin)
     return replace(prompt, content=content, text=text, token_ids=form.encode([text])[0])
 
 
-def _is_exchange(example: Any) -> bool:
+def _is_conversation(example: Any) -> bool:
+    """Tells whether a cell holds a whole conversation, as messages or as a transcript."""
     return is_chat(values.parse_nested(example)) or (isinstance(example, str) and parse_transcript(example) is not None)
 
 
 def _without_final_replies(row: Row, column: Column) -> Chat:
+    """Returns a row's chat without the assistant's turns at its end, which the policy is to write instead."""
     chat = read_chat(row, column)
     while chat and chat[-1]["role"] == "assistant":
         chat = chat[:-1]

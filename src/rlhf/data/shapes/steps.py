@@ -1,4 +1,4 @@
-"""Rows of a solution in steps, each with a label."""
+"""The shape for training a process reward model: solutions in steps, each step with a label."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -41,12 +41,14 @@ def step_tokens(
 
 @dataclass(frozen=True)
 class LabelledSteps(OfflineShape):
+    """A prompt with a branch for each solution, which is labelled at the last token of each step."""
+
     separator: str = "\n"
 
     def converter(self, columns: Columns) -> RowConverter[Example]:
         solutions_of = self._solutions_reader(columns)
 
-        def read(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
+        def convert(row: Row, notes: RowNotes) -> ConvertedRow[Example]:
             prompt, solutions = solutions_of(row)
             if isinstance(prompt, TokenIds):
                 prompt_ids = list(prompt)
@@ -61,9 +63,10 @@ class LabelledSteps(OfflineShape):
             length = len(prompt_ids) + max(len(branch.token_ids) for branch in branches) - 1
             return ConvertedRow([(example, length)], prompt or solutions)
 
-        return read
+        return convert
 
     def _branch(self, prompt_ids: list[int], solution: Solution, notes: RowNotes) -> Branch:
+        """Tokenises one solution, with its labels and a mask of where the model's outputs are read."""
         ids, ends = step_tokens(self.form, prompt_ids, [step for step, _ in solution], self.separator, self.limit)
         self.check_in_vocabulary(ids)
         has_label = iter(label is not None for _, label in solution)
@@ -76,6 +79,7 @@ class LabelledSteps(OfflineShape):
         return Branch([*ids[len(prompt_ids) :], 0], mask=[False, *mask[len(prompt_ids) :]], labels=labels)
 
     def _solutions_reader(self, columns: Columns) -> _Solutions:
+        """Returns the reader for the source's layout: PRM800K's, a list of steps, or a text with step markers."""
         if columns.has("label.steps") and not columns.is_named("steps", "label"):
             rated = columns.require("steps", ["label.steps"])
             prompt_reader = PromptReader(columns, columns.require("prompt"), self.form, self.settings)
@@ -100,6 +104,7 @@ class LabelledSteps(OfflineShape):
 
 
 def _labelled_steps(steps: list[Any], given: Any, column: Column, labels: Column) -> Solution:
+    """Pairs each step with its label."""
     if len(verdicts := values.as_list(given, labels)) != len(steps):
         raise UserError(f"{labels} needs an entry for each step, but has {len(verdicts)} for {len(steps)}.")
     return [
@@ -109,7 +114,10 @@ def _labelled_steps(steps: list[Any], given: Any, column: Column, labels: Column
 
 
 def _steps_marked_in_text(row: Row, column: Column, labels: Column, marker: str) -> tuple[str, Solution]:
-    """OpenRLHF lists the labels. Math-Shepherd repeats the text, with each label in the place of its mark."""
+    """Returns the prompt and the labelled steps of a text in which `marker` ends each step.
+
+    OpenRLHF lists the labels. Math-Shepherd repeats the text, with each label in the place of its marker.
+    """
     *pieces, _ = values.as_text(column(row), column).split(marker)
     if isinstance(given := values.parse_nested(labels(row)), str):
         repeated, given = given, []
@@ -127,7 +135,10 @@ def _steps_marked_in_text(row: Row, column: Column, labels: Column, marker: str)
 
 
 def _prm800k_solutions(steps: list[Any], column: Column) -> list[Solution]:
-    """PRM800K: the path taken, and each rated alternative after the steps before it. Neutral counts as good."""
+    """Returns a PRM800K row's solutions: the path taken, and each rated alternative after the steps before it.
+
+    A neutral rating counts as good.
+    """
     path: Solution = []
     others: list[Solution] = []
     try:
