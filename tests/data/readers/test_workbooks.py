@@ -94,7 +94,7 @@ def test_as_pandas_writes_it(read, clean):
 )
 def test_numbers_and_dates_become_text(read, value, shown_as, text, warns):
     (row,) = read("a.xlsx", workbook({"B2": shown_as}, a=[["prompt", "label"], ["Q", value]]))
-    assert (row.values["label"], bool(row.doubts)) == (text, warns)
+    assert (row.values["label"], bool(row.warnings)) == (text, warns)
 
 
 def test_a_formula_gives_its_saved_result(read):
