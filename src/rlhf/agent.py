@@ -1,4 +1,4 @@
-"""What an environment of your own is written against. docs/episodes.md describes it."""
+"""The classes with which users write an environment of their own. docs/episodes.md describes them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
@@ -11,7 +11,7 @@ Observation = str | list[dict[str, Any]]
 
 
 class Verbatim(str):
-    """An observation that the model reads just so: no template goes round it, and special tokens in it count."""
+    """An observation that the model reads as it is, with no chat template round it and its special tokens intact."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Step:
-    """The answer to one turn. An episode's rewards are summed, and the latest value of each metric counts."""
+    """An environment's answer to one turn. An episode's rewards are summed, and each metric's last value counts."""
 
     observation: Observation = ""
     reward: float = 0.0
@@ -37,7 +37,7 @@ class Step:
 
 
 class Environment(ABC):
-    """One instance plays one episode. Each method may be async."""
+    """The base class of environments. Each episode gets an instance of its own, and each method may be async."""
 
     def reset(self, task: Task) -> Observation | Awaitable[Observation | None] | None:
         """Returns what the model reads first, or None for the row's prompt."""
@@ -48,12 +48,12 @@ class Environment(ABC):
         """Answers the model's turn. A parameter `completion_reasoning` or `completion_answer` gets that part."""
 
     def close(self) -> Awaitable[None] | None:
-        """Called when the episode has ended, in whatever way."""
+        """Releases what the environment holds. It is called when the episode has ended, in whatever way."""
         return None
 
 
 class AgentInstanceBase(ABC):
-    """For an agent file that was written for OpenRLHF."""
+    """Stands in for OpenRLHF's class of this name, so that an agent written for it needs only a new import."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # noqa: B027
         pass
@@ -66,7 +66,7 @@ class AgentInstanceBase(ABC):
 
 
 class MultiTurnAgentExecutor:
-    """For an agent file that was written for OpenRLHF."""
+    """Stands in for OpenRLHF's class of this name. Here it only says which class of agent to run."""
 
     def __init__(self, agent_instance_cls: type[AgentInstanceBase]) -> None:
         self.agent_instance_cls = agent_instance_cls

@@ -35,6 +35,7 @@ class Split(NamedTuple):
     open_tag: str
 
     def by_name(self) -> dict[str, str]:
+        """Returns the reasoning and the answer under the names by which users' code asks for them."""
         return dict(zip(PART_NAMES, (self.reasoning, self.answer), strict=True))
 
 
@@ -55,10 +56,10 @@ def split_reasoning(reply: str, open_tag: str = "") -> Split:
         (answer if tag in TAGS and not open_tag else reasoning).append(reply[start : found.start()])
         start, open_tag = found.end(), tag if tag in TAGS else ""
     (reasoning if open_tag else answer).append(reply[start:])
-    return Split(_joined(reasoning), "" if open_tag else _joined(answer), open_tag)
+    return Split(_join_blocks(reasoning), "" if open_tag else _join_blocks(answer), open_tag)
 
 
-def _joined(blocks: list[str]) -> str:
+def _join_blocks(blocks: list[str]) -> str:
     return "\n".join(filter(None, map(str.strip, blocks)))
 
 

@@ -18,14 +18,16 @@ from rlhf.process_log import exit_status
 
 log = logging.getLogger("rlhf")
 
-_TOKEN = "RLHF_REWARD_TOKEN"
+_TOKEN_VARIABLE = "RLHF_REWARD_TOKEN"
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Runs the command with these arguments, and returns its exit status."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     parser = argparse.ArgumentParser(
         "python -m rlhf.serve",
-        description=f"Serves rewards at /get_reward. If {_TOKEN} is set, requests must carry it as a bearer token.",
+        description="Serves rewards at /get_reward. "
+        f"If {_TOKEN_VARIABLE} is set, requests must carry it as a bearer token.",
         add_help=False,
         allow_abbrev=False,
     )
@@ -40,6 +42,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _start(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
+    """Prints the help, or makes the checks that need no torch and then serves."""
     composition = compose_rewards(flags.settings)
     if flags.help:
         print(parser.format_help(), describe_rewards(composition, Groups()), sep="\n")
@@ -65,6 +68,7 @@ def _listener(host: str, port: int) -> socket.socket:
 
 
 def _serve(composition: Composition, listener: socket.socket, max_request_mb: int) -> None:
+    """Loads the rewards, and answers requests until a signal stops the process."""
     # These import torch, which help and mistyped keys shouldn't wait for.
     from torch.distributed import HashStore
 
@@ -77,13 +81,13 @@ def _serve(composition: Composition, listener: socket.socket, max_request_mb: in
     from rlhf.rewards.server import ROUTE, RewardServer
     from rlhf.rewards.weighted import WeightedRewards
 
-    entries, token = validate_rewards(composition), read_api_key(_TOKEN)
+    entries, token = validate_rewards(composition), read_api_key(_TOKEN_VARIABLE)
     for name, entry in entries.items():
         if entry.normalize:
             raise UserError(f"reward.{name}.normalize needs a whole step. Set reward.remote.normalize in the run.")
     host, port = listener.getsockname()[:2]
     if not (token or is_loopback(host)):
-        log.warning("Anyone who can reach %s may use this server. Set %s to require a token.", host, _TOKEN)
+        log.warning("Anyone who can reach %s may use this server. Set %s to require a token.", host, _TOKEN_VARIABLE)
     ranks = OneRank(RankInfo(), HashStore(), stall_minutes=float("inf"))
     interruptions = Interruptions(allowed=True)
     with closing(WeightedRewards(entries, ranks, RewardContext(None, ranks.device))) as reward:

@@ -132,8 +132,8 @@ def test_looking_at_the_tokens_only_now_and_then_changes_no_completion(family, k
     """As on a GPU, where a graph also runs on with rows that have ended."""
     model, reported = tiny.language_model(family), []
     expected = ids_of(generate(model, requests(), stop=["a"]))
-    monkeypatch.setattr(DecodeBatch, "stride", 6)
+    monkeypatch.setattr(DecodeBatch, "steps_per_sync", 6)
     if keeps_ended_rows:
-        monkeypatch.setattr(DecodeBatch, "is_worth_narrowing", lambda batch, live: 2 * live <= len(batch))
+        monkeypatch.setattr(DecodeBatch, "should_compact", lambda batch, live: 2 * live <= len(batch))
     assert ids_of(generate(model, requests(), stop=["a"], advance=reported.append)) == expected
     assert sum(reported) == 4 * 4 * 20

@@ -95,7 +95,7 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
     arguments = EngineArgs(**settings.generator.engine_arguments(plan, Pretrained(settings.model)))
     assert (arguments.weight_transfer_config.backend, arguments.enable_sleep_mode) == (backend, is_shared)
 
-    source = vllm_transfer.Source(lambda: iter([("large", torch.empty(1 << 27, 3, device="meta"))]))
+    source = vllm_transfer.PolicyWeightSource(lambda: iter([("large", torch.empty(1 << 27, 3, device="meta"))]))
     info = vllm_transfer.init_info(backend, source, engines=2, plan=plan)
     assert (info.backend, info.is_sender, info.packed_buffer_size_bytes) == (backend, True, 12 << 27)
     assert not vllm_transfer.init_info(backend, source, engines=0, plan=plan).is_sender
@@ -111,7 +111,7 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
                 self.calls[args[0]] = args[1:]
             return lambda: None
 
-    client = vllm_transfer.Client(hosts := [Host(), Host()], gpus=2)
+    client = vllm_transfer.EngineClient(hosts := [Host(), Host()], gpus=2)
     assert isinstance(client, base.VLLMWeightSyncClient)
     inspect.signature(WeightTransferTrainerFactory.trainer_init).bind(info, client=client, source=source)
     kind, given = ipc_engine.IPCWeightTransferInitInfo, {}

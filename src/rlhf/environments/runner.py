@@ -17,7 +17,7 @@ CLOSING_SECONDS = 10.0  # for closing when the run is told to stop, since a sche
 
 
 async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A plain function gets a thread, unless episodes go one at a time."""
+    """Calls a plain or async function. A plain one gets a thread, unless episodes run one at a time."""
     work = partial(function, *args, **kwargs)
     if inspect.iscoroutinefunction(function):
         result = work()
@@ -37,27 +37,34 @@ def requested_keywords(function: Callable[..., Any], offered: Mapping[str, T]) -
 
 
 class EnvironmentRunner:
+    """Runs the calls of up to `concurrency` environments at a time on one event loop, under a time limit."""
+
     def __init__(self, concurrency: int, timeout_seconds: float | None) -> None:
         self._concurrency = concurrency
-        self._seconds = timeout_seconds
+        self._timeout_seconds = timeout_seconds
         self._loop = EventLoop()
 
     def run_all(
-        self, what: str, jobs: Sequence[tuple[str, Callable[[], Awaitable[None]]]], is_stopping: bool = False
+        self, method: str, jobs: Sequence[tuple[str, Callable[[], Awaitable[None]]]], is_stopping: bool = False
     ) -> None:
-        """Runs jobs, each of which comes with the row that it is for. The first failure cancels the others."""
-        seconds = min(self._seconds or CLOSING_SECONDS, CLOSING_SECONDS) if is_stopping else self._seconds
+        """Runs jobs, each paired with the origin of its row. The first failure cancels the others.
+
+        `method` is the environment's method that the jobs call, for errors. `is_stopping` shortens the time limit.
+        """
+        seconds = (
+            min(self._timeout_seconds or CLOSING_SECONDS, CLOSING_SECONDS) if is_stopping else self._timeout_seconds
+        )
         watchdog, waiting, running = Watchdog(seconds), enumerate(jobs), {}
 
-        def expect_no_alarm() -> None:
-            """What code returns or raises after swallowing the alarm is no answer."""
+        def raise_if_timed_out() -> None:
+            """Discards whatever code returned or raised after it swallowed the watchdog's exception."""
             if watchdog.interruptions:
                 raise WatchdogTimeout
 
         async def work() -> None:
             _USES_THREADS.set(self._concurrency > 1)
             for number, (origin, job) in waiting:
-                expect_no_alarm()
+                raise_if_timed_out()
                 running[number] = origin
                 watchdog.restart()
                 try:
@@ -67,16 +74,16 @@ class EnvironmentRunner:
                 except (Exception, SystemExit, asyncio.CancelledError) as error:
                     if (task := asyncio.current_task()) is not None and task.cancelling():
                         raise
-                    expect_no_alarm()
-                    raise user_code_error(f"The environment's {what} failed for {origin}", error) from error
-                expect_no_alarm()
+                    raise_if_timed_out()
+                    raise user_code_error(f"The environment's {method} failed for {origin}", error) from error
+                raise_if_timed_out()
                 del running[number]
 
         try:
             self._loop.run(gather_or_cancel([work() for _ in jobs[: self._concurrency]]), watchdog)
         except WatchdogTimeout:
             raise UserError(
-                f"The environment's {what} gave no answer within {seconds:g} s for "
+                f"The environment's {method} gave no answer within {seconds:g} s for "
                 f"{next(iter(running.values()), 'a row')}.\nIf it is only slow, raise environment.timeout_seconds."
             ) from None
 

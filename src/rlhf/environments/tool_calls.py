@@ -1,4 +1,8 @@
-"""Reads tool calls in the form that a chat template writes them. The form is learnt by having it write some."""
+"""Parses the tool calls in a model's turn, in whatever syntax its chat template writes them.
+
+There is no list of syntaxes. The template renders some calls with known names and values, and the text around those
+shows the syntax.
+"""
 
 import json
 import re
@@ -14,48 +18,56 @@ from rlhf.types import Chat, shared_length
 
 
 class ToolCall(NamedTuple):
+    """A call that the model has asked for."""
+
     name: str
     arguments: Any  # a dict, unless the model wrote something else
 
 
-Parser = Callable[[str, str], list[ToolCall]]  # of a turn, and the prompt before it
+# Finds the calls in a turn of the model's. The second argument is the prompt before that turn.
+Parser = Callable[[str, str], list[ToolCall]]
 
 QUESTION = {"role": "user", "content": "rlhf-question"}
 _PROBES = [ToolCall(f"rlhf_tool_{n}", {"rlhf_key_a": "rlhf_value_a", "rlhf_key_b": "rlhf_value_b"}) for n in "ab"]
 
 
-def calling(calls: Sequence[ToolCall]) -> Chat:
-    """A chat that ends in these calls. Mistral's templates want ids of nine characters."""
+def chat_with_calls(calls: Sequence[ToolCall]) -> Chat:
+    """Returns a dummy chat that ends in these calls. Their ids have nine characters, as Mistral's templates demand."""
     written = [{"type": "function", "id": f"call{n:05}", "function": each._asdict()} for n, each in enumerate(calls)]
     return [QUESTION, {"role": "assistant", "content": "", "tool_calls": written}]
 
 
 def parser_for(form: PromptFormat, tools: list[dict[str, Any]]) -> Parser:
+    """Returns the tokenizer's own parser if it has one, and otherwise one that is inferred from the chat template."""
     fix = "Give one that has them in data.chat_template, or read the calls yourself with environment=custom."
     bare, form = form, form.with_arguments({"tools": tools})
     if form.template is None or len({each.apply([QUESTION], "environment=tools") for each in (bare, form)}) == 1:
         raise UserError(f"environment=tools needs a chat template that shows tools, and this one doesn't.\n{fix}")
     if form.is_models_own and getattr(form.tokenizer, "response_template", None):
-        return lambda turn, prompt: _as_the_tokenizer_reads(form, tools, turn, prompt)
+        return lambda turn, prompt: _parse_with_tokenizer(form, tools, turn, prompt)
     for probes in (_PROBES, _PROBES[:1]):  # some templates take one call a turn
         with suppress(UserError, ValueError):
-            learnt = _Learnt.of(_written(form, probes), len(probes) > 1, tools)
-            # A form may mark a number otherwise than a text.
+            parser = _TemplateParser.infer(_render_turn(form, probes), len(probes) > 1, tools)
+            # The parser must read back a number too, which a template may mark differently from a text.
             trial = [probe._replace(arguments={"text": "a b", "number": 7}) for probe in probes]
-            read = replace(learnt, types={probe.name: {"number": {"type": "integer"}} for probe in probes})
-            if read(_written(form, trial), "") == trial:
-                return learnt
+            trial_parser = replace(parser, types={probe.name: {"number": {"type": "integer"}} for probe in probes})
+            if trial_parser(_render_turn(form, trial), "") == trial:
+                return parser
     raise UserError(f"environment=tools can't tell how this chat template writes tool calls.\n{fix}")
 
 
-def _written(form: PromptFormat, calls: Sequence[ToolCall]) -> str:
-    """The turn with these calls. It may part from the prompt within a tag, as `<tool_call>` does from `<think>`."""
-    whole = form.apply(calling(calls), "environment=tools", is_prompt=False)
+def _render_turn(form: PromptFormat, calls: Sequence[ToolCall]) -> str:
+    """Returns the text of an assistant's turn that makes these calls.
+
+    The turn may part from the generation prompt inside a tag, as `<tool_call>` does from `<think>`, so the cut is moved
+    back to the start of that tag.
+    """
+    whole = form.apply(chat_with_calls(calls), "environment=tools", is_prompt=False)
     start = whole[: shared_length(whole, form.apply([QUESTION], "environment=tools"))]
     return whole[len(re.sub(r"<[^<>\s]*\Z", "", start)) :]
 
 
-def _as_the_tokenizer_reads(form: PromptFormat, tools: list[Any], turn: str, prompt: str) -> list[ToolCall]:
+def _parse_with_tokenizer(form: PromptFormat, tools: list[Any], turn: str, prompt: str) -> list[ToolCall]:
     try:
         message = form.tokenizer.parse_response(turn, prefix=prompt, tools=tools)
         functions = [each["function"] for each in message.get("tool_calls") or []]
@@ -64,23 +76,24 @@ def _as_the_tokenizer_reads(form: PromptFormat, tools: list[Any], turn: str, pro
         return []
 
 
-def _loosely(text: str) -> str:
-    """A pattern for the text with any spacing."""
+def _with_any_spacing(text: str) -> str:
+    """Returns a regular expression that matches the text however it is spaced."""
     return r"\s*".join(["", *map(re.escape, re.findall(r"\w+|\S", text))])
 
 
 @dataclass(frozen=True)
-class _Learnt:
-    """A call is an opening with the tool's name, and then a JSON object or a run of marked keys and values."""
+class _TemplateParser:
+    """Parses calls that are an opening with the tool's name, and then JSON or a run of marked keys and values."""
 
     opening: re.Pattern[str]
-    pair: re.Pattern[str] | None
+    pair: re.Pattern[str] | None  # matches one key and its value; None if the arguments are JSON
     takes_several: bool
-    types: dict[str, dict[str, Any]]
+    types: dict[str, dict[str, Any]]  # the JSON schema of each argument, by tool
     keys: tuple[str, str] | None = None  # of name and arguments, where a tag opens one JSON object with both
 
     @staticmethod
-    def of(turn: str, takes_several: bool, tools: list[dict[str, Any]]) -> "_Learnt":
+    def infer(turn: str, takes_several: bool, tools: list[dict[str, Any]]) -> "_TemplateParser":
+        """Builds a parser from a turn in which the template rendered `_PROBES`, or raises ValueError if it can't."""
         before, *between = re.split(r"rlhf_(?:tool|key|value)_[ab]", turn)
         to_first_key, to_value, to_next_key, _, after, *_ = between
         before = re.split("|".join(map(re.escape, TAGS.values())), before)[-1]
@@ -88,45 +101,50 @@ class _Learnt:
         if not opener.strip():
             raise ValueError("nothing marks a call")
         if found := re.fullmatch(r'(.*>)\s*\{\s*"(\w+)":\s*"",\s*"(\w+)":\s*\{\s*"', opener + to_first_key, re.DOTALL):
-            return _Learnt(re.compile(rf"{_loosely(found[1])}\s*"), None, takes_several, {}, (found[2], found[3]))
-        name = rf"{_loosely(opener)}\s*([\w.-]+)"
+            return _TemplateParser(
+                re.compile(rf"{_with_any_spacing(found[1])}\s*"), None, takes_several, {}, (found[2], found[3])
+            )
+        name = rf"{_with_any_spacing(opener)}\s*([\w.-]+)"
         types = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
         if found := re.fullmatch(r'(.*)\{\s*"', to_first_key, re.DOTALL):
-            return _Learnt(re.compile(rf"{name}{_loosely(found[1])}\s*"), None, takes_several, types)
+            return _TemplateParser(re.compile(rf"{name}{_with_any_spacing(found[1])}\s*"), None, takes_several, types)
         if "<" not in to_next_key:
             raise ValueError("nothing marks where a value ends")
         split = to_next_key.rindex("<")
         closer, key_opener = to_next_key[:split], to_next_key[split:]
         padding = re.escape(to_value[len(to_value.rstrip()) :]), re.escape(closer[: len(closer) - len(closer.lstrip())])
         value = "(?:{})?(.*?)(?:{})?".format(*padding) + re.escape(closer.strip())
-        pair = re.compile(rf"{_loosely(key_opener)}([\w.-]+){_loosely(to_value)}{value}", re.DOTALL)
-        return _Learnt(re.compile(name + _loosely(to_first_key.removesuffix(key_opener))), pair, takes_several, types)
+        pair = re.compile(rf"{_with_any_spacing(key_opener)}([\w.-]+){_with_any_spacing(to_value)}{value}", re.DOTALL)
+        return _TemplateParser(
+            re.compile(name + _with_any_spacing(to_first_key.removesuffix(key_opener))), pair, takes_several, types
+        )
 
     def __call__(self, turn: str, prompt: str) -> list[ToolCall]:
         """Returns the calls outside the reasoning. A reasoning tag among a call's arguments is only text."""
-        place, calls, open_tag = 0, list[ToolCall](), tag_left_open(prompt)
-        while (self.takes_several or not calls) and (found := self.opening.search(turn, place)):
-            if open_tag := split_reasoning(turn[place : found.start()], open_tag).open_tag:
-                place = found.end()
+        position, calls, open_tag = 0, list[ToolCall](), tag_left_open(prompt)
+        while (self.takes_several or not calls) and (found := self.opening.search(turn, position)):
+            if open_tag := split_reasoning(turn[position : found.start()], open_tag).open_tag:
+                position = found.end()
                 continue
             name = "unknown" if self.keys else found[1]
-            arguments, place = self._arguments(name, turn, found.end())
+            arguments, position = self._parse_arguments(name, turn, found.end())
             if self.keys and isinstance(arguments, dict):
                 name, arguments = str(arguments.get(self.keys[0], name)), arguments.get(self.keys[1], {})
             calls.append(ToolCall(name, arguments))
         return calls
 
-    def _arguments(self, tool: str, turn: str, place: int) -> tuple[Any, int]:
+    def _parse_arguments(self, tool: str, turn: str, position: int) -> tuple[Any, int]:
+        """Returns the arguments that start at `position`, or None if they are invalid JSON, and where they end."""
         if self.pair is None:
             try:
-                return json.JSONDecoder().raw_decode(turn, place)
+                return json.JSONDecoder().raw_decode(turn, position)
             except (ValueError, RecursionError):
-                return None, place
+                return None, position
         arguments = {}
-        while found := self.pair.match(turn, place):
-            key, text, place = found[1], found[2], found.end()
+        while found := self.pair.match(turn, position):
+            key, text, position = found[1], found[2], found.end()
             arguments[key] = text
             if self.types.get(tool, {}).get(key, {}).get("type", "string") != "string":
                 with suppress(ValueError, RecursionError):
                     arguments[key] = json.loads(text)
-        return arguments, place
+        return arguments, position

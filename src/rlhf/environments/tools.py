@@ -1,4 +1,4 @@
-"""Lets the model call plain Python functions. Its first turn without a call ends the episode."""
+"""`environment=tools`: lets the model call plain Python functions. Its first turn without a call ends the episode."""
 
 import inspect
 import json
@@ -21,12 +21,14 @@ from rlhf.user_code.loading import load_callable
 
 
 class ToolsSettings(EnvironmentSettings):
+    """The keys of `environment=tools`."""
+
     tools: list[str] = Field(min_length=1)
 
     @field_validator("tools", mode="before")
     @classmethod
-    def _one_or_many(cls, given: object) -> object:
-        return [given] if isinstance(given, str) else given
+    def _one_or_many(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
 
     def build(self, form: PromptFormat, sampling: SamplingSettings) -> EnvironmentFactory:
         functions = {path.rpartition(":")[2]: load_callable("environment.tools", path) for path in self.tools}
@@ -42,11 +44,15 @@ class ToolsSettings(EnvironmentSettings):
                     f"environment.tools: {name} can't be described to a model: {first_line(error)}\n"
                     "Give a plain function whose type hints are types that JSON has."
                 ) from error
-        return EnvironmentFactory(partial(_Tools, checked, parser_for(form, described)), {"tools": described})
+        return EnvironmentFactory(partial(_ToolEnvironment, checked, parser_for(form, described)), {"tools": described})
 
 
 def _schema(name: str, function: Any) -> dict[str, Any]:
-    """transformers' has a description of each argument, and so needs a docstring in Google's style."""
+    """Returns the JSON schema that describes a tool to the model.
+
+    That of transformers describes each argument, and so needs a docstring in Google's style. For any other function
+    pydantic's is used.
+    """
     try:
         described = schemas.get_json_schema(function)["function"]
     except (schemas.DocstringParsingException, schemas.TypeHintParsingException):
@@ -54,7 +60,9 @@ def _schema(name: str, function: Any) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name} | described | {"name": name}}
 
 
-class _Tools(Environment):
+class _ToolEnvironment(Environment):
+    """Runs the tool calls in each turn, and answers with their results."""
+
     def __init__(self, functions: Mapping[str, Callable[..., Any]], parse: Parser) -> None:
         self._functions = functions
         self._parse = parse
@@ -69,27 +77,27 @@ class _Tools(Environment):
         if _open_tag != first_tag:
             prompt = (prompt.rpartition(first_tag)[0] if first_tag else prompt) + _open_tag
         results = [
-            {"role": "tool", "name": each.name, "content": await self._result(each)}
+            {"role": "tool", "name": each.name, "content": await self._call_tool(each)}
             for each in self._parse(action, prompt)
         ]
         return Step(results, done=not results, metrics=self._counts)
 
-    async def _result(self, wanted: ToolCall) -> str:
-        """A bad call is the model's mistake as a rule, so the model is told and the run goes on."""
+    async def _call_tool(self, call: ToolCall) -> str:
+        """Returns a call's result as text. A bad call is usually the model's mistake, so it is shown the error."""
         self._counts["tool_calls"] += 1
         try:
-            if not isinstance(wanted.arguments, dict):
+            if not isinstance(call.arguments, dict):
                 raise ValueError("the arguments are no JSON object")
-            if wanted.name not in self._functions:
-                raise LookupError(f"there is no tool {wanted.name}, only {', '.join(self._functions)}")
-            result = await call_user_code(self._functions[wanted.name], **wanted.arguments)
+            if call.name not in self._functions:
+                raise LookupError(f"there is no tool {call.name}, only {', '.join(self._functions)}")
+            result = await call_user_code(self._functions[call.name], **call.arguments)
         except Exception as error:
             self._counts["tool_errors"] += 1
-            return f"Error: {_gist(error)}"
+            return f"Error: {_describe_error(error)}"
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
-def _gist(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, ValidationError):
         return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
     return str(error) or type(error).__name__

@@ -1,4 +1,4 @@
-"""What every option of the `generator` group provides."""
+"""The settings that every `generator=` option has, and the rule by which all of them end a response."""
 
 import os
 from abc import abstractmethod
@@ -20,7 +20,7 @@ from rlhf.types import StopReason
 
 
 class SamplingSettings(Settings):
-    """What decides a completion, whichever backend makes it."""
+    """The keys that decide what is sampled, whichever backend samples it."""
 
     max_new_tokens: PositiveInt
     temperature: PositiveFloat
@@ -31,11 +31,17 @@ class SamplingSettings(Settings):
 
     @field_validator("stop", "eos_token_ids", mode="before")
     @classmethod
-    def _one_or_many(cls, given: object) -> object:
-        return [given] if isinstance(given, str | int) else given
+    def _one_or_many(cls, value: object) -> object:
+        return [value] if isinstance(value, str | int) else value
 
 
 class GeneratorSettings(SamplingSettings):
+    """The keys that all backends share, and the methods with which a run builds a backend.
+
+    A backend runs either colocated, in the trainer's process and on its weights, or as engines: processes with their
+    own copy of the model, to which new weights are sent.
+    """
+
     name: ClassVar[str]
 
     placement: Literal["auto", "shared", "own"]
@@ -44,9 +50,11 @@ class GeneratorSettings(SamplingSettings):
     max_gap: PositiveFloat | Literal["auto"] | None
 
     def chosen(self, device: torch.device) -> "GeneratorSettings":
+        """Returns the settings of the backend to use on this device, which resolves `generator=auto`."""
         return self
 
     def gap_limit(self, dtype: torch.dtype) -> float | None:
+        """Returns how far the sampler's log-probs may be from the trainer's on average, or None for no limit."""
         if self.max_gap != "auto":
             return self.max_gap
         return 0.01 if dtype == torch.float32 else 0.2
@@ -54,15 +62,15 @@ class GeneratorSettings(SamplingSettings):
     def build_colocated(
         self, tokenizer: PreTrainedTokenizerBase, eos_token_ids: Sequence[int]
     ) -> ColocatedGenerator | None:
-        """None for a backend that always has processes of its own."""
+        """Returns a generator for the trainer's own process, or None if the backend can only run as engines."""
         return None
 
-    def gpus_per_engine(self, pretrained: Pretrained, room: int, most: int) -> int:
-        """`room` is the bytes of each that are free, and `most` how many a node has for engines."""
+    def gpus_per_engine(self, pretrained: Pretrained, free_bytes: int, max_gpus: int) -> int:
+        """Returns how many GPUs an engine takes, if each has `free_bytes` and a node has `max_gpus` for engines."""
         return 1
 
     def transfer_backend(self, has_gpus: bool, is_shared: bool) -> Literal["ipc", "nccl"] | None:
-        """How weights go from GPU to GPU, or None if they go through host memory."""
+        """Returns how weights go from GPU to GPU, or None if they go through host memory."""
         return None
 
     def check_transfer(self, device: torch.device, is_shared: bool) -> None:
@@ -78,29 +86,32 @@ class GeneratorSettings(SamplingSettings):
 
     @abstractmethod
     def build_engine(self, plan: "EnginePlan", pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
-        """Called in the engine's process."""
+        """Builds an engine. This is called in the engine's own process."""
 
     @abstractmethod
     def build_weight_sender(
         self, plan: "EnginePlan", policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks
     ) -> WeightSender:
-        """All ranks call this together, each with its own hosts."""
+        """Builds what sends the policy's weights to engines. All ranks call it together, each for its own engines."""
 
 
 @dataclass(frozen=True)
 class EnginePlan:
-    gpus: int
+    """The hardware that each engine gets, and how it gets its weights."""
+
+    gpus: int  # 0 on a CPU
     dtype: torch.dtype
-    is_shared: bool  # with a trainer, which needs the memory back
-    memory_share: float
-    is_tied: bool | None  # None if it reads its weights from the model's files, and is sent none
-    address: str  # of its rank
+    is_shared: bool  # whether a trainer uses the same GPUs, and needs their memory back
+    memory_share: float  # the fraction of each GPU's memory that the engine may take
+    # Whether the policy's head is tied to its embeddings. None if the engine reads its weights from files.
+    is_tied: bool | None
+    address: str  # of the rank that sends the weights
 
 
 def stop_reason(
     token_ids: list[int], eos_token_ids: Set[int], stop: Sequence[str], tokenizer: PreTrainedTokenizerBase
 ) -> StopReason | None:
-    """Whether the last token ends the response."""
+    """Returns why the last token ends the response, or None if the response goes on."""
     if token_ids[-1] in eos_token_ids:
         return "eos"
     if stop:

@@ -17,25 +17,29 @@ T = TypeVar("T")
 
 
 class CudaGraphRunner(Generic[T]):
-    """The step must be repeatable, and read all that changes from tensors that stay in place."""
+    """Captures a step as a CUDA graph at its first call, and replays it from then on.
+
+    The step must be safe to repeat, and must read everything that changes from tensors that stay in place.
+    """
 
     def __init__(self) -> None:
-        self._is_tried = False
-        self._recorded: tuple[torch.cuda.CUDAGraph, T] | None = None
+        self._has_tried = False
+        self._captured: tuple[torch.cuda.CUDAGraph, T] | None = None
 
     def __call__(self, step: Callable[[], T]) -> T:
-        """The result is overwritten by the next call."""
-        if not self._is_tried:
-            self._is_tried = True
-            self._recorded = _record(step)
-        if self._recorded is None:
+        """Runs the step, and returns its result, which the next call overwrites."""
+        if not self._has_tried:
+            self._has_tried = True
+            self._captured = _capture(step)
+        if self._captured is None:
             return step()
-        graph, result = self._recorded
+        graph, result = self._captured
         graph.replay()
         return result
 
 
-def _record(step: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T] | None:
+def _capture(step: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T] | None:
+    """Returns the step's graph and its output tensors, or warns and returns None if it can't be captured."""
     try:
         # A trial compiles the kernels, and finds what would break off a recording: that is hard to recover from.
         with forbid_gpu_sync():

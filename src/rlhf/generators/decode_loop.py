@@ -1,4 +1,4 @@
-"""Decodes rows together until each has ended."""
+"""The decoding loop of `generator=hf`, which samples a batch of responses token by token until all have ended."""
 
 import math
 from collections.abc import Callable
@@ -14,14 +14,14 @@ from rlhf.kernels.kv_cache import CacheLength
 from rlhf.protocols import ProgressCallback
 from rlhf.types import Completion, StopReason
 
-# Reading tokens makes the host wait for the device, so a GPU draws several between looks. Rows that end meanwhile run
-# on, and what they draw is dropped.
-_GPU_STRIDE = 16
-_FEWEST_ROWS_WORTH_HALVING = 32
+# Reading tokens makes the host wait for the device, so a GPU takes several steps between reads. Rows that end meanwhile
+# run on, and what they draw is dropped.
+_GPU_STEPS_PER_SYNC = 16
+_MIN_ROWS_TO_COMPACT = 32
 
 
 class DecodeBatch:
-    """The rows' state on the device. Drawing never waits for it."""
+    """The state of the responses that are decoded together, one a row. Sampling never waits for the device."""
 
     def __init__(self, decoder: Decoder, seeds: list[int], sampling: Sampling) -> None:
         self._decoder = decoder
@@ -31,24 +31,24 @@ class DecodeBatch:
         self._tokens, self._first_logprobs = sample(logits, self._seeds, 0, sampling)
         self._drawn = 0
         self._written = self._seeds.new_zeros(())
-        self._replay: CudaGraphRunner[tuple[Tensor, Tensor]] = CudaGraphRunner()
+        self._graph: CudaGraphRunner[tuple[Tensor, Tensor]] = CudaGraphRunner()
 
     @property
-    def stride(self) -> int:
-        return 1 if self._seeds.is_cpu else _GPU_STRIDE
+    def steps_per_sync(self) -> int:
+        return 1 if self._seeds.is_cpu else _GPU_STEPS_PER_SYNC
 
     def __len__(self) -> int:
         return len(self._seeds)
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """The next tokens and their log-probs, as [rows, count]."""
+        """Samples the next `count` tokens of every row, and returns them and their log-probs as [rows, count]."""
         tokens, logprobs = zip(*(self._next() for _ in range(count)), strict=True)
         return torch.stack(tokens, 1), torch.stack(logprobs, 1)
 
     def _next(self) -> tuple[Tensor, Tensor]:
         logprobs = self._first_logprobs
         if self._drawn:
-            tokens, logprobs = self._replay(self._step) if self._decoder.is_replayable else self._step()
+            tokens, logprobs = self._graph(self._step) if self._decoder.is_replayable else self._step()
             self._tokens.copy_(tokens)
             self._written += 1
         self._drawn += 1
@@ -59,27 +59,34 @@ class DecodeBatch:
         return sample(logits, self._seeds, self._written + 1, self._sampling)
 
     def should_compact(self, live: int) -> bool:
-        """A graph has a fixed number of rows, and recording another costs as much as many steps."""
+        """Returns whether it pays to drop the finished rows, when `live` rows are unfinished.
+
+        A CUDA graph has a fixed number of rows, and capturing another costs as much as many steps.
+        """
         if self._decoder.is_replayable:
-            return 2 * live <= len(self) and len(self) >= _FEWEST_ROWS_WORTH_HALVING
+            return 2 * live <= len(self) and len(self) >= _MIN_ROWS_TO_COMPACT
         return live < len(self)
 
-    def keep(self, places: list[int]) -> None:
-        rows = self._seeds.new_tensor(places)
+    def keep(self, indices: list[int]) -> None:
+        """Keeps only the rows with these indices, in this order."""
+        rows = self._seeds.new_tensor(indices)
         self._decoder.keep(rows, self._drawn - 1)
-        self._seeds, self._tokens, self._replay = self._seeds[rows], self._tokens[rows], CudaGraphRunner()
+        self._seeds, self._tokens, self._graph = self._seeds[rows], self._tokens[rows], CudaGraphRunner()
 
 
 def decode(
-    wave: DecodeBatch, limit: int, stop_reason: Callable[[int, list[int]], StopReason | None], advance: ProgressCallback
+    batch: DecodeBatch,
+    limit: int,
+    stop_reason: Callable[[int, list[int]], StopReason | None],
+    advance: ProgressCallback,
 ) -> list[Completion]:
-    """`stop_reason` is asked after every token of a row, and `limit` ends those that it doesn't."""
-    drafts: list[tuple[list[int], list[float]]] = [([], []) for _ in range(len(wave))]
+    """Returns each row's completion. A row ends when `stop_reason`, given its tokens, says so, or at `limit` tokens."""
+    drafts: list[tuple[list[int], list[float]]] = [([], []) for _ in range(len(batch))]
     finished: dict[int, Completion] = {}
-    active = list(range(len(wave)))
-    for position in range(0, limit, wave.stride):
-        count, live = min(wave.stride, limit - position), len(drafts) - len(finished)
-        for row, tokens, logprobs in zip(active, *(drawn.tolist() for drawn in wave.draw(count)), strict=True):
+    active = list(range(len(batch)))
+    for position in range(0, limit, batch.steps_per_sync):
+        count, live = min(batch.steps_per_sync, limit - position), len(drafts) - len(finished)
+        for row, tokens, logprobs in zip(active, *(drawn.tolist() for drawn in batch.draw(count)), strict=True):
             token_ids, sampled = drafts[row]
             for token, logprob in zip(tokens, logprobs, strict=True):
                 if row in finished:
@@ -92,18 +99,18 @@ def decode(
                 sampled.append(logprob)
                 if (reason := stop_reason(row, token_ids)) or len(token_ids) == limit:
                     finished[row] = Completion(token_ids, sampled, reason or "length")
-        staying = _close_gaps([row not in finished for row in active])
-        advance(len(staying) * count + (live - len(staying)) * (limit - position))
-        if not staying:
+        kept = _close_gaps([row not in finished for row in active])
+        advance(len(kept) * count + (live - len(kept)) * (limit - position))
+        if not kept:
             break
-        if wave.should_compact(len(staying)):
-            wave.keep(staying)
-            active = [active[place] for place in staying]
+        if batch.should_compact(len(kept)):
+            batch.keep(kept)
+            active = [active[index] for index in kept]
     return [finished[row] for row in range(len(drafts))]
 
 
 def _close_gaps(alive: list[bool]) -> list[int]:
-    """The places of the live rows. The last ones move into the gaps, so the cache copies only those."""
+    """Returns the indices of the live rows. The last ones move into the gaps, so the cache has to copy only those."""
     count = sum(alive)
-    spares = (place for place in range(count, len(alive)) if alive[place])
-    return [place if alive[place] else next(spares) for place in range(count)]
+    from_the_end = (index for index in range(count, len(alive)) if alive[index])
+    return [index if alive[index] else next(from_the_end) for index in range(count)]

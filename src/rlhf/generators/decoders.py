@@ -1,4 +1,4 @@
-"""Two ways to get next-token logits for a wave of rows: with shared prompts, or with the model's own cache."""
+"""Two ways to get next-token logits for a batch of rows: with a KV cache that shares prompts, or the model's own."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -19,31 +19,41 @@ _PREFILL_TOKENS = 2048
 
 
 class Decoder(Protocol):
+    """A model with the KV cache of one batch of responses, one a row."""
+
     is_replayable: bool  # a step launches the same kernels on the same memory, however many tokens are written
 
     def prefill(self) -> Tensor:
         """Computes each prompt once, and returns the first logits of every row."""
 
     def keep(self, rows: Tensor, written: int) -> None:
-        """Row i continues what was `rows[i]`. The others are dropped."""
+        """Makes row i continue what was row `rows[i]`, and drops the others. Each has `written` tokens cached."""
 
-    def step(self, tokens: Tensor, written: CacheLength) -> Tensor: ...
+    def step(self, tokens: Tensor, written: CacheLength) -> Tensor:
+        """Appends a token to each row, and returns the logits of the next."""
 
 
-def _asking_for_a_token(prompt_ids: list[int]) -> Group:
-    """The last token is never shared with a neighbour, so each prompt gets a segment, which names all its keys."""
+def _prefill_group(prompt_ids: list[int]) -> Group:
+    """Wraps a prompt as a group with one dummy target, so that the packed pass returns its next-token state.
+
+    The prompt's last token goes into the branch, where it is never shared with another prompt. So each prompt gets a
+    segment of its own, which lists all of its keys.
+    """
     return Group(prompt_ids[:-1], [Branch([prompt_ids[-1], 0], mask=[False, True])])
 
 
 class SharedPromptDecoder:
-    """Holds one copy of each prompt's keys and values, whatever the number of its rows. A step may be repeated."""
+    """A decoder that caches each prompt's keys and values once, however many responses continue it.
+
+    Repeating a step does no harm, so a step can be captured as a CUDA graph.
+    """
 
     def __init__(self, model: LanguageModel, requests: Sequence[Request], max_new_tokens: int) -> None:
         self._model = model
         self._kernels = model.paths.kernels
         self._device = model.network.device
         self.is_replayable = self._device.type == "cuda" and self._kernels.decoding != REFERENCE
-        self._prompts = [_asking_for_a_token(request.prompt_ids) for request in requests]
+        self._prompts = [_prefill_group(request.prompt_ids) for request in requests]
         self._capacity = max_new_tokens - 1
         # A row that has ended may run on beside others, but not past the end of the model's context.
         self._last_position = max(len(r.prompt_ids) + (r.max_tokens or max_new_tokens) for r in requests) - 1
@@ -60,6 +70,7 @@ class SharedPromptDecoder:
         return self._model.logits(states)[self._layout.prompt]
 
     def _prefill_row(self, batch: PackedBatch, by_layer: list[list[tuple[Tensor, Tensor]]]) -> Tensor:
+        """Runs one packed row of prompts, adds their keys and values to `by_layer`, and returns their last states."""
         indices, lengths = batch.segments.key_indices, batch.segments.key_lengths
         layer = 0  # counted by calls, since a model may run one attention module several times
 
@@ -88,13 +99,16 @@ class SharedPromptDecoder:
             return shared_prompt_attention(query, key, value, next(layers), self._layout, written, options)
 
         positions = (self._layout.prompt_length + written.on_device).clamp(max=self._last_position)
-        places = torch.arange(len(tokens), device=self._device)
-        states = self._model.states(places, **packed_inputs(tokens, positions, attend, self._kernels.decoding))[0]
+        rows = torch.arange(len(tokens), device=self._device)
+        states = self._model.states(rows, **packed_inputs(tokens, positions, attend, self._kernels.decoding))[0]
         return self._model.logits(states)
 
 
 class TransformersCacheDecoder:
-    """For plain-path models. It takes one prompt at a time, because padding disturbs recurrent layers."""
+    """A decoder that uses the model's own cache, for models that can't use packed attention.
+
+    It takes one prompt at a time, because padding disturbs recurrent layers.
+    """
 
     is_replayable = False
 

@@ -1,4 +1,4 @@
-"""Generates with the policy's own transformers model in a rank, or with a copy in an engine."""
+"""`generator=hf`: samples with the transformers model, either the policy's own or a copy in an engine."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,6 +25,8 @@ from rlhf.types import Completion, Request, StopReason, WeightBucket
 
 
 class HFGeneratorSettings(GeneratorSettings):
+    """The keys of `generator=hf`."""
+
     name = "hf"
 
     max_rows: PositiveInt
@@ -45,6 +47,8 @@ class HFGeneratorSettings(GeneratorSettings):
 
 
 class HFGenerator:
+    """A generator that shares the trainer's process and weights, so nothing has to be sent to it."""
+
     _policy: WeightProvider
     _model: LanguageModel
 
@@ -60,6 +64,7 @@ class HFGenerator:
 
     @contextmanager
     def awake(self) -> Iterator[None]:
+        """Holds a whole copy of the policy while the block runs, which gathers its weights if they are sharded."""
         with self._policy.replica() as model:
             assert isinstance(model, LanguageModel)
             self._model = model
@@ -71,41 +76,48 @@ class HFGenerator:
     def generate(
         self, requests: Sequence[Request], advance: ProgressCallback, changes: Mapping[str, Any] | None = None
     ) -> list[list[Completion]]:
+        """Returns a completion for each seed of each request. `changes` overrides settings for this call."""
         settings = self._settings.model_copy(update=changes)
         completions: list[list[Completion]] = [[] for _ in requests]
-        # A plain-path model may keep tensors that it makes, which autograd would then refuse. A GPU has its graphs.
-        is_untracked = self._model.paths.packed_attention and self._model.network.device.type == "cpu"
+        # Inference mode saves time in each operation, which CUDA graphs already do on a GPU. A model on the plain path
+        # may keep tensors that it makes, and autograd would later refuse those.
+        use_inference_mode = self._model.paths.packed_attention and self._model.network.device.type == "cpu"
         with (
-            torch.inference_mode(is_untracked),
+            torch.inference_mode(use_inference_mode),
             torch.no_grad(),
             self._model.autocast(),
             unwrapped(self._model.network),
             prepacked_weights(self._model),
         ):
-            for wave in self._waves(requests, settings):
-                rows = iter(self._decode([piece for _, piece in wave], settings, advance))
-                for index, piece in wave:
+            for batch in self._decode_batches(requests, settings):
+                rows = iter(self._decode([piece for _, piece in batch], settings, advance))
+                for index, piece in batch:
                     completions[index].extend(next(rows) for _ in piece.seeds)
         return completions
 
-    def _waves(self, requests: Sequence[Request], settings: HFGeneratorSettings) -> Iterator[list[tuple[int, Request]]]:
-        """Rows to decode together, within both limits. Prompts of like length share a wave, to save padding."""
-        shared = self._model.paths.packed_attention
-        wave: list[tuple[int, Request]] = []
+    def _decode_batches(
+        self, requests: Sequence[Request], settings: HFGeneratorSettings
+    ) -> Iterator[list[tuple[int, Request]]]:
+        """Yields the requests to decode together, each with its index, within `max_rows` and `max_cache_tokens`.
+
+        A request with too many seeds is split. Prompts of similar length share a batch, which saves padding.
+        """
+        shares_prompts = self._model.paths.packed_attention
+        batch: list[tuple[int, Request]] = []
         for index, request in sorted(enumerate(requests), key=lambda item: len(item[1].prompt_ids)):
-            once, each = (len(request.prompt_ids), 0) if shared else (0, len(request.prompt_ids))
-            each += settings.max_new_tokens
-            most = max(1, min(settings.max_rows, (settings.max_cache_tokens - once) // each))
-            for start in range(0, len(request.seeds), most):
-                piece = replace(request, seeds=request.seeds[start : start + most])
-                rows = len(piece.seeds) + sum(len(other.seeds) for _, other in wave)
-                tokens = (len(wave) + 1) * once + rows * each
-                if wave and (not shared or rows > settings.max_rows or tokens > settings.max_cache_tokens):
-                    yield wave
-                    wave = []
-                wave.append((index, piece))
-        if wave:
-            yield wave
+            tokens_per_prompt = len(request.prompt_ids) if shares_prompts else 0
+            tokens_per_row = settings.max_new_tokens + (0 if shares_prompts else len(request.prompt_ids))
+            max_rows = max(1, min(settings.max_rows, (settings.max_cache_tokens - tokens_per_prompt) // tokens_per_row))
+            for start in range(0, len(request.seeds), max_rows):
+                piece = replace(request, seeds=request.seeds[start : start + max_rows])
+                rows = len(piece.seeds) + sum(len(other.seeds) for _, other in batch)
+                tokens = (len(batch) + 1) * tokens_per_prompt + rows * tokens_per_row
+                if batch and (not shares_prompts or rows > settings.max_rows or tokens > settings.max_cache_tokens):
+                    yield batch
+                    batch = []
+                batch.append((index, piece))
+        if batch:
+            yield batch
 
     def _decode(
         self, requests: list[Request], settings: HFGeneratorSettings, advance: ProgressCallback
@@ -118,8 +130,8 @@ class HFGenerator:
             decoder = TransformersCacheDecoder(self._model, *requests)
         seeds = [seed for request in requests for seed in request.seeds]
         owners = [request for request in requests for _ in request.seeds]
-        wave = DecodeBatch(decoder, seeds, settings)
-        return decode(wave, limit, lambda row, token_ids: self._stop_reason(owners[row], token_ids), advance)
+        batch = DecodeBatch(decoder, seeds, settings)
+        return decode(batch, limit, lambda row, token_ids: self._stop_reason(owners[row], token_ids), advance)
 
     def _stop_reason(self, request: Request, token_ids: list[int]) -> StopReason | None:
         stop = self._settings.stop if request.stop is None else request.stop
@@ -128,7 +140,7 @@ class HFGenerator:
 
 
 class HFEngine(HFGenerator):
-    """With a model of its own, into which any adapter is merged."""
+    """A generator in a process of its own. It has its own copy of the model, into which any adapter is merged."""
 
     def __init__(
         self, settings: HFGeneratorSettings, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]
@@ -148,4 +160,4 @@ class HFEngine(HFGenerator):
         del self._tensors
 
     def sleep(self) -> None:
-        """It never shares a trainer's device."""
+        """Does nothing, since this engine never shares a trainer's device and has no memory to give back."""

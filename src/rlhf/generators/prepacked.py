@@ -1,4 +1,7 @@
-"""Prepares linear layers' weights once a rollout. With a few rows, doing so in each product dominates."""
+"""Converts linear layers' weights once a rollout to the form in which they are multiplied.
+
+A decoding step has few rows, so converting a weight in every matrix product would take longer than the product.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,12 +22,15 @@ _Forward = Callable[[Tensor], Tensor]
 
 @contextmanager
 def prepacked_weights(model: LanguageModel) -> Iterator[None]:
-    """Casts them for bf16, or lays them out for oneDNN on an x86 CPU. The copy takes the room of the later gradient."""
+    """Within the block, linear layers use weights that are cast to bf16, or laid out for oneDNN on an x86 CPU.
+
+    The copies take the memory that the gradients will need later.
+    """
     linears = [module for module in model.modules() if type(module) is nn.Linear]
     if model.compute_dtype == torch.float32:
-        forwards = _reordered(model, {linear for linear in linears if suits_onednn(linear.weight)})
+        forwards = _onednn_forwards(model, {linear for linear in linears if suits_onednn(linear.weight)})
     else:
-        forwards = {linear: _cast(linear, model) for linear in linears}
+        forwards = {linear: _cast_forward(linear, model) for linear in linears}
     before = {linear: vars(linear).get("forward") for linear in forwards}
     try:
         for linear, forward in forwards.items():
@@ -36,7 +42,8 @@ def prepacked_weights(model: LanguageModel) -> Iterator[None]:
             vars(linear).update({"forward": own} if own else {})
 
 
-def _cast(linear: nn.Linear, model: LanguageModel) -> _Forward:
+def _cast_forward(linear: nn.Linear, model: LanguageModel) -> _Forward:
+    """Returns a layer's `forward` with a copy of its weight in the model's compute type."""
     weight = linear.weight.to(model.compute_dtype)
     if model.paths.fused_head is not None and linear is model.network.get_output_embeddings():
         # As in the trainer's fused head, logits aren't rounded.
@@ -45,35 +52,37 @@ def _cast(linear: nn.Linear, model: LanguageModel) -> _Forward:
     return lambda states: F.linear(states, weight, bias)
 
 
-def _reordered(model: LanguageModel, linears: set[nn.Linear]) -> dict[nn.Linear, _Forward]:
+def _onednn_forwards(model: LanguageModel, linears: set[nn.Linear]) -> dict[nn.Linear, _Forward]:
+    """Returns a `forward` through oneDNN for each of these layers. Siblings share one product."""
     forwards: dict[nn.Linear, _Forward] = {}
     for module in model.modules():
         for names in _SIBLINGS:
             siblings = [each for name, each in module.named_children() if name in names and each in linears]
             if len({(each.weight.shape[1], each.bias is None) for each in siblings}) == 1:
-                joined = _Joined(siblings)
-                forwards |= {each: partial(joined.part, place) for place, each in enumerate(siblings)}
+                fused = _FusedLinears(siblings)
+                forwards |= {each: partial(fused.forward, index) for index, each in enumerate(siblings)}
         if module in linears and module not in forwards:
-            forwards[module] = _one_product([module])
+            forwards[module] = _onednn_product([module])
     return forwards
 
 
-def _one_product(linears: Sequence[nn.Linear]) -> _Forward:
+def _onednn_product(linears: Sequence[nn.Linear]) -> _Forward:
+    """Returns a function that computes the layers' outputs side by side, from one reordered weight."""
     weight = torch.cat([each.weight for each in linears]) if linears[1:] else linears[0].weight
     bias = None if linears[0].bias is None else torch.cat([each.bias for each in linears])
     return partial(product, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias=bias)
 
 
-class _Joined:
-    """One product for several layers. The first to be given an input computes the others' results too."""
+class _FusedLinears:
+    """Computes several layers in one product. The first to be given an input keeps the others' results for them."""
 
     def __init__(self, linears: Sequence[nn.Linear]) -> None:
-        self._product = _one_product(linears)
+        self._product = _onednn_product(linears)
         self._widths = [len(each.weight) for each in linears]
-        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
+        self._results: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def part(self, place: int, states: Tensor) -> Tensor:
-        if place not in self._waiting or self._waiting[place][0] is not states:
+    def forward(self, index: int, states: Tensor) -> Tensor:
+        if index not in self._results or self._results[index][0] is not states:
             results = self._product(states).split_with_sizes(self._widths, dim=-1)
-            self._waiting = {each: (states, result) for each, result in enumerate(results)}
-        return self._waiting.pop(place)[1]
+            self._results = {each: (states, result) for each, result in enumerate(results)}
+        return self._results.pop(index)[1]

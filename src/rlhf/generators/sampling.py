@@ -14,6 +14,8 @@ from torch import Tensor
 
 
 class Sampling(Protocol):
+    """The settings that `sample` reads."""
+
     @property
     def temperature(self) -> float: ...
 
@@ -25,7 +27,7 @@ class Sampling(Protocol):
 
 
 def sample(logits: Tensor, seeds: Tensor, position: int | Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
-    """A token a row, and its tempered log-prob over the whole vocabulary, whatever top-k and top-p cut."""
+    """Returns a token for each row, and its tempered log-prob over the whole vocabulary, before top-k and top-p."""
     logprobs = (logits / settings.temperature).log_softmax(-1)
     weights = _truncate(logprobs.exp(), settings.top_k, settings.top_p)
     side = math.isqrt(weights.shape[1] - 1) + 1
@@ -38,6 +40,7 @@ def sample(logits: Tensor, seeds: Tensor, position: int | Tensor, settings: Samp
 
 
 def _truncate(probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    """Sets the probabilities outside top-k and top-p to 0, without normalising the rest."""
     if not top_k and top_p == 1:
         return probs
     ranked, order = probs.topk(min(top_k or probs.shape[1], probs.shape[1]))
@@ -47,12 +50,16 @@ def _truncate(probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
 
 
 def _exponential_noise(seeds: Tensor, first: int | Tensor, count: int) -> Tensor:
-    """Part of each seed's SplitMix64 stream, which can be entered anywhere and is the same on every device."""
+    """Returns `count` exponential random numbers for each seed, from position `first` of its stream.
+
+    The stream is SplitMix64, which can be entered at any position and is the same on every device.
+    """
 
     def signed(constant: int) -> int:
         return constant - (1 << 64)
 
     def shifted(bits: Tensor, by: int) -> Tensor:
+        """Shifts right and fills with zeros, where torch's `>>` would copy the sign bit."""
         return (bits >> by) & ((1 << (64 - by)) - 1)
 
     steps = torch.arange(1, count + 1, device=seeds.device) + first

@@ -15,6 +15,7 @@ from rlhf.errors import WorkerLostError
 from rlhf.protocols import Host, Ranks
 from rlhf.types import WeightBucket
 
+# Each call yields the policy's whole weights by name, one at a time.
 Stream = Callable[[], Iterator[tuple[str, Tensor]]]
 
 BUCKET_BYTES = 1 << 28
@@ -35,7 +36,7 @@ def call_engines(hosts: Sequence[Host], method: str, *args: Any) -> None:
 
 
 def call_live_engines(hosts: Sequence[Host], method: str, *args: Any) -> None:
-    """A dead one is found out at its next rollout, and replaced."""
+    """Calls a method of each engine, and ignores dead ones, which the next rollout finds and replaces."""
     for result in [host.submit("engine", method, *args) for host in hosts]:
         with suppress(WorkerLostError):
             result()
@@ -43,6 +44,8 @@ def call_live_engines(hosts: Sequence[Host], method: str, *args: Any) -> None:
 
 @dataclass(frozen=True)
 class HostMemorySender:
+    """Sends each rank's engines the weights as bytes. All ranks take part, since the weights may be sharded."""
+
     stream: Stream
     hosts: Sequence[Host]
     ranks: Ranks
@@ -58,7 +61,7 @@ class HostMemorySender:
             call_live_engines(self.hosts, "take_weights", [_packed(name, tensor) for name, tensor in bucket.items()])
 
     def shutdown(self) -> None:
-        """Nothing stays open."""
+        """Does nothing, since this sender keeps no connection open."""
 
 
 def _packed(name: str, tensor: Tensor) -> tuple[str, torch.dtype, torch.Size, Any]:
@@ -66,11 +69,13 @@ def _packed(name: str, tensor: Tensor) -> tuple[str, torch.dtype, torch.Size, An
 
 
 def unpack_bucket(bucket: WeightBucket) -> list[tuple[str, Tensor]]:
+    """Turns a received bucket back into named tensors, without copying."""
     with warnings.catch_warnings(action="ignore"):  # that Ray's arrays are read-only
         return [(name, torch.from_numpy(raw).view(dtype).view(shape)) for name, dtype, shape, raw in bucket]
 
 
 def _buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Groups weights into buckets of about `BUCKET_BYTES`, which bounds the memory that a transfer takes."""
     bucket: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:

@@ -1,4 +1,4 @@
-"""The keys of `generator=vllm` and `auto`. vLLM itself is imported only where it runs."""
+"""The settings of `generator=vllm` and `auto`. vLLM itself is imported only in the processes that use it."""
 
 import importlib.util
 import os
@@ -19,10 +19,20 @@ from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Engine, Host, Ranks, WeightProvider, WeightSender
 
 _WEIGHTS_SHARE = 0.5  # of an engine's memory; the rest is for its cache
-_OURS = ("model", "tensor_parallel_size", "dtype", "load_format", "logprobs_mode", "worker_extension_cls", "hf_token")
+_RESERVED_OPTIONS = (
+    "model",
+    "tensor_parallel_size",
+    "dtype",
+    "load_format",
+    "logprobs_mode",
+    "worker_extension_cls",
+    "hf_token",
+)
 
 
 class VLLMSettings(GeneratorSettings):
+    """The keys of `generator=vllm`."""
+
     name = "vllm"
 
     tensor_parallel: PositiveInt | None
@@ -31,8 +41,8 @@ class VLLMSettings(GeneratorSettings):
 
     @field_validator("options")
     @classmethod
-    def _leave_ours_alone(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if taken := [name for name in _OURS if name in options]:
+    def _has_no_reserved_option(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if taken := [name for name in _RESERVED_OPTIONS if name in options]:
             raise UserError(f"generator.options.{taken[0]} follows from the run's other settings. Remove it.")
         return options
 
@@ -41,13 +51,14 @@ class VLLMSettings(GeneratorSettings):
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         return self
 
-    def gpus_per_engine(self, pretrained: Pretrained, room: int, most: int) -> int:
+    def gpus_per_engine(self, pretrained: Pretrained, free_bytes: int, max_gpus: int) -> int:
+        """Returns `tensor_parallel`, or else the fewest GPUs on which the bf16 weights leave room for the cache."""
         if self.tensor_parallel is not None:
             return self.tensor_parallel
         heads = pretrained.config.get_text_config().num_attention_heads
         size = 2 * pretrained.size.parameters
-        possible = [count for count in range(1, most + 1) if most % count == 0 and heads % count == 0] or [1]
-        return next((count for count in possible if size / count <= _WEIGHTS_SHARE * room), possible[-1])
+        possible = [count for count in range(1, max_gpus + 1) if max_gpus % count == 0 and heads % count == 0] or [1]
+        return next((count for count in possible if size / count <= _WEIGHTS_SHARE * free_bytes), possible[-1])
 
     def transfer_backend(self, has_gpus: bool, is_shared: bool) -> Literal["ipc", "nccl"] | None:
         return None if self.transfer == "host" or not has_gpus else "ipc" if is_shared else "nccl"
@@ -66,7 +77,7 @@ class VLLMSettings(GeneratorSettings):
             "enable_prefix_caching": True,
             "generation_config": "vllm",  # not the model's own sampling settings
             "logprobs_mode": "raw_logprobs",
-            "worker_extension_cls": "rlhf.generators.vllm_worker.Extension",
+            "worker_extension_cls": "rlhf.generators.vllm_worker.WorkerExtension",
         }
         if plan.is_tied is not None:
             arguments |= {"load_format": "dummy", "hf_overrides": {"tie_word_embeddings": plan.is_tied}}
@@ -84,10 +95,10 @@ class VLLMSettings(GeneratorSettings):
     def build_engine(self, plan: EnginePlan, pretrained: Pretrained, eos_token_ids: Sequence[int]) -> Engine:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # this process is the engine's own already
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-        usual = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1"}
+        defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1"}
         if not plan.gpus:
-            usual |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        os.environ.update(usual | dict(os.environ))
+            defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        os.environ.update(defaults | dict(os.environ))
         from rlhf.generators.vllm_engine import VLLMEngine
 
         return VLLMEngine(self, self.engine_arguments(plan, pretrained), pretrained, eos_token_ids)
@@ -104,6 +115,8 @@ class VLLMSettings(GeneratorSettings):
 
 
 class AutoSettings(VLLMSettings, HFGeneratorSettings):
+    """The keys of `generator=auto`, which is vLLM on a GPU where it is installed, and `hf` everywhere else."""
+
     def chosen(self, device: torch.device) -> GeneratorSettings:
         kind = VLLMSettings if device.type == "cuda" and importlib.util.find_spec("vllm") else HFGeneratorSettings
         return kind(**self.model_dump(include=set(kind.model_fields))).chosen(device)

@@ -1,4 +1,4 @@
-"""vLLM's engine, with token ids in and out."""
+"""Wraps vLLM's `LLM` as an engine that takes and returns token ids, and can be sent new weights."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,8 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
 
 
 class VLLMEngine:
+    """An engine that samples with vLLM, in a process of its own."""
+
     def __init__(
         self,
         settings: SamplingSettings,
@@ -38,15 +40,17 @@ class VLLMEngine:
     def generate(
         self, requests: Sequence[Request], advance: ProgressCallback, changes: Mapping[str, Any] | None = None
     ) -> list[list[Completion]]:
-        """A request for each response, so that each has its own seed. The prefix cache shares their prompt."""
+        """Sends vLLM one request a response, so that each has its own seed. The prefix cache shares their prompt."""
         settings = self._settings.model_copy(update=changes)
-        rows = [(request, self._sampling(settings, request, seed)) for request in requests for seed in request.seeds]
+        rows = [
+            (request, self._sampling_params(settings, request, seed)) for request in requests for seed in request.seeds
+        ]
         prompts: Any = [{"prompt_token_ids": request.prompt_ids} for request, _ in rows]
         outputs = self._llm.generate(prompts, [sampling for _, sampling in rows], use_tqdm=False)
-        completions = (self._completion(output, *row) for output, row in zip(outputs, rows, strict=True))
+        completions = (self._to_completion(output, *row) for output, row in zip(outputs, rows, strict=True))
         return [[next(completions) for _ in request.seeds] for request in requests]
 
-    def _sampling(self, settings: SamplingSettings, request: Request, seed: int) -> Any:
+    def _sampling_params(self, settings: SamplingSettings, request: Request, seed: int) -> Any:
         stop = list(settings.stop if request.stop is None else request.stop)
         return SamplingParams(
             seed=seed,
@@ -63,12 +67,13 @@ class VLLMEngine:
             logprobs=0,
         )
 
-    def _completion(self, output: Any, request: Request, sampling: Any) -> Completion:
-        (drawn,) = output.outputs
-        token_ids = list(drawn.token_ids)
-        logprobs = [found[token].logprob for token, found in zip(token_ids, drawn.logprobs, strict=True)]
+    def _to_completion(self, output: Any, request: Request, sampling: Any) -> Completion:
+        """Converts vLLM's output, and raises an error if a full cache cut the response short."""
+        (sampled,) = output.outputs
+        token_ids = list(sampled.token_ids)
+        logprobs = [found[token].logprob for token, found in zip(token_ids, sampled.logprobs, strict=True)]
         reason = stop_reason(token_ids, self._eos_token_ids, sampling.stop, self._tokenizer) if token_ids else None
-        if reason is None and drawn.finish_reason == "stop":
+        if reason is None and sampled.finish_reason == "stop":
             reason = "stop"
         if reason is None and len(token_ids) < sampling.max_tokens:
             raise UserError(
@@ -78,6 +83,7 @@ class VLLMEngine:
         return Completion(token_ids, logprobs, reason or "length")
 
     def on_workers(self, method: str, *args: Any) -> None:
+        """Calls a method of vLLM's worker, or of our `WorkerExtension`, on each of the engine's GPUs."""
         self._llm.collective_rpc(method, args=args)
 
     def begin_weights(self) -> None:
@@ -95,5 +101,5 @@ class VLLMEngine:
             raise RuntimeError("vLLM kept its prefix cache, which is of the old weights.")
 
     def sleep(self) -> None:
-        """The weights go too, since the next rollout brings others."""
+        """Gives the GPUs' memory back to the trainer. The weights are dropped too, since new ones will be sent."""
         self._llm.sleep(level=2)

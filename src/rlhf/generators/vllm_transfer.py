@@ -20,16 +20,18 @@ from rlhf.process_log import die
 from rlhf.protocols import Host, WeightSender
 
 
-class Source(WeightSource):  # type: ignore[misc]
+class PolicyWeightSource(WeightSource):  # type: ignore[misc]
+    """The policy's weights, in the form in which vLLM's senders read them."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._described = [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in stream()]
+        self._metadata = [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in stream()]
 
     def metadata(self) -> list[Any]:
-        return self._described
+        return self._metadata
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        """NCCL's sender changes CUDA streams between tensors, and a layer's tensors are all made on one."""
+        """Yields each weight once it is ready. They are made on one CUDA stream, and NCCL's sender uses several."""
         torch.cuda.synchronize()
         for name, tensor in self._stream():
             torch.cuda.current_stream().synchronize()
@@ -37,15 +39,15 @@ class Source(WeightSource):  # type: ignore[misc]
             yield name, tensor
 
 
-class Client:
-    """What vLLM's trainer side calls, for the engines of one rank."""
+class EngineClient:
+    """Passes the calls of vLLM's sender on to the engines of one rank."""
 
     def __init__(self, hosts: Sequence[Host], gpus: int) -> None:
         self._hosts = hosts
         self._gpus = gpus
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        """In NCCL's group, each engine's workers follow those of the one before."""
+        """Connects the engines to the sender. In NCCL's group, each engine's workers follow the previous engine's."""
         call_engines(
             self._hosts, "on_workers", "shutdown_weight_transfer_engine"
         )  # those that outlived another had a group
@@ -73,8 +75,11 @@ class Client:
         call_engines(self._hosts, "end_weights")
 
 
-def init_info(backend: str, source: Source, engines: int, plan: EnginePlan) -> Any:
-    """To vLLM rank 0 is the one that sends. Here every rank with engines does, each to its own."""
+def init_info(backend: str, source: PolicyWeightSource, engines: int, plan: EnginePlan) -> Any:
+    """Returns the configuration of vLLM's sender.
+
+    vLLM lets only rank 0 send. Here every rank that has engines sends to its own, so each of those calls itself 0.
+    """
     largest = max(each.dtype.itemsize * math.prod(each.shape) for each in source.metadata())
     common = {"rank": 0 if engines else 1, "packed": True, "packed_buffer_size_bytes": max(BUCKET_BYTES, largest)}
     if backend == "ipc":
@@ -83,7 +88,8 @@ def init_info(backend: str, source: Source, engines: int, plan: EnginePlan) -> A
 
 
 def sender(backend: str, stream: Stream, hosts: Sequence[Host], plan: EnginePlan) -> WeightSender:
-    source, client = Source(stream), Client(hosts, plan.gpus)
+    """Returns vLLM's sender for `backend`, connected to this rank's engines."""
+    source, client = PolicyWeightSource(stream), EngineClient(hosts, plan.gpus)
     info = init_info(backend, source, len(hosts), plan)
     engine: WeightSender = WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
     return engine

@@ -11,11 +11,16 @@ from rlhf.generators.transfer import unpack_bucket
 from rlhf.types import WeightBucket
 
 
-class Extension:
+class WorkerExtension:
+    """The class that vLLM is given as `worker_extension_cls`. `self` is vLLM's worker."""
+
     is_taking_buckets = False
 
     def temper_logits(self: Any, temperature: float) -> None:
-        """vLLM's own log-probs come before the temperature or after top-p, and the trainer's are in between."""
+        """Divides the model's logits by the temperature, so that vLLM's raw log-probs are those of the trainer.
+
+        vLLM reports log-probs either before the temperature or after top-p, and the trainer's lie between the two.
+        """
         for module in self.get_model().modules():
             if isinstance(module, LogitsProcessor) and temperature != 1:
                 module.register_forward_hook(
@@ -23,6 +28,7 @@ class Extension:
                 )
 
     def take_bucket(self: Any, bucket: WeightBucket) -> None:
+        """Loads a bucket of weights. The first bucket of an update starts vLLM's reload."""
         with set_current_vllm_config(self.vllm_config):
             if not self.is_taking_buckets:
                 self.is_taking_buckets = True
@@ -30,6 +36,7 @@ class Extension:
             self.get_model().load_weights(unpack_bucket(bucket))
 
     def finish_buckets(self: Any) -> None:
+        """Ends the reload that `take_bucket` started, if there is one."""
         if not self.is_taking_buckets:
             return
         self.is_taking_buckets = False
@@ -40,7 +47,7 @@ class Extension:
 
 
 def _repack(module: Any) -> None:
-    """On a CPU, heads and experts multiply by packed weights, and a reload packs neither a tied head nor experts."""
+    """Packs a tied head's or experts' weights again for the CPU's kernels, which vLLM's reload leaves undone."""
     if isinstance(module, VocabParallelEmbedding):
         module.quant_method.process_weights_after_loading(module)
     elif "w13_weight" in module._parameters:

@@ -1,4 +1,4 @@
-"""A loss of the user's own, which is asked about one prompt's replies at a time."""
+"""The objective of `algorithm=custom`, which calls the user's loss function on one prompt's replies at a time."""
 
 import itertools
 from collections import defaultdict
@@ -20,7 +20,10 @@ _TRIAL_TOKENS = (5, 3)
 
 @dataclass(frozen=True)
 class Reply:
-    """Each tensor has a number for each trained token. Only the first two carry a gradient."""
+    """One response, as the user's function is given it.
+
+    Each tensor has a number for each trained token. Only `logprobs` and `entropy` carry a gradient.
+    """
 
     logprobs: Tensor
     entropy: Tensor
@@ -31,7 +34,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class CustomLoss(BaseObjective):
-    """A step's loss is the mean over its prompts. Each has `replies` branches, which stay together in a pass."""
+    """The mean of the user's loss over a step's prompts. A prompt's `replies` branches share a micro-batch."""
 
     title: str
     function: Callable[[list[Reply]], Any]
@@ -54,7 +57,7 @@ class CustomLoss(BaseObjective):
         for group in batch.groups:
             replies = list(map(_reply, group.branches, itertools.islice(parts, len(group.branches))))
             if scored := [reply for reply in replies if reply.reward is not None or not is_sampled]:
-                for name, value in self._asked(scored).items():
+                for name, value in self._call_function(scored).items():
                     totals[name] = totals[name] + value
         sums = {name: Sum(total, "prompts") for name, total in totals.items()}
         if is_sampled:
@@ -63,15 +66,16 @@ class CustomLoss(BaseObjective):
         return sums
 
     def trial(self, has_reference: bool, is_sampled: bool) -> None:
-        """With made-up replies, which have the fields that the run's will."""
+        """Calls the function on made-up replies with the fields that the run's will have, for a dry run."""
         replies = []
         for number, tokens in zip(range(self.replies), itertools.cycle(_TRIAL_TOKENS)):
             known = -torch.linspace(0.5, 2, tokens)
             own = (known.clone().requires_grad_(), known.abs().requires_grad_(), known if has_reference else None)
             replies.append(Reply(*own, *((known, float(number % 2)) if is_sampled else (None, None))))
-        self._asked(replies)
+        self._call_function(replies)
 
-    def _asked(self, replies: list[Reply]) -> Mapping[str, Tensor | float]:
+    def _call_function(self, replies: list[Reply]) -> Mapping[str, Tensor | float]:
+        """Calls the user's function, checks its result, and returns the loss and any metrics by name."""
         try:
             returned = self.function(replies)
         except Exception as error:
@@ -82,8 +86,8 @@ class CustomLoss(BaseObjective):
                 f"{self.title} must return the loss as a tensor of no dimensions, or a dict of `loss` and other such "
                 f"numbers. It returned {returned!r:.200}"
             )
-        is_tracked = isinstance(named["loss"], Tensor) and named["loss"].requires_grad
-        if torch.is_grad_enabled() and not is_tracked and named["loss"] != 0:
+        has_gradient = isinstance(named["loss"], Tensor) and named["loss"].requires_grad
+        if torch.is_grad_enabled() and not has_gradient and named["loss"] != 0:
             raise UserError(f"{self.title} returned a loss without a gradient. Compute it from the replies' logprobs.")
         return {name if name == "loss" else f"{_PREFIX}{name}": value for name, value in named.items()}
 

@@ -14,6 +14,8 @@ from rlhf.types import Branch, PackedBatch, Sum
 
 @dataclass(frozen=True)
 class PolicyGradient(BaseObjective):
+    """The objective of GRPO, PPO and their kin. They differ only in these fields and in their advantages."""
+
     temperature: float
     # With one update a rollout the old log-probs are the current ones, and need no pass of their own.
     on_policy: bool
@@ -32,6 +34,7 @@ class PolicyGradient(BaseObjective):
         return bool(self.kl or self.entropy_coef or self.value_head)
 
     def computed(self, branches: Sequence[Branch]) -> list[Branch]:
+        """Returns the branches that need a forward pass. One whose advantages are all 0 may add no gradient."""
         needed = [branch for branch in branches if self.needs_every_branch or branch.per_token["advantages"].any()]
         # One is enough to go on measuring the sampler's gap.
         return needed or [branches[0]]

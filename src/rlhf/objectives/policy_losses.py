@@ -61,12 +61,12 @@ POLICY_LOSSES: dict[str, PolicyLoss] = {"ppo": ppo, "gspo": gspo, "cispo": cispo
 
 def clipped_loss(ratio: Tensor, advantages: Tensor, clip: Clipping) -> tuple[Tensor, Tensor]:
     """Returns PPO's loss for each token, and whether a clip decided it. The dual clip is from arXiv:1912.09729."""
-    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip.low, 1 + clip.high)
-    is_clipped = clipped > free
+    unclipped, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip.low, 1 + clip.high)
+    is_clipped = clipped > unclipped
     if clip.dual is not None:
         is_capped = (advantages < 0) & (ratio > clip.dual)
         clipped, is_clipped = torch.where(is_capped, -advantages * clip.dual, clipped), is_clipped | is_capped
-    return torch.where(is_clipped, clipped, free), is_clipped
+    return torch.where(is_clipped, clipped, unclipped), is_clipped
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:

@@ -16,34 +16,39 @@ REFERENCE_LOGPROB, KTO_REFERENCE_POINT = "reference", "point"
 _TIE = 1e-4
 
 
-def _totals(policy: ParallelModel, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-    """Each response's log-prob and length. Their differences are small, so they are summed in fp64."""
+def _sequence_logprobs(policy: ParallelModel, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+    """Returns each response's summed log-prob and its length. The sums are in fp64, as their differences are small."""
     parts = by_response(policy(batch, 1.0).logprobs.double(), batch)
     return torch.stack([part.sum() for part in parts]), batch.tensor([len(part) for part in parts])
 
 
-def _reference(batch: PackedBatch) -> Tensor:
+def _reference_logprobs(batch: PackedBatch) -> Tensor:
     return batch.tensor([branch.numbers[REFERENCE_LOGPROB] for branch in branches_of(batch.groups)])
 
 
-def _points(batch: PackedBatch) -> Tensor:
+def _reference_points(batch: PackedBatch) -> Tensor:
     return batch.tensor([branch.numbers.get(KTO_REFERENCE_POINT, 0.0) for branch in branches_of(batch.groups)])
 
 
 @dataclass(frozen=True)
 class PairPreference(PairObjective):
+    """The objective of DPO and its kin: one of `PAIR_LOSSES`, plus `sft_coef` times the chosen response's SFT loss.
+
+    With `average`, log-probs are divided by the response's length.
+    """
+
     loss: PairLoss
     options: PairOptions
     average: bool
     sft_coef: float
 
     def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
-        logprobs, lengths = _totals(policy, batch)
-        ratios = logprobs - _reference(batch) if self.loss.needs_reference else logprobs
+        logprobs, lengths = _sequence_logprobs(policy, batch)
+        ratios = logprobs - _reference_logprobs(batch) if self.loss.needs_reference else logprobs
         ratios = (ratios / lengths if self.average else ratios).view(-1, 2)
         rewards = batch.tensor([branch.reward or 0.0 for branch in branches_of(batch.groups)]).view(-1, 2)
         chosen_loss = -(logprobs / lengths)[::2].sum()
-        pairs = PairScores(ratios, rewards, _points(batch).view(-1, 2))
+        pairs = PairScores(ratios, rewards, _reference_points(batch).view(-1, 2))
         loss = self.loss.function(pairs, self.options).sum() + self.sft_coef * chosen_loss
         chosen, rejected = self.options.beta * ratios.T
         sums = {
@@ -58,15 +63,17 @@ class PairPreference(PairObjective):
 
 @dataclass(frozen=True)
 class UnpairedPreference(BaseObjective):
+    """The objective of KTO (arXiv:2402.01306), on single responses that are labelled desirable or undesirable."""
+
     beta: float
     desirable_weight: float
     undesirable_weight: float
 
     def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
-        ratios, points = _totals(policy, batch)[0] - _reference(batch), _points(batch)
-        is_good = batch.tensor([branch.labels[0] for branch in branches_of(batch.groups)])
-        weights = is_good * self.desirable_weight + (1 - is_good) * self.undesirable_weight
+        ratios, points = _sequence_logprobs(policy, batch)[0] - _reference_logprobs(batch), _reference_points(batch)
+        is_desirable = batch.tensor([branch.labels[0] for branch in branches_of(batch.groups)])
+        weights = is_desirable * self.desirable_weight + (1 - is_desirable) * self.undesirable_weight
         return {
-            "loss": Sum((weights * kto(ratios, points, is_good, self.beta)).sum(), "responses"),
-            "accuracy": Sum(count_wins((ratios - points) * (2 * is_good - 1), _TIE), "responses"),
+            "loss": Sum((weights * kto(ratios, points, is_desirable, self.beta)).sum(), "responses"),
+            "accuracy": Sum(count_wins((ratios - points) * (2 * is_desirable - 1), _TIE), "responses"),
         }

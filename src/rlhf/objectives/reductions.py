@@ -1,4 +1,7 @@
-"""From the losses of tokens to a sum that the update divides by a count."""
+"""The reductions that `algorithm.reduction` names, and the base classes of objectives.
+
+A reduction turns the losses of a micro-batch's tokens into a sum, and names the count by which the update divides it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,12 +24,12 @@ def response_means(per_token: Tensor, lengths: Sequence[int]) -> Tensor:
 
 
 def count_wins(differences: Tensor, tie: float = 0.0) -> Tensor:
-    """How many are above 0. One within `tie` of it counts as a half."""
+    """Counts the differences that are above 0. One within `tie` of 0 counts as a half."""
     return (differences.sign() * (differences.abs() > tie) + 1).sum() / 2
 
 
 class BaseObjective:
-    """The usual parts of an objective."""
+    """The defaults of an `Objective`: every branch is computed, and a group may be split between micro-batches."""
 
     @property
     def unit(self) -> Literal["response", "group"]:
@@ -45,7 +48,7 @@ class BaseObjective:
 
 
 class PairObjective(BaseObjective):
-    """For groups of a chosen and a rejected branch."""
+    """An objective on pairs of a chosen and a rejected branch, which must share a micro-batch."""
 
     @property
     def unit(self) -> Literal["response", "group"]:

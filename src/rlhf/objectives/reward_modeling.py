@@ -73,6 +73,6 @@ class BinaryClassification(BaseObjective):
         }
         if self.finds_mistakes:
             solutions = zip(by_response(scores >= 0, batch), by_response(labels >= 0.5, batch), strict=True)
-            found = [own.cumprod(0).sum() == given.cumprod(0).sum() for own, given in solutions]
+            found = [predicted.cumprod(0).sum() == labelled.cumprod(0).sum() for predicted, labelled in solutions]
             sums["first_mistake_accuracy"] = Sum(torch.stack(found).sum(), "responses")
         return sums

@@ -15,6 +15,8 @@ from rlhf.types import PackedBatch, Sum
 
 
 class CrossEntropy(BaseObjective):
+    """The objective of supervised fine-tuning: the mean negative log-prob of the trained tokens."""
+
     def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, 1.0)
         return {"loss": Sum(-scores.logprobs.sum(), "tokens"), "entropy": Sum(scores.entropy.sum(), "tokens")}
@@ -22,28 +24,35 @@ class CrossEntropy(BaseObjective):
 
 @dataclass(frozen=True)
 class Distillation(BaseObjective):
+    """Mixes the cross-entropy on the data's tokens with that on a teacher's distribution, which has weight `coef`."""
+
     teacher: ParallelModel
     coef: float
 
     def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
-        """A sharded head is whole only inside its model's pass, so the teacher's is copied out for the student's."""
-        lessons: list[tuple[Tensor, Head]] = []
+        """Runs the teacher and then the student, and compares their heads without holding the full logits.
 
-        def listen(states: Tensor, head: Head, _: Tensor) -> tuple[Tensor, Tensor]:
+        A sharded head is whole only inside its model's pass, so the teacher's is copied out for the student's.
+        """
+        teacher_outputs: list[tuple[Tensor, Head]] = []
+
+        def capture_teacher(states: Tensor, head: Head, _: Tensor) -> tuple[Tensor, Tensor]:
             weight = head.weight.to(compute_dtype(head.weight), copy=True)
-            lessons.append((states, Head(weight, None if head.bias is None else head.bias.clone(), head.transform)))
+            teacher_outputs.append(
+                (states, Head(weight, None if head.bias is None else head.bias.clone(), head.transform))
+            )
             return states.new_zeros(len(states)), states.new_zeros(len(states))
 
-        def learn(states: Tensor, head: Head, targets: Tensor) -> tuple[Tensor, Tensor]:
-            return fused_distillation(states, head, targets, *lessons.pop())
+        def distil(states: Tensor, head: Head, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return fused_distillation(states, head, targets, *teacher_outputs.pop())
 
         with torch.no_grad():
-            self.teacher(replace(batch, read_head=listen), 1.0)
-        scores = policy(replace(batch, read_head=learn), 1.0) if lessons else None
-        if scores is None or lessons:
+            self.teacher(replace(batch, read_head=capture_teacher), 1.0)
+        scores = policy(replace(batch, read_head=distil), 1.0) if teacher_outputs else None
+        if scores is None or teacher_outputs:
             raise UserError(
-                f"{'model' if lessons else 'algorithm.teacher'}.path: algorithm=distill reads a model's head as a "
-                "linear layer, and this one does more. Give another model, or choose algorithm=sft."
+                f"{'model' if teacher_outputs else 'algorithm.teacher'}.path: algorithm=distill reads a model's head "
+                "as a linear layer, and this one does more. Give another model, or choose algorithm=sft."
             )
         hard, soft = -scores.logprobs.sum(), scores.entropy.sum()
         return {
