@@ -53,7 +53,7 @@ def ours(path, cache):
     list(map(sets.train.__getitem__, sets.order(BATCH, seed=0).take()))
     seconds = time.perf_counter() - start
     groups = [example.groups[0] for example in spread(sets.train)]
-    return seconds, [(group.prompt_ids + group.branches[0].token_ids, group.branches[0].targets) for group in groups]
+    return seconds, [(group.sequence(group.branches[0]), group.branches[0].targets.tolist()) for group in groups]
 
 
 def trl(path, cache):

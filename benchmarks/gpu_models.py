@@ -61,9 +61,7 @@ def _annotated(count: int) -> list[Group]:
 def _plain_gradient(network: Qwen2ForCausalLM, work: list[Group]) -> None:
     """A group a pass. No row is shorter than another, so there is neither padding nor a mask to slow it."""
     for group in work:
-        ids = torch.tensor([group.prompt_ids + branch.token_ids for branch in group.branches]).to(
-            GPU, non_blocking=True
-        )
+        ids = torch.tensor([group.sequence(branch) for branch in group.branches]).to(GPU, non_blocking=True)
         advantages = torch.stack([b.per_token["advantages"] for b in group.branches]).to(GPU, non_blocking=True)
         with torch.autocast("cuda", BF16, cache_enabled=False):
             logits = network(input_ids=ids[:, :-1], logits_to_keep=RESPONSE_TOKENS, use_cache=False).logits

@@ -46,13 +46,13 @@ def _measure(arguments: list[str], results: Path) -> None:
     """Runs the real command in this rank, and keeps the figures of its last update."""
     from rlhf.models.pretrained import Pretrained
     from rlhf.run import main
-    from rlhf.train.update import Updater
+    from rlhf.train.update import Trainer
 
     if "strategy=deepspeed" in arguments:
         import deepspeed  # noqa: F401  Libraries don't count.
 
     found: dict[str, int] = {}
-    update = Updater.__call__
+    update = Trainer.update
 
     def at_first_load(load: Any) -> Any:
         def noted(*given: Any, **options: Any) -> Any:
@@ -61,8 +61,8 @@ def _measure(arguments: list[str], results: Path) -> None:
 
         return noted
 
-    def measured(updater: Updater, *given: Any) -> Any:
-        policy: Any = updater.policy
+    def measured(trainer: Trainer, *given: Any) -> Any:
+        policy: Any = trainer.learner
         before, start = _held(), found["start"]
 
         def backward(loss: Any) -> None:
@@ -72,14 +72,14 @@ def _measure(arguments: list[str], results: Path) -> None:
 
         policy.backward = backward
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        result = update(updater, *given)
+        result = update(trainer, *given)
         found.update(idle=before - start, peak=_status("VmHWM") - _status("RssFile") - start)
         return result
 
     Pretrained.load_network, Pretrained.meta_network = map(
         at_first_load, (Pretrained.load_network, Pretrained.meta_network)
     )
-    Updater.__call__ = measured
+    Trainer.update = measured
     if status := main(arguments):
         sys.exit(status)
     (results / f"rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(found))

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from rlhf.cluster import hosts
+from rlhf.cluster import handles
 from rlhf.generators.hf import HFEngine
 from rlhf.run import main as run
-from rlhf.train.loop import Loop
+from rlhf.train.loop import TrainingLoop
 from rlhf.types import Completion, TokenScores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,14 +33,14 @@ def forward(model, batch, temperature):
     return TokenScores(zeros, zeros, zeros)
 
 
-def hollow_out_and_run(loop, run_loop=Loop.run):
-    """Only now, since the probe has to see the real model."""
-    loop.policy.parts()[0].forward = forward.__get__(loop.policy.parts()[0])
+def run_with_an_instant_model(loop, run_loop=TrainingLoop.run):
+    """Replaces the forward pass only now, since the probe at start-up has to see the real model."""
+    loop.trainer.learner.parts()[0].forward = forward.__get__(loop.trainer.learner.parts()[0])
     run_loop(loop)
 
 
 def main():
-    hosts.START_METHOD, HFEngine.generate, Loop.run = "fork", generate, hollow_out_and_run
+    handles.START_METHOD, HFEngine.generate, TrainingLoop.run = "fork", generate, run_with_an_instant_model
     sizes = {
         "hidden_size": 8,
         "head_dim": 8,

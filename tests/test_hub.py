@@ -196,6 +196,6 @@ def test_vllm_engines_ask_nothing(hub, runner):
     pytest.importorskip("vllm")
     hub.push("us/policy", tiny.save("llama", runner.path / "wide", hidden_size=128, intermediate_size=128))
     given = ["model.path=us/policy", "algorithm=generate", "generator=vllm"]
-    hub.train(*given, before="hosts.START_METHOD = 'spawn'")
+    hub.train(*given, before="handles.START_METHOD = 'spawn'")
     assert [request for request in hub.requests if "/resolve/" not in request] == [*questions("policy")]
     assert max(Counter(hub.requests).values()) == 1

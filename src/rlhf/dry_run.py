@@ -1,4 +1,4 @@
-"""`dry_run=true`: all of a run that comes before its weights, and a page on what would follow."""
+"""`dry_run=true` does all that a run does before it loads weights, and prints a page on what would follow."""
 
 import itertools
 import logging
@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,6 @@ from torch.distributed import HashStore
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, RunContext
-from rlhf.algorithms.rollouts import prompt_format
-from rlhf.cluster.hosts import NodeHosts
 from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.ranks import OneRank
 from rlhf.data.chat import detokenize
@@ -34,7 +32,7 @@ from rlhf.storage.disk_space import Disk, expect_disk_space
 from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.single import SingleSettings
 from rlhf.train.checkpoints import Checkpoints
-from rlhf.train.inference import Mark, Outputs, steps_in_all
+from rlhf.train.inference import Outputs, Written, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.preflight import plan_disks, plan_memory
 from rlhf.train.preparation import build_context, resume_point, share_hub_answers
@@ -50,7 +48,7 @@ _PARTS_FIRST = ("process", "weights", "gradients", "optimizer", "activations")
 
 
 def dry_run(job: Job) -> None:
-    """It fills the caches of data and of configurations, and writes nothing else. Faults wait for the page's end."""
+    """Prints the page, and then raises any faults that it met. It fills the caches, and writes nothing else."""
     forget_user_code()
     ranks, faults = OneRank(RankInfo(), HashStore(), stall_minutes=math.inf), list[str]()
     hardware, generator = _hardware(job, ranks.device), job.generator
@@ -65,10 +63,10 @@ def dry_run(job: Job) -> None:
     with _noting(faults):
         _expect_writable(folder.path)
     share_hub_answers(job, ranks)
-    with ExitStack() as resources:
+    with ExitStack() as cleanup:
         progress, strategy = ProgressDisplay(ranks.note, is_shown=True), SingleSettings(precision="fp32")
-        context = build_context(job, strategy, ranks, progress, folder, resources, generator, NodeHosts(ranks))
-        workload, steps = _work(job, context, folder, resources, faults)
+        context = build_context(job, strategy, ranks, progress, folder, cleanup, generator)
+        workload, steps = _workload_and_steps(job, context, folder, faults)
         plan = plan_memory(job, context, workload, hardware, job.processes)
         _show([f"Dry run for {job.output_dir}"])
         _show(_lengths_section(workload.sets))
@@ -108,7 +106,7 @@ def _show(lines: Iterable[str]) -> None:
 
 
 def _hardware(job: Job, device: torch.device) -> Hardware:
-    """A cluster's GPUs needn't be like this machine's."""
+    """Returns the hardware that the run would have, which on a cluster needn't be like this machine's."""
     if job.memory.hardware:
         return named_gpu(job.memory.hardware)
     if (gpus := getattr(job.cluster, "gpus_per_node", None)) is None:
@@ -117,7 +115,7 @@ def _hardware(job: Job, device: torch.device) -> Hardware:
 
 
 def _is_for_another_machine(job: Job) -> bool:
-    """Such a run may have another disk too, so a lack of space here is no fault."""
+    """Says whether the run is meant for other hardware, in which case a lack of disk space here is no fault."""
     hardware = job.memory.hardware, job.memory.gigabytes, getattr(job.cluster, "gpus_per_node", None)
     return any(each is not None for each in hardware)
 
@@ -128,19 +126,19 @@ def _expect_writable(folder: Path) -> None:
         raise UserError(f"output_dir: {nearest} is no folder that you can write to. Give another.")
 
 
-def _work(
-    job: Job, context: RunContext, folder: RunFolder, resources: ExitStack, faults: list[str]
-) -> tuple[Workload, int]:
-    """And its steps."""
+def _workload_and_steps(job: Job, context: RunContext, folder: RunFolder, faults: list[str]) -> tuple[Workload, int]:
+    """Prepares the data as the run would, and logs where the run would resume."""
     if isinstance(job.algorithm, InferenceSettings):
-        work = job.algorithm.inference(context, resources)
-        mark = Mark()
+        work = job.algorithm.inference(context)
+        written = Written()
         with _noting(faults):
-            if (mark := Outputs(folder, job.identity(work.fingerprint)).written(job.checkpoint.allow_changes)).rows:
-                log.info("The run would resume after row %d.", mark.rows)
-        return work.workload(), steps_in_all(mark, len(work), job.train.batch_size, job.train.steps)
-    source = resources.enter_context(closing(job.algorithm.source(context)))
-    steps = job.train.length(source.steps_per_epoch)
+            if (
+                written := Outputs(folder, job.identity(work.fingerprint)).read_progress(job.checkpoint.allow_changes)
+            ).rows:
+                log.info("The run would resume after row %d.", written.rows)
+        return work.workload(), steps_in_all(written, len(work), job.train.batch_size, job.train.steps)
+    source = job.algorithm.source(context)
+    steps = job.train.length(source.order.steps_per_epoch)
     identity = job.identity(source.fingerprint)
     checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity, lambda *_: None, context.ranks)
     with _noting(faults):
@@ -157,8 +155,8 @@ def _try_rewards(job: Job, context: RunContext, workload: Workload, steps: int) 
 
 
 def _trial_responses(job: Job, context: RunContext, workload: Workload) -> list[Response]:
-    """A completion of the data's if they are to be scored, else one that gives the label and one that doesn't."""
-    form = prompt_format(context) if getattr(job.algorithm, "tokenize", True) else None
+    """Returns a completion from the data if those are scored, or else one with the label and one without."""
+    form = context.prompt_format() if getattr(job.algorithm, "tokenize", True) else None
     if not workload.rollouts:
         given = next(([row] for row in workload.rows if row[1] is not None), [])
         return [response_of(prompt, text, form) for prompt, text in given]
@@ -202,7 +200,7 @@ def _lengths_section(sets: Mapping[str, Rows]) -> Iterator[str]:
 
 
 def _examples_section(rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase | None) -> Iterator[str]:
-    """`rows` are longest first. Only examples need the tokenizer."""
+    """Shows the median, shortest and longest of `rows`, which come longest first."""
     yield "Rows of this run" + (", with the trained tokens in [[ ]]" if isinstance(rows[0], Example) else "")
     for place, title in {len(rows) // 2: "median", len(rows) - 1: "shortest", 0: "longest"}.items():
         if isinstance(row := rows[place], Example):
@@ -219,7 +217,8 @@ def _examples_section(rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase | 
 
 
 def _marked(branch: Branch, tokenizer: PreTrainedTokenizerBase) -> str:
-    tokens = zip(branch.token_ids, branch.mask or itertools.repeat(True), strict=False)
+    mask = [True] * len(branch.token_ids) if branch.mask is None else branch.mask.tolist()
+    tokens = zip(branch.token_ids.tolist(), mask, strict=True)
     stretches = []
     for is_trained, stretch in itertools.groupby(tokens, lambda token: token[1]):
         text = _shown(detokenize(tokenizer, [token_id for token_id, _ in stretch], keep_special_tokens=True))
@@ -228,7 +227,7 @@ def _marked(branch: Branch, tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _shown(text: str) -> str:
-    """On one line, and with nothing in it that a terminal would act on."""
+    """Shortens a text to one line, with nothing in it that a terminal would act on."""
     if len(text) > _CHARACTERS_SHOWN:
         text = f"{text[: _CHARACTERS_SHOWN // 2]} ... {text[-_CHARACTERS_SHOWN // 2 :]}"
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)

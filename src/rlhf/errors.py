@@ -16,6 +16,10 @@ class WorkerLostError(UserError):
     """A process that worked for a rank has died or is past use."""
 
 
+class WorkerDiedError(WorkerLostError):
+    """A process that worked for a rank no longer exists."""
+
+
 class JobFailed(Exception):
     """Tells Hydra that a job of a sweep has failed. The job has shown the cause, perhaps in another process."""
 

@@ -1,7 +1,8 @@
-"""The interfaces between the loop and its parts."""
+"""The interfaces between the training loop and its parts. docs/architecture.md shows how they work together."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,17 +29,19 @@ from rlhf.types import (
     Sum,
     T,
     TokenScores,
+    UpdateResult,
     WeightBucket,
 )
 
-ProgressCallback = Callable[[int], object]
-LossEvaluator = Callable[[Iterable[Sequence[Group]]], Metrics]
+ProgressCallback = Callable[[float], object]  # is told how much more of a phase is done
+LossEvaluator = Callable[[Iterable[Sequence[Group]]], Metrics]  # gives the objective's means over batches
 
 
 class Ranks(Protocol):
-    """The processes of a run. All make the same calls in the same order, and meet at the end of each.
+    """The processes that train together, as one of them sees it. All must make the same calls in the same order.
 
-    `work` may be abandoned at any line, so it must use no collective. If it fails on one rank, the call raises on all.
+    The `work` that a method is given runs on its own rank, and may be interrupted at any line, so it must use no
+    collective. If it fails on one rank, the call raises on all of them, and they can still save the run together.
     """
 
     index: int
@@ -46,54 +49,63 @@ class Ranks(Protocol):
     device: torch.device
 
     def each(self, work: Callable[[], T]) -> T:
-        """Gives every rank its own result."""
+        """Runs `work` on every rank, and gives each its own result."""
 
     def gather(self, work: Callable[[], T]) -> list[T]:
-        """Gives every rank the results of all."""
+        """Runs `work` on every rank, and gives each the results of all."""
 
     def first(self, work: Callable[[], T]) -> T:
-        """Runs on the first rank only, and gives every rank the result."""
+        """Runs `work` on the first rank only, and broadcasts the result."""
+
+    def exchange(self, outgoing: Mapping[int, T]) -> dict[int, T]:
+        """Sends each value straight to the rank that is its key. Returns what came, by sender and in their order."""
 
     def barrier(self) -> None:
-        """A place where the run may stop."""
+        """Waits for all ranks. If the run has been asked to stop, this raises."""
+
+    def hold_interruptions(self) -> None:
+        """Makes a request to stop wait for the end of the step, since the weights are about to change."""
 
     def connect(self) -> None:
-        """Makes sure of torch's default process group, also for one process."""
+        """Starts torch's default process group if it isn't there yet, even for a single process."""
 
 
 class Progress(Protocol):
+    """Shows the user how far a step has come."""
+
     def phase(self, name: str, total: int) -> AbstractContextManager[ProgressCallback]:
-        """Shows and times a part of a step. It is timed as `time/<name>`."""
+        """Shows a part of a step, whose duration is logged as `time/<name>`."""
 
 
 class Model(nn.Module):
-    """Takes a packed batch and a temperature, and returns a tuple of tensors with a row for each target."""
+    """A network that takes a packed batch and a temperature, and returns tensors with an entry for each target."""
 
     recomputation: Recomputation = False
 
     @abstractmethod
     def layers(self) -> Sequence[nn.Module]:
-        """The parts whose weights are needed together, and so are gathered together."""
+        """Returns the modules whose weights are needed together, which a sharding strategy gathers together."""
 
     @abstractmethod
     def stored(self) -> dict[str, Tensor]:
-        """What a checkpoint holds of it, by name."""
+        """Returns the tensors that a checkpoint holds of the model, by name."""
 
     @abstractmethod
-    def adapter_off(self) -> AbstractContextManager[None]: ...
+    def adapter_off(self) -> AbstractContextManager[None]:
+        """Turns the LoRA adapter off for a while."""
 
 
 class ModelSpec(Protocol):
-    """A model that isn't loaded yet."""
+    """Describes a model that isn't loaded yet, so that a strategy can load it in its own way."""
 
     def load(self, device: torch.device, compute_dtype: torch.dtype) -> Model: ...
 
     def load_once(self, ranks: Ranks, compute_dtype: torch.dtype) -> Model:
-        """The first rank gets the weights, in host memory. On the others they are on the meta device."""
+        """Loads the weights on the first rank only, in host memory. On the others they are on the meta device."""
 
 
 class ParallelModel(Protocol):
-    """A model placed by a strategy. All ranks call it equally often."""
+    """A model that a strategy has spread over the ranks. All ranks must call it equally often."""
 
     @property
     def device(self) -> torch.device: ...
@@ -102,26 +114,30 @@ class ParallelModel(Protocol):
 
 
 class Stateful(Protocol):
+    """A part of a run that has tensors in its checkpoints."""
+
     def state(self) -> dict[str, Tensor]:
-        """This rank's part of a checkpoint's tensors."""
+        """Returns this rank's part of the tensors, by name."""
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Takes back the tensors of `state()`, once they are filled from a checkpoint."""
 
 
 class WeightProvider(Protocol):
+    """Gives a generator the policy's current weights, however the policy is sharded."""
+
     @property
     def device(self) -> torch.device: ...
 
     def replica(self) -> AbstractContextManager[Model]:
-        """The model with all of its weights, which a rank can run on its own."""
+        """Provides the model with all of its weights, so that a rank can run it on its own."""
 
     def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
-        """The model's structure, and what gives a whole weight by its name, which all ranks must call alike."""
+        """Returns the model's structure, and a function that all ranks call alike to get one whole weight by name."""
 
 
 class Learner(ParallelModel, Stateful, WeightProvider, Protocol):
-    """A model being trained. Its master weights and optimizer state are fp32."""
+    """A model that is being trained, with its optimizer. Its master weights and optimizer state are fp32."""
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the gradient, which is the sum over all calls on all ranks."""
@@ -130,25 +146,53 @@ class Learner(ParallelModel, Stateful, WeightProvider, Protocol):
         """Applies and clears the gradient, and returns its norm before clipping. A non-finite one is only cleared."""
 
     def without_adapter(self) -> ParallelModel:
-        """The model that LoRA started from, in the same memory."""
+        """Returns the model that LoRA started from, which takes no more memory."""
 
     def weights(self) -> dict[str, Tensor]:
-        """The part of `state()` that isn't the optimizer's."""
+        """Returns the part of `state()` that isn't the optimizer's."""
 
     def close(self) -> None: ...
 
 
+class ModelRunner(Protocol):
+    """Runs a model without gradients, wherever that model lives. All ranks call it together."""
+
+    def outputs(
+        self, groups: Sequence[Group], temperature: float, names: Sequence[str], advance: ProgressCallback
+    ) -> list[list[Tensor]]:
+        """Returns, for each of this rank's branches, the fields of `TokenScores` that `names` lists."""
+
+
+class TrainedModel(ModelRunner, Stateful, Protocol):
+    """A model that learns beside the policy, such as a critic, wherever it lives. All ranks call it together.
+
+    One that lives in the trainer's processes gives its tensors to `state`. One that lives elsewhere has none to give,
+    and writes and reads its own part of a checkpoint.
+    """
+
+    def start_update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> Callable[[], UpdateResult]:
+        """Trains for this many epochs over the step. The function that is returned waits for the result."""
+
+    def save_remote_state(self, folder: Path) -> None: ...
+
+    def load_remote_state(self, folder: Path) -> None: ...
+
+
 class Strategy(Protocol):
+    """Loads models and spreads them over the ranks, as DDP, FSDP and ZeRO do."""
+
     def train(self, spec: ModelSpec) -> Learner: ...
 
     def freeze(self, spec: ModelSpec) -> ParallelModel: ...
 
 
 class Generator(Protocol):
+    """Samples completions, taking and giving token ids."""
+
     def generate(
         self, requests: Sequence[Request], advance: ProgressCallback, changes: Mapping[str, Any] | None = None
     ) -> list[list[Completion]]:
-        """Token ids in, token ids out. Log-probs are tempered and over the whole vocabulary.
+        """Returns each request's completions, whose log-probs are tempered and over the whole vocabulary.
 
         It uses no collective, and reports progress in tokens of the greatest possible total. `changes` replace sampling
         settings for this call.
@@ -156,7 +200,7 @@ class Generator(Protocol):
 
 
 class ColocatedGenerator(Generator, Protocol):
-    """It runs in a rank."""
+    """A generator that shares the trainer's process and weights, so nothing has to be sent to it."""
 
     def load_weights(self, policy: WeightProvider) -> None: ...
 
@@ -165,95 +209,99 @@ class ColocatedGenerator(Generator, Protocol):
 
 
 class Engine(Generator, Protocol):
-    """It runs in a process of its own, and is sent the weights."""
+    """A generator in a process of its own, to which the trainer sends new weights."""
 
     def begin_weights(self) -> None: ...
 
     def take_weights(self, bucket: WeightBucket) -> None: ...
 
     def end_weights(self) -> None:
-        """Forgets whatever it has cached from the old ones."""
+        """Ends an update of the weights, and forgets whatever was cached from the old ones."""
 
     def sleep(self) -> None:
-        """Frees its devices until the next weights come."""
+        """Frees the engine's devices until the next weights come."""
 
 
 class WeightSender(Protocol):
+    """Sends the policy's weights to the engines."""
+
     def send_weights(self) -> None:
-        """All ranks call it together, and each sends to its own engines."""
+        """All ranks call this together, and each sends to its own engines."""
 
     def shutdown(self) -> None: ...
 
 
-class Host(Protocol):
-    """A process that keeps one object. The first call, `__init__`, is given a function that makes it."""
+class Handle(Protocol):
+    """Calls the methods of one object that lives elsewhere: in a subprocess or on a Ray actor.
 
-    def submit(self, method: str, *args: Any) -> Callable[[], Any]:
-        """Calls are made in order. The result waits for this one, and raises `WorkerLostError` if the host died."""
+    That object, such as an engine or a rank of a critic, is called a worker.
+    """
 
-    def close(self) -> None: ...
+    def start(self, build: Callable[[], object]) -> Future[None]:
+        """Builds the worker in the place where it is to live. This comes before any other call."""
 
+    def submit(self, method: str, *args: Any) -> Future[Any]:
+        """Calls one of the worker's methods, after all earlier calls. If it dies, the future has `WorkerLostError`."""
 
-class Team(Protocol):
-    """Processes that each keep an object, and are ranks to each other. All of the trainer's ranks call it together."""
-
-    def submit(self, method: str, *args: Any) -> Callable[[], Any]:
-        """The result waits for all, and gives the first one's answer."""
-
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends the worker's process, without waiting for its calls."""
 
 
-class Apart(Protocol):
-    """A model on a team."""
+class ResourcePool(Protocol):
+    """The devices on which a cluster can start workers beside the trainer. All ranks call its methods together."""
 
-    def annotator(self, temperature: float, **stored: str) -> "Annotator":
-        """It stores each of the model's outputs that is named under its key."""
-
-    def update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> Callable[[], tuple[Metrics, bool]]:
-        """The result waits for the metrics, and says whether any update was applied."""
-
-    def save(self, folder: Path) -> None: ...
-
-    def load(self, folder: Path) -> None: ...
-
-
-class Hosts(Protocol):
     def address(self) -> str:
-        """At which this rank's engines reach it."""
+        """Returns the address at which this rank's engines can reach it."""
 
-    def is_apart(self, role: str) -> bool:
-        """Whether the `critic`, `reference` or `reward` is to have a team."""
+    def engine_gpus(self, is_shared: bool) -> tuple[int, int]:
+        """Returns how many GPUs there are for engines, in all and on one node."""
 
-    def team(self, role: str, make: Callable[[Ranks], object]) -> Team: ...
+    def place_engines(self, count: int, gpus: int, is_shared: bool) -> list[tuple[int, Callable[[], Handle]]]:
+        """Returns, for each engine, the rank that owns it and a function with which that rank makes its handle.
 
-    def gpus(self, is_shared: bool) -> tuple[int, int]:
-        """How many there are for engines: in all, and on a node."""
+        The owners are in rising order.
+        """
 
-    def place(self, count: int, gpus: int, is_shared: bool) -> list[tuple[int, Callable[[], Host]]]:
-        """For each engine, the rank that is to start it, and how. All ranks call this together."""
+    def start_workers(self, role: str, build: Callable[[Ranks], object]) -> list[Handle]:
+        """Starts the workers that `cluster.apart` gives a role, and returns their handles on every rank.
+
+        The workers form a process group of their own, and each is built with its `Ranks` in that group.
+        """
 
 
 class Reward(Protocol):
+    """One entry under `reward`, such as a function, a checker of answers or a reward model."""
+
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Refuses data that it can't score, before a model loads."""
+        """Refuses data that the reward can't score, before any model loads."""
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
-        """A failure is raised, never turned into a score."""
+        """Scores whole groups of responses. A failure is raised, and never turned into a score."""
 
     def close(self) -> None: ...
 
 
-class Rewards(Reward, Protocol):
-    """All of a run's, as one."""
+class Rewards(Protocol):
+    """All of a run's rewards, as one weighted sum."""
 
-    def load(self) -> None:
-        """Loads their models."""
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Refuses data that one of the rewards can't score, before any model loads."""
 
     def trial(self, responses: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
-        """The scores of each that is cheap."""
+        """Returns the scores of each reward that is cheap enough for a dry run."""
+
+    def load(self) -> None:
+        """Loads the reward models, once it is known that they fit. All ranks call this together."""
+
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
+        """Scores this rank's share of the responses. All ranks call this together, and the metrics are over all."""
+
+    def close(self) -> None: ...
 
 
 class Rows(Protocol):
+    """What a dry run shows of a data set: the length of each row, and how many rows were dropped."""
+
     @property
     def lengths(self) -> NDArray[np.int64]: ...
 
@@ -263,48 +311,50 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Workload:
-    """What a run will work on. It is known before any weights load."""
+    """What a run will work on, as far as that is known before any weights load. The memory estimate starts from it."""
 
     sets: Mapping[str, Rows]
     rows: Sequence[Any]  # those that it will take, longest first: examples, prompts, or prompts with their completion
     rollouts: Sequence[RolloutSize] = ()  # a step's, and then each evaluation's
     rewards: Rewards | None = None
-    documents: Sequence[Any] = ()  # the examples whose loss is mixed in, longest first
+    documents: Sequence[Any] = ()  # the examples of an auxiliary pretraining loss, longest first
 
 
-class GroupSource(Protocol):
-    """Where a step's groups come from. Every rank gets all of them."""
+class DataOrder(Protocol):
+    """A run's position in its training data, which a checkpoint holds as JSON."""
 
     @property
     def steps_per_epoch(self) -> int: ...
 
-    @property
-    def fingerprint(self) -> str:
-        """Changes when the training data's content does."""
-
-    def workload(self, steps: int) -> Workload: ...
-
-    def load(self) -> None:
-        """Loads its own models, once it is known that they fit."""
-
-    def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]: ...
-
-    def publish(self, policy: Learner) -> None:
-        """Called before the first step and whenever the weights have changed."""
-
-    def evaluate(self, step_info: StepInfo, assess: LossEvaluator) -> Metrics:
-        """Empty without evaluation data. `assess` gives the objective's means over batches, and trains nothing."""
-
-    def state(self) -> dict[str, Any]:
-        """The position in the data, as JSON."""
+    def state(self) -> dict[str, Any]: ...
 
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
-    def close(self) -> None: ...
+
+class GroupSource(Protocol):
+    """Where a step's groups come from: a data set, or rollouts of the policy."""
+
+    @property
+    def order(self) -> DataOrder: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the training data, which must be the same when a run resumes."""
+
+    def workload(self, steps: int) -> Workload: ...
+
+    def sync_weights(self, policy: Learner) -> None:
+        """Tells the source of the policy's weights, before the first step and whenever they have changed."""
+
+    def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
+        """Returns this rank's share of the step's groups, and metrics over all of them."""
+
+    def evaluate(self, step_info: StepInfo, evaluate_loss: LossEvaluator) -> Metrics:
+        """Measures the policy on the evaluation data. Without such data the result is empty."""
 
 
 class Inference(Protocol):
-    """Work that trains nothing, on so many rows."""
+    """A job that trains nothing, and turns each row of its data into lines of outputs.jsonl."""
 
     def __len__(self) -> int: ...
 
@@ -314,42 +364,47 @@ class Inference(Protocol):
     def workload(self) -> Workload: ...
 
     def load(self) -> None:
-        """Loads the models, once it is known that rows are left."""
+        """Loads the models, once it is known that rows are left to do."""
 
-    def lines(self, rows: range, step_info: StepInfo) -> tuple[list[dict[str, Any]], Metrics]: ...
+    def lines(self, rows: range, step_info: StepInfo) -> tuple[list[dict[str, Any]], Metrics]:
+        """Returns this rank's share of the lines for these rows, and metrics over all of them."""
 
 
 class Annotator(Protocol):
+    """Adds to a step's branches what the objective will need, such as advantages or a reference's log-probs."""
+
     def __call__(self, groups: Sequence[Group]) -> Metrics:
-        """Adds to the branches what the objective will need."""
+        """All ranks call this together, each with its share of the groups. The metrics are over all of them."""
 
 
 class Objective(Protocol):
-    """Returns sums, never means, so the gradient is the same however an update is split."""
+    """A loss on a micro-batch. It returns sums, never means, so the gradient is the same however an update is split."""
 
     @property
     def unit(self) -> Literal["response", "group"]:
-        """What must be whole in one pass."""
+        """What must not be split between micro-batches."""
 
     def computed(self, branches: Sequence[Branch]) -> list[Branch]:
-        """Those of a step's branches that are worth a forward pass. The rest add nothing, but are still counted."""
+        """Returns the branches that are worth a forward pass. The rest add nothing, but are still counted."""
 
     def counts(self, branches: Sequence[Branch], computed: Sequence[Branch]) -> dict[str, int]:
-        """The divisors of a whole update."""
+        """Returns what one rank's branches add to each divisor of an update."""
 
     def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
-        """`loss` is minimised, and all are logged."""
+        """Runs the policy on the batch. The sum named `loss` is minimised, and all sums are logged."""
 
 
 class StepCallback(Stateful, Protocol):
+    """Something that follows training from step to step, such as a KL controller or an average of the weights."""
+
     def on_step_end(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
-        """Called after each step's updates, with its metrics so far."""
+        """All ranks call this after a step's updates, with their share of its groups and its metrics so far."""
 
 
 class Logger(Protocol):
-    """It is built on the first rank, and called in one thread of its own."""
+    """Shows a run's metrics somewhere. It is built on the first rank, and called in one thread of its own."""
 
     def log(self, step: int, metrics: Metrics, samples: Sequence[Mapping[str, Any]]) -> None:
-        """For a step or an evaluation. `samples` are its lines of samples.jsonl or outputs.jsonl."""
+        """Logs a step or an evaluation. `samples` are its lines of samples.jsonl or outputs.jsonl."""
 
     def close(self, has_failed: bool) -> None: ...

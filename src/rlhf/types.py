@@ -1,11 +1,12 @@
-"""What travels between components."""
+"""The values that pass between the parts of a run: prompts, responses, groups and micro-batches."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
@@ -16,7 +17,7 @@ Chat = list[dict[str, Any]]
 Metrics = dict[str, float | None]
 ModelStats = dict[str, float]  # measured on a model as it is saved, and stored in its configuration
 StopReason = Literal["eos", "stop", "length"]
-Recomputation = bool | Literal["selective", "long"]  # "long": as True, but only in a long pass
+Recomputation = bool | Literal["selective", "long"]  # "long": as True, but only in a long micro-batch
 # Weights as names, types, shapes and NumPy arrays of bytes, which pickle and Ray move with the fewest copies.
 WeightBucket = list[tuple[str, torch.dtype, torch.Size, Any]]
 T = TypeVar("T")
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class StepInfo:
-    """Steps finished, out of the run's total."""
+    """How many steps are finished, and how many the run has in all."""
 
     done: int
     total: int
@@ -34,7 +35,7 @@ class StepInfo:
 class Prompt:
     """A row of a data set, ready to generate from."""
 
-    origin: str
+    origin: str  # the file and row, for messages
     content: str | Chat  # as the data has it
     text: str  # as the model sees it
     token_ids: list[int]
@@ -44,7 +45,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Request:
-    """Asks a generator for one completion a seed. It may lower the limit on tokens, and replace the stop texts."""
+    """Asks a generator for one completion for each seed. It may lower the token limit, and replace the stop texts."""
 
     prompt_ids: list[int]
     seeds: list[int]
@@ -54,7 +55,7 @@ class Request:
 
 @dataclass(frozen=True)
 class RolloutSize:
-    """The most that is generated in one call. Without `new_tokens`, the generator's own limit holds."""
+    """The most that one rollout generates. Without `new_tokens`, the generator's own limit holds."""
 
     prompts: int
     samples: int
@@ -64,7 +65,7 @@ class RolloutSize:
 
 @dataclass(frozen=True)
 class Episode:
-    """What an environment made of a completion. `mask` marks the sampled tokens, and `logprobs` are of those alone."""
+    """What an environment adds to a completion. `mask` marks the tokens that the model sampled."""
 
     mask: list[bool]
     turns: Chat
@@ -74,14 +75,19 @@ class Episode:
     open_tag: str | None = None  # of the reasoning that the last turn began in. None leaves it to the prompt
 
 
-@dataclass(frozen=True)
 class Completion:
-    """Sampled ids, including the EOS id or stop text that ended them."""
+    """The tokens that followed a prompt, including the EOS token or stop text that ended them.
 
-    token_ids: list[int]
-    logprobs: list[float]
-    stop_reason: StopReason
-    episode: Episode | None = None
+    `logprobs` has an entry for each sampled token, so an episode's observations have none.
+    """
+
+    def __init__(
+        self, token_ids: ArrayLike, logprobs: ArrayLike, stop_reason: StopReason, episode: Episode | None = None
+    ) -> None:
+        self.token_ids: NDArray[np.int32] = np.asarray(token_ids, np.int32)
+        self.logprobs: NDArray[np.float32] = np.asarray(logprobs, np.float32)
+        self.stop_reason = stop_reason
+        self.episode = episode
 
     @property
     def finished(self) -> bool:
@@ -89,12 +95,14 @@ class Completion:
 
     @property
     def spoken_ids(self) -> list[int]:
-        return self.token_ids[:-1] if self.stop_reason == "eos" else self.token_ids
+        """The token ids without a closing EOS token."""
+        token_ids: list[int] = self.token_ids.tolist()
+        return token_ids[:-1] if self.stop_reason == "eos" else token_ids
 
 
 @dataclass(frozen=True)
 class Response:
-    """What a reward sees. Of an episode, `text` is the model's last turn."""
+    """A completion with its prompt and its text, as a reward sees it. In an episode, `text` is the last turn."""
 
     prompt: Prompt
     completion: Completion
@@ -127,19 +135,23 @@ class Response:
         return [{"role": "assistant", "content": self.text}] if episode is None else episode.turns
 
     @property
+    def all_token_ids(self) -> list[int]:
+        """The prompt's token ids, followed by the completion's."""
+        return [*self.prompt.token_ids, *self.completion.token_ids.tolist()]
+
+    @property
     def transcript(self) -> str:
-        """Prompt and response as one text, with their special tokens."""
-        if self.decode is None:
-            return self.prompt.text + self.text
-        return self.decode(self.prompt.token_ids + self.completion.token_ids)
+        """The prompt and the response as one text, with their special tokens."""
+        return self.prompt.text + self.text if self.decode is None else self.decode(self.all_token_ids)
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A reward's verdicts, None where it doesn't apply, with details for samples.jsonl and metrics.jsonl.
+    """A reward's score for each response, which is None where the reward doesn't apply.
 
-    `metrics` are means over the responses and `counts` are totals, so that the shares of several ranks can be joined.
-    `early` gives, for each response, the parts of its value that fall on tokens before the last, by their places.
+    `columns` are details of each response, for samples.jsonl. `metrics` are means over the responses and `counts` are
+    totals, so that the shares of several ranks can be joined. `early` gives, for each response, the parts of its score
+    that fall on tokens before the last, by their positions.
     """
 
     values: list[float | None]
@@ -149,37 +161,66 @@ class Scores:
     early: list[dict[int, float]] | None = None
 
 
-@dataclass(eq=False)
 class Branch:
-    """A continuation of a prompt. Annotators fill `per_token`, for its targets; `record` is its line in samples.jsonl.
+    """One continuation of a prompt that is trained on: a sampled response, or a reply from a data set.
 
-    Tokens that `mask` leaves out are read but not predicted, so no output, count or return knows of them.
-    `labels` are the data's verdicts: one for each target of a scorer, else one for the branch.
+    Its `targets` are the tokens that the model has to predict. Those that `mask` leaves out, such as a tool's output,
+    are read but not predicted, so no loss, count or return knows of them.
     """
 
-    token_ids: list[int]
-    reward: float | None = None
-    per_token: dict[str, Tensor] = field(default_factory=dict)
-    record: dict[str, Any] = field(default_factory=dict)
-    mask: list[bool] | None = None
-    early_rewards: Mapping[int, float] = field(default_factory=dict)
-    labels: Sequence[float] = ()
-    numbers: dict[str, float] = field(default_factory=dict)  # of the branch as a whole
+    def __init__(
+        self,
+        token_ids: ArrayLike,
+        reward: float | None = None,
+        per_token: dict[str, Tensor] | None = None,
+        record: dict[str, Any] | None = None,
+        mask: ArrayLike | None = None,
+        early_rewards: Mapping[int, float] | None = None,
+        labels: Sequence[float] = (),
+        numbers: dict[str, float] | None = None,
+    ) -> None:
+        self.token_ids: NDArray[np.int32] = np.asarray(token_ids, np.int32)
+        self.mask: NDArray[np.bool_] | None = None if mask is None else np.asarray(mask, np.bool_)
+        self.reward = reward
+        self.early_rewards = early_rewards or {}  # the parts of `reward` that are paid before the last target
+        self.labels = labels  # from the data: one for each target of a scorer, and otherwise one for the branch
+        self.per_token = per_token or {}  # what annotators add for each target, such as "advantages"
+        self.numbers = numbers or {}  # what annotators add for the branch as a whole
+        self.record = record or {}  # its line in samples.jsonl
 
     @property
-    def targets(self) -> list[int]:
-        return self.token_ids if self.mask is None else self.of_targets(self.token_ids)
+    def targets(self) -> NDArray[np.int32]:
+        return self.of_targets(self.token_ids)
 
-    def of_targets(self, each_token: Sequence[T]) -> list[T]:
-        return list(each_token if self.mask is None else compress(each_token, self.mask))
+    def of_targets(self, each_token: NDArray[Any]) -> NDArray[Any]:
+        """Takes an array with an entry for each token, and keeps the entries of the targets."""
+        return each_token if self.mask is None else each_token[self.mask[: len(each_token)]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles the arrays in their cheapest form. torch's own is slow, and sends all of the tensor behind a view."""
+        return vars(self) | {
+            "token_ids": self.token_ids.tobytes(),
+            "mask": None if self.mask is None else self.mask.tobytes(),
+            "per_token": {name: values.numpy() for name, values in self.per_token.items()},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.token_ids = np.frombuffer(state["token_ids"], np.int32)
+        self.mask = None if state["mask"] is None else np.frombuffer(state["mask"], np.bool_)
+        self.per_token = {name: torch.tensor(values) for name, values in state["per_token"].items()}
 
 
 @dataclass(frozen=True)
 class Group:
-    """The one sample type: a prompt with branches."""
+    """A prompt with its branches, which is the sample type of every algorithm."""
 
     prompt_ids: list[int]
     branches: list[Branch]
+
+    def sequence(self, branch: Branch) -> list[int]:
+        """Returns the prompt's token ids, followed by those of one branch."""
+        return [*self.prompt_ids, *branch.token_ids.tolist()]
 
 
 @dataclass(frozen=True)
@@ -192,7 +233,7 @@ class Example:
 
 
 def shared_length(*sequences: Sequence[object]) -> int:
-    """Of the start that all have in common."""
+    """Returns the length of the prefix that all the sequences have in common."""
     parting = (place for place, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
     return next(parting, min(map(len, sequences)))
 
@@ -203,7 +244,7 @@ def branches_of(groups: Sequence[Group]) -> list[Branch]:
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """A flat row of tokens: a prompt, its branches, the next prompt, and so on."""
+    """A micro-batch as one flat row of tokens: a prompt, its branches, the next prompt, and so on."""
 
     groups: list[Group]
     input_ids: Tensor
@@ -225,18 +266,19 @@ class PackedBatch:
         return [len(branch.targets) for branch in branches_of(self.groups)]
 
     def per_token(self, name: str) -> Tensor:
-        """An annotation, aligned with `targets`."""
+        """Returns what an annotator stored under `name`, with an entry for each of `targets`."""
         joined = torch.cat([branch.per_token[name] for branch in branches_of(self.groups)])
         return joined.to(self.targets.device, non_blocking=joined.is_cpu)
 
     def tensor(self, values: Sequence[float]) -> Tensor:
+        """Puts numbers on the batch's device, in fp64."""
         return torch.tensor(values, dtype=torch.float64).to(self.targets.device, non_blocking=True)
 
 
 class TokenScores(NamedTuple):
-    """A model's output, aligned with a batch's targets. A tuple, in which FSDP and DeepSpeed find the tensors.
+    """A model's outputs, with an entry for each of a batch's targets. What the model has no head for is 0.
 
-    What a model has no head for is 0.
+    It is a tuple because FSDP and DeepSpeed look for a model's output tensors in tuples.
     """
 
     logprobs: Tensor
@@ -250,3 +292,13 @@ class Sum:
 
     value: Tensor
     per: str
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    """How the optimizer steps of one model went in one training step. `metrics` are means over them."""
+
+    metrics: Metrics = field(default_factory=dict)
+    applied: int = 0
+    skipped: int = 0  # because their gradient wasn't finite
+    epochs: int = 0

@@ -2,12 +2,13 @@ import pytest
 
 from rlhf.algorithms.kl import KLController, KLSettings
 from rlhf.types import Branch, Group
+from support.ranks import one_rank
 
 STEP = [Group([1], [Branch([2])] * 256)]
 
 
 def coefs_after(kls, **settings):
-    controller, coefs = KLController(KLSettings(coef=0.01, target=0.2, horizon=12800, **settings)), []
+    controller, coefs = KLController(KLSettings(coef=0.01, target=0.2, horizon=12800, **settings), one_rank()), []
     for kl in kls:
         before = controller.coef()
         assert controller.on_step_end(STEP, {"kl": kl}) == {"kl_coef": before}

@@ -5,7 +5,7 @@ import pytest
 from peft import PeftModel
 
 from rlhf.models.language_model import LanguageModel
-from rlhf.train.loop import Loop
+from rlhf.train.loop import TrainingLoop
 from support import tiny
 from support.offline import LABELLED, PAIRS
 from support.offline_oracle import Preference, Unpaired, check
@@ -54,13 +54,13 @@ def test_a_cached_reference_gives_the_same_run_and_leaves_no_second_model(
     runner, model_folder, monkeypatch, is_another
 ):
     reference = tiny.save("qwen2", runner.path / "reference", seed=1) if is_another else model_folder
-    counts, run_loop = [], Loop.run
+    counts, run_loop = [], TrainingLoop.run
 
     def count():
         gc.collect()
         counts.append(sum(type(each) is LanguageModel for each in gc.get_objects()))
 
-    monkeypatch.setattr(Loop, "run", lambda loop: (count(), run_loop(loop)))
+    monkeypatch.setattr(TrainingLoop, "run", lambda loop: (count(), run_loop(loop)))
     count()
     run = runner.learn("dpo", CACHED, *[f"algorithm.reference.path={reference}"] * is_another)
     assert counts[1] - counts[0] == 1

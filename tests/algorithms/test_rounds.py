@@ -4,7 +4,7 @@ import pytest
 
 from rlhf.generators.hf import HFGenerator
 from rlhf.seeds import derive_seed
-from rlhf.train.update import Updater
+from rlhf.train.update import Trainer
 from support import tiny
 from support.offline_oracle import Imitation, Preference, Student, asked, assert_line, groups_of
 from support.online_oracle import load
@@ -155,13 +155,15 @@ def test_a_round_of_episodes_keeps_every_turn(runner, algorithm, offline):
 
 @pytest.mark.parametrize("algorithm", ["rejection_sampling", "iterative_dpo"])
 def test_a_crash_in_a_rounds_training_leaves_the_rounds_of_an_unbroken_run(runner, monkeypatch, algorithm):
-    settings, update = [f"algorithm={algorithm}", *LOOP, f"data.eval={runner.data}"], Updater.__call__
+    settings, update = [f"algorithm={algorithm}", *LOOP, f"data.eval={runner.data}"], Trainer.update
     unbroken = runner.train(*settings, name="unbroken")
     with monkeypatch.context() as patch:
         patch.setattr(
-            Updater,
-            "__call__",
-            lambda own, groups, step_info: update(own, groups, step_info) if step_info.done < 1 else 1 / 0,
+            Trainer,
+            "update",
+            lambda own, groups, step_info, epochs: (
+                update(own, groups, step_info, epochs) if step_info.done < 1 else 1 / 0
+            ),
         )
         with pytest.raises(ZeroDivisionError):
             runner.train(*settings)

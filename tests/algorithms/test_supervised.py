@@ -6,7 +6,7 @@ from transformers import GenerationConfig
 
 from rlhf.kernels import logprobs
 from rlhf.models.probe import choose_paths
-from rlhf.train.update import Updater
+from rlhf.train.update import Trainer
 from support import tiny
 from support.memory import TensorShapes
 from support.offline import CHATS
@@ -50,13 +50,13 @@ def test_distill_equals_the_oracle(runner, student, teacher, changes, tokens):
 
 
 def test_no_step_of_distill_holds_whole_logits(runner, monkeypatch):
-    start, shapes, update = tiny.save("llama", runner.path / "start", vocab_size=1001), TensorShapes(), Updater.__call__
+    start, shapes, update = tiny.save("llama", runner.path / "start", vocab_size=1001), TensorShapes(), Trainer.update
 
     def watched(*arguments):
         with shapes:
             return update(*arguments)
 
-    monkeypatch.setattr(Updater, "__call__", watched)
+    monkeypatch.setattr(Trainer, "update", watched)
     monkeypatch.setattr(logprobs, "CPU_SLICE_ELEMENTS", 4096)
     runner.train("algorithm=distill", f"model.path={start}", f"algorithm.teacher.path={start}", "train.steps=1")
     assert {shape for shape in shapes.seen if 1001 in shape} == {torch.Size([1001, 32])}
@@ -94,7 +94,7 @@ def test_a_head_that_cannot_be_fused_is_named(runner, monkeypatch, family, key):
 @pytest.mark.parametrize("algorithm", ["sft", "reward_model"])
 def test_the_template_that_was_trained_with_is_saved_although_its_file_has_changed(runner, monkeypatch, algorithm):
     (file := runner.path / "mine.jinja").write_text(template := tiny.TEMPLATE.replace("{{ m.content", ":{{ m.content"))
-    update = Updater.__call__
-    monkeypatch.setattr(Updater, "__call__", lambda *given: (file.write_text(tiny.TEMPLATE), update(*given))[1])
+    update = Trainer.update
+    monkeypatch.setattr(Trainer, "update", lambda *given: (file.write_text(tiny.TEMPLATE), update(*given))[1])
     run = runner.train(f"algorithm={algorithm}", "data.chat_template=mine.jinja", "train.steps=1")
     assert (run.path / "model/chat_template.jinja").read_text() == template

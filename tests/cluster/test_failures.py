@@ -198,7 +198,7 @@ FileSystemWriter.write_data = filling
 """
     launch = runner.start(*SETTINGS, TWO, "checkpoint.every=2", "checkpoint.keep=1", before=fills)
     assert launch.wait() == 1
-    assert launch.err.count("No space left on device\nEarlier checkpoints are untouched") == 1
+    assert launch.err.count("step-4: No space left on device.\nMake room") == 1
     assert runner.folder().checkpoints() == ["step-2"]
     assert_goes_on(runner, TWO)
 
@@ -221,4 +221,4 @@ assembly.run = lambda *arguments: (run(*arguments), os.kill(os.getppid(), signal
 """
     launch = runner.start(TWO, "-m", "seed=0,1", before=late)
     assert launch.wait() == 128 + signal.SIGTERM
-    assert [path.name for path in (runner.path / "run").iterdir()] == ["seed=0"]
+    assert sorted(path.name for path in (runner.path / "run").iterdir()) == ["multirun.yaml", "seed=0"]

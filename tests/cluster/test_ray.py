@@ -71,7 +71,8 @@ def test_critic_reference_and_reward_apart_give_the_same_run_and_checkpoints(run
     ppo = [*ADAM, "algorithm=ppo", "algorithm.critic.warmup_steps=1", "algorithm.critic.lr=0.01"]
     apart = [*joining(cluster), "cluster.apart.critic=2", "cluster.apart.reference=1", "cluster.apart.reward=1"]
     runner.train(*ppo, "train.steps=1")
-    run = runner.launch(*ppo, *apart, "train.steps=3")
+    runner.launch(*ppo, *apart, "train.steps=2")
+    run = runner.launch(*ppo, *apart, "cluster.nodes=2", "train.steps=3")
     assert (run.path / "checkpoints/step-3/state-critic").is_dir()
     usual = {"epochs": 2, "mini_batches": 2, "beta": 0.01, "estimator": "k1", "kl_in_reward": True, "gae_lambda": 0.95}
     oracle = Oracle(advantage="reward", whiten=True, critic="separate", warmup_steps=1, **usual)

@@ -72,7 +72,9 @@ def test_the_key_covers_what_shapes_the_tokens(prepare, change):
     def tokens(**keys):
         rows = [{"messages": chat("Q", "R", "S", last), "other": chat("Q", "X")} for last in ("TT", "T" * 30)]
         examples = prepare(Demonstrations, rows, **{"limit": 30, "overlong": "truncate"} | keys)
-        return shown(examples, with_another_token()), [example.groups[0].branches[0].token_ids for example in examples]
+        return shown(examples, with_another_token()), [
+            example.groups[0].branches[0].token_ids.tolist() for example in examples
+        ]
 
     assert tokens() != tokens(**change) == tokens(**change, cache_dir="fresh")
 

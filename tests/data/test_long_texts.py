@@ -99,7 +99,7 @@ def test_a_huge_row_of_few_tokens_is_kept(prepare):
     (tokenizer := tiny.tokenizer()).add_tokens(["z" * 12])
     rows = [{"prompt": "Q", "completion": "z" * 3000}]
     (example,) = prepare(Demonstrations, rows, limit=256, tokenizer=tokenizer)
-    assert example.groups[0].branches[0].token_ids == [len(tiny.TOKENS)] * 250 + [tiny.EOS]
+    assert example.groups[0].branches[0].token_ids.tolist() == [len(tiny.TOKENS)] * 250 + [tiny.EOS]
 
 
 def thinking(text):

@@ -44,7 +44,7 @@ def generate(model, asked, eos_ids=EOS_IDS, advance=lambda _: None, **changes):
 
 
 def ids_of(groups):
-    return [[completion.token_ids for completion in group] for group in groups]
+    return [[completion.token_ids.tolist() for completion in group] for group in groups]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -102,7 +102,7 @@ def test_a_stop_text_ends_a_response_even_across_tokens():
     model, asked = tiny.language_model("llama"), requests([9], rows=1)
     ((whole,),) = ids_of(generate(model, asked, eos_ids=[]))
     ((cut,),) = generate(model, asked, eos_ids=[], stop=[tiny.tokenizer().decode(whole[5:8])])
-    assert (cut.token_ids, cut.finished) == (whole[:8], True)
+    assert (cut.token_ids.tolist(), cut.finished) == (whole[:8], True)
 
 
 def test_the_models_own_sampling_settings_are_ignored():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
     assert (info.backend, info.is_sender, info.packed_buffer_size_bytes) == (backend, True, 12 << 27)
     assert not vllm_transfer.init_info(backend, source, engines=0, plan=plan).is_sender
 
-    class Host:
+    class Handle:
         def __init__(self):
             self.calls = {}
 
@@ -109,9 +110,10 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
             if method == "on_workers":
                 inspect.signature(getattr(Worker, args[0])).bind(None, *args[1:])
                 self.calls[args[0]] = args[1:]
-            return lambda: None
+            (done := Future()).set_result(None)
+            return done
 
-    client = vllm_transfer.EngineClient(hosts := [Host(), Host()], gpus=2)
+    client = vllm_transfer.EngineClient(engines := [Handle(), Handle()], gpus=2)
     assert isinstance(client, base.VLLMWeightSyncClient)
     inspect.signature(WeightTransferTrainerFactory.trainer_init).bind(info, client=client, source=source)
     kind, given = ipc_engine.IPCWeightTransferInitInfo, {}
@@ -125,9 +127,9 @@ def test_the_calls_that_need_a_gpu_fit_vllms_signatures(model_folder, is_shared,
         }
     client.init_weight_transfer_engine(dataclasses.asdict(kind(**given)))
     client.start_weight_update(), client.update_weights({}), client.finish_weight_update()
-    received = [kind(**host.calls["init_weight_transfer_engine"][0]) for host in hosts]
+    received = [kind(**engine.calls["init_weight_transfer_engine"][0]) for engine in engines]
     assert backend == "ipc" or [(each.rank_offset, each.world_size) for each in received] == [(1, 5), (3, 5)]
-    assert list(hosts[1].calls)[2:] == ["start_weight_update", "update_weights", "finish_weight_update"]
+    assert list(engines[1].calls)[2:] == ["start_weight_update", "update_weights", "finish_weight_update"]
 
 
 def test_tensor_parallel_engines_avoid_cuda_ipc_under_expandable_segments(model_folder, monkeypatch):

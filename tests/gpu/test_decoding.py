@@ -37,10 +37,12 @@ def test_replayed_steps_give_the_oracles_logprobs_and_the_cpus_tokens(family):
 
     found, rows_left = completions(tiny.language_model(family, Kernels(decoding="triton")).cuda())
     assert rows_left < 48
-    assert [c.token_ids for c in found] == [c.token_ids for c in completions(tiny.language_model(family))[0]]
+    assert [c.token_ids.tolist() for c in found] == [
+        c.token_ids.tolist() for c in completions(tiny.language_model(family))[0]
+    ]
     plain, prompts = tiny.network(family), [request.prompt_ids for request in requests() for _ in request.seeds]
     for prompt, completion in zip(prompts, found, strict=True):
-        expected = oracle.logprobs(plain, prompt, completion.token_ids, 0.7)
+        expected = oracle.logprobs(plain, prompt, completion.token_ids.tolist(), 0.7)
         torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=2e-4, rtol=1e-4)
 
 

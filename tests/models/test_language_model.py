@@ -126,7 +126,8 @@ def test_packed_rows_do_not_see_each_other():
 def test_entropy_equals_the_oracle():
     group = some_groups()[0]
     plain = [
-        oracle.distributions(tiny.network("llama"), group.prompt_ids, b.token_ids, TEMPERATURE) for b in group.branches
+        oracle.distributions(tiny.network("llama"), group.prompt_ids, b.token_ids.tolist(), TEMPERATURE)
+        for b in group.branches
     ]
     expected = torch.distributions.Categorical(logits=torch.cat(plain)).entropy()
     torch.testing.assert_close(tiny.language_model("llama")(pack([group], CPU), TEMPERATURE).entropy, expected)

@@ -40,7 +40,7 @@ def sequences(some_groups):
 def pasts(some_groups):
     """Each target, after all the tokens before it."""
     return [
-        (prompt + branch.token_ids[:place], token)
+        (prompt + branch.token_ids[:place].tolist(), token)
         for prompt, branch in sequences(some_groups)
         for place, token in enumerate(branch.token_ids)
         if branch.mask is None or branch.mask[place]

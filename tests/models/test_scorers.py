@@ -44,7 +44,7 @@ def last_outputs(monkeypatch):
         numbers = iter(by_response(scores.values if is_scorer else scores.logprobs, batch))
         for group in batch.groups:
             for branch in group.branches:
-                text = tuple(group.prompt_ids + branch.token_ids[: -1 if is_scorer else None])
+                text = tuple(group.sequence(branch)[: -1 if is_scorer else None])
                 places = branch.of_targets(range(len(group.prompt_ids) - 1, len(text) - (not is_scorer)))
                 found[text] = dict(zip(places, next(numbers).tolist(), strict=True))
         return scores

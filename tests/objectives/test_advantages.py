@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from rlhf.objectives.advantages import centred, gae, leave_one_out, standardised, whitened
+from rlhf.shares import moments
+from support.ranks import one_rank
 
 
 def test_standardised_uses_the_sample_deviation_plus_a_floor():
@@ -27,12 +29,23 @@ def test_leave_one_out():
     assert leave_one_out([None, 3.0]) == [0, 0]
 
 
+def estimates(rewards, values, **factors):
+    return gae(torch.tensor(rewards).double(), torch.tensor(values).double(), **factors).tolist()
+
+
+def whitened_alone(advantages):
+    return whitened(advantages, moments(one_rank(), [advantages]))
+
+
 def test_gae():
-    assert gae([0, 0, 1], [0.5, 0.6, 0.7], gamma=1, gae_lambda=0.95) == pytest.approx([0.46575, 0.385, 0.3])
-    assert gae([1, 0, 4], [0, 0, 0], gamma=0.5, gae_lambda=1) == [2, 2, 4]
+    assert estimates([0, 0, 1], [0.5, 0.6, 0.7], gamma=1, gae_lambda=0.95) == pytest.approx([0.46575, 0.385, 0.3])
+    assert estimates([1, 0, 4], [0, 0, 0], gamma=0.5, gae_lambda=1) == [2, 2, 4]
+    assert estimates([1, 0, 4], [1, 2, 3], gamma=1, gae_lambda=1) == [4, 2, 1]
 
 
 def test_whitening_uses_the_sample_deviation_and_leaves_no_residue():
-    assert whitened(torch.tensor([1.0, 2, 3, 6])).tolist() == pytest.approx([-0.9258, -0.4629, 0, 1.3887], abs=1e-4)
-    assert whitened(torch.full((7,), 0.35)).tolist() == [0] * 7
-    assert whitened(torch.ones(1)).tolist() == [0]
+    assert whitened_alone(torch.tensor([1.0, 2, 3, 6])).tolist() == pytest.approx(
+        [-0.9258, -0.4629, 0, 1.3887], abs=1e-4
+    )
+    assert whitened_alone(torch.full((7,), 0.35)).tolist() == [0] * 7
+    assert whitened_alone(torch.ones(1)).tolist() == [0]

@@ -127,8 +127,8 @@ def test_only_the_first_rank_reads_weights_and_a_replica_lasts_only_for_the_roll
     spy = """
 import gc, os, torch
 from rlhf.models.pretrained import Pretrained
-from rlhf.train.update import Updater
-network, update = Pretrained.load_network, Updater.__call__
+from rlhf.train.update import Trainer
+network, update = Pretrained.load_network, Trainer.update
 def read(*arguments, **options):
     assert os.environ["RANK"] == "0"
     return network(*arguments, **options)
@@ -137,7 +137,7 @@ def checked(*arguments):
     assert not [each for each in plain if not each.is_meta and each.untyped_storage().nbytes()]
     print("checked", file=__import__("sys").stderr)
     return update(*arguments)
-Pretrained.load_network, Updater.__call__ = read, checked
+Pretrained.load_network, Trainer.update = read, checked
 """
     runner.launch("algorithm.kl.coef=0.1", *layout, before=spy)
     assert runner.err.count("checked") == 6

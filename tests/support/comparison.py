@@ -27,7 +27,7 @@ def weighted(logprobs):
 
 
 def by_oracle(network, groups):
-    pairs = [(group.prompt_ids, branch.token_ids) for group in groups for branch in group.branches]
+    pairs = [(group.prompt_ids, branch.token_ids.tolist()) for group in groups for branch in group.branches]
     return torch.cat([oracle.logprobs(network, *pair, TEMPERATURE) for pair in pairs])
 
 

@@ -2,15 +2,15 @@
 
 # Engines start as forks, with the imports done, and a tiny model takes several buckets.
 QUICK = """
-from rlhf.cluster import hosts
+from rlhf.cluster import handles
 from rlhf.generators import transfer
-hosts.START_METHOD, transfer.BUCKET_BYTES = "fork", 10_000
+handles.START_METHOD, transfer.BUCKET_BYTES = "fork", 10_000
 """
 NO_SYNC = """
-from rlhf.rollout.pool import Pool
-load = Pool.load_weights
-Pool.load_weights = lambda pool, policy: None if pool._policy else load(pool, policy)
-Pool._sleep = lambda pool: None
+from rlhf.rollout.engine_pool import EnginePool
+load = EnginePool.load_weights
+EnginePool.load_weights = lambda pool, policy: None if pool._policy else load(pool, policy)
+EnginePool._sleep = lambda pool: None
 """
 # An environment runs in its engine's process. This one kills that in the middle of a rollout, so many times.
 DYING = """

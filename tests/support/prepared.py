@@ -48,8 +48,10 @@ def written(path, rows):
 
 def runs(group, branch):
     """The ids of a branch with its prompt, in runs that are trained or not."""
-    mask = [False] * len(group.prompt_ids) + (branch.mask or [True] * len(branch.token_ids))
-    tokens = zip(group.prompt_ids + branch.token_ids, mask, strict=True)
+    mask = [False] * len(group.prompt_ids) + (
+        [True] * len(branch.token_ids) if branch.mask is None else branch.mask.tolist()
+    )
+    tokens = zip(group.sequence(branch), mask, strict=True)
     return [(is_trained, [token for token, _ in run]) for is_trained, run in groupby(tokens, lambda pair: pair[1])]
 
 

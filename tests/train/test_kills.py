@@ -11,7 +11,7 @@ KILLER = """
 import math, os, signal, sys
 from rlhf import durable
 from rlhf.train.checkpoints import Checkpoints
-from rlhf.train.loop import Loop
+from rlhf.train.loop import TrainingLoop
 from rlhf.storage.run_folder import RunFolder
 
 def wrap(owner, name, share, victim):
@@ -44,7 +44,7 @@ def test_after_kills_at_random_moments_the_same_command_gives_the_unbroken_run(r
     settings = [*SETTINGS, *layout, f"data.eval={runner.data}", "checkpoint.every=1", "checkpoint.keep=1"]
     unbroken, draw = runner.launch(*settings, name="unbroken"), random.Random(seed)
     assert unbroken.steps()[-1]["kl"] > 0
-    step, save = ("Loop", "_step"), ("Checkpoints", "_write")
+    step, save = ("TrainingLoop", "_step"), ("Checkpoints", "_write")
     half_written = 0
     for method in [step, save, step, ("durable", "remove"), save, step, ("RunFolder", "save_model")]:
         launch = runner.start(*settings, before=KILLER.format(*method, draw.random(), draw.choice(VICTIMS)))

@@ -5,10 +5,9 @@ import torch
 
 from rlhf.algorithms.base import Algorithm
 from rlhf.strategies.learner import TorchLearner
-from rlhf.train.progress import ProgressDisplay
-from rlhf.train.update import Updater
+from rlhf.train.update import Trainer, update_models
 from rlhf.types import Branch, Group, StepInfo, Sum, branches_of
-from support.settings import job, learner
+from support.settings import QUIET, job, learner
 
 
 class TokenValues:
@@ -31,32 +30,32 @@ class TokenValues:
         return {"loss": Sum((batch.targets * self.weight).sum(), "tokens")}
 
 
-def updater(*overrides, epochs=1, mini_batches=1):
+def trainer_of(*overrides, epochs=1, mini_batches=1):
     settings, (policy, weight) = job(*overrides), learner(*overrides)
-    method = Algorithm([], TokenValues(weight), epochs, mini_batches)
-    passes = settings.train.passes(settings.cluster.ranks(), 1)
-    return Updater(policy, method, settings.optimizer, passes, 0, ProgressDisplay(lambda _: None, False), lambda: None)
+    algorithm = Algorithm([], TokenValues(weight), epochs, mini_batches)
+    planner = settings.train.planner(settings.cluster.ranks(), 1)
+    return Trainer(policy, algorithm, settings.optimizer, planner, 0, QUIET)
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 100])
 def test_the_mean_is_over_all_tokens_and_not_over_micro_batches(micro_batch_tokens):
-    update = updater(f"train.micro_batch_tokens={micro_batch_tokens}")
-    metrics, _ = update([Group([0], [Branch([4]), Branch([1, 1, 1])])], StepInfo(0, 1))
+    trainer = trainer_of(f"train.micro_batch_tokens={micro_batch_tokens}")
+    metrics, _ = update_models(trainer, [Group([0], [Branch([4]), Branch([1, 1, 1])])], StepInfo(0, 1))
     assert metrics["loss"] == metrics["grad_norm"] == 1.75
 
 
 def test_the_schedule_is_sized_in_updates(monkeypatch):
-    update, rates = updater("optimizer.lr=12", "optimizer.schedule=linear", epochs=2, mini_batches=2), []
-    monkeypatch.setattr(update.policy, "step", lambda lr: rates.append(lr) or 0.0)
+    trainer, rates = trainer_of("optimizer.lr=12", "optimizer.schedule=linear", epochs=2, mini_batches=2), []
+    monkeypatch.setattr(trainer.learner, "step", lambda lr: rates.append(lr) or 0.0)
     for done in range(3):
-        update([Group([0], [Branch([1]), Branch([2])])], StepInfo(done, 3))
+        update_models(trainer, [Group([0], [Branch([1]), Branch([2])])], StepInfo(done, 3))
     assert rates == pytest.approx(list(range(12, 0, -1)))
 
 
 def test_each_epoch_shares_every_branch_out_once_and_anew():
-    update, groups = updater(epochs=2, mini_batches=3), [Group([n], [Branch([1]), Branch([2])]) for n in range(7)]
-    update(groups, StepInfo(0, 1))
-    updates = update.method.objective.updates
+    trainer, groups = trainer_of(epochs=2, mini_batches=3), [Group([n], [Branch([1]), Branch([2])]) for n in range(7)]
+    update_models(trainer, groups, StepInfo(0, 1))
+    updates = trainer.algorithm.objective.updates
     assert [len(branches) for branches in updates] == [4, 5, 5] * 2
     first, second = ([branch for branches in epoch for branch in branches] for epoch in (updates[:3], updates[3:]))
     assert set(first) == set(second) == set(branches_of(groups))

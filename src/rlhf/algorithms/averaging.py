@@ -9,7 +9,7 @@ from rlhf.types import Group, Metrics
 
 
 class MovingAverage:
-    """Each rank averages the part that it would save, where that part lies."""
+    """A callback that updates the average after each step. Each rank averages only its own shard of the weights."""
 
     def __init__(self, policy: Learner, decay: float) -> None:
         self._policy = policy
@@ -26,4 +26,4 @@ class MovingAverage:
         return dict(self._average)
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """They are the live tensors, so filling them was all."""
+        """Does nothing, since `state` gave the live tensors and the checkpoint was read straight into them."""

@@ -1,110 +1,115 @@
-"""What an algorithm is given, and what it gives the loop."""
+"""What an algorithm is given (`RunContext`), and what it gives the training loop (`Algorithm`)."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
-from rlhf.data.settings import DataSettings
-from rlhf.environments.base import EnvironmentSettings, NoEnvironment
-from rlhf.errors import UserError
-from rlhf.generators.base import GeneratorSettings
-from rlhf.hub import ANSWERS
 from rlhf.models.micro_batches import MicroBatchPlanner
-from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.runner import LocalRunner
 from rlhf.models.spec import Heads, LanguageModelSpec
 from rlhf.protocols import (
     Annotator,
-    Apart,
     GroupSource,
-    Hosts,
     Inference,
     Learner,
+    ModelRunner,
     Objective,
+    ParallelModel,
     Progress,
     Ranks,
+    Rewards,
     StepCallback,
     Strategy,
+    TrainedModel,
 )
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
+from rlhf.rollout.sampler import Sampler
+from rlhf.rollout.settings import RolloutSettings
 from rlhf.settings import Settings
 from rlhf.types import Group, Metrics, ModelStats
 
 SourceT = TypeVar("SourceT", bound=GroupSource)
 
-AVERAGE = "ema"  # the follower whose weights are exported beside the policy's
+AVERAGE = "ema"  # the name of the callback whose weights are exported beside the policy's
 
 
 @dataclass(frozen=True)
-class RolloutSettings:
-    """All that a process needs in order to make rollouts."""
-
-    model: ModelSettings
-    data: DataSettings
-    rewards: Mapping[str, RewardSettings]
-    generator: GeneratorSettings
-    environment: EnvironmentSettings | NoEnvironment
-
-    def __getstate__(self) -> tuple[dict[str, Any], dict[Any, Any]]:
-        """The Hub's answers travel with the settings, so that an engine uses the same commits as the ranks."""
-        return vars(self), ANSWERS.known
-
-    def __setstate__(self, state: tuple[dict[str, Any], dict[Any, Any]]) -> None:
-        vars(self).update(state[0])
-        ANSWERS.adopt(state[1])
-
-    @property
-    def has_episodes(self) -> bool:
-        return isinstance(self.environment, EnvironmentSettings)
-
-    @cached_property
-    def pretrained(self) -> Pretrained:
-        return Pretrained(self.model)
-
-    @cached_property
-    def eos_token_ids(self) -> list[int]:
-        given = self.generator.eos_token_ids
-        if given and max(given) >= self.pretrained.vocabulary_size:
-            raise UserError(f"generator.eos_token_ids: the model's ids end at {self.pretrained.vocabulary_size - 1}.")
-        return self.pretrained.eos_token_ids() if given is None else given
-
-
-@dataclass(frozen=True)
-class Training:
-    """How a model that is placed apart learns."""
+class AuxiliaryLoss:
+    """A further loss on the policy. `groups` gives this rank's share of its data for an update, counted from 0."""
 
     objective: Objective
-    lr: float
-    epochs: int
-    mini_batches: int
+    coef: float
+    groups: Callable[[int], list[Group]]
 
 
 @dataclass(frozen=True)
-class RunContext(RolloutSettings):
+class Algorithm:
+    """All that the training loop needs to know of an algorithm, once its models are loaded."""
+
+    annotators: Sequence[Annotator]
+    objective: Objective
+    update_epochs: int = 1
+    mini_batches: int = 1
+    should_stop_early: Callable[[Metrics], bool] | None = None  # is given each epoch's metrics, and may end the step
+    check: Callable[[Metrics], None] | None = None  # is given each update's metrics before it is applied, and may raise
+    auxiliary_losses: Mapping[str, AuxiliaryLoss] = field(default_factory=dict)
+    stats: Callable[[], ModelStats] = dict  # is called on all ranks before a checkpoint
+    trained_models: Mapping[str, TrainedModel] = field(default_factory=dict)  # such as a critic, by role
+    idle_steps: int = 0  # at the start, in which only the `trained_models` learn
+    callbacks: Mapping[str, StepCallback] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunContext(RolloutSettings, ABC):
+    """The settings and services from which an algorithm builds its parts.
+
+    The methods hide where a part lives, which `train/placement.py` decides. The run closes whatever they build.
+    """
+
     evaluation: EvalSettings
     ranks: Ranks
-    hosts: Hosts
-    elsewhere: Callable[[str, LanguageModelSpec, Training | None], Apart]
-    engines_are_apart: bool
     strategy: Strategy
     compute_dtype: torch.dtype
     progress: Progress
     batch_size: int
-    passes: MicroBatchPlanner
+    planner: MicroBatchPlanner
     seed: int
     sample_groups: int
-    keep_round: Callable[[int, Sequence[Mapping[str, Any]]], None]
+    keep_round: Callable[[int, Sequence[Mapping[str, Any]]], None]  # writes a round's selection to the run folder
+
+    @abstractmethod
+    def build_sampler(self, engine_rewards: Mapping[str, RewardSettings] | None = None) -> Sampler:
+        """Builds what generates responses. In asynchronous RL its engines also score them, with `engine_rewards`."""
+
+    @abstractmethod
+    def build_rewards(self, entries: Mapping[str, RewardSettings], has_tokens: bool = True) -> Rewards:
+        """Builds the weighted sum of these rewards. Without `has_tokens`, they will get responses only as text."""
+
+    @abstractmethod
+    def frozen_model(self, role: str, spec: LanguageModelSpec, at_hand: ParallelModel | None = None) -> ModelRunner:
+        """Loads a model that isn't trained. `at_hand` is the same model, if the trainer holds it already."""
+
+    @abstractmethod
+    def trained_model(self, role: str, spec: LanguageModelSpec, algorithm: Algorithm, lr: float) -> TrainedModel:
+        """Loads a model that learns beside the policy, by the objective and the mini-batches of its own `algorithm`."""
+
+    def runner(self, model: ParallelModel) -> ModelRunner:
+        """Wraps a model that the trainer holds, such as the policy, for a pass without gradients."""
+        return LocalRunner(model, self.planner)
 
 
 @dataclass(frozen=True)
 class TrainingStart(Generic[SourceT]):
-    """In a run that resumes after `steps_done` the source is there already, but the policy has its first weights."""
+    """What exists when an algorithm is built.
+
+    In a run that resumes, `source` already stands after `steps_done`, but `policy` still has its first weights.
+    """
 
     source: SourceT
     policy: Learner
@@ -114,53 +119,15 @@ class TrainingStart(Generic[SourceT]):
 
 
 @dataclass(frozen=True)
-class AuxiliaryLoss:
-    """Another loss of the policy's. `groups` is given the number of an update, counted from 0."""
-
-    objective: Objective
-    coef: float
-    groups: Callable[[int], list[Group]]
-
-
-@dataclass(frozen=True)
-class TrainedModel:
-    learner: Learner
-    objective: Objective
-    lr: float
-
-
-@dataclass(frozen=True)
-class Algorithm:
-    """`others` and those `apart` are trained on the policy's mini-batches, and alone in the first `idle_steps`.
-
-    After each epoch over a rollout, `should_stop_early` is given the policy's metrics, and may end the step. `check` is
-    given each update's before it is applied, and may raise. All ranks call `stats` before a checkpoint.
-    """
-
-    annotators: Sequence[Annotator]
-    objective: Objective
-    update_epochs: int = 1
-    mini_batches: int = 1
-    should_stop_early: Callable[[Metrics], bool] | None = None
-    check: Callable[[Metrics], None] | None = None
-    auxiliary_losses: Mapping[str, AuxiliaryLoss] = field(default_factory=dict)
-    stats: Callable[[], ModelStats] = dict
-    others: Mapping[str, TrainedModel] = field(default_factory=dict)
-    apart: Mapping[str, Apart] = field(default_factory=dict)
-    idle_steps: int = 0
-    callbacks: Mapping[str, StepCallback] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Requirements:
-    """What an algorithm holds beside the policy, by role, and how it cuts a step up."""
+    """What the estimates of memory and disk must know of an algorithm: its other models, and how it cuts a step up."""
 
     frozen: Mapping[str, Pretrained] = field(default_factory=dict)
     trained: Mapping[str, Pretrained] = field(default_factory=dict)
     is_reference_the_start: bool = False  # so that under LoRA it is the policy with its adapter off
     has_average: bool = False
     mini_batches: int = 1
-    kept_responses: int | None = None  # of a prompt's, if only some are trained on
+    kept_responses: int | None = None  # for each prompt, if only some are trained on
     splits_groups: bool = False
     documents: int = 0  # that are mixed into an update
 
@@ -172,7 +139,7 @@ class AlgorithmSettings(Settings, Generic[SourceT]):
 
     @property
     def roles(self) -> list[str]:
-        """The parts that could be placed apart."""
+        """The parts that `cluster.apart` may name: any of "reference", "critic" and "reward"."""
         return []
 
     @property
@@ -181,20 +148,22 @@ class AlgorithmSettings(Settings, Generic[SourceT]):
 
     @property
     def heads(self) -> Heads:
+        """What the policy predicts."""
         return "tokens"
 
     def requirements(self, policy: Pretrained) -> Requirements:
         return Requirements()
 
     def trial(self, context: RunContext) -> None:
-        """For a dry run: calls the user's own code once."""
+        """Calls the user's own code once, for a dry run."""
 
     @abstractmethod
     def source(self, context: RunContext) -> SourceT:
-        """Called before any weights load, so this is where mistakes are found."""
+        """Prepares the data. It is called before any weights load, so this is the place to refuse mistakes."""
 
     @abstractmethod
-    def method(self, context: RunContext, start: TrainingStart[SourceT]) -> Algorithm: ...
+    def build(self, context: RunContext, start: TrainingStart[SourceT]) -> Algorithm:
+        """Loads any other models, and returns the annotators and the objective. All ranks call this together."""
 
     def added_targets(self, context: RunContext, source: SourceT) -> dict[int, str]:
         """Returns the tokenizer's added tokens, by id, that the data teaches a LoRA run to write.
@@ -209,6 +178,8 @@ class AlgorithmSettings(Settings, Generic[SourceT]):
 
 
 class InferenceSettings(Settings):
+    """The base of every algorithm that trains nothing, such as `generate`. Each rank holds whole models."""
+
     @abstractmethod
-    def inference(self, context: RunContext, resources: ExitStack) -> Inference:
-        """Called before the policy's weights load. Every rank holds whole models."""
+    def inference(self, context: RunContext) -> Inference:
+        """Prepares the data. It is called before any weights load, so this is the place to refuse mistakes."""

@@ -8,8 +8,8 @@ from typing import Any, Generic, Literal
 from pydantic import PositiveInt
 
 from rlhf.algorithms.base import Algorithm, AlgorithmSettings, Requirements, RunContext, SourceT, TrainingStart
-from rlhf.algorithms.companions import ReferenceSettings
-from rlhf.algorithms.offline import OfflineSettings, expect_companion, shaped
+from rlhf.algorithms.extra_models import ReferenceSettings
+from rlhf.algorithms.offline import OfflineSettings, build_shape, expect_rows_to_fit
 from rlhf.algorithms.online import gap_check, rollout_source
 from rlhf.annotators.advantages import ConstantGroups
 from rlhf.data.offline_source import ExampleSource
@@ -23,7 +23,9 @@ from rlhf.rollout.source import RolloutSource
 from rlhf.user_code.loading import load_callable
 
 
-class _OwnLoss(AlgorithmSettings[SourceT], Generic[SourceT]):
+class _CustomLossSettings(AlgorithmSettings[SourceT], Generic[SourceT]):
+    """The keys that name a user's loss function, and say whether it needs a reference."""
+
     path: str
     kwargs: dict[str, Any]
     needs_reference: bool
@@ -38,7 +40,8 @@ class _OwnLoss(AlgorithmSettings[SourceT], Generic[SourceT]):
 
     @property
     @abstractmethod
-    def _replies(self) -> int: ...
+    def _replies(self) -> int:
+        """The number of replies that each prompt has."""
 
     def trial(self, context: RunContext) -> None:
         self._objective(context).trial(self.needs_reference, self.generates)
@@ -58,7 +61,9 @@ class _OwnLoss(AlgorithmSettings[SourceT], Generic[SourceT]):
         return [self.reference.annotator(context, start.policy, temperature)] if self.needs_reference else []
 
 
-class CustomSettings(_OwnLoss[RolloutSource]):
+class CustomSettings(_CustomLossSettings[RolloutSource]):
+    """`algorithm=custom` trains the user's loss on rollouts, with one update for each."""
+
     group_size: PositiveInt
 
     @property
@@ -69,14 +74,16 @@ class CustomSettings(_OwnLoss[RolloutSource]):
         self._objective(context)
         return rollout_source(context, self.requirements(context.pretrained), self.group_size)
 
-    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
+    def build(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
         objective = self._objective(context)
         annotators = self._annotators(context, start, objective.temperature)
-        annotators += [ConstantGroups()] * (self.group_size > 1)
-        return Algorithm(annotators, objective, check=gap_check(context, is_asynchronous=False))
+        annotators += [ConstantGroups(context.ranks)] * (self.group_size > 1)
+        return Algorithm(annotators, objective, check=gap_check(context, start.source.sampler, is_asynchronous=False))
 
 
-class CustomOfflineSettings(_OwnLoss[ExampleSource], OfflineSettings):
+class CustomOfflineSettings(_CustomLossSettings[ExampleSource], OfflineSettings):
+    """`algorithm=custom_offline` trains the user's loss on a data set of pairs or demonstrations."""
+
     rows: Literal["pairs", "demonstrations"]
 
     @property
@@ -86,8 +93,8 @@ class CustomOfflineSettings(_OwnLoss[ExampleSource], OfflineSettings):
     def shape(self, context: RunContext) -> Pairs | Demonstrations:
         self._objective(context)
         if self.needs_reference:
-            expect_companion(self.reference, context)
-        return shaped(Pairs, context) if self.rows == "pairs" else shaped(Demonstrations, context)
+            expect_rows_to_fit(self.reference, context)
+        return build_shape(Pairs, context) if self.rows == "pairs" else build_shape(Demonstrations, context)
 
-    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+    def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         return Algorithm(self._annotators(context, start, 1.0), self._objective(context))

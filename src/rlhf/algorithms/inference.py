@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,7 +9,6 @@ from pydantic import PositiveInt
 
 from rlhf.algorithms.base import InferenceSettings, RunContext
 from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
-from rlhf.algorithms.rollouts import prompt_format, rewards_of_tokens, sampler_and_format
 from rlhf.data.chat import PromptFormat
 from rlhf.data.loading import load_every_row
 from rlhf.data.records import Records
@@ -18,12 +16,11 @@ from rlhf.data.shapes.completions import Completions, response_of
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
 from rlhf.models.spec import LanguageModelSpec
-from rlhf.protocols import Inference, Rewards, Workload
+from rlhf.protocols import Inference, Ranks, Rewards, Workload
 from rlhf.reasoning import TAGS
-from rlhf.rewards.base import RewardContext
-from rlhf.rewards.weighted import WeightedRewards
-from rlhf.rollout.sampler import PooledSampler, Sampler, measures, turns_of
-from rlhf.rollout.source import rollout_size, scored
+from rlhf.rollout.sampler import Sampler, episode_columns, response_metrics
+from rlhf.rollout.source import rollout_size, score_responses
+from rlhf.shares import gather_all, own_share
 from rlhf.strategies.single import SingleStrategy
 from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo
 
@@ -35,36 +32,38 @@ _OPEN_TAG = "reasoning_opened_by"
 
 
 class GenerateSettings(InferenceSettings):
+    """`algorithm=generate` writes responses to the data's prompts, with their rewards if any are chosen."""
+
     group_size: PositiveInt
     keep: Literal["all", "best"]
 
-    def inference(self, context: RunContext, resources: ExitStack) -> Inference:
+    def inference(self, context: RunContext) -> Inference:
         if self.keep == "best" and not context.rewards:
             raise UserError("algorithm.keep=best needs a reward to choose by, such as reward=math.")
-        sampler, form = own_sampler(context, resources)
-        shape = Prompts(form, context.data, None, context.pretrained.vocabulary_size)
+        sampler = inference_sampler(context)
+        shape = Prompts(sampler.form, context.data, None, context.pretrained.vocabulary_size)
         prompts, fingerprint = load_every_row(shape, context.progress)
         limit = prompt_limit(context) or int(prompts.lengths.max())
         fitting = _fitting(prompts, limit)
         reward = None
         if context.rewards:
-            reward = rewards_of_tokens(context, context.rewards, context.ranks.device, context.ranks)
-            resources.enter_context(closing(reward)).check(list(fitting.evenly_spaced(MOST_CHECKED)))
+            reward = context.build_rewards(context.rewards)
+            reward.check(list(fitting.evenly_spaced(MOST_CHECKED)))
         return _Generation(self, context, prompts, limit, sampler, reward, fingerprint)
 
 
-def own_sampler(context: RunContext, resources: ExitStack) -> tuple[Sampler, PromptFormat]:
+def inference_sampler(context: RunContext) -> Sampler:
+    """Builds the sampler of a job that trains nothing."""
     if context.model.lora.rank:
         raise UserError("model.lora.rank starts a new adapter. To generate with a trained one, give it as model.path.")
-    sampler, form = sampler_and_format(context)
-    resources.callback(sampler.close)
-    return sampler, form
+    return context.build_sampler()
 
 
 def load_models(context: RunContext, sampler: Sampler, reward: Rewards | None) -> None:
+    """Loads the reward models, and the policy unless engines read it for themselves."""
     if reward is not None:
-        context.ranks.each(reward.load)
-    if isinstance(sampler, PooledSampler) and not context.pretrained.is_an_adapter:
+        reward.load()
+    if sampler.has_own_weights and not context.pretrained.is_an_adapter:
         return  # the engines read the model's files
     strategy, spec = context.strategy, LanguageModelSpec(context.pretrained)
     assert isinstance(strategy, SingleStrategy)
@@ -72,7 +71,7 @@ def load_models(context: RunContext, sampler: Sampler, reward: Rewards | None) -
 
 
 def _fitting(prompts: Records[Prompt], limit: int) -> Records[Prompt]:
-    """The others keep their lines, so that the output stays in step with the input."""
+    """Returns the prompts that aren't too long. The others still get lines, to keep the output in step."""
     cause = f"rows are longer than {limit} tokens"
     if len(long := prompts[prompts.lengths > limit]) == len(prompts):
         raise UserError(f"data.train: all {len(prompts)} {cause}, so there is nothing to do.")
@@ -83,6 +82,8 @@ def _fitting(prompts: Records[Prompt], limit: int) -> Records[Prompt]:
 
 @dataclass(frozen=True)
 class _Generation:
+    """The `Inference` of `algorithm=generate`."""
+
     settings: GenerateSettings
     context: RunContext
     prompts: Records[Prompt]
@@ -104,49 +105,58 @@ class _Generation:
 
     def lines(self, rows: range, step_info: StepInfo) -> tuple[list[Line], Metrics]:
         size, keeps_all = self.settings.group_size, self.settings.keep == "all"
-        prompts = {row: self.prompts[row] for row in rows}
+        ranks, progress = self.context.ranks, self.context.progress
+        prompts = {row: self.prompts[row] for row in own_share(ranks, rows)}
         fitting = {row: prompt for row, prompt in prompts.items() if len(prompt.token_ids) <= self.limit}
-        responses = self.sampler(fitting, size, ("rows",), {})
-        scores = scored(responses, self.reward, step_info, self.context.progress) if self.reward and responses else None
-        results = (_generated(each) | _verdict(scores, place) for place, each in enumerate(responses))
+        responses = self.sampler.sample(fitting, size, ("rows",), {})
+        scores = score_responses(responses, self.reward, step_info, ranks, progress) if self.reward else Scores([])
+        results = (_completion_columns(each) | _reward_columns(scores, place) for place, each in enumerate(responses))
         lines = []
-        for row in rows:
+        for row in prompts:
             group = [next(results) if row in fitting else {"completion": None} for _ in range(size)]
-            lines += [line_of(prompts[row], each) for each in (group if keeps_all else [max(group, key=_merit)])]
-        return lines, (scores.metrics if scores else {}) | (measures(responses) if responses else {})
+            lines += [
+                line_of(prompts[row], each) for each in (group if keeps_all else [max(group, key=_reward_or_lowest)])
+            ]
+        return lines, scores.metrics | response_metrics(responses, ranks)
 
 
-def _generated(response: Response) -> Line:
+def _completion_columns(response: Response) -> Line:
     opened = {_OPEN_TAG: response.open_tag} if response.open_tag else {}
-    return {"completion": response.text, "finished": response.completion.finished, **opened, **turns_of(response)}
+    return {
+        "completion": response.text,
+        "finished": response.completion.finished,
+        **opened,
+        **episode_columns(response),
+    }
 
 
-def _merit(result: Line) -> float:
-    """The first wins a tie."""
+def _reward_or_lowest(result: Line) -> float:
+    """Returns what `keep=best` compares a prompt's responses by. The first wins a tie."""
     return float("-inf" if result.get("reward") is None else result["reward"])
 
 
 class ScoreSettings(InferenceSettings):
+    """`algorithm=score` writes the rewards of completions that the data already has."""
+
     tokenize: bool
 
-    def inference(self, context: RunContext, resources: ExitStack) -> Inference:
+    def inference(self, context: RunContext) -> Inference:
         if not context.rewards:
             raise UserError("reward: algorithm=score needs at least one. Choose one, such as reward=math.")
         if context.has_episodes:
             raise UserError("algorithm=score plays no episodes. Set environment=none, or choose algorithm=generate.")
-        form = prompt_format(context) if self.tokenize else None
+        form = context.prompt_format() if self.tokenize else None
         rows, fingerprint = load_every_row(Completions(form, context.data, None, None), context.progress)
-        if self.tokenize:
-            reward = rewards_of_tokens(context, context.rewards, context.ranks.device, context.ranks)
-        else:
-            reward = WeightedRewards(context.rewards, context.ranks, RewardContext(None, context.ranks.device))
+        reward = context.build_rewards(context.rewards, has_tokens=self.tokenize)
         shown = [prompt for prompt, text in rows.evenly_spaced(MOST_CHECKED) if text is not None]
-        resources.enter_context(closing(reward)).check(shown or [rows[0][0]])
+        reward.check(shown or [rows[0][0]])
         return _Scoring(context, rows, form, reward, fingerprint)
 
 
 @dataclass(frozen=True)
 class _Scoring:
+    """The `Inference` of `algorithm=score`."""
+
     context: RunContext
     rows: Records[tuple[Prompt, str | None]]
     form: PromptFormat | None
@@ -160,16 +170,17 @@ class _Scoring:
         return Workload({"train": self.rows}, self.rows.longest_first(), rewards=self.reward)
 
     def load(self) -> None:
-        self.context.ranks.each(self.reward.load)
+        self.reward.load()
 
     def lines(self, rows: range, step_info: StepInfo) -> tuple[list[Line], Metrics]:
-        given = {row: self.rows[row] for row in rows}
+        ranks, progress = self.context.ranks, self.context.progress
+        given = {row: self.rows[row] for row in own_share(ranks, rows)}
         responses = {row: self._response(prompt, text) for row, (prompt, text) in given.items() if text is not None}
-        warn_of_unclosed_reasoning(responses.values())
-        scores = scored(list(responses.values()), self.reward, step_info, self.context.progress) if responses else None
-        verdicts = {row: _verdict(scores, place) for place, row in enumerate(responses)}
+        warn_of_unclosed_reasoning(responses.values(), ranks)
+        scores = score_responses(list(responses.values()), self.reward, step_info, ranks, progress)
+        verdicts = {row: _reward_columns(scores, place) for place, row in enumerate(responses)}
         lines = [line_of(prompt, verdicts.get(row, {"reward": None})) for row, (prompt, _) in given.items()]
-        return lines, scores.metrics if scores else {}
+        return lines, scores.metrics
 
     def _response(self, prompt: Prompt, text: str) -> Response:
         response, tag = response_of(prompt, text, self.form), str(prompt.columns.get(_OPEN_TAG))
@@ -178,25 +189,29 @@ class _Scoring:
         return response
 
 
-def warn_of_unclosed_reasoning(given: Iterable[Response]) -> None:
+def warn_of_unclosed_reasoning(given: Iterable[Response], ranks: Ranks) -> None:
     """Warns of the data's finished completions that aren't written for a template that opens the reasoning."""
-    if unclosed := [each for each in given if each.open_tag and each.completion.finished and each.split.open_tag]:
-        first = unclosed[0]
+    own = [each for each in given if each.open_tag and each.completion.finished and each.split.open_tag]
+    if unclosed := gather_all(ranks, [(each.open_tag, each.prompt.origin) for each in own]):
+        tag, origin = unclosed[0]
         log.warning(
             "%d completions have no answer, because the prompt opens %s and they never close it. The first: %s.\n"
             "If they are answers, begin them with %s, or use a chat template that opens no reasoning.",
-            *(len(unclosed), first.open_tag, first.prompt.origin, TAGS[first.open_tag]),
+            *(len(unclosed), tag, origin, TAGS[tag]),
         )
 
 
-def _verdict(scores: Scores | None, place: int) -> Line:
-    """Details such as the extracted `answer` go under `reward/`, clear of the data's own columns."""
-    columns = scores.columns if scores else {}
+def _reward_columns(scores: Scores, place: int) -> Line:
+    """Returns one response's rewards. Details such as `answer` go under `reward/`, clear of the data's columns."""
+    columns = scores.columns
     return {name if name.split("/")[0] == "reward" else f"reward/{name}": c[place] for name, c in columns.items()}
 
 
 def line_of(prompt: Prompt, results: Line) -> Line:
-    """An input column moves to `input/` if it bears a result's name, or told of a completion that is replaced."""
+    """Returns a row's own columns with its results added.
+
+    An input column moves to `input/` if it bears a result's name, or told of a completion that is now replaced.
+    """
     line = dict(prompt.columns)
     outdated = ("reward", "turns", "finished", _OPEN_TAG) if "completion" in results else ("reward",)
     for name in dict.fromkeys([*results, *(name for name in line if name.split("/")[0] in outdated)]):

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from rlhf.errors import UserError
 from rlhf.objectives.kl import ESTIMATORS
+from rlhf.protocols import Ranks
 from rlhf.settings import NameIn, Settings
+from rlhf.shares import locate
 from rlhf.strategies.optimizer import initial_state
 from rlhf.types import Group, Metrics, branches_of
 
@@ -18,6 +20,8 @@ _LARGEST_ERROR = 0.2  # of the adaptive controller, as a share of the target
 
 
 class KLSettings(Settings):
+    """Says how far the policy may move from the reference, and how that distance is estimated."""
+
     coef: NonNegativeFloat
     estimator: Annotated[str, NameIn(ESTIMATORS)] = "k3"
     placement: Literal["loss", "reward"] = "loss"
@@ -39,7 +43,14 @@ class KLSettings(Settings):
 
 
 class KLController:
-    def __init__(self, settings: KLSettings) -> None:
+    """A callback that moves the KL coefficient towards `target`. `adaptive` follows arXiv:1909.08593.
+
+    `pid` and `ball` treat the coefficient as a Lagrange multiplier that Adam learns, and `ball` keeps it from going
+    below 0.
+    """
+
+    def __init__(self, settings: KLSettings, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._settings = settings
         self._coef = torch.tensor(settings.coef)
         self._adam = torch.optim.Adam([self._coef], lr=settings.lr)
@@ -51,7 +62,8 @@ class KLController:
     def on_step_end(self, groups: Sequence[Group], metrics: Metrics) -> Metrics:
         settings, used, kl = self._settings, self.coef(), metrics.get("kl")
         assert settings.target is not None
-        share = len(branches_of(groups)) / settings.horizon
+        _, responses = locate(self._ranks, len(branches_of(groups)))
+        share = responses / settings.horizon
         if kl is not None and math.isfinite(kl):
             if settings.controller == "adaptive":
                 error = min(max(kl / settings.target - 1, -_LARGEST_ERROR), _LARGEST_ERROR)
@@ -67,4 +79,4 @@ class KLController:
         return {"coef": self._coef, **self._adam.state[self._coef]}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """They are the live tensors, so filling them was all."""
+        """Does nothing, since `state` gave the live tensors and the checkpoint was read straight into them."""

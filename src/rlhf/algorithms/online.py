@@ -1,17 +1,16 @@
-"""What online algorithms share: prompts, and their rollouts."""
+"""Builds the source of an online algorithm from the prompts, the sampler and the rewards."""
 
 import logging
 from collections.abc import Callable
 from functools import partial
 
 from rlhf.algorithms.base import Requirements, RunContext
-from rlhf.algorithms.rollouts import rewards_apart, rewards_of_tokens, sampler_and_format
 from rlhf.data.loading import load_datasets
 from rlhf.data.shapes.prompts import Prompts
 from rlhf.errors import UserError
-from rlhf.protocols import Rewards
 from rlhf.rewards.length import LengthPenaltySettings
 from rlhf.rollout.asynchronous import AsyncRollouts
+from rlhf.rollout.sampler import Sampler
 from rlhf.rollout.source import RolloutSource
 from rlhf.types import Metrics
 
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # Rows that a reward is shown beforehand, so that a start stays quick. It still raises at any that it can't score.
 MOST_CHECKED = 20_000
-_GAP_AHEAD = 0.5
+_ASYNCHRONOUS_GAP = 0.5
 
 
 def rollout_source(
@@ -32,16 +31,18 @@ def rollout_source(
     kind: Callable[..., RolloutSource] = RolloutSource,
     added_tokens: int = 0,
 ) -> RolloutSource:
-    """The source may lengthen each prompt by `added_tokens`."""
+    """Prepares the prompts, and checks them against every reward and model.
+
+    `kind` is the class of the source, which may lengthen each prompt by `added_tokens`.
+    """
     entries = dict(context.rewards)
     if not entries:
         raise UserError("reward: this algorithm needs at least one. Choose one, such as reward=math.")
-    merits = [name for name, entry in entries.items() if not isinstance(entry, LengthPenaltySettings)]
-    if penalize_overlong and len(merits) == len(entries):
+    not_of_length = [name for name, entry in entries.items() if not isinstance(entry, LengthPenaltySettings)]
+    if penalize_overlong and len(not_of_length) == len(entries):
         entries.setdefault("length_penalty", LengthPenaltySettings(kind="length_penalty", weight=1, buffer_tokens=None))
-    sampler, form = sampler_and_format(context, entries if max_staleness else None)
-    reward: Rewards = rewards_of_tokens(context, entries, context.ranks.device, context.ranks)
-    shape = Prompts(form, context.data, prompt_limit(context, added_tokens), context.pretrained.vocabulary_size)
+    sampler, reward = context.build_sampler(entries if max_staleness else None), context.build_rewards(entries)
+    shape = Prompts(sampler.form, context.data, prompt_limit(context, added_tokens), context.pretrained.vocabulary_size)
     prompts = load_datasets(shape, context.progress)
     for prompt_set in (prompts.train, *prompts.eval.values()):
         reward.check(list(prompt_set.evenly_spaced(MOST_CHECKED)))
@@ -53,9 +54,6 @@ def rollout_source(
                 f"response may have {longest}. Lower data.max_prompt_tokens or generator.max_new_tokens."
             )
     context.evaluation.check(prompts.eval.values(), context.pretrained.context_length)
-    if context.hosts.is_apart("reward"):
-        reward.close()
-        reward = rewards_apart(context, entries)
     return (partial(AsyncRollouts, max_staleness=max_staleness) if max_staleness else kind)(
         prompts=prompts,
         order=prompts.order(context.batch_size, context.seed),
@@ -63,12 +61,14 @@ def rollout_source(
         reward=reward,
         group_size=group_size,
         resample_rounds=resample_rounds,
-        merits=merits or list(entries),
+        resample_by=not_of_length or list(entries),
         evaluation=context.evaluation,
+        ranks=context.ranks,
     )
 
 
 def prompt_limit(context: RunContext, added_tokens: int = 0) -> int | None:
+    """Returns the most tokens that a prompt may have, so that its response still fits in the model's context."""
     if context.data.max_tokens is not None:
         log.warning("data.max_tokens limits nothing here. Set data.max_prompt_tokens and generator.max_new_tokens.")
     context_length, max_new_tokens = context.pretrained.context_length, context.generator.max_new_tokens
@@ -81,12 +81,14 @@ def prompt_limit(context: RunContext, added_tokens: int = 0) -> int | None:
     return min(filter(None, (context.data.max_prompt_tokens, room)), default=None)
 
 
-def gap_check(context: RunContext, is_asynchronous: bool) -> Callable[[Metrics], None] | None:
-    """Only an engine has weights of its own. One that runs ahead differs by the steps between, too."""
-    has_engines = context.engines_are_apart or context.generator.name != "hf"
+def gap_check(context: RunContext, sampler: Sampler, is_asynchronous: bool) -> Callable[[Metrics], None] | None:
+    """Returns a check that the sampler's log-probs agree with the trainer's, if it has weights that could be wrong.
+
+    In asynchronous RL the weights are stale on purpose, so the default limit is wider.
+    """
     is_loosened = is_asynchronous and context.generator.max_gap == "auto"
-    limit = _GAP_AHEAD if is_loosened else context.generator.gap_limit(context.compute_dtype)
-    return partial(_check_gap, limit) if has_engines and limit is not None else None
+    limit = _ASYNCHRONOUS_GAP if is_loosened else context.generator.gap_limit(context.compute_dtype)
+    return partial(_check_gap, limit) if sampler.has_own_weights and limit is not None else None
 
 
 def _check_gap(limit: float, update: Metrics) -> None:

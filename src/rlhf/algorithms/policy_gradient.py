@@ -8,12 +8,14 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from rlhf.algorithms.averaging import MovingAverage
 from rlhf.algorithms.base import AVERAGE, Algorithm, AlgorithmSettings, Requirements, RunContext, TrainingStart
-from rlhf.algorithms.companions import ReferenceSettings, outputs
+from rlhf.algorithms.extra_models import ReferenceSettings
 from rlhf.algorithms.kl import KLController, KLSettings
 from rlhf.algorithms.online import gap_check, rollout_source
 from rlhf.algorithms.pretraining import MixedPretraining
 from rlhf.annotators.advantages import Advantages, ConstantGroups
+from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.errors import UserError
+from rlhf.models.micro_batches import branches_to_compute
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.advantages import ADVANTAGES
 from rlhf.objectives.corrections import CORRECTIONS
@@ -30,6 +32,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
+    """The `algorithm` keys of GRPO (arXiv:2402.03300) and of every variant of it."""
+
     group_size: PositiveInt
     resample_rounds: NonNegativeInt = 0
     penalize_overlong: bool = False
@@ -96,12 +100,12 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
         source.documents = self.pretrain.documents(context)
         return source
 
-    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
+    def build(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
         policy = start.policy
         callbacks: dict[str, StepCallback] = {}
         kl = KLTerm(ESTIMATORS[self.kl.estimator], lambda: self.kl.coef) if self.kl.coef else None
         if self.kl.controller != "fixed":
-            callbacks["kl"] = controller = KLController(self.kl)
+            callbacks["kl"] = controller = KLController(self.kl, context.ranks)
             kl = KLTerm(ESTIMATORS[self.kl.estimator], controller.coef)
         if self.ema_decay is not None:
             callbacks[AVERAGE] = MovingAverage(policy, self.ema_decay)
@@ -123,7 +127,7 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
             update_epochs=self.update_epochs,
             mini_batches=self.mini_batches,
             should_stop_early=None if self.max_update_kl is None else self._should_stop_early,
-            check=gap_check(context, self.is_asynchronous),
+            check=gap_check(context, start.source.sampler, self.is_asynchronous),
             auxiliary_losses=self.pretrain.auxiliary_losses(context, start.source),
             callbacks=callbacks,
         )
@@ -131,16 +135,20 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
     def _annotators(
         self, context: RunContext, policy: Learner, objective: PolicyGradient, kl: KLTerm | None
     ) -> list[Annotator]:
-        annotators: list[Annotator] = [ConstantGroups()] if self.group_size > 1 else []
+        """Returns the annotators in the order in which they run. `kl` is given if it is taken from the reward."""
+        annotators: list[Annotator] = [ConstantGroups(context.ranks)] if self.group_size > 1 else []
         if self.kl.coef:
             annotators.append(self.reference.annotator(context, policy, objective.temperature))
-        advantages = Advantages(ADVANTAGES[self.advantage], self.gamma, self._gae_lambda, self.whiten, kl)
-        old = partial(outputs, context, policy, objective.temperature, old_logprobs="logprobs")
-        if self.heads == "both":
-            return [*annotators, old(old_values="values"), advantages]
-        if kl:
-            return [*annotators, old(), advantages]
-        return [*annotators, advantages, *([] if objective.on_policy else [old(objective.computed)])]
+        advantages = Advantages(
+            ADVANTAGES[self.advantage], self.gamma, self._gae_lambda, self.whiten, kl, context.ranks
+        )
+        stored = {"old_logprobs": "logprobs"} | ({"old_values": "values"} if self.heads == "both" else {})
+        old = ModelOutputs(context.runner(policy), stored, context.progress, objective.temperature)
+        if kl or self.heads == "both":  # the advantages depend on the policy's outputs
+            return [*annotators, old, advantages]
+        if objective.on_policy:
+            return [*annotators, advantages]
+        return [*annotators, advantages, replace(old, chosen=partial(branches_to_compute, objective, context.ranks))]
 
     @property
     def _gae_lambda(self) -> float | None:

@@ -5,9 +5,10 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainedModel, Training, TrainingStart
-from rlhf.algorithms.companions import companion, outputs
+from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainingStart
+from rlhf.algorithms.extra_models import find_model
 from rlhf.algorithms.policy_gradient import PolicyGradientSettings, Share
+from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.spec import Heads, LanguageModelSpec
@@ -18,6 +19,8 @@ from rlhf.settings import Settings
 
 
 class CriticSettings(Settings):
+    """The `algorithm.critic` keys. A `shared` critic is a second head on the policy, and not a model of its own."""
+
     shared: bool
     path: str | None
     revision: str | None
@@ -36,10 +39,12 @@ class CriticSettings(Settings):
         return self
 
     def find(self, policy: Pretrained) -> Pretrained:
-        return companion("algorithm.critic", self.path, self.revision, policy, policy.settings)
+        return find_model("algorithm.critic", self.path, self.revision, policy, policy.settings)
 
 
 class PPOSettings(PolicyGradientSettings):
+    """The `algorithm` keys of PPO (arXiv:1707.06347), which adds a critic and GAE to those of GRPO."""
+
     gae_lambda: Share
     critic: CriticSettings
 
@@ -59,21 +64,20 @@ class PPOSettings(PolicyGradientSettings):
         trained = {} if self.critic.shared else {"critic": self.critic.find(policy)}
         return replace(super().requirements(policy), trained=trained)
 
-    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
-        method = super().method(context, start)
-        assert isinstance(method.objective, PolicyGradient)
-        regression = ValueRegression(self.critic.clip, method.objective.reduction)
+    def build(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
+        algorithm = super().build(context, start)
+        assert isinstance(algorithm.objective, PolicyGradient)
+        regression = ValueRegression(self.critic.clip, algorithm.objective.reduction)
         if self.critic.shared:
-            objective = replace(method.objective, value_head=regression, value_coef=self.critic.coef)
-            return replace(method, objective=objective)
+            objective = replace(algorithm.objective, value_head=regression, value_coef=self.critic.coef)
+            return replace(algorithm, objective=objective)
         files = context.ranks.each(lambda: self.critic.find(context.pretrained))
-        spec = LanguageModelSpec(files, context.seed, context.passes.context_parallel, heads="values")
-        if context.hosts.is_apart("critic"):
-            training = Training(regression, self.critic.lr, self.update_epochs, self.mini_batches)
-            apart = context.elsewhere("critic", spec, training)
-            method, values = replace(method, apart={"critic": apart}), apart.annotator(1.0, old_values="values")
-        else:
-            critic = context.strategy.train(spec)
-            method = replace(method, others={"critic": TrainedModel(critic, regression, self.critic.lr)})
-            values = outputs(context, critic, 1.0, old_values="values")
-        return replace(method, annotators=[values, *method.annotators], idle_steps=self.critic.warmup_steps)
+        spec = LanguageModelSpec(files, context.seed, context.planner.context_parallel, heads="values")
+        value_learning = Algorithm([], regression, self.update_epochs, self.mini_batches)
+        critic = context.trained_model("critic", spec, value_learning, self.critic.lr)
+        return replace(
+            algorithm,
+            annotators=[ModelOutputs(critic, {"old_values": "values"}, context.progress), *algorithm.annotators],
+            trained_models={"critic": critic},
+            idle_steps=self.critic.warmup_steps,
+        )

@@ -1,4 +1,4 @@
-"""DPO and its kin, each a YAML file that picks a loss; and KTO."""
+"""Learning from preferences: DPO and its kin, each of which is a YAML file that picks a pair loss, and KTO."""
 
 import gc
 import hashlib
@@ -11,9 +11,10 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainingStart
-from rlhf.algorithms.companions import ReferenceSettings, outputs
-from rlhf.algorithms.offline import OfflineSettings, expect_companion, row_limit, shaped
-from rlhf.annotators.references import CachedReference, PairedPoints, Summed, UnpairedPoint, mismatched
+from rlhf.algorithms.extra_models import REFERENCE_OUTPUTS, ReferenceSettings
+from rlhf.algorithms.offline import OfflineSettings, build_shape, expect_rows_to_fit, row_limit
+from rlhf.annotators.model_outputs import ModelOutputs
+from rlhf.annotators.references import CachedReference, PairedPoints, SummedLogprobs, UnpairedPoint, mismatched
 from rlhf.data.offline_source import ExampleSource
 from rlhf.data.shapes.preferences import LabelledReplies, Pairs
 from rlhf.errors import UserError
@@ -26,45 +27,58 @@ from rlhf.types import Group
 
 log = logging.getLogger(__name__)
 
-Wanted = Callable[[Sequence[Group]], Sequence[Group]]
+BatchExpansion = Callable[[Sequence[Group]], Sequence[Group]]
 
 
 class CacheableReference(ReferenceSettings):
+    """The `algorithm.reference` keys of an offline algorithm, whose reference can be computed once beforehand."""
+
     cache: bool
 
-    def summed(self, context: RunContext, start: TrainingStart[ExampleSource], wanted: Wanted = list) -> Annotator:
-        """`wanted` gives all that will be asked for a batch."""
+    def summed(
+        self, context: RunContext, start: TrainingStart[ExampleSource], wanted: BatchExpansion = list
+    ) -> Annotator:
+        """Returns what adds the reference's log-prob of each whole response.
+
+        With `cache`, those of the whole run are computed now, and no reference is held afterwards. `wanted` turns a
+        batch into all the groups that will be asked for.
+        """
         if not self.cache:
-            return Summed(self.annotator(context, start.policy, 1.0))
-        cached = self._computed(context, start, wanted)
+            return SummedLogprobs(self.annotator(context, start.policy, 1.0))
+        cached = self._filled_cache(context, start, wanted)
         gc.collect()
         torch.cuda.empty_cache()
         return cached
 
-    def _computed(self, context: RunContext, start: TrainingStart[ExampleSource], wanted: Wanted) -> CachedReference:
-        """A run that starts afresh trusts no file: the model in a folder may have changed since."""
+    def _filled_cache(
+        self, context: RunContext, start: TrainingStart[ExampleSource], wanted: BatchExpansion
+    ) -> CachedReference:
+        """Fills the cache. Only a resumed run reads an earlier one, since a model in a folder may have changed."""
         whose = context.model.path, context.model.revision, context.model.lora.quantize, self.path, self.revision
         name = hashlib.sha256(repr((whose, context.compute_dtype)).encode()).hexdigest()[:8]
         path = start.folder / f"reference-{name}.npy"
         cached = context.ranks.first(lambda: CachedReference.load(path) if start.steps_done else CachedReference())
 
         @cache
-        def reference() -> Summed:
+        def reference() -> SummedLogprobs:
             log.info("Computing the reference's log-probs for the whole run.")
             model = start.policy if self.is_the_start else context.strategy.freeze(self.spec(context))
-            return Summed(outputs(context, model, 1.0, reference_logprobs="logprobs"))
+            return SummedLogprobs(ModelOutputs(context.runner(model), REFERENCE_OUTPUTS, context.progress))
 
         for groups in start.source.batches_to_come(start.steps - start.steps_done, "reference"):
-            cached.fill(wanted(groups), reference)
+            cached.fill(wanted(groups), reference, context.ranks)
         context.ranks.first(lambda: cached.save(path))
         return cached
 
 
-def _summed_policy(context: RunContext, policy: ParallelModel) -> Summed:
-    return Summed(outputs(context, policy, 1.0, old_logprobs="logprobs"), "old_logprobs", "policy")
+def _summed_policy(context: RunContext, policy: ParallelModel) -> SummedLogprobs:
+    per_token = ModelOutputs(context.runner(policy), {"old_logprobs": "logprobs"}, context.progress)
+    return SummedLogprobs(per_token, "old_logprobs", "policy")
 
 
 class PairSettings(Settings):
+    """The keys of a loss on pairs of a chosen and a rejected response, whether those come from data or rollouts."""
+
     loss: Annotated[str, NameIn(PAIR_LOSSES)]
     beta: PositiveFloat
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)]
@@ -93,15 +107,20 @@ class PairSettings(Settings):
             )
         return self
 
-    def pair_method(self, context: RunContext, policy: ParallelModel, reference: Callable[[], Annotator]) -> Algorithm:
+    def build_for_pairs(
+        self, context: RunContext, policy: ParallelModel, reference: Callable[[], Annotator]
+    ) -> Algorithm:
+        """Builds the algorithm. `reference` loads the reference, and is called only if the loss has one."""
         annotators = [reference()] if self.pair_loss.needs_reference else []
         if self.pair_loss.needs_reference_points:
-            annotators.append(PairedPoints(_summed_policy(context, policy), self.average))
+            annotators.append(PairedPoints(_summed_policy(context, policy), self.average, context.ranks))
         options = PairOptions(self.beta, self.label_smoothing, self.gamma)
         return Algorithm(annotators, PairPreference(self.pair_loss, options, self.average, self.sft_coef))
 
 
 class DPOSettings(PairSettings, OfflineSettings):
+    """The `algorithm` keys of DPO (arXiv:2305.18290) and its kin."""
+
     reference: CacheableReference
 
     @property
@@ -119,14 +138,16 @@ class DPOSettings(PairSettings, OfflineSettings):
 
     def shape(self, context: RunContext) -> Pairs:
         if self.pair_loss.needs_reference:
-            expect_companion(self.reference, context)
-        return shaped(Pairs, context, needs_rewards=self.pair_loss.needs_rewards)
+            expect_rows_to_fit(self.reference, context)
+        return build_shape(Pairs, context, needs_rewards=self.pair_loss.needs_rewards)
 
-    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
-        return self.pair_method(context, start.policy, lambda: self.reference.summed(context, start))
+    def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+        return self.build_for_pairs(context, start.policy, lambda: self.reference.summed(context, start))
 
 
 class KTOSettings(OfflineSettings):
+    """The `algorithm` keys of KTO (arXiv:2402.01306), which learns from single responses marked good or bad."""
+
     beta: PositiveFloat
     desirable_weight: NonNegativeFloat
     undesirable_weight: NonNegativeFloat
@@ -144,13 +165,15 @@ class KTOSettings(OfflineSettings):
             raise UserError(
                 "train.batch_size: KTO sets each prompt before another row's reply, so it needs at least 2."
             )
-        expect_companion(self.reference, context)
-        return shaped(LabelledReplies, context)
+        expect_rows_to_fit(self.reference, context)
+        return build_shape(LabelledReplies, context)
 
-    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+    def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         limit = row_limit(context)
-        reference = self.reference.summed(context, start, lambda groups: [*groups, *mismatched(groups, limit)])
-        point = UnpairedPoint(_summed_policy(context, start.policy), reference, limit)
+        reference = self.reference.summed(
+            context, start, lambda groups: [*groups, *mismatched(groups, limit, context.ranks)]
+        )
+        point = UnpairedPoint(_summed_policy(context, start.policy), reference, limit, context.ranks)
         return Algorithm(
             [reference, point], UnpairedPreference(self.beta, self.desirable_weight, self.undesirable_weight)
         )

@@ -1,4 +1,4 @@
-"""Predicting every token of documents: as an algorithm, or as a loss beside an online one's."""
+"""Trains a model to predict every token of documents, as an algorithm or as an auxiliary loss in online RL."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,25 +7,28 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from rlhf.algorithms.base import Algorithm, AuxiliaryLoss, RunContext, TrainingStart
-from rlhf.algorithms.offline import OfflineSettings, shaped
+from rlhf.algorithms.offline import OfflineSettings, build_shape
 from rlhf.data.loading import Datasets, load_datasets
-from rlhf.data.offline_source import ExampleSource, groups_of
+from rlhf.data.offline_source import ExampleSource, groups_of, own_examples
 from rlhf.data.settings import ColumnSettings, Sources
 from rlhf.data.shapes.demonstrations import Documents
 from rlhf.objectives.supervised import CrossEntropy
 from rlhf.rollout.source import RolloutSource
 from rlhf.seeds import derive_seed
 from rlhf.settings import Settings
-from rlhf.types import Example, ModelStats
+from rlhf.types import Example, Group, ModelStats
 
-_OF_THE_PROMPTS = ("weights", "subset", "split", "revision", "eval", "holdout", "encoding", "delimiter", "header")
+# These `data` keys describe the prompts' files, and don't apply to the documents.
+_PROMPT_KEYS = ("weights", "subset", "split", "revision", "eval", "holdout", "encoding", "delimiter", "header")
 
 
 class PretrainSettings(OfflineSettings):
-    def shape(self, context: RunContext) -> Documents:
-        return shaped(Documents, context)
+    """`algorithm=pretrain` continues pretraining on plain text."""
 
-    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+    def shape(self, context: RunContext) -> Documents:
+        return build_shape(Documents, context)
+
+    def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         return Algorithm([], CrossEntropy())
 
     def describe(self, context: RunContext, source: ExampleSource, stats: ModelStats, folder: Path) -> None:
@@ -34,6 +37,8 @@ class PretrainSettings(OfflineSettings):
 
 
 class MixedPretraining(Settings):
+    """The `algorithm.pretrain` keys mix a pretraining loss into each update, as in PPO-ptx (arXiv:2203.02155)."""
+
     data: Sources | None = None
     coef: PositiveFloat = 0.05
     batch_size: PositiveInt = 8
@@ -43,17 +48,17 @@ class MixedPretraining(Settings):
         if self.data is None:
             return None
         own = {"train": self.data, "max_tokens": self.max_tokens, "columns": ColumnSettings()}
-        data = context.data.model_copy(update=dict.fromkeys(_OF_THE_PROMPTS) | own)
+        data = context.data.model_copy(update=dict.fromkeys(_PROMPT_KEYS) | own)
         return load_datasets(
-            shaped(Documents, replace(context, data=data)), context.progress, "algorithm.pretrain.data"
+            build_shape(Documents, replace(context, data=data)), context.progress, "algorithm.pretrain.data"
         )
 
     def auxiliary_losses(self, context: RunContext, source: RolloutSource) -> dict[str, AuxiliaryLoss]:
         if (documents := source.documents) is None:
             return {}
         order = documents.order(self.batch_size, derive_seed(context.seed, "pretrain"))
-        return {
-            "pretrain": AuxiliaryLoss(
-                CrossEntropy(), self.coef, lambda update: groups_of(documents.train[row] for row in order.at(update))
-            )
-        }
+
+        def groups(update: int) -> list[Group]:
+            return groups_of(own_examples(documents.train, order.at(update), context.ranks))
+
+        return {"pretrain": AuxiliaryLoss(CrossEntropy(), self.coef, groups)}

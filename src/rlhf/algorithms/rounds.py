@@ -1,6 +1,5 @@
 """`rejection_sampling` and `iterative_dpo`. A step is a round: it generates, scores, selects and trains."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -10,18 +9,19 @@ from pydantic import PositiveInt, model_validator
 from rlhf.algorithms.base import Algorithm, AlgorithmSettings, Requirements, RunContext, TrainingStart
 from rlhf.algorithms.online import rollout_source
 from rlhf.algorithms.preferences import PairSettings
-from rlhf.algorithms.rollouts import prompt_format
-from rlhf.annotators.references import Summed
+from rlhf.annotators.references import SummedLogprobs
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.supervised import CrossEntropy
-from rlhf.rollout.rounds import Condition, Line, RoundSource, Selection, best, best_and_worst
+from rlhf.rollout.rounds import ConditionOnReward, RoundSource, Selection, best, best_and_worst
 from rlhf.rollout.source import RolloutSource
 
 _CONDITION_TOKENS = 32  # room for a stated reward
 
 
 class RoundSettings(AlgorithmSettings[RolloutSource]):
+    """The keys that the algorithms which work in rounds have in common."""
+
     group_size: PositiveInt
     update_epochs: PositiveInt
     mini_batches: PositiveInt
@@ -31,15 +31,15 @@ class RoundSettings(AlgorithmSettings[RolloutSource]):
         return ["reward"]
 
     def rounds(self, context: RunContext, select: Selection, added_tokens: int = 0) -> RolloutSource:
-        def keep(step: int, lines: Sequence[Line]) -> None:
-            context.ranks.first(lambda: context.keep_round(step, lines))
-
-        kind = partial(RoundSource, select=select, keep=keep)
+        """Builds a source that trains on what `select` picks from each group."""
+        kind = partial(RoundSource, select=select, keep=context.keep_round)
         requirements = self.requirements(context.pretrained)
         return rollout_source(context, requirements, self.group_size, kind=kind, added_tokens=added_tokens)
 
 
 class RejectionSamplingSettings(RoundSettings):
+    """Rejection sampling does SFT on each prompt's best response, or with `condition_on` on all of them."""
+
     min_reward: float | None
     condition_on: float | None
 
@@ -58,13 +58,15 @@ class RejectionSamplingSettings(RoundSettings):
             return self.rounds(context, partial(best, self.min_reward))
         if context.has_episodes:
             raise UserError("algorithm.condition_on rewrites prompts, which an environment may too. Drop one of them.")
-        return self.rounds(context, Condition(prompt_format(context), self.condition_on), _CONDITION_TOKENS)
+        return self.rounds(context, ConditionOnReward(context.prompt_format(), self.condition_on), _CONDITION_TOKENS)
 
-    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
+    def build(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
         return Algorithm([], CrossEntropy(), self.update_epochs, self.mini_batches)
 
 
 class IterativeDPOSettings(PairSettings, RoundSettings):
+    """Iterative DPO trains on a pair of each prompt's best and worst response."""
+
     @property
     def roles(self) -> list[str]:
         return ["reward"] + ["reference"] * self.pair_loss.needs_reference
@@ -78,8 +80,8 @@ class IterativeDPOSettings(PairSettings, RoundSettings):
             raise UserError("algorithm.group_size: a pair is the best and the worst response, so it needs at least 2.")
         return self.rounds(context, best_and_worst)
 
-    def method(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
-        method = self.pair_method(
-            context, start.policy, lambda: Summed(self.reference.annotator(context, start.policy, 1.0))
+    def build(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
+        algorithm = self.build_for_pairs(
+            context, start.policy, lambda: SummedLogprobs(self.reference.annotator(context, start.policy, 1.0))
         )
-        return replace(method, update_epochs=self.update_epochs, mini_batches=self.mini_batches)
+        return replace(algorithm, update_epochs=self.update_epochs, mini_batches=self.mini_batches)

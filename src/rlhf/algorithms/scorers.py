@@ -1,14 +1,14 @@
 """`reward_model`, `classifier` and `prm`: a language model's body, with a head that gives one number."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import torch
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from rlhf.algorithms.base import Algorithm, RunContext, TrainingStart
-from rlhf.algorithms.companions import outputs
-from rlhf.algorithms.offline import OfflineSettings, shaped
+from rlhf.algorithms.offline import OfflineSettings, build_shape
+from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.data.loss_masks import turn_ending
 from rlhf.data.offline_source import ExampleSource
 from rlhf.data.shapes.preferences import LabelledReplies, Pairs
@@ -18,12 +18,15 @@ from rlhf.models.scorer_export import expect_scorer, save_scorer_description
 from rlhf.models.spec import Heads
 from rlhf.objectives.reward_modeling import RANKING_LOSSES, BinaryClassification, PairwiseRanking
 from rlhf.settings import NameIn
+from rlhf.shares import moments
 from rlhf.types import ModelStats, branches_of
 
 _ROWS_MEASURED = 128  # of the training set, where nothing is held out
 
 
 class ScorerSettings(OfflineSettings):
+    """The base of algorithms that train a model to score text, and not to write it."""
+
     @property
     def heads(self) -> Heads:
         return "scores"
@@ -32,21 +35,24 @@ class ScorerSettings(OfflineSettings):
         expect_scorer(context.pretrained, self.heads == "steps")
         return super().source(context)
 
-    def reading(self) -> dict[str, Any]:
+    def input_format(self) -> dict[str, Any]:
+        """Returns what else must be saved with the model, so that `reward=model` feeds it as it was trained."""
         return {}
 
     def describe(self, context: RunContext, source: ExampleSource, stats: ModelStats, folder: Path) -> None:
         example = source.sets.train[0]
-        reading = {"text": "chat" if example.is_chat else "joined", "arguments": context.data.chat_template_kwargs}
+        input_format = {"text": "chat" if example.is_chat else "joined", "arguments": context.data.chat_template_kwargs}
         group = example.groups[0]
-        last_tokens = (group.prompt_ids + group.branches[0].token_ids)[-2:-1]
+        last_tokens = group.sequence(group.branches[0])[-2:-1]
         if example.is_chat:  # this row may have been cut before its ending
             closer, tail, _ = turn_ending(source.form)
             last_tokens += source.form.encode_part(closer + tail)[-1:]
-        save_scorer_description(context.pretrained, reading | self.reading(), stats, last_tokens, folder)
+        save_scorer_description(context.pretrained, input_format | self.input_format(), stats, last_tokens, folder)
 
 
 class RewardModelSettings(ScorerSettings):
+    """`algorithm=reward_model` learns to score a pair's chosen response above its rejected one."""
+
     loss: Annotated[str, NameIn(RANKING_LOSSES)]
     margin: float
     centre_coef: NonNegativeFloat
@@ -58,45 +64,50 @@ class RewardModelSettings(ScorerSettings):
         return self
 
     def shape(self, context: RunContext) -> Pairs:
-        return shaped(Pairs, context, is_for_scorer=True, reads_margin=RANKING_LOSSES[self.loss].takes_margin)
+        return build_shape(Pairs, context, is_for_scorer=True, reads_margin=RANKING_LOSSES[self.loss].takes_margin)
 
-    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+    def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         objective = PairwiseRanking(RANKING_LOSSES[self.loss], self.margin, self.centre_coef)
         return Algorithm([], objective, stats=lambda: _statistics(context, start))
 
 
 def _statistics(context: RunContext, start: TrainingStart[ExampleSource]) -> ModelStats:
-    """Of chosen and rejected scores together."""
+    """Measures the mean and standard deviation of the chosen and rejected scores together, for standardising."""
     source = start.source
-    annotate, found = outputs(context, start.policy, 1.0, scores="values"), []
+    annotate, found = ModelOutputs(context.runner(start.policy), {"scores": "values"}, context.progress), []
     records = next(iter(source.sets.eval.values()), source.sets.train.evenly_spaced(_ROWS_MEASURED))
     for groups in source.batches(records, "the scores' mean and spread"):
         annotate(groups)
         found += [branch.per_token["scores"] for branch in branches_of(groups)]
-    std, mean = map(float, torch.std_mean(torch.cat(found).double()))
-    return {"mean": mean, "std": std} if 0 < std < torch.inf else {}
+    scores = moments(context.ranks, found)
+    std = math.sqrt(scores.sample_variance)
+    return {"mean": scores.mean, "std": std} if 0 < std < math.inf else {}
 
 
 class ClassifierSettings(ScorerSettings):
-    def shape(self, context: RunContext) -> LabelledReplies:
-        return shaped(LabelledReplies, context, is_for_scorer=True)
+    """`algorithm=classifier` learns the probability that a response is labelled good."""
 
-    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+    def shape(self, context: RunContext) -> LabelledReplies:
+        return build_shape(LabelledReplies, context, is_for_scorer=True)
+
+    def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         return Algorithm([], BinaryClassification())
 
 
 class PRMSettings(ScorerSettings):
+    """`algorithm=prm` trains a process reward model, which scores each step of a solution (arXiv:2305.20050)."""
+
     step_separator: str = Field(min_length=1)
 
     @property
     def heads(self) -> Heads:
         return "steps"
 
-    def reading(self) -> dict[str, Any]:
+    def input_format(self) -> dict[str, Any]:
         return {"step_separator": self.step_separator}
 
     def shape(self, context: RunContext) -> LabelledSteps:
-        return shaped(LabelledSteps, context, is_for_scorer=True, separator=self.step_separator)
+        return build_shape(LabelledSteps, context, is_for_scorer=True, separator=self.step_separator)
 
-    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+    def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         return Algorithm([], BinaryClassification(finds_mistakes=True))

@@ -2,50 +2,54 @@
 
 import logging
 import statistics
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import Field, PositiveInt
 
 from rlhf.algorithms.base import InferenceSettings, RunContext
-from rlhf.algorithms.inference import Line, line_of, load_models, own_sampler, warn_of_unclosed_reasoning
+from rlhf.algorithms.inference import Line, inference_sampler, line_of, load_models, warn_of_unclosed_reasoning
 from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
-from rlhf.algorithms.rollouts import rewards_of_tokens
 from rlhf.data.chat import PromptFormat
 from rlhf.data.loading import load_every_row
 from rlhf.data.records import Records
 from rlhf.data.shapes.completions import Solutions, response_of
 from rlhf.errors import UserError
 from rlhf.protocols import Inference, Rewards, Workload
-from rlhf.rollout.sampler import Sampler, measures
-from rlhf.rollout.source import scored
-from rlhf.types import Metrics, Prompt, Response, RolloutSize, StepInfo
+from rlhf.rollout.sampler import Sampler, response_metrics
+from rlhf.rollout.source import score_responses
+from rlhf.shares import own_share, sum_over_ranks
+from rlhf.types import Completion, Metrics, Prompt, Response, RolloutSize, StepInfo
 
 log = logging.getLogger(__name__)
 
 
 class LabelStepsSettings(InferenceSettings):
+    """`algorithm=label_steps` labels each step of a solution by sampling completions from it (arXiv:2312.08935)."""
+
     group_size: PositiveInt
     labels: Literal["hard", "soft"]
     pass_reward: float
     step_separator: str = Field(min_length=1)
 
-    def inference(self, context: RunContext, resources: ExitStack) -> Inference:
+    def inference(self, context: RunContext) -> Inference:
         if not context.rewards or context.has_episodes:
             raise UserError(
                 "algorithm=label_steps needs a reward that checks answers, such as math, and no environment."
             )
-        sampler, form = own_sampler(context, resources)
+        sampler = inference_sampler(context)
+        form = sampler.form
         shape = Solutions(form, context.data, None, context.pretrained.vocabulary_size, self.step_separator)
         solutions, fingerprint = load_every_row(shape, context.progress)
-        reward = rewards_of_tokens(context, context.rewards, context.ranks.device, context.ranks)
-        resources.enter_context(closing(reward)).check([prompt for prompt, _ in solutions.evenly_spaced(MOST_CHECKED)])
+        reward = context.build_rewards(context.rewards)
+        reward.check([prompt for prompt, _ in solutions.evenly_spaced(MOST_CHECKED)])
         return _Labelling(self, context, solutions, form, prompt_limit(context), sampler, reward, fingerprint)
 
 
 @dataclass(frozen=True)
 class _Labelling:
+    """The `Inference` of `algorithm=label_steps`."""
+
     settings: LabelStepsSettings
     context: RunContext
     solutions: Records[tuple[Prompt, list[str]]]
@@ -59,7 +63,7 @@ class _Labelling:
         return len(self.solutions)
 
     def workload(self) -> Workload:
-        """Each step but the last starts a prompt, which has at most the whole solution in it."""
+        """Counts a prompt for each step, since each is continued, and takes it to be as long as the whole solution."""
         rows = self.solutions.longest_first()
         batch = list(rows[: self.context.batch_size])
         longest = max(len(p.token_ids) + len(self.form.encode_part("".join(steps))) for p, steps in batch)
@@ -70,11 +74,12 @@ class _Labelling:
         load_models(self.context, self.sampler, self.reward)
 
     def lines(self, rows: range, step_info: StepInfo) -> tuple[list[Line], Metrics]:
-        solutions = {row: self.solutions[row] for row in rows}
+        ranks = self.context.ranks
+        solutions = {row: self.solutions[row] for row in own_share(ranks, rows)}
         trials = self._trials(solutions)
-        warn_of_unclosed_reasoning(own[-1][0] for own in trials.values())
+        warn_of_unclosed_reasoning((own[-1][0] for own in trials.values()), ranks)
         responses = [response for own in trials.values() for step in own for response in step]
-        rewards = iter(scored(responses, self.reward, step_info, self.context.progress).values)
+        rewards = iter(score_responses(responses, self.reward, step_info, ranks, self.context.progress).values)
         lines = []
         for row, (prompt, steps) in solutions.items():
             labels = [self._label([next(rewards) for _ in step]) for step in trials[row]]
@@ -84,12 +89,13 @@ class _Labelling:
             changed = {name: value for name, value in given.items() if prompt.columns.get(name) != value}
             lines.append(line_of(prompt, changed | {"labels": labels}))
         labels = [label for line in lines for label in line["labels"]]
-        if missing := labels.count(None):
+        counts = sum_over_ranks(ranks, {"steps": len(labels), "unlabelled_steps": labels.count(None)})
+        if missing := counts["unlabelled_steps"]:
             log.warning("%d steps get a label of null: they had no reward, or leave no room to go on from.", missing)
-        return lines, {"steps": len(labels), "unlabelled_steps": missing} | measures(responses)
+        return lines, {**counts, **response_metrics(responses, ranks)}
 
     def _trials(self, solutions: dict[int, tuple[Prompt, list[str]]]) -> dict[int, list[list[Response]]]:
-        """For each step, whole solutions that go through it. The last step has only the one that it ends."""
+        """Returns, for each step, whole solutions that go through it. The last step has only the given solution."""
         separator, size = self.settings.step_separator, self.settings.group_size
         begun: dict[tuple[int, int], Prompt] = {}
         for row, (prompt, steps) in solutions.items():
@@ -98,7 +104,7 @@ class _Labelling:
                 token_ids = prompt.token_ids + self.form.encode_part(text)
                 if self.limit is None or len(token_ids) <= self.limit:
                     begun[row, count] = replace(prompt, text=prompt.text + text, token_ids=token_ids)
-        drawn = iter(self.sampler(begun, size, ("steps",), {}))
+        drawn = iter(self.sampler.sample(begun, size, ("steps",), {}))
         trials: dict[int, list[list[Response]]] = {}
         for row, (prompt, steps) in solutions.items():
             trials[row] = [
@@ -115,7 +121,8 @@ class _Labelling:
 
 
 def _whole(prompt: Prompt, rest: Response) -> Response:
-    """The given steps and their continuation, as one response to the prompt."""
-    token_ids = rest.prompt.token_ids[len(prompt.token_ids) :] + rest.completion.token_ids
+    """Joins the given steps and their continuation into one response to the prompt."""
+    token_ids = rest.all_token_ids[len(prompt.token_ids) :]
     text = rest.prompt.text[len(prompt.text) :] + rest.text
-    return replace(rest, prompt=prompt, completion=replace(rest.completion, token_ids=token_ids), text=text)
+    completion = Completion(token_ids, rest.completion.logprobs, rest.completion.stop_reason)
+    return replace(rest, prompt=prompt, completion=completion, text=text)

@@ -1,10 +1,10 @@
-"""`sft` and `distill`."""
+"""Supervised fine-tuning, and distillation from a teacher on the same data."""
 
 from typing import Literal
 
 from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainingStart
-from rlhf.algorithms.companions import FrozenSettings
-from rlhf.algorithms.offline import OfflineSettings, expect_companion, shaped
+from rlhf.algorithms.extra_models import FrozenSettings
+from rlhf.algorithms.offline import OfflineSettings, build_shape, expect_rows_to_fit
 from rlhf.algorithms.policy_gradient import Share
 from rlhf.data.offline_source import ExampleSource
 from rlhf.data.shapes.demonstrations import Demonstrations
@@ -16,16 +16,20 @@ _TEACHER = "algorithm.teacher"
 
 
 class SFTSettings(OfflineSettings):
+    """`algorithm=sft` learns the assistant's turns of demonstrations, by cross-entropy."""
+
     turns: Literal["all", "last"]
 
     def shape(self, context: RunContext) -> Demonstrations:
-        return shaped(Demonstrations, context, last_turn_only=self.turns == "last")
+        return build_shape(Demonstrations, context, last_turn_only=self.turns == "last")
 
-    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+    def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         return Algorithm([], CrossEntropy())
 
 
 class DistillSettings(SFTSettings):
+    """`algorithm=distill` mixes SFT's loss with one towards a teacher's distribution (arXiv:1503.02531)."""
+
     teacher: FrozenSettings
     teacher_coef: Share
 
@@ -35,9 +39,9 @@ class DistillSettings(SFTSettings):
     def shape(self, context: RunContext) -> Demonstrations:
         if self.teacher.path is None:
             raise UserError(f"{_TEACHER}.path must be set, to a model with the student's vocabulary.")
-        expect_companion(self.teacher, context, _TEACHER)
+        expect_rows_to_fit(self.teacher, context, _TEACHER)
         return super().shape(context)
 
-    def method(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
+    def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         teacher = context.strategy.freeze(self.teacher.spec(context, _TEACHER))
         return Algorithm([], Distillation(teacher, self.teacher_coef))

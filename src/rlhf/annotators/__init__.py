@@ -1,0 +1,1 @@
+"""Annotators add to a step's branches what the objective will need, such as advantages."""

@@ -4,10 +4,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from rlhf.objectives.advantages import AdvantageEstimator, gae, is_constant, whitened
 from rlhf.objectives.kl import KLTerm
+from rlhf.protocols import Ranks
+from rlhf.shares import gather_all, moments
 from rlhf.types import Branch, Group, Metrics, branches_of
 
 log = logging.getLogger(__name__)
@@ -17,10 +21,10 @@ _CONSTANT_STEPS_BEFORE_WARNING = 10
 
 @dataclass(frozen=True)
 class Advantages:
-    """A response's reward is set against its group's and paid on its last token. Each token pays for its own KL.
+    """Compares each response's reward with its group's, and spreads the result over the response's tokens.
 
-    Parts of it are paid earlier only if it is set against nothing, since a group compares totals.
-    `gae_lambda` is None without a critic. A response without a reward gets 0 throughout, and teaches no critic.
+    The reward is paid on the last token, and with `kl` each token also pays for its own KL. `gae_lambda` is None
+    without a critic. A response without a reward gets 0 throughout, and teaches no critic.
     """
 
     estimator: AdvantageEstimator
@@ -28,89 +32,91 @@ class Advantages:
     gae_lambda: float | None
     whiten: bool
     kl: KLTerm | None
+    ranks: Ranks
 
     def __call__(self, groups: Sequence[Group]) -> Metrics:
         branches = branches_of(groups)
-        metrics: Metrics = {}
-        costs = {branch: torch.zeros(len(branch.targets), dtype=torch.float64) for branch in branches}
-        if self.kl:
-            for branch in branches:
-                costs[branch] += self.kl.estimate(*(branch.per_token[f"{n}_logprobs"] for n in ("old", "reference")))
-            metrics["kl"] = float(torch.cat(list(costs.values())).mean())
-            costs = {branch: kl * self.kl.coef() for branch, kl in costs.items()}
-        advantages: dict[Branch, torch.Tensor] = {}
-        for group in groups:
-            advantages |= self._of_group(group.branches, costs)
         scored = [branch for branch in branches if branch.reward is not None]
+        metrics: Metrics = {}
+        if self.kl:
+            metrics["kl"] = moments(self.ranks, list(map(self._kl_of, branches))).mean
+        advantages = {branch: found for group in groups for branch, found in self._of_group(group.branches).items()}
         if self.gae_lambda is not None:
             for branch in branches:
                 branch.per_token["returns"] = advantages[branch].float() + branch.per_token["old_values"]
                 branch.per_token["is_scored"] = torch.full((len(branch.targets),), branch.reward is not None)
-            metrics["critic/explained_variance"] = _explained_variance(scored)
-        if self.whiten and scored:
-            whole = whitened(torch.cat([advantages[branch] for branch in scored]))
-            advantages |= zip(scored, whole.split([len(branch.targets) for branch in scored]), strict=True)
+            metrics["critic/explained_variance"] = self._explained_variance(scored)
+        if self.whiten:
+            whole_step = moments(self.ranks, [advantages[branch] for branch in scored])
+            advantages |= {branch: whitened(advantages[branch], whole_step) for branch in scored}
         for branch, advantage in advantages.items():
             branch.per_token["advantages"] = advantage.float()
             branch.record["advantage"] = float(advantage[0])
         return metrics
 
-    def _of_group(self, branches: list[Branch], costs: dict[Branch, torch.Tensor]) -> dict[Branch, torch.Tensor]:
+    def _kl_of(self, branch: Branch) -> Tensor:
+        if self.kl is None:
+            return torch.zeros(len(branch.targets), dtype=torch.float64)
+        return self.kl.estimate(branch.per_token["old_logprobs"], branch.per_token["reference_logprobs"]).double()
+
+    def _of_group(self, branches: list[Branch]) -> dict[Branch, Tensor]:
+        costs = {branch: self._kl_of(branch) * (self.kl.coef() if self.kl else 0) for branch in branches}
         rewards = [branch.reward for branch in branches]
         if self.estimator.includes_kl:
             rewards = [None if b.reward is None else b.reward - float(costs[b].sum()) for b in branches]
             costs = {branch: torch.zeros_like(costs[branch]) for branch in branches}
-        advantages = {}
-        for branch, score in zip(branches, self.estimator.function(rewards), strict=True):
-            paid = [0.0 - cost for cost in costs[branch].tolist()]
-            for place, part in () if self.estimator.compares_responses else branch.early_rewards.items():
-                paid[place] += part
+        scores = zip(branches, self.estimator.function(rewards), strict=True)
+        return {branch: self._of_tokens(branch, score, costs[branch]) for branch, score in scores}
+
+    def _of_tokens(self, branch: Branch, score: float, costs: Tensor) -> Tensor:
+        """Pays a response's score on its tokens, and returns the advantage of each."""
+        if branch.reward is None:
+            return torch.zeros_like(costs)
+        paid = torch.zeros_like(costs) - costs
+        if not self.estimator.compares_responses:  # a group compares totals, so nothing can be paid early
+            for position, part in branch.early_rewards.items():
+                paid[position] += part
                 score -= part
-            paid[-1] += score
-            if branch.reward is None:
-                found = [0.0] * len(paid)
-            elif self.gae_lambda is None:
-                found = gae(paid, [0.0] * len(paid), self.gamma, 1.0)
-            else:
-                found = gae(paid, branch.per_token["old_values"].tolist(), self.gamma, self.gae_lambda)
-            advantages[branch] = torch.tensor(found, dtype=torch.float64)
-        return advantages
+        paid[-1] += score
+        if self.gae_lambda is None:
+            return gae(paid, torch.zeros_like(paid), self.gamma, 1.0)
+        return gae(paid, branch.per_token["old_values"].double(), self.gamma, self.gae_lambda)
 
-
-def _explained_variance(branches: Sequence[Branch]) -> float | None:
-    if not branches:
-        return None
-    returns, values = (torch.cat([b.per_token[name] for b in branches]).double() for name in ("returns", "old_values"))
-    spread = returns.var(correction=0)
-    return float(1 - (returns - values).var(correction=0) / spread) if spread else None
+    def _explained_variance(self, branches: Sequence[Branch]) -> float | None:
+        returns = [branch.per_token["returns"].double() for branch in branches]
+        errors = [each - branch.per_token["old_values"] for each, branch in zip(returns, branches, strict=True)]
+        variance = moments(self.ranks, returns).variance
+        return 1 - moments(self.ranks, errors).variance / variance if variance else None
 
 
 class ConstantGroups:
-    """Measures the share of groups with equal rewards, and speaks up when step after step has no others."""
+    """Measures the share of groups whose rewards are all equal, and warns when many steps in a row have no others."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._steps = 0
 
     def __call__(self, groups: Sequence[Group]) -> Metrics:
-        constant = sum(is_constant([branch.reward for branch in group.branches]) for group in groups)
-        self._steps = self._steps + 1 if constant == len(groups) else 0
+        constant = gather_all(self._ranks, [is_constant([b.reward for b in group.branches]) for group in groups])
+        self._steps = self._steps + 1 if all(constant) else 0
         if self._steps == _CONSTANT_STEPS_BEFORE_WARNING:
-            log.warning("For %d steps every group's rewards were equal. %s", self._steps, _likely_cause(groups))
-        return {"constant_groups": constant / len(groups)}
+            log.warning("For %d steps every group's rewards were equal. %s", self._steps, self._likely_cause(groups))
+        return {"constant_groups": sum(constant) / len(constant)}
 
-
-def _likely_cause(groups: Sequence[Group]) -> str:
-    branches = branches_of(groups)
-    rewards = {branch.reward for branch in branches} - {None}
-    if all(branch.token_ids == group.branches[0].token_ids for group in groups for branch in group.branches):
-        return "So are its responses: raise generator.temperature, or loosen top_k and top_p."
-    if not rewards:
-        return "No response gets a reward: see why the reward gives None."
-    if not any(branch.record["finished"] for branch in branches):
-        return "Every response is cut off: raise generator.max_new_tokens, or check generator.eos_token_ids."
-    if len(rewards) == 1:
+    def _likely_cause(self, groups: Sequence[Group]) -> str:
+        branches = branches_of(groups)
+        repeats = [np.array_equal(b.token_ids, group.branches[0].token_ids) for group in groups for b in group.branches]
+        if all(gather_all(self._ranks, repeats)):
+            return "So are its responses: raise generator.temperature, or loosen top_k and top_p."
+        if not (rewards := set(gather_all(self._ranks, [branch.reward for branch in branches])) - {None}):
+            return "No response gets a reward: see why the reward gives None."
+        if not any(gather_all(self._ranks, [branch.record["finished"] for branch in branches])):
+            return "Every response is cut off: raise generator.max_new_tokens, or check generator.eos_token_ids."
+        if len(rewards) == 1:
+            return (
+                f"Every response earns {rewards.pop():g}: the task is too easy or too hard, or the reward doesn't "
+                "find the answers. samples.jsonl shows them."
+            )
         return (
-            f"Every response earns {rewards.pop():g}: the task is too easy or too hard, or the reward doesn't find "
-            "the answers. samples.jsonl shows them."
+            "Each prompt always earns the same: raise algorithm.group_size, or choose prompts of middling difficulty."
         )
-    return "Each prompt always earns the same: raise algorithm.group_size, or choose prompts of middling difficulty."

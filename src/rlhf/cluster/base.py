@@ -9,11 +9,11 @@ import torch.distributed as dist
 from pydantic import PositiveFloat, PositiveInt
 
 from rlhf.cluster.devices import describe_device, usable_gpus
-from rlhf.cluster.hosts import NodeHosts
 from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.ranks import ManyRanks, OneRank
+from rlhf.cluster.resources import NodeResources
 from rlhf.errors import UserError
-from rlhf.protocols import Hosts, Ranks
+from rlhf.protocols import Ranks, ResourcePool
 from rlhf.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -67,8 +67,9 @@ class ClusterSettings(Settings):
         """The roles that have processes of their own, such as the critic, and how many each has."""
         return {role: processes for role, processes in getattr(self, "apart", []) if processes}
 
-    def hosts(self, ranks: Ranks) -> Hosts:
-        return NodeHosts(ranks)
+    def resources(self, ranks: Ranks) -> ResourcePool:
+        """Returns the devices on which engines and other workers can be started."""
+        return NodeResources(ranks)
 
     def _on_a_node(self, gpus: int, default: Callable[[int], int], engines_are_apart: bool) -> int:
         """Returns the number of ranks on one node. By default, engines that are apart get half of its GPUs."""

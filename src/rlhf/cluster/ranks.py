@@ -1,13 +1,19 @@
-"""The ranks of a run, as one of them sees it: where they meet, and how they stop together."""
+"""Lets the ranks of a run exchange Python values, and fail or stop together. `Ranks` in protocols.py is the interface.
+
+Every exchange begins with a barrier at which the ranks compare how their own work went. So if one has failed or was
+told to stop, all raise at the same line, and can still save a checkpoint together.
+"""
 
 import itertools
 import logging
 import pickle
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
 from rlhf.cluster.interruptions import Interruptions
@@ -18,9 +24,12 @@ from rlhf.errors import AlreadyReportedError, Stopped
 from rlhf.types import T
 
 _job_numbers = itertools.count()
+_NO_FAILURE = 256  # above every exit status, so that the least status of all ranks is a failure's if there is one
 
 
 class OneRank:
+    """The ranks of a run with a single process, and the base class for several."""
+
     def __init__(
         self, rank_info: RankInfo, store: dist.Store, stall_minutes: float, timeout_minutes: float | None = None
     ) -> None:
@@ -33,7 +42,7 @@ class OneRank:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """The whole of a job goes inside."""
+        """Handles signals, stalls and other ranks' failures for the job that runs inside."""
         with self._interruptions.catching_signals(), self._watch.running():
             try:
                 yield
@@ -49,8 +58,10 @@ class OneRank:
         return [work()]
 
     def first(self, work: Callable[[], T]) -> T:
-        result: Any = self.gather(lambda: None if self.index else work())[0]
-        return result  # type: ignore[no-any-return]
+        return work()
+
+    def exchange(self, outgoing: Mapping[int, T]) -> dict[int, T]:
+        return dict(outgoing)
 
     def barrier(self) -> None:
         self.each(self._interruptions.raise_pending)
@@ -58,11 +69,11 @@ class OneRank:
     def connect(self) -> None:
         connect(self._rank_info)
 
-    def hold(self) -> None:
-        """From here to `release` the weights are between two steps, or being saved, so a request to stop waits."""
+    def hold_interruptions(self) -> None:
         self._interruptions.held = True
 
-    def release(self) -> None:
+    def release_interruptions(self) -> None:
+        """Says that the weights are those of a finished step again, and raises if a request to stop has waited."""
         self._interruptions.held = False
         self.barrier()
 
@@ -74,8 +85,11 @@ class OneRank:
 
 
 class ManyRanks(OneRank):
+    """The ranks of a run with several processes. Values travel over gloo, which leaves the GPUs' collectives alone."""
+
     def __init__(self, rank_info: RankInfo, stall_minutes: float, timeout_minutes: float | None) -> None:
         self._connection = connect(rank_info)
+        self._group = self._connection.meetings
         store = job_store(self._connection.store, next(_job_numbers))
         super().__init__(rank_info, store, stall_minutes, timeout_minutes)
         self._shared_failure: BaseException | None = None
@@ -94,29 +108,59 @@ class ManyRanks(OneRank):
                         self._watch.crash(error)
                     raise
         finally:
-            dist.barrier(self._connection.meetings)  # the store may be the first rank's, and must outlast the watches
+            dist.barrier(self._group)  # the store may be the first rank's, and must outlast the watches
 
     def each(self, work: Callable[[], T]) -> T:
-        own: list[T] = []
-        self.gather(lambda: own.append(work()))
-        return own[0]
-
-    def gather(self, work: Callable[[], T]) -> list[T]:
         try:
             with self._interruptions.allowed():
-                outcome = 0, pickle.dumps(work())
+                result, status = work(), _NO_FAILURE
         except BaseException as error:
-            outcome = self._watch.announce(error), b""
-        outcomes = [outcome] * self.size
+            status = self._watch.announce(error)
+        self._raise_if_any_failed(status)
+        return result
+
+    def _raise_if_any_failed(self, own_status: int) -> None:
         self._stalls.is_waiting = True
-        dist.all_gather_object(outcomes, outcome, self._connection.meetings)
+        dist.all_reduce(least := torch.tensor([own_status]), dist.ReduceOp.MIN, self._group)
         self._stalls.is_waiting = False
-        if status := min((status for status, _ in outcomes if status), default=0):
+        if (status := int(least)) != _NO_FAILURE:
             self._watch.met()
             is_news = status > 128 and self.index == 0
             self._shared_failure = Stopped(signal.Signals(status - 128)) if is_news else AlreadyReportedError(status)
             raise self._shared_failure
-        return [pickle.loads(result) for _, result in outcomes]
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        pickled = [b""] * self.size
+        dist.all_gather_object(pickled, self.each(lambda: pickle.dumps(work())), self._group)
+        return list(map(pickle.loads, pickled))
+
+    def first(self, work: Callable[[], T]) -> T:
+        results: list[Any] = []
+
+        def work_if_first() -> bytes:
+            results.append(None if self.index else work())
+            return pickle.dumps(results[0])
+
+        pickled = [self.each(work_if_first)]
+        dist.broadcast_object_list(pickled, 0, self._group)
+        result: T = pickle.loads(pickled[0]) if self.index else results[0]
+        return result
+
+    def exchange(self, outgoing: Mapping[int, T]) -> dict[int, T]:
+        def pickle_for(rank: int) -> bytes:
+            return pickle.dumps(outgoing[rank]) if rank in outgoing and rank != self.index else b""
+
+        messages = self.each(lambda: list(map(pickle_for, range(self.size))))
+        sizes, their_sizes = list(map(len, messages)), torch.zeros(self.size, dtype=torch.int64)
+        dist.all_to_all_single(their_sizes, torch.tensor(sizes), group=self._group)
+        sent = torch.from_numpy(np.frombuffer(bytearray().join(messages), np.uint8))
+        received = sent.new_empty(int(their_sizes.sum()))
+        dist.all_to_all_single(received, sent, their_sizes.tolist(), sizes, self._group)
+        parts = enumerate(received.split(their_sizes.tolist()))
+        incoming = {rank: pickle.loads(part.numpy().data) for rank, part in parts if len(part)}
+        if self.index in outgoing:
+            incoming[self.index] = outgoing[self.index]
+        return {rank: incoming[rank] for rank in sorted(incoming)}
 
     def recover_from(self, error: BaseException) -> bool:
         """Saving takes all ranks, so all must have stopped at the same place."""

@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from rlhf.cluster.base import ClusterSettings, Launch
 from rlhf.cluster.ray_setup import TrainerNodes, prepare_for_ray
 from rlhf.errors import require
-from rlhf.protocols import Hosts, Ranks
+from rlhf.protocols import Ranks, ResourcePool
 from rlhf.settings import Settings
 
 
@@ -55,7 +55,7 @@ class RaySettings(ClusterSettings):
         with connected(address):
             run_on_nodes(self.trainer_nodes, launch)
 
-    def hosts(self, ranks: Ranks) -> Hosts:
-        from rlhf.cluster.ray_hosts import RayHosts
+    def resources(self, ranks: Ranks) -> ResourcePool:
+        from rlhf.cluster.ray_resources import RayResources
 
-        return RayHosts(ranks, self.wait_minutes, dict(self.apart))
+        return RayResources(ranks, self.wait_minutes, dict(self.apart))

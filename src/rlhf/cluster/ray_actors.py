@@ -15,7 +15,6 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rlhf.cluster.hosts import Tenant
 from rlhf.cluster.interruptions import SIGNALS, keeping
 from rlhf.cluster.ray_setup import OWN_CPUS
 from rlhf.cluster.ray_variables import adopt_variables, variables_to_pass
@@ -101,7 +100,3 @@ def join() -> None:
     if not ray.is_initialized():
         with keeping(SIGNALS):  # Ray would put in a handler that exits without saving
             ray.init(**json.loads(os.environ[CONNECTION]), logging_level=logging.WARNING)
-
-
-class Lodger(Tenant, Actor):
-    """A Ray actor that holds one object, such as an engine, and calls its methods."""

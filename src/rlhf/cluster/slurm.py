@@ -12,7 +12,7 @@ from rlhf.cluster.ray import ApartSettings, RaySettings
 from rlhf.cluster.slurm_jobs import SlurmJob, run_on_slurm
 from rlhf.cluster.slurm_memory import gpus_in, memory_share
 from rlhf.errors import AlreadyReportedError, UserError, require
-from rlhf.protocols import Hosts, Ranks
+from rlhf.protocols import Ranks, ResourcePool
 
 # submitit writes these into a shell script, where a line break would start a command.
 SingleLine = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
@@ -53,8 +53,8 @@ class SlurmSettings(ClusterSettings):
         common = {name: value for name, value in self if name in RaySettings.model_fields}
         return RaySettings(**common, address=None, max_restarts=0, wait_minutes=1)
 
-    def hosts(self, ranks: Ranks) -> Hosts:
-        return super().hosts(ranks) if self.ray is None else self.ray.hosts(ranks)
+    def resources(self, ranks: Ranks) -> ResourcePool:
+        return super().resources(ranks) if self.ray is None else self.ray.resources(ranks)
 
     def size(self, default: Callable[[int], int], engines_are_apart: bool, visible_gpus: int) -> int:
         if self.save_seconds + 60 >= 60 * self.time:  # Slurm may signal a minute early

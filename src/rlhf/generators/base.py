@@ -14,7 +14,7 @@ from rlhf.data.chat import detokenize
 from rlhf.errors import UserError
 from rlhf.generators.transfer import expandable_segments_variable
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import ColocatedGenerator, Engine, Host, Ranks, WeightProvider, WeightSender
+from rlhf.protocols import ColocatedGenerator, Engine, Handle, Ranks, WeightProvider, WeightSender
 from rlhf.settings import Settings
 from rlhf.types import StopReason
 
@@ -90,7 +90,7 @@ class GeneratorSettings(SamplingSettings):
 
     @abstractmethod
     def build_weight_sender(
-        self, plan: "EnginePlan", policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks
+        self, plan: "EnginePlan", policy: WeightProvider, engines: Sequence[Handle], ranks: Ranks
     ) -> WeightSender:
         """Builds what sends the policy's weights to engines. All ranks call it together, each for its own engines."""
 

@@ -20,7 +20,7 @@ from rlhf.models.language_model import LanguageModel
 from rlhf.models.peft_layers import unwrapped
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.spec import LanguageModelSpec
-from rlhf.protocols import ColocatedGenerator, Engine, Host, ProgressCallback, Ranks, WeightProvider, WeightSender
+from rlhf.protocols import ColocatedGenerator, Engine, Handle, ProgressCallback, Ranks, WeightProvider, WeightSender
 from rlhf.types import Completion, Request, StopReason, WeightBucket
 
 
@@ -41,9 +41,9 @@ class HFGeneratorSettings(GeneratorSettings):
         return HFEngine(self, plan, pretrained, eos_token_ids)
 
     def build_weight_sender(
-        self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks
+        self, plan: EnginePlan, policy: WeightProvider, engines: Sequence[Handle], ranks: Ranks
     ) -> WeightSender:
-        return HostMemorySender(partial(named_full_weights, policy, plan.dtype, False), hosts, ranks)
+        return HostMemorySender(partial(named_full_weights, policy, plan.dtype, False), engines, ranks)
 
 
 class HFGenerator:

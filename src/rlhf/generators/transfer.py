@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import WorkerLostError
-from rlhf.protocols import Host, Ranks
+from rlhf.protocols import Handle, Ranks
 from rlhf.types import WeightBucket
 
 # Each call yields the policy's whole weights by name, one at a time.
@@ -29,17 +29,17 @@ def expandable_segments_variable(environment: Mapping[str, str]) -> str | None:
     return name if values[-1:] == ["True"] else None
 
 
-def call_engines(hosts: Sequence[Host], method: str, *args: Any) -> None:
-    """Calls a method of each host's engine."""
-    for result in [host.submit("engine", method, *args) for host in hosts]:
-        result()
+def call_engines(engines: Sequence[Handle], method: str, *args: Any) -> None:
+    """Calls a method of every engine, and waits for all of them."""
+    for future in [engine.submit("call_generator", method, *args) for engine in engines]:
+        future.result()
 
 
-def call_live_engines(hosts: Sequence[Host], method: str, *args: Any) -> None:
+def call_live_engines(engines: Sequence[Handle], method: str, *args: Any) -> None:
     """Calls a method of each engine, and ignores dead ones, which the next rollout finds and replaces."""
-    for result in [host.submit("engine", method, *args) for host in hosts]:
+    for future in [engine.submit("call_generator", method, *args) for engine in engines]:
         with suppress(WorkerLostError):
-            result()
+            future.result()
 
 
 @dataclass(frozen=True)
@@ -47,18 +47,18 @@ class HostMemorySender:
     """Sends each rank's engines the weights as bytes. All ranks take part, since the weights may be sharded."""
 
     stream: Stream
-    hosts: Sequence[Host]
+    engines: Sequence[Handle]
     ranks: Ranks
 
     def send_weights(self) -> None:
-        self.ranks.each(partial(call_live_engines, self.hosts, "begin_weights"))
+        self.ranks.each(partial(call_live_engines, self.engines, "begin_weights"))
         for bucket in _buckets(self.stream()):
             self.ranks.each(partial(self._send, bucket))
-        self.ranks.each(partial(call_live_engines, self.hosts, "end_weights"))
+        self.ranks.each(partial(call_live_engines, self.engines, "end_weights"))
 
     def _send(self, bucket: dict[str, Tensor]) -> None:
-        if self.hosts:
-            call_live_engines(self.hosts, "take_weights", [_packed(name, tensor) for name, tensor in bucket.items()])
+        if self.engines:
+            call_live_engines(self.engines, "take_weights", [_packed(name, tensor) for name, tensor in bucket.items()])
 
     def shutdown(self) -> None:
         """Does nothing, since this sender keeps no connection open."""

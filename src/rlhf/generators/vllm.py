@@ -16,7 +16,7 @@ from rlhf.generators.transfer import HostMemorySender, expandable_segments_varia
 from rlhf.models.files import model_files
 from rlhf.models.full_weights import named_full_weights
 from rlhf.models.pretrained import Pretrained
-from rlhf.protocols import Engine, Host, Ranks, WeightProvider, WeightSender
+from rlhf.protocols import Engine, Handle, Ranks, WeightProvider, WeightSender
 
 _WEIGHTS_SHARE = 0.5  # of an engine's memory; the rest is for its cache
 _RESERVED_OPTIONS = (
@@ -104,14 +104,14 @@ class VLLMSettings(GeneratorSettings):
         return VLLMEngine(self, self.engine_arguments(plan, pretrained), pretrained, eos_token_ids)
 
     def build_weight_sender(
-        self, plan: EnginePlan, policy: WeightProvider, hosts: Sequence[Host], ranks: Ranks
+        self, plan: EnginePlan, policy: WeightProvider, engines: Sequence[Handle], ranks: Ranks
     ) -> WeightSender:
         stream = partial(named_full_weights, policy, plan.dtype, as_in_files=True)
         if (backend := self.transfer_backend(plan.gpus > 0, plan.is_shared)) is None:
-            return HostMemorySender(stream, hosts, ranks)
+            return HostMemorySender(stream, engines, ranks)
         from rlhf.generators.vllm_transfer import sender
 
-        return sender(backend, stream, hosts, plan)
+        return sender(backend, stream, engines, plan)
 
 
 class AutoSettings(VLLMSettings, HFGeneratorSettings):

@@ -17,7 +17,7 @@ from rlhf.errors import UserError
 from rlhf.generators.base import EnginePlan
 from rlhf.generators.transfer import BUCKET_BYTES, Stream, call_engines
 from rlhf.process_log import die
-from rlhf.protocols import Host, WeightSender
+from rlhf.protocols import Handle, WeightSender
 
 
 class PolicyWeightSource(WeightSource):  # type: ignore[misc]
@@ -42,37 +42,39 @@ class PolicyWeightSource(WeightSource):  # type: ignore[misc]
 class EngineClient:
     """Passes the calls of vLLM's sender on to the engines of one rank."""
 
-    def __init__(self, hosts: Sequence[Host], gpus: int) -> None:
-        self._hosts = hosts
+    def __init__(self, engines: Sequence[Handle], gpus: int) -> None:
+        self._engines = engines
         self._gpus = gpus
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         """Connects the engines to the sender. In NCCL's group, each engine's workers follow the previous engine's."""
         call_engines(
-            self._hosts, "on_workers", "shutdown_weight_transfer_engine"
+            self._engines, "on_workers", "shutdown_weight_transfer_engine"
         )  # those that outlived another had a group
-        results = []
-        for number, host in enumerate(self._hosts):
+        futures = []
+        for number, engine in enumerate(self._engines):
             own = {"rank_offset": init_info["rank_offset"] + number * self._gpus} if "rank_offset" in init_info else {}
-            results.append(host.submit("engine", "on_workers", "init_weight_transfer_engine", init_info | own))
-        for result in results:
-            result()
+            futures.append(
+                engine.submit("call_generator", "on_workers", "init_weight_transfer_engine", init_info | own)
+            )
+        for future in futures:
+            future.result()
 
     def start_weight_update(self) -> None:
-        call_engines(self._hosts, "begin_weights")
-        call_engines(self._hosts, "on_workers", "start_weight_update")
+        call_engines(self._engines, "begin_weights")
+        call_engines(self._engines, "on_workers", "start_weight_update")
 
     def update_weights(self, update_info: Any) -> None:
         try:
-            call_engines(self._hosts, "on_workers", "update_weights", update_info)
+            call_engines(self._engines, "on_workers", "update_weights", update_info)
         except UserError as error:
             if threading.current_thread() is not threading.main_thread():  # which would wait in NCCL for ever
                 die(str(error))
             raise
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        call_engines(self._hosts, "on_workers", "finish_weight_update")
-        call_engines(self._hosts, "end_weights")
+        call_engines(self._engines, "on_workers", "finish_weight_update")
+        call_engines(self._engines, "end_weights")
 
 
 def init_info(backend: str, source: PolicyWeightSource, engines: int, plan: EnginePlan) -> Any:
@@ -87,9 +89,9 @@ def init_info(backend: str, source: PolicyWeightSource, engines: int, plan: Engi
     return NCCLTrainerInitInfo(plan.address, get_open_port(), 1 + engines * plan.gpus, **common)
 
 
-def sender(backend: str, stream: Stream, hosts: Sequence[Host], plan: EnginePlan) -> WeightSender:
+def sender(backend: str, stream: Stream, engines: Sequence[Handle], plan: EnginePlan) -> WeightSender:
     """Returns vLLM's sender for `backend`, connected to this rank's engines."""
-    source, client = PolicyWeightSource(stream), EngineClient(hosts, plan.gpus)
-    info = init_info(backend, source, len(hosts), plan)
+    source, client = PolicyWeightSource(stream), EngineClient(engines, plan.gpus)
+    info = init_info(backend, source, len(engines), plan)
     engine: WeightSender = WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
     return engine

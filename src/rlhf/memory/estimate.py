@@ -16,7 +16,7 @@ from rlhf.memory.hardware import GB
 from rlhf.memory.plan import Plan
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.size import ModelSize
-from rlhf.rollout.pool import FREE_MEMORY_SHARE, OWN_MEMORY_SHARE
+from rlhf.rollout.engine_pool import FREE_MEMORY_SHARE, OWN_MEMORY_SHARE
 from rlhf.strategies.base import Footprint, StrategySettings
 from rlhf.types import RolloutSize
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -127,8 +128,9 @@ class LanguageModel(Model):
         states = []
         for group in batch.groups:
             for branch in group.branches:
-                input_ids = torch.tensor([group.prompt_ids + branch.token_ids[:-1]], device=device)
-                places = input_ids.new_tensor(branch.of_targets(range(len(group.prompt_ids) - 1, input_ids.shape[1])))
+                input_ids = torch.tensor([group.sequence(branch)[:-1]], device=device)
+                predictors = np.arange(len(group.prompt_ids) - 1, input_ids.shape[1])
+                places = input_ids.new_tensor(branch.of_targets(predictors))
                 states.append(self.states(places, input_ids=input_ids, use_cache=False)[0])
         while len(states) < batch.least_sequences:
             states.append(self.states(places.new_zeros(1), input_ids=input_ids[:, :2], use_cache=False)[0, :0])

@@ -1,34 +1,42 @@
-"""Lays groups out as flat rows in which each prompt appears once, and so does what neighbouring prompts start with."""
+"""Lays groups out as flat rows of tokens, in which each prompt appears only once.
+
+So does a prefix that neighbouring prompts share, such as a system prompt.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rlhf.kernels.attention import Segments
 from rlhf.types import Branch, Group, PackedBatch, shared_length
+
+Integers = NDArray[np.integer]
 
 _FEWEST_SHARED = 4  # tokens; fewer don't pay for what attention then has to do
 _ROW_PER_REPEATED_TOKEN = 16
 
 
-def _fed(branch: Branch) -> list[int]:
-    """A branch's last target and what follows it predict nothing, so the model never sees them."""
-    return branch.token_ids[: -1 - (branch.mask[::-1].index(True) if branch.mask else 0)]
+def _input_ids(branch: Branch) -> Integers:
+    """Returns the tokens that the model reads. A branch's last target and what follows it predict nothing."""
+    return branch.token_ids[: -1 if branch.mask is None else np.flatnonzero(branch.mask)[-1]]
 
 
-def _shared(earlier: Group, group: Group) -> int:
+def _shared_prefix(earlier: Group, group: Group) -> int:
     length = shared_length(earlier.prompt_ids, group.prompt_ids)
     return length if length >= _FEWEST_SHARED else 0
 
 
 def row_length(groups: Sequence[Group]) -> int:
-    apart = sum(len(group.prompt_ids) + sum(len(_fed(branch)) for branch in group.branches) for group in groups)
-    return apart - sum(_shared(*neighbours) for neighbours in pairwise(groups))
+    """Returns the number of tokens that `pack` would lay these groups out in."""
+    unshared = sum(len(group.prompt_ids) + sum(map(len, map(_input_ids, group.branches))) for group in groups)
+    return unshared - sum(_shared_prefix(*neighbours) for neighbours in pairwise(groups))
 
 
 def select(groups: Sequence[Group], branches: Sequence[Branch]) -> list[Group]:
-    """The groups with only these branches, less the groups that have none of them."""
+    """Returns the groups with only these branches, leaving out the groups that have none of them."""
     chosen = set(branches)
     narrowed = (Group(group.prompt_ids, [b for b in group.branches if b in chosen]) for group in groups)
     return [group for group in narrowed if group.branches]
@@ -37,77 +45,82 @@ def select(groups: Sequence[Group], branches: Sequence[Branch]) -> list[Group]:
 def micro_batches(
     groups: Sequence[Group], max_tokens: int, fill_tokens: int | None = None, may_split: bool = True
 ) -> list[list[Group]]:
-    """Fills rows of at most `max_tokens`; a longer sequence gets a row to itself.
+    """Cuts groups into rows of at most `max_tokens`, in their order. A longer sequence gets a row to itself."""
+    pieces = split_groups(groups, max_tokens, fill_tokens) if may_split else groups
+    return fill_rows(pieces, max_tokens, fill_tokens)
 
-    A group that is too long for a row is split, which repeats its prompt. `fill_tokens` is for a device on which a
-    longer row is no faster: groups share a row up to that length, and one group may have twice as much. A row then
-    goes further only to save the next one from repeating a long start.
+
+def split_groups(groups: Sequence[Group], max_tokens: int, fill_tokens: int | None) -> list[Group]:
+    """Splits each group that is too long for a row into pieces, all of which repeat its prompt.
+
+    To avoid that repetition, a single group may be twice as long as `fill_tokens`.
     """
-    fill = fill_tokens or max_tokens
+    usual = 2 * (fill_tokens or max_tokens)
+    return [piece for group in groups for piece in _pieces(group, _limit(max_tokens, usual, len(group.prompt_ids)))]
 
-    def limit(usual: int, repeated: int) -> int:
-        return min(max_tokens, max(usual, _ROW_PER_REPEATED_TOKEN * repeated))
 
-    pieces = [p for g in groups for p in _pieces(g, limit(2 * fill, len(g.prompt_ids)))] if may_split else groups
+def fill_rows(groups: Sequence[Group], max_tokens: int, fill_tokens: int | None) -> list[list[Group]]:
+    """Puts whole groups into rows, in their order.
+
+    `fill_tokens` is for a device on which a longer row is no faster. A row then grows past that length only to save
+    the next row from repeating a long prefix.
+    """
     rows: list[list[Group]] = []
     length = 0
-    for piece in pieces:
-        own, shared = row_length([piece]), _shared(rows[-1][-1], piece) if rows else 0
-        if rows and length + own - shared <= limit(fill, shared):
-            rows[-1].append(piece)
+    for group in groups:
+        own, shared = row_length([group]), _shared_prefix(rows[-1][-1], group) if rows else 0
+        if rows and length + own - shared <= _limit(max_tokens, fill_tokens or max_tokens, shared):
+            rows[-1].append(group)
             length += own - shared
         else:
-            rows.append([piece])
+            rows.append([group])
             length = own
     return rows
+
+
+def _limit(max_tokens: int, usual: int, repeated: int) -> int:
+    """Returns how long a row may get, if starting another would mean computing `repeated` tokens again."""
+    return min(max_tokens, max(usual, _ROW_PER_REPEATED_TOKEN * repeated))
 
 
 def _pieces(group: Group, max_tokens: int) -> Iterator[Group]:
     branches: list[Branch] = []
     length = len(group.prompt_ids)
     for branch in group.branches:
-        if branches and length + len(_fed(branch)) > max_tokens:
+        if branches and length + len(_input_ids(branch)) > max_tokens:
             yield Group(group.prompt_ids, branches)
             branches, length = [], len(group.prompt_ids)
         branches.append(branch)
-        length += len(_fed(branch))
+        length += len(_input_ids(branch))
     yield Group(group.prompt_ids, branches)
 
 
 def pack(groups: Sequence[Group], device: torch.device) -> PackedBatch:
-    input_ids: list[int] = []
-    position_ids: list[int] = []
-    targets: list[int] = []
-    predictors: list[int] = []
-    query_lengths: list[int] = []
-    key_lengths: list[int] = []
-    key_indices: list[int] = []
-
-    def add_segment(tokens: list[int], context: list[int]) -> range:
-        places = range(len(input_ids), len(input_ids) + len(tokens))
-        if tokens:
-            input_ids.extend(tokens)
-            position_ids.extend(range(len(context), len(context) + len(tokens)))
-            query_lengths.append(len(tokens))
-            key_lengths.append(len(context) + len(tokens))
-            key_indices.extend([*context, *places])
-        return places
-
-    prompt: list[int] = []
+    """Builds a model's inputs. Each branch is a segment of the row, which attends to itself and to its prompt."""
+    input_ids, position_ids, key_indices, targets, predictors = (list[Integers]() for _ in range(5))
+    end = 0  # of the row so far
+    prompt = np.arange(0)  # the places in the row of the current prompt's tokens
     for number, group in enumerate(groups):
-        prompt = prompt[: _shared(groups[number - 1], group) if number else 0]
-        new = group.prompt_ids[len(prompt) :]  # it shares a segment with the first branch
+        prompt = prompt[: _shared_prefix(groups[number - 1], group) if number else 0]
+        # What isn't in the row yet shares a segment with the group's first branch.
+        unwritten = np.array(group.prompt_ids[len(prompt) :], np.int64)
         for branch in group.branches:
-            places = add_segment(new + _fed(branch), context=prompt)
-            prompt, own, new = [*prompt, *places[: len(new)]], places[len(new) :], []
-            # Without a prompt the first token is no target.
-            predictors.extend(branch.of_targets([prompt[-1] if prompt else -1, *own]))
-            targets.extend(branch.targets)
+            tokens = np.concatenate([unwritten, _input_ids(branch)])
+            places = np.arange(end, end := end + len(tokens))
+            if len(tokens):
+                input_ids.append(tokens)
+                position_ids.append(np.arange(len(prompt), len(prompt) + len(tokens)))
+                key_indices.append(np.concatenate([prompt, places]))
+            prompt, own = np.concatenate([prompt, places[: len(unwritten)]]), places[len(unwritten) :]
+            unwritten = unwritten[:0]
+            # Without a prompt the first token is no target, so the mask drops the -1.
+            predictors.append(branch.of_targets(np.concatenate([prompt[-1:] if len(prompt) else [-1], own])))
+            targets.append(branch.targets)
 
-    def tensor(values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)
+    def tensor(parts: list[Integers]) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate([np.arange(0), *parts], dtype=np.int64)).to(device, non_blocking=True)
 
-    segments = Segments(query_lengths, key_lengths, tensor(key_indices))
+    segments = Segments(list(map(len, input_ids)), list(map(len, key_indices)), tensor(key_indices))
     return PackedBatch(
         list(groups), tensor(input_ids), tensor(position_ids), segments, tensor(targets), tensor(predictors)
     )

@@ -4,12 +4,16 @@ Each estimator is a plain function from a group's rewards to its advantages. A m
 statistics and gets 0. To add one, write it here and enter it in `ADVANTAGES`.
 """
 
+import itertools
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from rlhf.shares import Moments
 
 _STD_FLOOR = 1e-4
 _VARIANCE_FLOOR = 1e-8
@@ -63,21 +67,19 @@ def is_constant(rewards: Sequence[float | None]) -> bool:
     return len(set(rewards) - {None}) < 2
 
 
-def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, gae_lambda: float) -> list[float]:
+def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
     """Returns each token's generalised advantage estimate (Schulman et al. 2015, arXiv:1506.02438).
 
     With values of 0 and a lambda of 1, that is the reward still to come.
     """
-    advantages, advantage, next_value = [], 0.0, 0.0
-    for reward, value in zip(reversed(rewards), reversed(values), strict=True):
-        advantage = reward + gamma * next_value - value + gamma * gae_lambda * advantage
-        advantages.append(advantage)
-        next_value = value
-    return advantages[::-1]
+    next_values = torch.cat([values[1:], values.new_zeros(1)])
+    errors_from_the_end = (rewards + gamma * next_values - values).flip(0)
+    if (decay := gamma * gae_lambda) == 1:
+        return errors_from_the_end.cumsum(0).flip(0)
+    discounted = itertools.accumulate(errors_from_the_end.tolist(), lambda later, error: error + decay * later)
+    return rewards.new_tensor(list(discounted)).flip(0)
 
 
-def whitened(advantages: Tensor) -> Tensor:
-    """Scales a whole step's advantages to mean 0 and variance 1, as in PPO and REINFORCE++ (arXiv:2501.03262)."""
-    if not len(advantages) or advantages.min() == advantages.max():
-        return torch.zeros_like(advantages)
-    return (advantages - advantages.mean()) / (advantages.var() + _VARIANCE_FLOOR).sqrt()
+def whitened(advantages: Tensor, step: Moments) -> Tensor:
+    """Scales advantages so that the step's have mean 0 and variance 1, as in PPO and REINFORCE++ (arXiv:2501.03262)."""
+    return (advantages - step.mean) / math.sqrt(step.sample_variance + _VARIANCE_FLOOR)

@@ -35,9 +35,7 @@ class PolicyGradient(BaseObjective):
 
     def computed(self, branches: Sequence[Branch]) -> list[Branch]:
         """Returns the branches that need a forward pass. One whose advantages are all 0 may add no gradient."""
-        needed = [branch for branch in branches if self.needs_every_branch or branch.per_token["advantages"].any()]
-        # One is enough to go on measuring the sampler's gap.
-        return needed or [branches[0]]
+        return [branch for branch in branches if self.needs_every_branch or branch.per_token["advantages"].any()]
 
     def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, self.temperature)

@@ -1,21 +1,54 @@
 """Combines the entries under `reward` into one reward: each is clipped, normalised and weighted, and then summed."""
 
-import itertools
 import logging
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardContext, RewardSettings
 from rlhf.rewards.environment import EnvironmentReward, episode_reward
+from rlhf.shares import gather_all, locate
 from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
+RawScores = Mapping[str, Scores]  # each entry's own scores for some responses
+
 _STD_EPSILON = 1e-8
+
+
+class RewardWorker:
+    """Holds a run's rewards and calls each of them. It uses no collective, so it can live in any process."""
+
+    def __init__(self, entries: Mapping[str, RewardSettings], context: RewardContext) -> None:
+        """Builds the entries that need no model. Reward models wait for `load`, or for their first use."""
+        self.rewards = {name: entry.build(name, context) for name, entry in entries.items() if not entry.loads_model}
+        self._entries = entries
+        self._context = context
+
+    def load(self) -> None:
+        """Loads the reward models that aren't loaded yet."""
+        for name, entry in self._entries.items():
+            if name not in self.rewards:
+                self.rewards[name] = entry.build(name, self._context)
+
+    def score(self, responses: Sequence[Response], step_info: StepInfo) -> RawScores:
+        """Scores whole groups of responses with every entry."""
+        self.load()
+        return {name: self.rewards[name].score(responses, step_info) for name in self._entries if responses}
+
+    def score_groups(self, groups: Sequence[Sequence[Response]], step_info: StepInfo) -> RawScores:
+        """Does as `score`, for responses that were sent here group by group."""
+        return self.score([response for group in groups for response in group], step_info)
+
+    def close(self) -> None:
+        """Closes every reward, even if closing one of them fails."""
+        with ExitStack() as stack:
+            for reward in self.rewards.values():
+                stack.callback(reward.close)
 
 
 class WeightedRewards:
@@ -24,54 +57,50 @@ class WeightedRewards:
     A response to which no entry applies gets None, which is not the same as a reward of 0.
     """
 
-    def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks | None, context: RewardContext) -> None:
-        """Builds the entries that need no model. Reward models wait for `load`, or for their first use.
-
-        `ranks` is needed only by `score`. An engine passes None, and calls `score_entries`.
-        """
-        self._ranks = ranks
-        self._rewards = {name: entry.build(name, context) for name, entry in entries.items() if not entry.loads_model}
+    def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks, context: RewardContext) -> None:
         self._entries = entries
-        self._context = context
+        self._ranks = ranks
+        self._worker = RewardWorker(entries, context)
 
     def load(self) -> None:
-        """Loads the reward models that aren't loaded yet."""
-        for name, entry in self._entries.items():
-            if name not in self._rewards:
-                self._rewards[name] = entry.build(name, self._context)
+        self._ranks.each(self._worker.load)
 
     def trial(self, responses: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
         """Returns, for a dry run, the scores of each entry that needs no model, server or episode."""
         cheap = [name for name, entry in self._entries.items() if entry.is_cheap]
-        return {name: self._rewards[name].score(responses, step_info) for name in cheap}
+        return {name: self._worker.rewards[name].score(responses, step_info) for name in cheap}
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        for reward in self._rewards.values():
+        for reward in self._worker.rewards.values():
             reward.check(prompts)
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
-        """Scores this rank's share of the groups, and returns the scores of all ranks' responses."""
-        assert self._ranks is not None
-        groups = [list(group) for _, group in itertools.groupby(responses, lambda each: id(each.prompt.token_ids))]
-        start, stop = (-(-len(groups) * (self._ranks.index + n) // self._ranks.size) for n in (0, 1))
-        share = [response for group in groups[start:stop] for response in group]
-        return self.combine(self._ranks.gather(partial(self.score_entries, share, step_info)), responses)
+        return self.combine([self._ranks.each(lambda: self._worker.score(responses, step_info))], responses)
 
-    def score_entries(self, share: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
-        """Returns each entry's raw scores for some of a step's responses. It uses no collective."""
-        self.load()
-        return {name: self._rewards[name].score(share, step_info) for name in self._entries if share}
+    def combine(self, parts: Sequence[RawScores], responses: Sequence[Response]) -> Scores:
+        """Sums the entries for this rank's responses, which `parts` cover in order. All ranks call this together.
 
-    def combine(self, shares: Sequence[Mapping[str, Scores]], responses: Sequence[Response]) -> Scores:
-        """Joins what `score_entries` returned for each share of a step, and sums the entries.
-
-        Clipping and normalising see the whole step, so every rank gets the same result. The metrics are taken before
-        normalising, which would make the mean of every step and evaluation 0.
+        Clipping and normalising see the whole step, so the ranks exchange their numbers, but not the details.
         """
-        counts_episodes = any(isinstance(reward, EnvironmentReward) for reward in self._rewards.values())
-        if not counts_episodes and any(episode_reward(response) for response in responses):
+        self._warn_of_unused_episode_rewards(responses)
+        start, total = locate(self._ranks, len(responses))
+        if not total:
+            return Scores([])
+        by_rank = self._ranks.gather(lambda: [_without_details(part) for part in parts])
+        by_rank[self._ranks.index] = list(parts)
+        scores = self._sum([part for theirs in by_rank for part in theirs if part])
+        own = slice(start, start + len(responses))
+        columns = {name: column[own] for name, column in scores.columns.items()}
+        return replace(scores, values=scores.values[own], columns=columns, early=scores.early and scores.early[own])
+
+    def _warn_of_unused_episode_rewards(self, responses: Sequence[Response]) -> None:
+        is_counted = any(isinstance(reward, EnvironmentReward) for reward in self._worker.rewards.values())
+        if not is_counted and any(gather_all(self._ranks, [any(map(episode_reward, responses))])):
             log.warning("The environment's rewards are left out. To count them, add environment to reward=[...].")
-        raw = {name: _concatenate([share[name] for share in shares if share]) for name in self._entries}
+
+    def _sum(self, parts: Sequence[RawScores]) -> Scores:
+        """Sums the entries for a whole step. The metrics are taken before normalising, which makes every mean 0."""
+        raw = {name: _concatenate([part[name] for part in parts]) for name in self._entries}
         clipped = {name: _clip(name, scores, self._entries[name].clip) for name, scores in raw.items()}
         trained = {
             name: _normalize(name, scores) if self._entries[name].normalize else scores
@@ -115,10 +144,17 @@ class WeightedRewards:
         return by_response
 
     def close(self) -> None:
-        """Closes every reward, even if closing one of them fails."""
-        with ExitStack() as stack:
-            for reward in self._rewards.values():
-                stack.callback(reward.close)
+        self._worker.close()
+
+
+def _without_details(part: RawScores) -> RawScores:
+    """Blanks what only the rank that holds a response needs, such as a judge's verdict."""
+
+    def blanked(scores: Scores) -> Scores:
+        columns = {name: [None] * len(scores.values) for name in scores.columns}
+        return replace(scores, columns=columns, early=scores.early and [{}] * len(scores.values))
+
+    return {name: blanked(scores) for name, scores in part.items()}
 
 
 def _concatenate(shares: Sequence[Scores]) -> Scores:

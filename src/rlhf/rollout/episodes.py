@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Play:
+class _EpisodeState:
+    """All that one episode has gathered so far."""
+
     prompt: Prompt
     seed: int
     opening: list[int]
@@ -47,14 +49,16 @@ class _Play:
         self.room -= len(token_ids)
 
     def completion(self, shared: int) -> Completion:
-        """What its opening doesn't share with the rest of its group goes first, untrained."""
+        """Returns the finished episode. The part of its opening after the `shared` tokens goes first, untrained."""
         own = self.opening[shared:]
         mask = [False] * len(own) + self.mask
         episode = Episode(mask, self.turns, self.reward, self.metrics, self.replaced, self.open_tag)
         return Completion(own + self.token_ids, self.logprobs, self.ending or "length", episode)
 
 
-class Episodes:
+class EpisodeRunner:
+    """Plays one episode for each seed of each prompt, every one with an environment of its own."""
+
     def __init__(
         self,
         settings: EnvironmentSettings,
@@ -72,116 +76,126 @@ class Episodes:
 
     def play(
         self,
-        work: Sequence[tuple[Prompt, list[int]]],
+        prompts: Sequence[tuple[Prompt, list[int]]],
         generator: Generator,
         sampling: Mapping[str, Any],
         max_tokens: int,
         advance: ProgressCallback,
     ) -> list[tuple[list[int], list[Completion]]]:
-        """For each prompt and its seeds: the ids that all its episodes begin with, and what follows in each."""
-        groups = [[_Play(prompt, seed, prompt.token_ids, max_tokens) for seed in seeds] for prompt, seeds in work]
-        plays = [play for group in groups for play in group]
+        """Returns, for each prompt, the ids that all its episodes begin with, and what follows in each."""
+        groups = [
+            [_EpisodeState(prompt, seed, prompt.token_ids, max_tokens) for seed in seeds] for prompt, seeds in prompts
+        ]
+        states = [state for group in groups for state in group]
         starts = [(p.prompt.origin, partial(self._reset, p, group[0].seed)) for group in groups for p in group]
         try:
             self._runner.run_all("reset", starts)
             for turn in range(self._settings.max_turns):
-                if live := [play for play in plays if play.ending is None]:
+                if live := [state for state in states if state.ending is None]:
                     self._round(live, turn, generator, sampling, advance)
-            self._close(plays)
+            self._close(states)
         except BaseException as cause:
             try:
-                self._close(plays, is_stopping=not isinstance(cause, Exception))
+                self._close(states, is_stopping=not isinstance(cause, Exception))
             except UserError as error:  # the first failure is the one that ends the run
                 log.warning("%s", error)
             raise
-        return list(map(_joined, groups))
+        return list(map(_completions_of, groups))
 
     def _round(
-        self, live: list[_Play], turn: int, generator: Generator, sampling: Mapping[str, Any], advance: ProgressCallback
+        self,
+        live: list[_EpisodeState],
+        turn: int,
+        generator: Generator,
+        sampling: Mapping[str, Any],
+        advance: ProgressCallback,
     ) -> None:
-        alike: dict[Any, list[_Play]] = {}
-        for play in live:
-            limit = min(play.room, self._settings.max_turn_tokens or play.room)
-            alike.setdefault(((*play.opening, *play.token_ids), limit, play.stop), []).append(play)
+        """Has the model take one turn in each live episode, and then the environments answer."""
+        alike: dict[Any, list[_EpisodeState]] = {}
+        for state in live:
+            limit = min(state.room, self._settings.max_turn_tokens or state.room)
+            alike.setdefault(((*state.opening, *state.token_ids), limit, state.stop), []).append(state)
         requests = [
-            Request(list(ids), [derive_seed(play.seed, turn) if turn else play.seed for play in plays], limit, stop)
-            for (ids, limit, stop), plays in alike.items()
+            Request(list(ids), [derive_seed(state.seed, turn) if turn else state.seed for state in states], limit, stop)
+            for (ids, limit, stop), states in alike.items()
         ]
         drawn = generator.generate(requests, lambda _: advance(0), sampling)
-        room, is_last = sum(play.room for play in live), turn + 1 == self._settings.max_turns
+        room, is_last = sum(state.room for state in live), turn + 1 == self._settings.max_turns
         steps = [
-            (play.prompt.origin, partial(self._step, play, completion, is_last))
-            for plays, completions in zip(alike.values(), drawn, strict=True)
-            for play, completion in zip(plays, completions, strict=True)
+            (state.prompt.origin, partial(self._step, state, completion, is_last))
+            for states, completions in zip(alike.values(), drawn, strict=True)
+            for state, completion in zip(states, completions, strict=True)
         ]
         self._runner.run_all("step", steps)
-        advance(room - sum(play.room for play in live if play.ending is None))
+        advance(room - sum(state.room for state in live if state.ending is None))
 
-    async def _reset(self, play: _Play, seed: int) -> None:
-        prompt = play.prompt
+    async def _reset(self, state: _EpisodeState, seed: int) -> None:
+        prompt = state.prompt
         content, label, columns = copy.deepcopy((prompt.content, prompt.label, prompt.columns))
-        play.environment = await call_user_code(self._factory.create)
-        assert play.environment is not None
-        opening = await call_user_code(play.environment.reset, Task(content, prompt.text, label, columns, seed % 2**32))
+        state.environment = await call_user_code(self._factory.create)
+        assert state.environment is not None
+        opening = await call_user_code(
+            state.environment.reset, Task(content, prompt.text, label, columns, seed % 2**32)
+        )
         if opening is None:
-            play.open_tag = tag_left_open(prompt.text)
+            state.open_tag = tag_left_open(prompt.text)
             return
-        _check(opening, "reset", prompt)
+        _check_observation(opening, "reset", prompt)
         text = str(opening) if isinstance(opening, Verbatim) else self._form.render(opening, prompt.origin)
-        (play.opening,), play.open_tag = self._form.encode([text]), tag_left_open(text)
-        play.replaced = str(opening) if isinstance(opening, str) else copy.deepcopy(opening), text
+        (state.opening,), state.open_tag = self._form.encode([text]), tag_left_open(text)
+        state.replaced = str(opening) if isinstance(opening, str) else copy.deepcopy(opening), text
         if self._context_length is not None:
-            play.room = min(play.room, self._context_length - len(play.opening))
-        if not play.opening or play.room < 1:
+            state.room = min(state.room, self._context_length - len(state.opening))
+        if not state.opening or state.room < 1:
             raise UserError(
-                f"{prompt.origin}: the environment's reset gave {len(play.opening)} tokens. Give at least one, and "
+                f"{prompt.origin}: the environment's reset gave {len(state.opening)} tokens. Give at least one, and "
                 "fewer than the model's context."
             )
 
-    async def _step(self, play: _Play, turn: Completion, is_last: bool) -> None:
+    async def _step(self, state: _EpisodeState, turn: Completion, is_last: bool) -> None:
         verbatim = partial(detokenize, self._form.tokenizer, keep_special_tokens=True)
         text = reply_text(self._form.tokenizer, turn.spoken_ids)
-        play.extend(turn.token_ids, [{"role": "assistant", "content": text}], True)
-        play.logprobs += turn.logprobs
-        assert play.environment is not None
-        split = split_reasoning(text, play.open_tag)
+        state.extend(turn.token_ids.tolist(), [{"role": "assistant", "content": text}], True)
+        state.logprobs += turn.logprobs.tolist()
+        assert state.environment is not None
+        split = split_reasoning(text, state.open_tag)
         # The last is for `environment=tools`, which splits the turn round its calls.
-        parts = requested_keywords(play.environment.step, split.by_name() | {"_open_tag": play.open_tag})
-        step = await call_user_code(play.environment.step, verbatim(turn.spoken_ids), **parts)
+        parts = requested_keywords(state.environment.step, split.by_name() | {"_open_tag": state.open_tag})
+        step = await call_user_code(state.environment.step, verbatim(turn.spoken_ids), **parts)
         if not isinstance(step, Step):
-            raise UserError(f"{play.prompt.origin}: the environment's step returned {step!r:.80}. Return a Step.")
-        play.reward += _number(step.reward, "reward", play.prompt)
-        play.metrics |= {str(name): _number(value, name, play.prompt) for name, value in step.metrics.items()}
-        play.stop = None if step.stop is None else (step.stop,) if isinstance(step.stop, str) else tuple(step.stop)
+            raise UserError(f"{state.prompt.origin}: the environment's step returned {step!r:.80}. Return a Step.")
+        state.reward += _number(step.reward, "reward", state.prompt)
+        state.metrics |= {str(name): _number(value, name, state.prompt) for name, value in step.metrics.items()}
+        state.stop = None if step.stop is None else (step.stop,) if isinstance(step.stop, str) else tuple(step.stop)
         if step.done:
-            play.ending = turn.stop_reason
+            state.ending = turn.stop_reason
             return
-        _check(step.observation, "step", play.prompt)
+        _check_observation(step.observation, "step", state.prompt)
         if any(message["role"] == "assistant" for message in as_messages(step.observation)):
-            raise UserError(f"{play.prompt.origin}: an observation can't be the assistant's. Give it another role.")
+            raise UserError(f"{state.prompt.origin}: an observation can't be the assistant's. Give it another role.")
         between = self._encode_observation(step.observation, is_closed=turn.stop_reason == "eos")
-        if is_last or len(between) >= play.room:
-            play.ending = "length"
+        if is_last or len(between) >= state.room:
+            state.ending = "length"
         else:
-            play.extend(between, copy.deepcopy(as_messages(step.observation)), False)
+            state.extend(between, copy.deepcopy(as_messages(step.observation)), False)
             # An observation with no template round it, such as a search's result, may fall within the reasoning.
             is_inline = isinstance(step.observation, Verbatim) or self._form.template is None
             goes_on = is_inline and turn.stop_reason != "eos"
-            play.open_tag = tag_left_open(verbatim(between), split.open_tag if goes_on else "")
+            state.open_tag = tag_left_open(verbatim(between), split.open_tag if goes_on else "")
 
-    def _close(self, plays: Sequence[_Play], is_stopping: bool = False) -> None:
+    def _close(self, states: Sequence[_EpisodeState], is_stopping: bool = False) -> None:
         """Closes each environment that is still open. One that fails to close doesn't keep the others from it."""
         failures: list[UserError] = []
 
-        async def close(play: _Play) -> None:
-            environment, play.environment = play.environment, None
+        async def close(state: _EpisodeState) -> None:
+            environment, state.environment = state.environment, None
             assert environment is not None
             try:
                 await call_user_code(environment.close)
             except Exception as error:
-                failures.append(user_code_error(f"The environment's close failed for {play.prompt.origin}", error))
+                failures.append(user_code_error(f"The environment's close failed for {state.prompt.origin}", error))
 
-        still_open = [(play.prompt.origin, partial(close, play)) for play in plays if play.environment is not None]
+        still_open = [(state.prompt.origin, partial(close, state)) for state in states if state.environment is not None]
         self._runner.run_all("close", still_open, is_stopping)
         if failures:
             raise failures[0]
@@ -190,16 +204,16 @@ class Episodes:
         self._runner.close()
 
 
-def _joined(group: Sequence[_Play]) -> tuple[list[int], list[Completion]]:
-    if not (shared := shared_length(*(play.opening for play in group))):
+def _completions_of(group: Sequence[_EpisodeState]) -> tuple[list[int], list[Completion]]:
+    if not (shared := shared_length(*(state.opening for state in group))):
         raise UserError(
             f"{group[0].prompt.origin}: reset gave this row's episodes openings with no first token in common. "
             "Draw what is random from the task's seed."
         )
-    return group[0].opening[:shared], [play.completion(shared) for play in group]
+    return group[0].opening[:shared], [state.completion(shared) for state in group]
 
 
-def _check(observation: Observation, method: str, prompt: Prompt) -> None:
+def _check_observation(observation: Observation, method: str, prompt: Prompt) -> None:
     def is_message(item: object) -> bool:
         return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
 

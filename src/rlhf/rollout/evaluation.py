@@ -1,4 +1,4 @@
-"""The `eval` keys, and pass@k."""
+"""The `eval` keys, which say how an online run samples and grades its held-out prompts."""
 
 import math
 import statistics
@@ -14,6 +14,8 @@ from rlhf.types import Metrics, Prompt
 
 
 class EvalSettings(Settings):
+    """A sampling setting that is None stays as it is in training."""
+
     samples: PositiveInt
     pass_reward: float
     max_new_tokens: PositiveInt | None
@@ -23,7 +25,7 @@ class EvalSettings(Settings):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """What differs from the training's."""
+        """The sampling settings that differ from the training's."""
         return self.model_dump(exclude={"samples", "pass_reward"}, exclude_none=True)
 
     def check(self, sets: Iterable[Records[Prompt]], context_length: int | None) -> None:
@@ -35,7 +37,7 @@ class EvalSettings(Settings):
             )
 
     def pass_rates(self, rewards: Sequence[float | None]) -> Metrics:
-        """For k = 1, 2, 4 and so on: the chance that k of a prompt's responses, drawn at random, hold a pass."""
+        """Returns pass@k for k = 1, 2, 4 and so on: the chance that k of a prompt's responses include a pass."""
         n = self.samples
         passes = [reward is not None and reward >= self.pass_reward for reward in rewards]
         failures = [n - sum(passes[start : start + n]) for start in range(0, len(passes), n)]

@@ -1,4 +1,4 @@
-"""The source of the offline loops: a step is a round, which generates, scores, and keeps the best for training."""
+"""The source for rejection sampling and iterative DPO: each step generates, scores, and keeps some for training."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,9 @@ from typing import Any
 from rlhf.data.chat import PromptFormat
 from rlhf.data.conversations import with_last_question
 from rlhf.data.shapes.prompts import with_content
-from rlhf.rollout.source import RolloutSource, scored
+from rlhf.rollout.sampler import SeedPath
+from rlhf.rollout.source import RolloutSource, score_responses
+from rlhf.shares import gather_on_first, locate
 from rlhf.types import Branch, Chat, Group, Metrics, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
@@ -26,12 +28,12 @@ def _reward(candidate: tuple[float, Branch]) -> float:
 
 
 def _reply(branch: Branch) -> Any:
-    """All the turns of an episode, whose `completion` is only the last."""
+    """Returns a response's text, or all the turns of an episode, whose `completion` is only the last."""
     return branch.record.get("turns", branch.record["completion"])
 
 
 def best(least: float | None, group: Group) -> list[tuple[Group, Line]]:
-    """The first wins a tie."""
+    """Selects the response with the highest reward, if that is at least `least`. The first wins a tie."""
     if not (candidates := [each for each in _rewarded(group) if least is None or _reward(each) >= least]):
         return []
     _, branch = max(candidates, key=_reward)
@@ -39,6 +41,7 @@ def best(least: float | None, group: Group) -> list[tuple[Group, Line]]:
 
 
 def best_and_worst(group: Group) -> list[tuple[Group, Line]]:
+    """Selects the best and the worst response as a preference pair, unless all rewards are equal."""
     if len(set(map(_reward, candidates := _rewarded(group)))) < 2:
         return []
     sides = {"chosen": max(candidates, key=_reward)[1], "rejected": min(candidates, key=_reward)[1]}
@@ -49,7 +52,7 @@ def best_and_worst(group: Group) -> list[tuple[Group, Line]]:
 
 
 @dataclass(frozen=True)
-class Condition:
+class ConditionOnReward:
     """Conditional SFT: each response is learnt after a prompt that states its reward, and sampled after `target`."""
 
     form: PromptFormat
@@ -58,7 +61,8 @@ class Condition:
     def _stated(self, content: str | Chat, reward: float) -> str | Chat:
         return with_last_question(content, lambda question: f"{question} <rm_score>: {reward:.2f}")
 
-    def asking(self, prompt: Prompt) -> Prompt:
+    def with_target(self, prompt: Prompt) -> Prompt:
+        """Returns the prompt to sample from, which states the wanted reward."""
         return with_content(prompt, self._stated(prompt.content, self.target), self.form)
 
     def __call__(self, group: Group) -> list[tuple[Group, Line]]:
@@ -71,31 +75,30 @@ class Condition:
 
 @dataclass
 class RoundSource(RolloutSource):
+    """Trains on what `select` picks from each group, and gives the lines of each round's file to `keep`."""
+
     select: Selection
     keep: Callable[[int, Sequence[Line]], None]
 
     def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
         drawn, metrics = super().collect(step_info)
         chosen = [each for group in drawn for each in self.select(group)]
-        if not chosen:
+        _, total = locate(self.ranks, len(chosen))
+        if not total:
             log.warning(
                 "Round %d found nothing to train on: every prompt's rewards were equal, or too low.", step_info.done + 1
             )
-        self.keep(step_info.done + 1, [line for _, line in chosen])
-        return [group for group, _ in chosen], metrics | {"rows": len(chosen)}
+        lines = gather_on_first(self.ranks, [line for _, line in chosen])
+        self.ranks.first(lambda: self.keep(step_info.done + 1, lines))
+        return [group for group, _ in chosen], metrics | {"rows": total}
 
     def _roll_out(
-        self,
-        prompts: Sequence[Prompt],
-        samples: int,
-        place: tuple[int | str, ...],
-        step_info: StepInfo,
-        sampling: Mapping[str, Any],
+        self, prompts: dict[int, Prompt], samples: int, path: SeedPath, step_info: StepInfo, sampling: Mapping[str, Any]
     ) -> tuple[list[Response], Scores]:
-        if not isinstance(self.select, Condition):
-            return super()._roll_out(prompts, samples, place, step_info, sampling)
-        plain = list(prompts)
-        asked = self.sampler(dict(enumerate(map(self.select.asking, plain))), samples, place, sampling)
-        # Rewards don't see what was asked for.
-        responses = [replace(response, prompt=plain[at // samples]) for at, response in enumerate(asked)]
-        return responses, scored(responses, self.reward, step_info, self.sampler.progress)
+        """Under conditional SFT, the model sees the wanted reward in its prompt, and the rewards don't."""
+        if not isinstance(self.select, ConditionOnReward):
+            return super()._roll_out(prompts, samples, path, step_info, sampling)
+        conditioned = {key: self.select.with_target(prompt) for key, prompt in prompts.items()}
+        sampled, plain = self.sampler.sample(conditioned, samples, path, sampling), list(prompts.values())
+        responses = [replace(response, prompt=plain[index // samples]) for index, response in enumerate(sampled)]
+        return responses, score_responses(responses, self.reward, step_info, self.ranks, self.sampler.progress)

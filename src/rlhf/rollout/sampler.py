@@ -1,45 +1,56 @@
-"""From prompts to responses, with the work shared out among the ranks or among engines."""
+"""Turns each rank's prompts into responses, either in the rank itself or on engines."""
 
 import itertools
 import statistics
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from transformers import PreTrainedTokenizerBase
-
-from rlhf.models.micro_batches import balanced
+from rlhf.data.chat import PromptFormat
 from rlhf.protocols import ColocatedGenerator, Progress, Ranks, WeightProvider
-from rlhf.rollout.pool import Pool
-from rlhf.rollout.worker import Drawn, Work, Worker, responses_of
+from rlhf.rollout.engine_pool import EnginePool
+from rlhf.rollout.worker import Generated, RolloutWorker, SeededPrompt, responses_of
 from rlhf.seeds import derive_seed
+from rlhf.shares import gather_all
 from rlhf.types import Metrics, Prompt, Response
+
+SeedPath = tuple[int | str, ...]  # names one rollout of a run, such as ("rollout", step)
 
 
 @dataclass(frozen=True)
 class Sampler(ABC):
-    """Each share is of whole prompts, so that each is computed once."""
+    """Samples responses to the ranks' prompts. A prompt's responses are made together, so it is computed once."""
 
-    tokenizer: PreTrainedTokenizerBase
+    has_own_weights: ClassVar[bool]  # as opposed to using the trainer's
+
+    form: PromptFormat
+    ranks: Ranks
     progress: Progress
     seed: int
 
-    def __call__(
-        self, prompts: Mapping[Any, Prompt], samples: int, place: tuple[int | str, ...], sampling: Mapping[str, Any]
+    def sample(
+        self, prompts: Mapping[Any, Prompt], samples: int, path: SeedPath, sampling: Mapping[str, Any]
     ) -> list[Response]:
-        work = self.work(prompts, samples, place)
-        return responses_of(work, self._complete(work, sampling), self.tokenizer) if work else []
+        """Returns `samples` responses to each of this rank's prompts, in order. All ranks call this together.
 
-    def work(self, prompts: Mapping[Any, Prompt], samples: int, place: tuple[int | str, ...]) -> Work:
-        """Seeds follow from `place` and each prompt's key."""
+        `sampling` holds the settings that differ from the training's.
+        """
+        if not any(self.ranks.gather(lambda: bool(prompts))):
+            return []
+        seeded = self.with_seeds(prompts, samples, path)
+        return responses_of(seeded, self._complete(seeded, sampling), self.form.tokenizer)
+
+    def with_seeds(self, prompts: Mapping[Any, Prompt], samples: int, path: SeedPath) -> list[SeededPrompt]:
+        """Derives each response's seed from `path` and its prompt's key, so it is the same on whichever rank."""
         return [
-            (prompt, [derive_seed(self.seed, *place, row, sample) for sample in range(samples)])
-            for row, prompt in prompts.items()
+            (prompt, [derive_seed(self.seed, *path, key, sample) for sample in range(samples)])
+            for key, prompt in prompts.items()
         ]
 
     @abstractmethod
-    def _complete(self, work: Work, sampling: Mapping[str, Any]) -> Drawn: ...
+    def _complete(self, prompts: list[SeededPrompt], sampling: Mapping[str, Any]) -> list[Generated]: ...
 
     @abstractmethod
     def load_weights(self, policy: WeightProvider) -> None: ...
@@ -49,19 +60,18 @@ class Sampler(ABC):
 
 
 @dataclass(frozen=True)
-class RankSampler(Sampler):
-    generator: ColocatedGenerator
-    worker: Worker
-    ranks: Ranks
+class ColocatedSampler(Sampler):
+    """Each rank generates for its own prompts, with the trainer's own weights."""
 
-    def _complete(self, work: Work, sampling: Mapping[str, Any]) -> Drawn:
-        budget = len(work[0][1]) * sampling.get("max_new_tokens", self.worker.max_new_tokens)
-        shares = balanced([len(prompt.token_ids) + budget for prompt, _ in work], self.ranks.size)
-        mine = [work[row] for row in shares[self.ranks.index]]
-        with self.progress.phase("generate", budget * len(mine)) as advance, self.generator.awake():
-            done = self.ranks.gather(lambda: self.worker.complete(mine, sampling, advance))
-        by_row = dict(zip(itertools.chain(*shares), itertools.chain(*done), strict=True))
-        return [by_row[row] for row in range(len(work))]
+    has_own_weights = False
+
+    generator: ColocatedGenerator
+    worker: RolloutWorker
+
+    def _complete(self, prompts: list[SeededPrompt], sampling: Mapping[str, Any]) -> list[Generated]:
+        tokens = sum(len(seeds) for _, seeds in prompts) * sampling.get("max_new_tokens", self.worker.max_new_tokens)
+        with self.progress.phase("generate", tokens) as advance, self.generator.awake():
+            return self.ranks.each(lambda: self.worker.complete(prompts, sampling, advance))
 
     def load_weights(self, policy: WeightProvider) -> None:
         self.generator.load_weights(policy)
@@ -71,12 +81,19 @@ class RankSampler(Sampler):
 
 
 @dataclass(frozen=True)
-class PooledSampler(Sampler):
-    pool: Pool
+class EngineSampler(Sampler):
+    """Engines generate, and each completion goes back to the rank that has its prompt."""
 
-    def _complete(self, work: Work, sampling: Mapping[str, Any]) -> Drawn:
-        order = self.pool.start("complete", work, sampling, version=0)
-        return list(itertools.chain(*self.pool.finish(order, version=0)))
+    has_own_weights = True
+
+    pool: EnginePool
+
+    def _complete(self, prompts: list[SeededPrompt], sampling: Mapping[str, Any]) -> list[Generated]:
+        by_sender: dict[int, list[Generated]] = defaultdict(list)
+        for task in self.pool.finish(self.pool.start("complete", prompts, sampling)):
+            for sender, generated in zip(task.senders, task.future.result(), strict=True):
+                by_sender[sender].append(generated)
+        return list(itertools.chain.from_iterable(self.ranks.exchange(by_sender).values()))
 
     def load_weights(self, policy: WeightProvider) -> None:
         self.pool.load_weights(policy)
@@ -85,27 +102,30 @@ class PooledSampler(Sampler):
         self.pool.close()
 
 
-def measures(responses: Sequence[Response]) -> Metrics:
-    """Lengths count the tokens that were sampled."""
-    tokens = sum(len(response.completion.logprobs) for response in responses)
-    finished = sum(response.completion.finished for response in responses)
+def response_metrics(responses: Sequence[Response], ranks: Ranks) -> Metrics:
+    """Measures all ranks' responses and episodes together. Lengths count only the tokens that were sampled."""
+    completions = [response.completion for response in responses]
+    if not (facts := gather_all(ranks, [(len(each.logprobs), each.finished) for each in completions])):
+        return {}
+    tokens, finished = map(sum, zip(*facts, strict=True))
     metrics: Metrics = {
         "response_tokens": tokens,
-        "response_length": tokens / len(responses),
-        "finished": finished / len(responses),
+        "response_length": tokens / len(facts),
+        "finished": finished / len(facts),
     }
-    episodes = [
+    own_episodes = [
         {**episode.metrics, "turns": sum(turn["role"] == "assistant" for turn in episode.turns)}
-        for response in responses
-        if (episode := response.completion.episode)
+        for completion in completions
+        if (episode := completion.episode)
     ]
+    episodes = gather_all(ranks, own_episodes)
     for name in dict.fromkeys(itertools.chain(*episodes)):
         metrics[f"environment/{name}"] = statistics.fmean(episode[name] for episode in episodes if name in episode)
     return metrics
 
 
-def turns_of(response: Response) -> dict[str, Any]:
-    """An episode's columns in a line of samples or outputs."""
+def episode_columns(response: Response) -> dict[str, Any]:
+    """Returns what an episode adds to a response's line in samples.jsonl or outputs.jsonl."""
     if (episode := response.completion.episode) is None:
         return {}
     turns = {"turns": [turn | {"trained": turn["role"] == "assistant"} for turn in episode.turns]}

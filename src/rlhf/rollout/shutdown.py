@@ -7,13 +7,13 @@ therefore makes a stop file, which a thread of the engine watches for.
 import logging
 import signal
 import threading
-import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from rlhf.environments.runner import CLOSING_SECONDS
 from rlhf.errors import Stopped, UserError, WorkerLostError
-from rlhf.protocols import Host
+from rlhf.protocols import Handle
 from rlhf.types import T
 
 log = logging.getLogger(__name__)
@@ -47,24 +47,15 @@ def unless_stopped(stop_file: Path, work: Callable[[], T]) -> T:
         done.set()
 
 
-def close_workers(hosts: Sequence[Host]) -> None:
-    """Closes the worker in each host, and waits for them only so long. The caller then kills the processes."""
-
-    def wait_for(result: Callable[[], object]) -> None:
-        try:
-            result()
-        except WorkerLostError:
-            pass  # a dead engine has nothing left to close
-        except UserError as error:
+def close_workers(handles: Sequence[Handle]) -> None:
+    """Closes each worker, and waits for them only so long. The caller then kills the processes."""
+    done, late = wait([handle.submit("close") for handle in handles], CLOSING_SECONDS)
+    for error in map(Future.exception, done):
+        if error is not None and not isinstance(error, WorkerLostError):  # a dead engine has nothing left to close
             log.warning("An engine's environments and rewards weren't all closed: %s", error)
-
-    waiters = [threading.Thread(target=wait_for, args=(host.submit("close"),), daemon=True) for host in hosts]
-    deadline = time.monotonic() + CLOSING_SECONDS
-    for waiter in waiters:
-        waiter.start()
-    for waiter in waiters:
-        waiter.join(deadline - time.monotonic())
-    if late := sum(waiter.is_alive() for waiter in waiters):
+    if late:
         log.warning(
-            "%d engines didn't close their environments and rewards in %g s, and are killed.", late, CLOSING_SECONDS
+            "%d engines didn't close their environments and rewards in %g s, and are killed.",
+            len(late),
+            CLOSING_SECONDS,
         )

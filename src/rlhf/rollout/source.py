@@ -1,8 +1,7 @@
-"""The source of online algorithms: prompts, then the generator, then the rewards."""
+"""The source of training groups for online algorithms: it takes prompts, samples responses and scores them."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,34 +11,22 @@ from rlhf.data.loading import Datasets
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
 from rlhf.objectives.advantages import is_constant
-from rlhf.protocols import Learner, LossEvaluator, Progress, Reward, Rewards, Rows, Workload
+from rlhf.protocols import Learner, LossEvaluator, Progress, Ranks, Rewards, Rows, Workload
 from rlhf.rollout.evaluation import EvalSettings
-from rlhf.rollout.sampler import Sampler, measures, turns_of
+from rlhf.rollout.sampler import Sampler, SeedPath, episode_columns, response_metrics
+from rlhf.shares import even_out, gather_all, locate, redistribute, share_range
 from rlhf.types import Branch, Example, Group, Metrics, Prompt, Response, RolloutSize, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
 
-def scored(responses: Sequence[Response], reward: Reward, step_info: StepInfo, progress: Progress) -> Scores:
-    with progress.phase("reward", len(responses)) as advance:
-        scores = reward.score(responses, step_info)
-        advance(len(responses))
-    return report_unscored(scores)
-
-
-def rollout_size(prompts: Records[Any], samples: int, new_tokens: int | None = None) -> RolloutSize:
-    return RolloutSize(len(prompts), samples, int(prompts.lengths.max()), new_tokens)
-
-
-def report_unscored(scores: Scores) -> Scores:
-    if unscored := scores.values.count(None):
-        log.warning("Every reward gave None for %d of %d responses, which are left out.", unscored, len(scores.values))
-    return scores
-
-
 @dataclass
 class RolloutSource:
-    """Resampling keeps a group if one of `merits`, the names of rewards, differs within it."""
+    """Makes each step's groups with the current policy. Each rank takes its share of the prompts.
+
+    With `resample_rounds`, groups that teach nothing are replaced by new ones, as in DAPO (arXiv:2503.14476). A group
+    teaches something if one of the rewards named in `resample_by` differs within it.
+    """
 
     prompts: Datasets[Prompt]
     order: RowOrder
@@ -47,13 +34,10 @@ class RolloutSource:
     reward: Rewards
     group_size: int
     resample_rounds: int
-    merits: Sequence[str]
+    resample_by: Sequence[str]
     evaluation: EvalSettings
-    documents: Datasets[Example] | None = field(default=None, kw_only=True)  # whose loss is mixed in
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
+    ranks: Ranks
+    documents: Datasets[Example] | None = field(default=None, kw_only=True)  # of an auxiliary pretraining loss
 
     @property
     def fingerprint(self) -> str:
@@ -70,78 +54,102 @@ class RolloutSource:
         sets: dict[str, Rows] = {**self.prompts.by_name, "pretrain": self.documents.train}
         return Workload(sets, rows, rollouts, self.reward, self.documents.train.longest_first())
 
-    def load(self) -> None:
-        self.reward.load()
-
-    def publish(self, policy: Learner) -> None:
+    def sync_weights(self, policy: Learner) -> None:
         self.sampler.load_weights(policy)
 
     def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
-        """Under resampling the means stay those of the first batch, which no filter has skewed."""
-        first, metrics, _ = self._draw(("rollout", step_info.done), step_info)
-        if not self.resample_rounds:
-            return first, metrics
-        drawn, kept = len(first), list(filter(self._teaches, first))
-        for attempt in range(self.resample_rounds):
-            if len(kept) < len(first):
-                groups, more, totals = self._draw(("resampling", step_info.done, attempt), step_info)
-                drawn, kept = drawn + len(groups), [*kept, *filter(self._teaches, groups)]
-                metrics |= {name: (metrics.get(name) or 0) + (more[name] or 0) for name in totals}
-        kept = kept[: len(first)]
-        return kept or first, metrics | {"drawn_groups": drawn, "kept_groups": len(kept)}
+        responses, scores = self._next_batch(("rollout", step_info.done), step_info)
+        groups, metrics = self._groups_of(responses, scores), scores.metrics | response_metrics(responses, self.ranks)
+        if self.resample_rounds:
+            return self._resample(groups, metrics, step_info)
+        return even_out(self.ranks, groups), metrics
 
-    def _draw(self, place: tuple[int | str, ...], step_info: StepInfo) -> tuple[list[Group], Metrics, list[str]]:
-        """Also names the metrics that are totals."""
-        (responses, scores), size = self._next_batch(place, step_info), self.group_size
-        branches = (_branch(response, scores, index) for index, response in enumerate(responses))
-        groups = [Group(first.prompt.token_ids, [next(branches) for _ in range(size)]) for first in responses[::size]]
-        return groups, scores.metrics | measures(responses), [*scores.counts, "response_tokens"]
+    def _next_batch(self, path: SeedPath, step_info: StepInfo) -> tuple[list[Response], Scores]:
+        """Samples and scores the next batch of the training data, and returns this rank's share."""
+        prompts = self._own_prompts(self.prompts.train, self.order.take())
+        return self._roll_out(prompts, self.group_size, path, step_info, {})
 
-    def _next_batch(self, place: tuple[int | str, ...], step_info: StepInfo) -> tuple[list[Response], Scores]:
-        return self._roll_out(
-            [self.prompts.train[row] for row in self.order.take()], self.group_size, place, step_info, {}
-        )
+    def _own_prompts(self, records: Records[Prompt], rows: Sequence[int]) -> dict[int, Prompt]:
+        """Reads this rank's share of a batch's rows. The keys are the positions in the batch, which seed them."""
+        own = share_range(len(rows), self.ranks.index, self.ranks.size)
+        return {position: records[rows[position]] for position in own}
+
+    def _roll_out(
+        self, prompts: dict[int, Prompt], samples: int, path: SeedPath, step_info: StepInfo, sampling: Mapping[str, Any]
+    ) -> tuple[list[Response], Scores]:
+        responses = self.sampler.sample(prompts, samples, path, sampling)
+        return responses, score_responses(responses, self.reward, step_info, self.ranks, self.sampler.progress)
+
+    def _groups_of(self, responses: Sequence[Response], scores: Scores) -> list[Group]:
+        branches = [_branch_of(response, scores, index) for index, response in enumerate(responses)]
+        return [
+            Group(responses[start].prompt.token_ids, branches[start : start + self.group_size])
+            for start in range(0, len(branches), self.group_size)
+        ]
+
+    def _resample(self, first: list[Group], metrics: Metrics, step_info: StepInfo) -> tuple[list[Group], Metrics]:
+        """Draws further batches until enough groups teach something, and keeps the earliest of those.
+
+        Totals such as `response_tokens` cover all batches. Means stay those of the first, which no filter has skewed.
+        """
+        wanted, groups = locate(self.ranks, len(first))[1], first
+        kept: dict[int, Group] = {}  # by their positions in the step
+        kept_count = drawn_count = 0
+        for attempt in range(self.resample_rounds + 1):
+            useful = list(filter(self._teaches, groups))
+            start, count = locate(self.ranks, len(useful))
+            kept |= dict(zip(range(kept_count + start, wanted), useful, strict=False))
+            kept_count = min(wanted, kept_count + count)
+            drawn_count += locate(self.ranks, len(groups))[1]
+            if kept_count == wanted or attempt == self.resample_rounds:
+                break
+            responses, scores = self._next_batch(("resampling", step_info.done, attempt), step_info)
+            groups, more = self._groups_of(responses, scores), scores.metrics | response_metrics(responses, self.ranks)
+            totals = [*scores.counts, "response_tokens"]
+            metrics |= {name: (metrics.get(name) or 0) + (more[name] or 0) for name in totals}
+        own = redistribute(self.ranks, kept, kept_count) if kept_count else even_out(self.ranks, first)
+        return own, metrics | {"drawn_groups": drawn_count, "kept_groups": kept_count}
 
     def _teaches(self, group: Group) -> bool:
         def varies(column: str) -> bool:
             return not is_constant([branch.record[column] for branch in group.branches])
 
-        return varies("reward") and any(varies(f"reward/{name}") for name in self.merits)
+        return varies("reward") and any(varies(f"reward/{name}") for name in self.resample_by)
 
-    def evaluate(self, step_info: StepInfo, assess: LossEvaluator) -> Metrics:
+    def evaluate(self, step_info: StepInfo, evaluate_loss: LossEvaluator) -> Metrics:
         metrics: Metrics = {}
-        for prefix, prompts in self.prompts.eval.items():
+        for prefix, records in self.prompts.eval.items():
+            prompts, settings = self._own_prompts(records, range(len(records))), self.evaluation
             # The same seeds at every evaluation, so that a change comes from the weights alone.
-            responses, scores = self._roll_out(
-                prompts, self.evaluation.samples, (prefix,), step_info, self.evaluation.sampling
-            )
-            found = scores.metrics | self.evaluation.pass_rates(scores.values) | measures(responses)
+            responses, scores = self._roll_out(prompts, settings.samples, (prefix,), step_info, settings.sampling)
+            pass_rates = settings.pass_rates(gather_all(self.ranks, scores.values))
+            found = scores.metrics | pass_rates | response_metrics(responses, self.ranks)
             metrics |= {prefix + name: value for name, value in found.items()}
         return metrics
 
-    def _roll_out(
-        self,
-        prompts: Sequence[Prompt],
-        samples: int,
-        place: tuple[int | str, ...],
-        step_info: StepInfo,
-        sampling: Mapping[str, Any],
-    ) -> tuple[list[Response], Scores]:
-        responses = self.sampler(dict(enumerate(prompts)), samples, place, sampling)
-        return responses, scored(responses, self.reward, step_info, self.sampler.progress)
 
-    def state(self) -> dict[str, Any]:
-        return self.order.state()
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self.order.restore(state)
-
-    def close(self) -> None:
-        with closing(self.sampler):
-            self.reward.close()
+def score_responses(
+    responses: Sequence[Response], reward: Rewards, step_info: StepInfo, ranks: Ranks, progress: Progress
+) -> Scores:
+    """Scores this rank's responses under a progress bar. All ranks call this together."""
+    with progress.phase("reward", 1) as advance:
+        scores = reward.score(responses, step_info)
+        advance(1)
+    warn_of_unscored(scores, ranks)
+    return scores
 
 
-def _branch(response: Response, scores: Scores, index: int) -> Branch:
+def warn_of_unscored(scores: Scores, ranks: Ranks) -> None:
+    if unscored := scores.counts.get("unscored"):
+        _, total = locate(ranks, len(scores.values))
+        log.warning("Every reward gave None for %d of %d responses, which are left out.", unscored, total)
+
+
+def rollout_size(prompts: Records[Any], samples: int, new_tokens: int | None = None) -> RolloutSize:
+    return RolloutSize(len(prompts), samples, int(prompts.lengths.max()), new_tokens)
+
+
+def _branch_of(response: Response, scores: Scores, index: int) -> Branch:
     prompt, completion = response.prompt, response.completion
     record = {
         "prompt": prompt.content,
@@ -149,13 +157,13 @@ def _branch(response: Response, scores: Scores, index: int) -> Branch:
         "label": prompt.label,
         **{name: column[index] for name, column in scores.columns.items()},
         "finished": completion.finished,
-        **turns_of(response),
+        **episode_columns(response),
     }
     return Branch(
         completion.token_ids,
-        scores.values[index],
-        {"sampler_logprobs": torch.tensor(completion.logprobs)},
-        record,
-        None if completion.episode is None else completion.episode.mask,
-        scores.early[index] if scores.early else {},
+        reward=scores.values[index],
+        per_token={"sampler_logprobs": torch.tensor(completion.logprobs)},
+        record=record,
+        mask=None if completion.episode is None else completion.episode.mask,
+        early_rewards=scores.early[index] if scores.early else None,
     )

@@ -141,7 +141,7 @@ class RunFolder:
         """Appends a line to samples.jsonl for each response, and returns those lines."""
         lines = [
             {"step": step, "group": index, **branch.record}
-            | {"prompt_ids": group.prompt_ids, "completion_ids": branch.token_ids}
+            | {"prompt_ids": group.prompt_ids, "completion_ids": branch.token_ids.tolist()}
             | ({} if branch.mask is None else {"completion_mask": list(map(int, branch.mask))})
             for index, group in enumerate(groups)
             for branch in group.branches

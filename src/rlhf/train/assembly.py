@@ -25,23 +25,22 @@ from rlhf.storage.exporting import has_dtype, write_model
 from rlhf.storage.manifests import differences
 from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.single import SingleSettings
-from rlhf.train.checkpoints import Checkpoints, Position
+from rlhf.train.checkpoints import Checkpoints, Position, TrainState
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
-from rlhf.train.loop import Loop
+from rlhf.train.loop import TrainingLoop
 from rlhf.train.preflight import check_memory, plan_disks
 from rlhf.train.preparation import build_context, resume_point, share_hub_answers
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.runtime import deterministic_algorithms, retain_freed_memory
-from rlhf.train.state import TrainState
-from rlhf.train.update import Updater
+from rlhf.train.update import Trainer
 from rlhf.user_code.loading import forget_user_code
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job, config: str) -> None:
-    """One rank's part of a job. `config` is the text of the run folder's config.yaml."""
+    """Does one rank's part of a job. `config` is the text of the run folder's config.yaml."""
     forget_user_code()
     with deterministic_algorithms(job.deterministic):
         ranks = job.cluster.ranks()
@@ -52,11 +51,11 @@ def run(job: Job, config: str) -> None:
             path = ranks.first(lambda: Path(job.output_dir).expanduser())
             folder = ranks.each(lambda: RunFolder(path, has_adapter=job.model.lora.rank > 0))
             share_hub_answers(job, ranks)
-            with retain_freed_memory(ranks.device), ExitStack() as resources:
+            with retain_freed_memory(ranks.device), ExitStack() as cleanup:
                 if isinstance(job.algorithm, InferenceSettings):
-                    _infer(job, job.algorithm, config, ranks, folder, resources)
+                    _infer(job, job.algorithm, config, ranks, folder, cleanup)
                     return
-                checkpoint, step = _train(job, job.algorithm, config, ranks, folder, lock, resources)
+                checkpoint, step = _train(job, job.algorithm, config, ranks, folder, lock, cleanup)
             gc.collect()  # the model that is exported takes the place of the one that was trained
             ranks.note("the export")
             export = partial(write_model, checkpoint, save_dtype=job.model.save_dtype)
@@ -67,103 +66,101 @@ def run(job: Job, config: str) -> None:
 
 def _train(
     job: Job,
-    algorithm: AlgorithmSettings[Any],
+    settings: AlgorithmSettings[Any],
     config: str,
     ranks: OneRank,
     folder: RunFolder,
     lock: ExitStack,
-    resources: ExitStack,
+    cleanup: ExitStack,
 ) -> tuple[Path, int]:
-    """Returns the last checkpoint and its step."""
+    """Trains to the last step, and returns that step's checkpoint and number."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
     strategy = job.strategy.chosen(ranks.size)
-    context = build_context(job, strategy, ranks, progress, folder, resources)
-    source = ranks.each(lambda: resources.enter_context(closing(algorithm.source(context))))
-    steps = job.train.length(source.steps_per_epoch)
+    context = build_context(job, strategy, ranks, progress, folder, cleanup)
+
+    # The data, and every check that needs no weights.
+    source = ranks.each(lambda: settings.source(context))
+    steps = job.train.length(source.order.steps_per_epoch)
     identity = job.identity(source.fingerprint)
     _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
     ranks.first(lambda: check_memory(job, context, source.workload(steps)))
     if job.memory.check:
-        ranks.first(lambda: expect_disk_space(plan_disks(job, algorithm, context.pretrained, folder, steps), True))
-    if algorithm.generates:
+        ranks.first(lambda: expect_disk_space(plan_disks(job, settings, context.pretrained, folder, steps), True))
+    if settings.generates:
         ranks.each(lambda: context.generator.check_transfer(ranks.device, is_shared=not job.engines_are_apart))
-    ranks.each(source.load)
+    context.load_rewards()
+
+    # The run folder, and the checkpoint to resume from.
     mark = ranks.first(lambda: lock.enter_context(folder.locked()))
     ranks.each(lambda: folder.expect_shared(mark) if ranks.index else None)
-    describe = partial(algorithm.describe, context, source)
+    describe = partial(settings.describe, context, source)
     checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, identity, describe, ranks)
     ranks.note("verifying the checkpoint")
     resumed = resume_point(job, steps, folder, checkpoints)
+    resumed_step = None if resumed is None else resumed.step
     log.info(
         "Training for %d steps in %s: strategy=%s%s%s.",
         steps,
         folder.path,
         strategy.name,
-        f" generator={context.generator.name}" if algorithm.generates else "",
+        f" generator={context.generator.name}" if settings.generates else "",
         f", {ranks.size} processes" if ranks.size > 1 else "",
     )
+
+    # The models.
     ranks.note(LOADING)
-    added_targets = ranks.first(lambda: algorithm.added_targets(context, source))
-    policy = context.strategy.train(
-        LanguageModelSpec(context.pretrained, job.seed, strategy.ranks_per_sequence, algorithm.heads, added_targets)
-    )
-    resources.callback(policy.close)
+    added_targets = ranks.first(lambda: settings.added_targets(context, source))
+    spec = LanguageModelSpec(context.pretrained, job.seed, strategy.ranks_per_sequence, settings.heads, added_targets)
+    policy = cleanup.enter_context(closing(context.strategy.train(spec)))
     if resumed is not None:
-        source.restore(resumed.source)
-    method = algorithm.method(
-        context, TrainingStart(source, policy, steps, resumed.step if resumed else 0, folder.path)
-    )
-    for trainee in method.others.values():
-        resources.callback(trainee.learner.close)
-    train_state = TrainState(policy, method)
+        source.order.restore(resumed.source)
+    algorithm = settings.build(context, TrainingStart(source, policy, steps, resumed_step or 0, folder.path))
     if resumed is not None:
-        checkpoints.load(train_state, resumed)
-    resumed_step = None if resumed is None else resumed.step
+        checkpoints.load(TrainState(policy, algorithm), resumed)
+
     ranks.first(checkpoints.set_aside_damaged)
     evaluations = ranks.first(lambda: folder.open(config, resumed_step))
-    loggers, report = _monitors(job, LoggedRun(folder.path, config, steps, resumed_step), ranks, lock)
-    Loop(
+    loggers, report = _open_loggers(job, LoggedRun(folder.path, config, steps, resumed_step), ranks, lock)
+    TrainingLoop(
         settings=job.train,
         steps=steps,
         source=source,
-        annotators=method.annotators,
-        update=Updater(policy, method, job.optimizer, context.passes, job.seed, progress, ranks.hold),
-        callbacks=list(method.callbacks.values()),
-        policy=policy,
-        train_state=train_state,
+        algorithm=algorithm,
+        trainer=Trainer(policy, algorithm, job.optimizer, context.planner, job.seed, progress),
         folder=folder,
         checkpoints=checkpoints,
         loggers=loggers,
         report=report,
         progress=progress,
         ranks=ranks,
-        position=resumed or Position(0, steps, source.state()),
+        position=resumed or Position(0, steps, source.order.state()),
         evaluations=evaluations,
     ).run()
     return checkpoints.path(steps), steps
 
 
 def _infer(
-    job: Job, algorithm: InferenceSettings, config: str, ranks: OneRank, folder: RunFolder, resources: ExitStack
+    job: Job, algorithm: InferenceSettings, config: str, ranks: OneRank, folder: RunFolder, cleanup: ExitStack
 ) -> None:
+    """Runs a job that trains nothing, such as `generate` or `score`."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
-    context = build_context(job, SingleSettings(precision=job.strategy.precision), ranks, progress, folder, resources)
-    work = ranks.each(lambda: algorithm.inference(context, resources))
+    context = build_context(job, SingleSettings(precision=job.strategy.precision), ranks, progress, folder, cleanup)
+    work = ranks.each(lambda: algorithm.inference(context))
     identity = job.identity(work.fingerprint)
     _expect_agreement(ranks, identity | job.train.model_dump(include={"batch_size", "steps"}))
     ranks.first(lambda: check_memory(job, context, work.workload()))
-    ranks.first(lambda: resources.enter_context(folder.locked()))
+    ranks.first(lambda: cleanup.enter_context(folder.locked()))
     outputs = Outputs(folder, identity)
-    mark = ranks.first(lambda: outputs.open(config, job.checkpoint.allow_changes))
-    steps = steps_in_all(mark, len(work), job.train.batch_size, job.train.steps)
-    loggers, _ = _monitors(job, LoggedRun(folder.path, config, steps, mark.step or None), ranks, resources)
-    loop = InferenceLoop(work, outputs, mark, steps, job.train.batch_size, loggers, progress, ranks)
+    written = ranks.first(lambda: outputs.open(config, job.checkpoint.allow_changes))
+    steps = steps_in_all(written, len(work), job.train.batch_size, job.train.steps)
+    loggers, _ = _open_loggers(job, LoggedRun(folder.path, config, steps, written.step or None), ranks, cleanup)
+    loop = InferenceLoop(work, outputs, written, steps, job.train.batch_size, loggers, progress, ranks)
     loop.run()
-    log.info("Done. %s holds the results of %d of %d rows.", folder.outputs, loop.mark.rows, len(work))
+    log.info("Done. %s holds the results of %d of %d rows.", folder.outputs, loop.written.rows, len(work))
 
 
-def _monitors(job: Job, logged: LoggedRun, ranks: Ranks, ending: ExitStack) -> tuple[Loggers, ReportWriter]:
-    """However the run ends, the first rank brings the report up to date and then closes the loggers."""
+def _open_loggers(job: Job, logged: LoggedRun, ranks: Ranks, ending: ExitStack) -> tuple[Loggers, ReportWriter]:
+    """Opens the loggers on the first rank. However the run ends, the report is refreshed and they are closed."""
     loggers = ending.enter_context(Loggers({} if ranks.index else job.logger, logged))
     report = ReportWriter(logged.folder)
     if ranks.index == 0:
@@ -172,6 +169,7 @@ def _monitors(job: Job, logged: LoggedRun, ranks: Ranks, ending: ExitStack) -> t
 
 
 def _expect_agreement(ranks: Ranks, own: dict[str, Any]) -> None:
+    """Refuses a rank whose settings or data differ from the first rank's."""
     first = ranks.first(lambda: own)
 
     def compare() -> None:

@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
 
 from rlhf import durable
+from rlhf.algorithms.base import Algorithm
 from rlhf.errors import UserError, did_you_mean
-from rlhf.protocols import Ranks
+from rlhf.protocols import Learner, Ranks, Stateful
 from rlhf.settings import Settings
 from rlhf.storage import manifests
 from rlhf.storage.manifests import DESCRIPTION, MANIFEST, STATE, find_damage
@@ -31,7 +33,6 @@ from rlhf.strategies.state import (
     load_tensors,
     save_tensors,
 )
-from rlhf.train.state import TrainState
 from rlhf.types import Metrics, ModelStats
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,26 @@ class Position:
     planned_steps: int
     source: dict[str, Any]
     stalled_steps: int = 0  # the latest steps in a row without a finite gradient
+
+
+class TrainState:
+    """All the tensors that a checkpoint holds. The policy's keys stand alone, and any other part's follow its name."""
+
+    def __init__(self, policy: Learner, algorithm: Algorithm) -> None:
+        self._policy = policy
+        self.trained_models = algorithm.trained_models
+        self._parts: dict[str, Stateful] = {**algorithm.trained_models, **algorithm.callbacks}
+
+    def state(self) -> dict[str, Tensor]:
+        state = self._policy.state()
+        for name, part in self._parts.items():
+            state |= {f"{name}/{key}": tensor for key, tensor in part.state().items()}
+        return state
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self._policy.restore(state)
+        for name, part in self._parts.items():
+            part.restore({key.removeprefix(f"{name}/"): t for key, t in state.items() if key.startswith(f"{name}/")})
 
 
 class Checkpoints:
@@ -157,8 +178,8 @@ class Checkpoints:
 
         self.ranks.each(load)
         train_state.restore(state)
-        for name, model in train_state.apart.items():
-            model.load(state_folder(name))
+        for name, model in train_state.trained_models.items():
+            model.load_remote_state(state_folder(name))
         log.info("Resuming after step %d.", position.step)
 
     def is_due(self, step: int, evaluations: Evaluations) -> bool:
@@ -222,8 +243,8 @@ class Checkpoints:
         draft = self.ranks.first(begin)
         try:
             self.ranks.each(durable.writing(path)(lambda: save_tensors(state, draft / STATE, self.ranks.size == 1)))
-            for name, model in train_state.apart.items():
-                model.save(draft / f"{STATE}-{name}")
+            for name, model in train_state.trained_models.items():
+                model.save_remote_state(draft / f"{STATE}-{name}")
             files = manifests.compute_checksums(draft, self.ranks.first(describe), self.ranks)
             self.ranks.first(finish)
         except BaseException:

@@ -12,6 +12,7 @@ from rlhf.cluster.watch import LOADING
 from rlhf.errors import UserError
 from rlhf.loggers.threads import Loggers
 from rlhf.protocols import Inference, Ranks
+from rlhf.shares import gather_on_first
 from rlhf.storage import manifests
 from rlhf.storage.manifests import RunningChecksum
 from rlhf.storage.run_folder import RunFolder, append_lines
@@ -22,8 +23,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Mark:
-    """How much is written for good."""
+class Written:
+    """How much of the job is safely on disk: its steps, its rows of input, and the bytes of outputs.jsonl."""
 
     step: int = 0
     rows: int = 0
@@ -31,71 +32,75 @@ class Mark:
 
 
 class Outputs:
+    """Writes outputs.jsonl a batch at a time, with a record of the progress from which a job can resume."""
+
     def __init__(self, folder: RunFolder, identity: Mapping[str, Any]) -> None:
         self._folder = folder
         self._identity = identity
         self._checksum = RunningChecksum(folder.outputs)
 
-    def written(self, allow_changes: bool) -> Mark:
-        """Refuses a folder that the run can't go on in."""
-        folder, mark = self._folder, Mark()
+    def read_progress(self, allow_changes: bool) -> Written:
+        """Returns how much is written already, and refuses a folder that the job can't go on in."""
+        folder, written = self._folder, Written()
         if folder.model.exists() or folder.checkpoints.exists():
             raise UserError(f"output_dir: {folder.path} holds a training run. Give a new folder.")
         if folder.progress.exists():
-            mark, identity = manifests.read(folder.progress, Mark, "Give a new output_dir.")
-            if mark.rows:
+            written, identity = manifests.read(folder.progress, Written, "Give a new output_dir.")
+            if written.rows:
                 manifests.expect_same_run(identity, self._identity, folder.outputs, allow_changes)
         elif folder.outputs.exists():
             raise UserError(f"output_dir: {folder.outputs} is no run's, and would be overwritten. Give another folder.")
-        if (folder.outputs.stat().st_size if folder.outputs.exists() else 0) < mark.bytes:
+        if (folder.outputs.stat().st_size if folder.outputs.exists() else 0) < written.bytes:
             raise UserError(
                 f"{folder.outputs} has lost lines that were written. Put it back, or give a new output_dir."
             )
-        if mark.bytes and (saved := manifests.checksums_in(folder.progress)):
+        if written.bytes and (saved := manifests.checksums_in(folder.progress)):
             with durable.reading(folder.outputs):
-                found = self._checksum.up_to(mark.bytes)
+                found = self._checksum.up_to(written.bytes)
             if found != saved[folder.outputs.name]:
                 raise UserError(
                     f"{folder.outputs} was damaged or edited after it was written. "
                     "Put it back, or give a new output_dir."
                 )
-        return mark
+        return written
 
-    def open(self, config: str, allow_changes: bool) -> Mark:
-        """Drops whatever a crash left after the last whole batch."""
-        folder, mark = self._folder, self.written(allow_changes)
-        folder.open(config, mark.step or None)
-        self._write(mark)
+    def open(self, config: str, allow_changes: bool) -> Written:
+        """Opens the folder for writing, and drops whatever a crash left after the last whole batch."""
+        folder, written = self._folder, self.read_progress(allow_changes)
+        folder.open(config, written.step or None)
+        self._write(written)
         with durable.writing(folder.outputs):
             folder.outputs.touch()
-            os.truncate(folder.outputs, mark.bytes)
-        return mark
+            os.truncate(folder.outputs, written.bytes)
+        return written
 
-    def add(self, lines: Sequence[Mapping[str, Any]], metrics: Metrics, step: int, rows: int) -> Mark:
+    def add(self, lines: Sequence[Mapping[str, Any]], metrics: Metrics, step: int, rows: int) -> Written:
         self._folder.log(step, metrics)
         append_lines(self._folder.outputs, lines)
         with durable.writing(self._folder.outputs):
             durable.sync(self._folder.outputs)
         self._folder.sync()
-        self._write(mark := Mark(step, rows, self._folder.outputs.stat().st_size))
-        return mark
+        self._write(written := Written(step, rows, self._folder.outputs.stat().st_size))
+        return written
 
-    def _write(self, mark: Mark) -> None:
-        files = {self._folder.outputs.name: self._checksum.up_to(mark.bytes)} if mark.bytes else {}
+    def _write(self, written: Written) -> None:
+        files = {self._folder.outputs.name: self._checksum.up_to(written.bytes)} if written.bytes else {}
         with durable.writing(self._folder.progress):
-            durable.write_text(self._folder.progress, manifests.text_of(mark, self._identity, files))
+            durable.write_text(self._folder.progress, manifests.text_of(written, self._identity, files))
 
 
-def steps_in_all(mark: Mark, rows: int, batch_size: int, most: int | None) -> int:
-    steps = mark.step + math.ceil(max(0, rows - mark.rows) / batch_size)
+def steps_in_all(written: Written, rows: int, batch_size: int, most: int | None) -> int:
+    steps = written.step + math.ceil(max(0, rows - written.rows) / batch_size)
     return min(steps, most or steps)
 
 
 @dataclass
 class InferenceLoop:
+    """Runs on every rank, and takes the data a batch at a time. The first rank writes the lines."""
+
     work: Inference
     outputs: Outputs
-    mark: Mark
+    written: Written
     steps: int
     batch_size: int
     loggers: Loggers
@@ -103,24 +108,25 @@ class InferenceLoop:
     ranks: Ranks
 
     def run(self) -> None:
-        if self.mark.step < self.steps:
-            if self.mark.rows:
-                log.info("Resuming after row %d.", self.mark.rows)
+        if self.written.step < self.steps:
+            if self.written.rows:
+                log.info("Resuming after row %d.", self.written.rows)
             self.progress.begin(LOADING)
             self.work.load()
-        while self.mark.step < self.steps:
+        while self.written.step < self.steps:
             self._step()
 
     def _step(self) -> None:
-        step, rows = self.mark.step + 1, range(len(self.work))[self.mark.rows :][: self.batch_size]
+        step, rows = self.written.step + 1, range(len(self.work))[self.written.rows :][: self.batch_size]
         self.progress.begin(f"step {step}/{self.steps}")
-        lines, metrics = self.work.lines(rows, StepInfo(step - 1, self.steps))
+        own_lines, metrics = self.work.lines(rows, StepInfo(step - 1, self.steps))
+        lines = gather_on_first(self.ranks, own_lines)
         metrics = {"rows": len(rows), **metrics, **self.progress.phase_times(), "time/step": self.progress.elapsed()}
 
-        def write() -> Mark:
-            mark = self.outputs.add(lines, metrics, step, rows.stop)
+        def write() -> Written:
+            written = self.outputs.add(lines, metrics, step, rows.stop)
             self.loggers.log(step, metrics, lines)
-            return mark
+            return written
 
-        self.mark = self.ranks.first(write)
+        self.written = self.ranks.first(write)
         self.ranks.barrier()

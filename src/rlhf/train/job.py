@@ -24,6 +24,8 @@ from rlhf.train.settings import TrainSettings
 
 
 class Job(Settings):
+    """One run's settings, validated. Each field is a Hydra group or a top-level key."""
+
     model: ModelSettings
     data: DataSettings
     reward: dict[str, RewardSettings]
@@ -52,6 +54,7 @@ class Job(Settings):
 
     @property
     def engines_are_apart(self) -> bool:
+        """Whether engines have devices of their own, as opposed to being colocated with the trainer."""
         return self._generates and (self.generator.placement == "own" or self._is_asynchronous)
 
     @property
@@ -89,7 +92,7 @@ class Job(Settings):
         return self
 
     def identity(self, fingerprint: str) -> dict[str, Any]:
-        """The settings that decide what is learnt, and the data. The others may change when a run resumes."""
+        """Returns the settings that decide what is learnt, with the data's fingerprint. A resume may change others."""
         shaping: dict[str, Any] = {
             "model": {"path", "revision", *(["lora"] if self.model.lora.rank else [])},
             "data": {name for name in DataSettings.model_fields if not name.startswith("eval")} - self.data.operational,

@@ -1,21 +1,22 @@
-"""The one training loop. It knows no algorithm's name."""
+"""The training loop, which is the same for every algorithm."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from rlhf.algorithms.base import Algorithm
 from rlhf.cluster.ranks import OneRank
 from rlhf.errors import UserError
 from rlhf.loggers.threads import Loggers
-from rlhf.protocols import Annotator, GroupSource, Learner, StepCallback
+from rlhf.protocols import GroupSource
 from rlhf.reporting.writer import ReportWriter
+from rlhf.shares import gather_on_first
 from rlhf.storage.run_folder import Evaluations, RunFolder
-from rlhf.train.checkpoints import Checkpoints, Position
+from rlhf.train.checkpoints import Checkpoints, Position, TrainState
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.settings import TrainSettings
-from rlhf.train.state import TrainState
-from rlhf.train.update import Updater
+from rlhf.train.update import Trainer, update_models
 from rlhf.types import Group, Metrics, StepInfo
 
 log = logging.getLogger(__name__)
@@ -24,15 +25,14 @@ _MOST_STALLED_STEPS = 3
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
+    """Runs on every rank: collects a step's groups, annotates them, trains on them, and logs, evaluates and saves."""
+
     settings: TrainSettings
     steps: int
     source: GroupSource
-    annotators: Sequence[Annotator]
-    update: Updater
-    callbacks: Sequence[StepCallback]
-    policy: Learner
-    train_state: TrainState
+    algorithm: Algorithm
+    trainer: Trainer
     folder: RunFolder
     checkpoints: Checkpoints
     loggers: Loggers
@@ -45,14 +45,14 @@ class Loop:
 
     def run(self) -> None:
         has_steps_left = self.position.step < self.steps
-        with self._saved_on_failure():
-            self.source.publish(self.policy)
+        with self._saving_on_failure():
+            self.source.sync_weights(self.trainer.learner)
             while True:
                 self._evaluate_if_due()
                 step = self.position.step
                 if step == self.steps or self.checkpoints.is_due(step, self.evaluations):
                     self._save()
-                    self.ranks.release()
+                    self.ranks.release_interruptions()
                 if step == self.steps:
                     break
                 self._step()
@@ -63,28 +63,42 @@ class Loop:
         step_info, step = StepInfo(self.position.step, self.steps), self.position.step + 1
         self.progress.begin(f"step {step}/{self.steps}")
         groups, metrics = self.source.collect(step_info)
-        for annotate in self.annotators:
+        for annotate in self.algorithm.annotators:
             metrics |= annotate(groups)
-        means, applied = self.update(groups, step_info)  # holds interruptions once it changes the weights
-        stalled_steps = 0 if applied else self.position.stalled_steps + 1
+        # From the first change of the weights to the end of the step, a request to stop has to wait.
+        updates, was_finite = update_models(self.trainer, groups, step_info)
+        stalled_steps = 0 if was_finite else self.position.stalled_steps + 1
         if stalled_steps >= min(_MOST_STALLED_STEPS, self.steps):
-            if not (self.update.method.others or self.update.method.apart):  # else one of them may have learnt
-                self.ranks.release()
-            self.ranks.first(lambda: _give_up(step, stalled_steps))
-        self._had_gradient |= any(value != 0 for name, value in means.items() if name.endswith("grad_norm"))
-        for callback in self.callbacks:
-            means |= callback.on_step_end(groups, metrics | means)
-        self.source.publish(self.policy)
-        times = self.progress.phase_times() | {"time/step": self.progress.elapsed()}
-        self.ranks.first(lambda: self._log(step, metrics | means | times, groups[: self.settings.sample_groups]))
-        self.position = Position(step, self.steps, self.source.state(), stalled_steps)
-        self.ranks.release()
+            self._give_up(step, stalled_steps)
+        self._had_gradient |= any(value != 0 for name, value in updates.items() if name.endswith("grad_norm"))
+        metrics |= updates
+        for callback in self.algorithm.callbacks.values():
+            metrics |= callback.on_step_end(groups, metrics)
+        self.source.sync_weights(self.trainer.learner)
+        metrics |= self.progress.phase_times() | {"time/step": self.progress.elapsed()}
+        samples = gather_on_first(self.ranks, groups, self.settings.sample_groups)
+        self.ranks.first(lambda: self._log(step, metrics, samples))
+        self.position = Position(step, self.steps, self.source.order.state(), stalled_steps)
+        self.ranks.release_interruptions()
+
+    def _give_up(self, step: int, stalled_steps: int) -> None:
+        """Ends a run whose gradient is never finite. The step before is saved, unless a critic has moved on from it."""
+
+        def fail() -> None:
+            raise UserError(
+                f"Stopped at step {step}: the gradient was not finite in {stalled_steps} steps in a row, and none of "
+                "it reached the weights.\nTry strategy.precision=fp32, or a lower optimizer.lr in a new output_dir."
+            )
+
+        if not self.algorithm.trained_models:
+            self.ranks.release_interruptions()
+        self.ranks.first(fail)
 
     def _evaluate_if_due(self) -> None:
         step, every = self.position.step, self.settings.eval_every
         if step not in self.evaluations and (step in (0, self.steps) or (every is not None and step % every == 0)):
             self.progress.begin(f"evaluation at step {step}")
-            if metrics := self.source.evaluate(StepInfo(step, self.steps), self.update.assess):
+            if metrics := self.source.evaluate(StepInfo(step, self.steps), self.trainer.evaluate):
                 self.ranks.first(lambda: self._log(step, metrics | {"time/eval": self.progress.elapsed()}))
                 self.evaluations[step] = metrics
                 self.ranks.first(lambda: self.checkpoints.expect_metric(metrics))
@@ -95,16 +109,19 @@ class Loop:
         self.loggers.log(step, metrics, lines)
 
     def _save(self, is_in_haste: bool = False) -> None:
-        self.ranks.hold()
+        """Saves the current step. In haste, as after a signal, the algorithm's statistics aren't measured."""
+        self.ranks.hold_interruptions()
         if self.position.step > 0:
             self.ranks.note(f"saving step {self.position.step}")
             self.ranks.first(self.folder.sync)
-            stats = dict if is_in_haste else self.update.method.stats
-            self.checkpoints.save(self.train_state, self.position, self.evaluations, stats)
+            stats = dict if is_in_haste else self.algorithm.stats
+            train_state = TrainState(self.trainer.learner, self.algorithm)
+            self.checkpoints.save(train_state, self.position, self.evaluations, stats)
             self.ranks.first(self.report.refresh)
 
     @contextmanager
-    def _saved_on_failure(self) -> Iterator[None]:
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Saves the last finished step if the run fails or is stopped while the weights are still that step's."""
         try:
             yield
         except BaseException as error:
@@ -112,10 +129,3 @@ class Loop:
                 self._save(is_in_haste=self.position.step < self.steps)
                 log.info("To go on, run the same command with output_dir=%s", self.folder.path)
             raise
-
-
-def _give_up(step: int, stalled_steps: int) -> None:
-    raise UserError(
-        f"Stopped at step {step}: the gradient was not finite in {stalled_steps} steps in a row, and none of "
-        "it reached the weights.\nTry strategy.precision=fp32, or a lower optimizer.lr in a new output_dir."
-    )

@@ -1,4 +1,4 @@
-"""Holds a job's estimated memory against its hardware's."""
+"""Describes a job to the estimates of memory and disk, so that one that can't fit is refused before it starts."""
 
 import logging
 import os
@@ -62,7 +62,7 @@ def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Har
 
 
 def check_memory(job: Job, context: RunContext, workload: Workload) -> None:
-    """For a real run, on the device that it has."""
+    """Refuses a real run that won't fit on its device."""
     hardware = this_machine(context.ranks.device)
     if job.memory.hardware and hardware.is_cpu:
         log.warning("memory.hardware is for dry runs. This run is on %s.", hardware.name)
@@ -73,7 +73,7 @@ def check_memory(job: Job, context: RunContext, workload: Workload) -> None:
 def plan_disks(
     job: Job, algorithm: AlgorithmSettings[Any], policy: Pretrained, folder: RunFolder, steps: int
 ) -> list[Disk]:
-    """There are two where checkpoints/ is a link to another file system."""
+    """Returns what the run needs of each disk. There are two where checkpoints/ links to another file system."""
     described = policy, algorithm.requirements(policy), algorithm.heads in ("scores", "steps")
     numbers = ((path.name.removeprefix("step-"), path) for path in folder.checkpoints.glob("step-*"))
     saved = dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))

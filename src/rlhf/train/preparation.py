@@ -6,19 +6,18 @@ from contextlib import ExitStack
 
 from torch.distributed import PrefixStore
 
-from rlhf.algorithms.base import RunContext
 from rlhf.cluster.rank_info import RankInfo, connect
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.hub import ANSWERS
 from rlhf.models.files import locate
-from rlhf.protocols import Hosts, Ranks
+from rlhf.protocols import Ranks
 from rlhf.rewards.model import ModelRewardSettings
 from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.base import StrategySettings
-from rlhf.train.apart import Common, Elsewhere
 from rlhf.train.checkpoints import Checkpoints, Position
 from rlhf.train.job import Job
+from rlhf.train.placement import Placement
 from rlhf.train.progress import ProgressDisplay
 
 log = logging.getLogger(__name__)
@@ -30,14 +29,11 @@ def build_context(
     ranks: Ranks,
     progress: ProgressDisplay,
     folder: RunFolder,
-    resources: ExitStack,
+    cleanup: ExitStack,
     generator: GeneratorSettings | None = None,
-    hosts: Hosts | None = None,
-) -> RunContext:
-    """A dry run gives the last two, since it isn't where the run will be."""
-    hosts = hosts or job.cluster.hosts(ranks)
-    common = Common(job.strategy, job.optimizer, job.train, job.seed, job.deterministic)
-    return RunContext(
+) -> Placement:
+    """Gathers what an algorithm is given. A dry run chooses the `generator`, for the hardware that it assumes."""
+    return Placement(
         model=job.model,
         data=job.data,
         rewards=job.reward,
@@ -45,17 +41,16 @@ def build_context(
         environment=job.environment,
         evaluation=job.eval,
         ranks=ranks,
-        hosts=hosts,
-        elsewhere=Elsewhere(common, hosts, progress, resources),
-        engines_are_apart=job.engines_are_apart,
         strategy=strategy.build(ranks, job.optimizer),
         compute_dtype=strategy.compute_dtype(ranks.device),
         progress=progress,
         batch_size=job.train.batch_size,
-        passes=job.train.passes(ranks, strategy.ranks_per_sequence),
+        planner=job.train.planner(ranks, strategy.ranks_per_sequence),
         seed=job.seed,
         sample_groups=job.train.sample_groups,
         keep_round=folder.keep_round,
+        job=job,
+        cleanup=cleanup,
     )
 
 
@@ -91,7 +86,7 @@ def share_hub_answers(job: Job, ranks: Ranks) -> None:
     ANSWERS.start_run(store)
 
     def locate_reward_models() -> None:
-        """Those that are placed apart load in no rank, but their processes get the ranks' answers."""
+        """Asks the Hub about reward models here, so that workers which load them elsewhere get the same answers."""
         for name, entry in job.reward.items():
             if isinstance(entry, ModelRewardSettings):
                 locate(f"reward.{name}", entry.path, entry.revision)

@@ -19,7 +19,7 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 
 
 class ProgressDisplay:
-    """`note` is told of every sign of progress."""
+    """Shows and times the phases of a step. `note` hears of every sign of progress, so that a stall is noticed."""
 
     def __init__(self, note: Callable[[str], None], is_shown: bool) -> None:
         self._note = note
@@ -45,31 +45,35 @@ class ProgressDisplay:
     def phase(self, name: str, total: int) -> Iterator[ProgressCallback]:
         started, title = time.perf_counter(), f"{self._title}: {name}".removeprefix(": ")
         with ExitStack() as display:
-            show: ProgressCallback = _Lines(title, total).advance
+            bar, lines, done = None, _ProgressLines(title), 0.0
             if self._is_shown and sys.stderr.isatty():
-                bar = tqdm(total=total, desc=title, bar_format=_BAR, leave=False, miniters=1)
-                show = display.enter_context(bar).update
+                bar = display.enter_context(tqdm(total=100, desc=title, bar_format=_BAR, leave=False, miniters=0))
 
-            def advance(amount: int) -> None:
+            def advance(amount: float) -> None:
+                nonlocal done
                 self._note(title)
-                show(amount)
+                done += amount
+                fraction = min(1.0, done / total) if total else 0.0
+                if bar is None:
+                    lines.show(fraction)
+                else:
+                    bar.update(round(100 * fraction) - bar.n)
 
             self._note(title)
             yield advance
         self._seconds[name] += time.perf_counter() - started
 
 
-class _Lines:
-    def __init__(self, title: str, total: int) -> None:
+class _ProgressLines:
+    """Logs a line now and then, where there is no terminal to draw a bar on."""
+
+    def __init__(self, title: str) -> None:
         self._title = title
-        self._total = total
-        self._done = 0
         self._started = self._shown = time.perf_counter()
 
-    def advance(self, amount: int) -> None:
-        self._done += amount
+    def show(self, fraction: float) -> None:
         now = time.perf_counter()
-        if now - self._shown >= _SECONDS_BETWEEN_LINES and 0 < self._done < self._total:
+        if now - self._shown >= _SECONDS_BETWEEN_LINES and 0 < fraction < 1:
             self._shown = now
-            left = (now - self._started) * (self._total / self._done - 1)
-            log.info("%s %d%%, %s left", self._title, 100 * self._done // self._total, tqdm.format_interval(left))
+            left = (now - self._started) * (1 / fraction - 1)
+            log.info("%s %d%%, %s left", self._title, 100 * fraction, tqdm.format_interval(left))

@@ -1,4 +1,4 @@
-"""The `train` keys."""
+"""The `train` keys, which say how long a run is and how large its steps are."""
 
 from typing import Literal
 
@@ -18,9 +18,10 @@ class TrainSettings(Settings):
     sample_groups: NonNegativeInt
 
     def length(self, steps_per_epoch: int) -> int:
+        """Returns the number of steps in the run."""
         return self.steps or self.epochs * steps_per_epoch
 
-    def passes(self, ranks: Ranks, context_parallel: int) -> MicroBatchPlanner:
+    def planner(self, ranks: Ranks, context_parallel: int) -> MicroBatchPlanner:
         return MicroBatchPlanner(
             ranks, context_parallel, *pass_limits(self.micro_batch_tokens, ranks.device, context_parallel)
         )

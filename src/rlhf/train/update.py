@@ -1,187 +1,189 @@
-"""Turns a step's groups into optimizer steps."""
+"""Turns a step's groups into optimizer steps.
 
-import itertools
+A step has one or more epochs over its groups, an epoch has mini-batches, and each mini-batch is one update. An update
+is computed in micro-batches, whose sums are divided by counts over the whole mini-batch on all ranks. That is why the
+gradient is the same however the work is split.
+"""
+
 import logging
 import math
 import random
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from rlhf.algorithms.base import Algorithm, TrainedModel
-from rlhf.models.micro_batches import MicroBatch, MicroBatchPlanner, tokens_in
+from rlhf.algorithms.base import Algorithm
+from rlhf.models.micro_batches import MicroBatch, MicroBatchPlanner, branches_to_compute
 from rlhf.models.packing import select
-from rlhf.protocols import Learner, Objective, Progress, ProgressCallback
+from rlhf.protocols import Learner, Objective, Progress, ProgressCallback, Ranks
 from rlhf.seeds import derive_seed
+from rlhf.shares import gather_all, locate, sum_over_ranks
 from rlhf.strategies.optimizer import OptimizerSettings
-from rlhf.types import Branch, Group, Metrics, StepInfo, branches_of
+from rlhf.types import Branch, Group, Metrics, StepInfo, UpdateResult, branches_of
 
 log = logging.getLogger(__name__)
 
-_POLICY = ""  # its metrics have no prefix
-
 
 @dataclass(frozen=True)
-class _Term:
+class _LossTerm:
+    """One objective on one mini-batch. `counts` are its divisors, and `prefix` goes before its metrics' names."""
+
     objective: Objective
-    passes: list[MicroBatch]
+    micro_batches: list[MicroBatch]
     counts: dict[str, int]
     weight: float = 1.0
+    prefix: str = ""
 
 
 @dataclass(frozen=True)
-class _Update:
-    terms: dict[str, _Term]  # by the prefix of their metrics
-    lr: float
+class Trainer:
+    """Trains one model, such as the policy or a critic. All ranks call it together, with their share of the groups."""
 
-    @property
-    def tokens(self) -> int:
-        return sum(tokens_in(term.passes) for term in self.terms.values())
-
-
-@dataclass(frozen=True)
-class Updater:
-    policy: Learner
-    method: Algorithm
+    learner: Learner
+    algorithm: Algorithm
     optimizer: OptimizerSettings
-    passes: MicroBatchPlanner
+    planner: MicroBatchPlanner
     seed: int
     progress: Progress
-    before_weights_change: Callable[[], None]
 
-    def __call__(self, groups: Sequence[Group], step_info: StepInfo) -> tuple[Metrics, bool]:
-        """Means over the step's updates, and whether each model that was trained took at least one of its own."""
-        epochs = self.method.update_epochs
-        early = {} if self.method.should_stop_early else self._start_apart(groups, step_info, epochs)
-        metrics, is_applied = self._update_here(groups, step_info)
-        pending = early or self._start_apart(groups, step_info, epochs - int(metrics.get("skipped_epochs") or 0))
-        for name, result in pending.items():
-            with self.progress.phase("update", 0):
-                theirs, is_theirs_applied = result()
-            theirs.pop("skipped_epochs", None)
-            metrics["skipped_updates"] = (metrics["skipped_updates"] or 0) + (theirs.pop("skipped_updates") or 0)
-            metrics |= {f"{name}/{key}": value for key, value in theirs.items()}
-            is_applied &= is_theirs_applied
-        return metrics, is_applied
+    @property
+    def ranks(self) -> Ranks:
+        return self.planner.ranks
+
+    def update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> UpdateResult:
+        """Makes the step's updates, for `epochs` epochs unless the algorithm stops early."""
+        algorithm, results = self.algorithm, list[dict[str, float]]()
+        per_step = algorithm.update_epochs * algorithm.mini_batches
+        needed = branches_to_compute(algorithm.objective, self.ranks, branches_of(groups))
+        terms_in_all = epochs * algorithm.mini_batches * (1 + len(algorithm.auxiliary_losses))
+        with self.progress.phase("update", terms_in_all) as advance:
+            for epoch in range(epochs):
+                this_epoch = []
+                for number, branches in self._mini_batches(groups, step_info, epoch):
+                    terms = [self._main_term(groups, branches, needed), *self._auxiliary_terms(number)]
+                    this_epoch.append(
+                        self._step(terms, self.optimizer.rate(number, step_info.total, per_step), advance)
+                    )
+                results += this_epoch
+                if algorithm.should_stop_early and algorithm.should_stop_early(_means(this_epoch)):
+                    break
+        skipped = sum(not math.isfinite(result["grad_norm"]) for result in results)
+        metrics = _means(results) | {"lr": results[-1]["lr"]} if results else {}
+        return UpdateResult(metrics, len(results) - skipped, skipped, epoch + 1)
+
+    def _mini_batches(
+        self, groups: Sequence[Group], step_info: StepInfo, epoch: int
+    ) -> Iterator[tuple[int, list[Branch]]]:
+        """Yields each update's number in the run, and this rank's part of its mini-batch.
+
+        All ranks shuffle the whole step alike, for which they need only the groups' sizes. Whole groups are shuffled,
+        so that a prompt is computed twice only where a mini-batch ends.
+        """
+        start, _ = locate(self.ranks, len(groups))
+        sizes = gather_all(self.ranks, [len(group.branches) for group in groups])
+        shuffle = random.Random(derive_seed(self.seed, "mini-batches", step_info.done, epoch))
+        units: list[list[Branch]] = []  # what must not be split; it is empty where another rank holds it
+        for position in shuffle.sample(range(len(sizes)), len(sizes)):
+            own = groups[position - start].branches if 0 <= position - start < len(groups) else []
+            if self.algorithm.objective.unit == "group":
+                units.append(own)
+            else:
+                units += [own[index : index + 1] for index in range(sizes[position])]
+        count = self.algorithm.mini_batches
+        first_number = (step_info.done * self.algorithm.update_epochs + epoch) * count
+        for index in range(count):
+            if mini_batch := units[len(units) * index // count : len(units) * (index + 1) // count]:
+                yield first_number + index, [branch for unit in mini_batch for branch in unit]
+
+    def _main_term(self, groups: Sequence[Group], branches: list[Branch], needed: list[Branch]) -> _LossTerm:
+        """Plans the algorithm's objective on a mini-batch. Only the `needed` branches are computed, but all count."""
+        objective, is_needed = self.algorithm.objective, set(needed).__contains__
+        computed = list(filter(is_needed, branches))
+        counts = sum_over_ranks(self.ranks, objective.counts(branches, computed))
+        if any(self.ranks.gather(lambda: bool(computed))):
+            return _LossTerm(objective, self._plan(objective, select(groups, computed)), counts)
+        # Adam still steps on a gradient of 0, and DeepSpeed can't step without a backward pass.
+        planned = self._plan(objective, select(groups, needed[:1]))
+        return _LossTerm(objective, [replace(each, is_filler=True, is_reported=False) for each in planned], counts)
+
+    def _auxiliary_terms(self, number: int) -> list[_LossTerm]:
+        return [
+            replace(self._whole_term(loss.objective, loss.groups(number)), weight=loss.coef, prefix=f"{name}/")
+            for name, loss in self.algorithm.auxiliary_losses.items()
+        ]
+
+    def _whole_term(self, objective: Objective, groups: Sequence[Group]) -> _LossTerm:
+        """Plans an objective on every branch of the groups."""
+        branches = branches_of(groups)
+        counts = sum_over_ranks(self.ranks, objective.counts(branches, branches))
+        return _LossTerm(objective, self._plan(objective, groups), counts)
+
+    def _plan(self, objective: Objective, groups: Sequence[Group]) -> list[MicroBatch]:
+        return self.planner.plan(groups, may_split=objective.unit == "response")
+
+    def _step(self, terms: Sequence[_LossTerm], lr: float, advance: ProgressCallback) -> dict[str, float]:
+        """Runs forward and backward over the terms' micro-batches, and then the optimizer. Returns the metrics."""
+        own: dict[str, torch.Tensor | float] = defaultdict(float, loss=0.0)
+        for term in terms:
+            for micro_batch, batch in self.planner.batches(term.micro_batches, advance):
+                sums = term.objective(self.learner, batch)
+                loss = sums["loss"].value.float() / term.counts[sums["loss"].per]
+                self.learner.backward(loss * (0 if micro_batch.is_filler else term.weight))
+                if micro_batch.is_reported:
+                    for name, total in sums.items():
+                        own[term.prefix + name] += total.value.detach() / term.counts[total.per]
+        means = sum_over_ranks(self.ranks, {name: float(value) for name, value in own.items()})
+        means["loss"] = sum(term.weight * means[f"{term.prefix}loss"] for term in terms)
+        if (check := self.algorithm.check) is not None:
+            self.ranks.first(lambda: check(dict(means)))
+        self.ranks.hold_interruptions()
+        return means | {"grad_norm": self.learner.step(lr), "lr": lr}
 
     @torch.no_grad()
-    def assess(self, batches: Iterable[Sequence[Group]]) -> Metrics:
+    def evaluate(self, batches: Iterable[Sequence[Group]]) -> Metrics:
+        """Returns the means of the objective's sums over all the batches, without training."""
         totals: dict[str, float] = defaultdict(float)
         counts: Counter[str] = Counter()
         divisors: dict[str, str] = {}
         for groups in batches:
-            for annotate in self.method.annotators:
+            for annotate in self.algorithm.annotators:
                 annotate(groups)
-            term = self._whole(self.method.objective, groups)
+            term = self._whole_term(self.algorithm.objective, groups)
             counts.update(term.counts)
-            for one, batch in self.passes.batches(term.passes, lambda _: None):
-                for name, total in term.objective(self.policy, batch).items():
-                    totals[name] += float(total.value) if one.is_reported else 0.0
+            for micro_batch, batch in self.planner.batches(term.micro_batches, lambda _: None):
+                for name, total in term.objective(self.learner, batch).items():
+                    totals[name] += float(total.value) if micro_batch.is_reported else 0.0
                     divisors[name] = total.per
-        return {name: total / counts[divisors[name]] for name, total in self._over_ranks(totals).items()}
+        divisors = dict(
+            gather_all(self.ranks, list(divisors.items()))
+        )  # a user's loss may give a name on one rank only
+        return {name: total / counts[divisors[name]] for name, total in sum_over_ranks(self.ranks, totals).items()}
 
-    def _start_apart(
-        self, groups: Sequence[Group], step_info: StepInfo, epochs: int
-    ) -> dict[str, Callable[[], tuple[Metrics, bool]]]:
-        """They learn at the same time as the policy, unless it may end the step early."""
-        if self.method.apart:
-            self.before_weights_change()
-        return {name: model.update(groups, step_info, epochs) for name, model in self.method.apart.items()}
 
-    def _update_here(self, groups: Sequence[Group], step_info: StepInfo) -> tuple[Metrics, bool]:
-        method, trainees = self.method, self._trainees(step_info) if groups else {}
-        epochs = [
-            {prefix: list(self._plan(trainee, groups, step_info, epoch)) for prefix, trainee in trainees.items()}
-            for epoch in range(method.update_epochs)
-        ]
-        tokens = sum(update.tokens for epoch in epochs for updates in epoch.values() for update in updates)
-        results: dict[str, list[dict[str, float]]] = defaultdict(list)
-        metrics: Metrics = {} if _POLICY in trainees else {"loss": 0.0, "lr": 0.0, "grad_norm": 0.0}
-        with self.progress.phase("update", tokens) as advance:
-            for number, epoch in enumerate(epochs, 1):
-                latest = {p: [self._apply(trainees[p], update, advance) for update in epoch[p]] for p in epoch}
-                for prefix, own in latest.items():
-                    results[prefix] += own
-                if (
-                    number < len(epochs)
-                    and method.should_stop_early
-                    and method.should_stop_early(_means(latest.get(_POLICY, [])))
-                ):
-                    metrics["skipped_epochs"] = len(epochs) - number
-                    break
-        skipped = {p: sum(not math.isfinite(result["grad_norm"]) for result in own) for p, own in results.items()}
-        if count := sum(skipped.values()):
-            log.warning("Step %d: skipped %d updates whose gradient wasn't finite.", step_info.done + 1, count)
-        for prefix, own in results.items():
-            metrics |= {prefix + name: value for name, value in (_means(own) | {"lr": own[-1]["lr"]}).items()}
-        return metrics | {"skipped_updates": count}, all(skipped[prefix] < len(own) for prefix, own in results.items())
+def update_models(policy: Trainer, groups: Sequence[Group], step_info: StepInfo) -> tuple[Metrics, bool]:
+    """Trains the policy and the algorithm's other models on one step.
 
-    def _trainees(self, step_info: StepInfo) -> dict[str, TrainedModel]:
-        others = {f"{name}/": trainee for name, trainee in self.method.others.items()}
-        policy = TrainedModel(self.policy, self.method.objective, self.optimizer.lr)
-        return others if step_info.done < self.method.idle_steps else {_POLICY: policy, **others}
+    Returns the metrics, and whether every model that was trained had at least one finite gradient.
+    """
+    algorithm, others = policy.algorithm, policy.algorithm.trained_models
+    epochs, pending = algorithm.update_epochs, {}
+    if algorithm.should_stop_early is None:  # the number of epochs is known, so a model elsewhere can start at once
+        pending = {name: model.start_update(groups, step_info, epochs) for name, model in others.items()}
+    is_idle = step_info.done < algorithm.idle_steps
+    result = UpdateResult(epochs=epochs) if is_idle else policy.update(groups, step_info, epochs)
+    pending = pending or {name: model.start_update(groups, step_info, result.epochs) for name, model in others.items()}
+    results = {"": result} | {f"{name}/": wait() for name, wait in pending.items()}
 
-    def _plan(
-        self, trainee: TrainedModel, groups: Sequence[Group], step_info: StepInfo, epoch: int
-    ) -> Iterator[_Update]:
-        objective, parts = trainee.objective, self.method.mini_batches
-        per_step, schedule = self.method.update_epochs * parts, self.optimizer.model_copy(update={"lr": trainee.lr})
-        worth_computing = dict.fromkeys(objective.computed(branches_of(groups)))
-        auxiliary_losses = self.method.auxiliary_losses if trainee.learner is self.policy else {}
-        mini_batches = self._mini_batches(groups, objective, step_info, epoch)
-        for index, branches in enumerate(mini_batches, step_info.done * per_step + epoch * parts):
-            if branches:
-                computed = [branch for branch in branches if branch in worth_computing]
-                chosen = select(groups, computed or [next(iter(worth_computing))])
-                passes = self.passes.plan(chosen, may_split=objective.unit == "response")
-                if not computed:  # Adam still steps, and DeepSpeed can't without a backward pass
-                    passes = [replace(one, is_filler=True, is_reported=False) for one in passes]
-                terms = {"": _Term(objective, passes, objective.counts(branches, computed))}
-                for name, other in auxiliary_losses.items():
-                    terms[f"{name}/"] = replace(self._whole(other.objective, other.groups(index)), weight=other.coef)
-                yield _Update(terms, schedule.rate(index, step_info.total, per_step))
-
-    def _whole(self, objective: Objective, groups: Sequence[Group]) -> _Term:
-        passes, branches = self.passes.plan(groups, may_split=objective.unit == "response"), branches_of(groups)
-        return _Term(objective, passes, objective.counts(branches, branches))
-
-    def _mini_batches(
-        self, groups: Sequence[Group], objective: Objective, step_info: StepInfo, epoch: int
-    ) -> Iterator[list[Branch]]:
-        """Whole groups are shuffled, so that a prompt is repeated only where a mini-batch ends."""
-        parts = self.method.mini_batches
-        draw = random.Random(derive_seed(self.seed, "mini-batches", step_info.done, epoch))
-        units = [group.branches for group in draw.sample(groups, len(groups))]
-        if objective.unit == "response":
-            units = [[branch] for unit in units for branch in unit]
-        for part in range(parts):
-            yield list(itertools.chain(*units[len(units) * part // parts : len(units) * (part + 1) // parts]))
-
-    def _apply(self, trainee: TrainedModel, update: _Update, advance: ProgressCallback) -> dict[str, float]:
-        shares: dict[str, torch.Tensor | float] = defaultdict(float, loss=0.0)
-        for prefix, term in update.terms.items():
-            for one, batch in self.passes.batches(term.passes, advance):
-                sums = term.objective(trainee.learner, batch)
-                loss = sums["loss"].value.float() / term.counts[sums["loss"].per]
-                trainee.learner.backward(loss * (0 if one.is_filler else term.weight))
-                for name, total in sums.items() if one.is_reported else ():
-                    shares[prefix + name] += total.value.detach() / term.counts[total.per]
-        means = self._over_ranks({name: float(share) for name, share in shares.items()})
-        means["loss"] = sum(term.weight * means[f"{prefix}loss"] for prefix, term in update.terms.items())
-        if (check := self.method.check) is not None:
-            self.passes.ranks.first(lambda: check(dict(means)))
-        self.before_weights_change()
-        return means | {"grad_norm": trainee.learner.step(update.lr), "lr": update.lr}
-
-    def _over_ranks(self, own: dict[str, float]) -> dict[str, float]:
-        totals: dict[str, float] = defaultdict(float)
-        for theirs in self.passes.ranks.gather(lambda: own):
-            for name, share in theirs.items():
-                totals[name] += share
-        return totals
+    metrics: Metrics = {} if result.metrics else {"loss": 0.0, "lr": 0.0, "grad_norm": 0.0}
+    if result.epochs < epochs:
+        metrics["skipped_epochs"] = epochs - result.epochs
+    metrics |= {prefix + name: value for prefix, each in results.items() for name, value in each.metrics.items()}
+    if skipped := sum(each.skipped for each in results.values()):
+        log.warning("Step %d: skipped %d updates whose gradient wasn't finite.", step_info.done + 1, skipped)
+    return metrics | {"skipped_updates": skipped}, all(each.applied or not each.skipped for each in results.values())
 
 
 def _means(results: Sequence[dict[str, float]]) -> Metrics:

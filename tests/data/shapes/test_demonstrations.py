@@ -106,7 +106,7 @@ def test_a_token_that_merges_across_the_seam_is_trained(prepare):
 @pytest.mark.parametrize("kind", [Demonstrations, Documents])
 def test_tokens_are_taken_as_they_are_and_an_eos_that_also_pads_is_trained(prepare, kind, row):
     ((group,),) = [example.groups for example in prepare(kind, [row])]
-    assert (group.prompt_ids, group.branches[0].token_ids, group.branches[0].mask) == ([1, 5], [7, 2], None)
+    assert (group.prompt_ids, group.branches[0].token_ids.tolist(), group.branches[0].mask) == ([1, 5], [7, 2], None)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_a_long_document_is_split_and_each_token_is_trained_once(prepare, caplog
 def test_pieces_fit_any_limit(prepare, limit):
     groups = [piece.groups[0] for piece in prepare(Documents, [{"input": "<s>0123456789</s>"}], limit=limit)]
     assert [token for group in groups for token in group.branches[0].targets] == ids("0123456789</s>")
-    assert max(len(group.prompt_ids + group.branches[0].token_ids) for group in groups) <= limit
+    assert max(len(group.sequence(group.branches[0])) for group in groups) <= limit
 
 
 def test_alpacas_input_is_no_document(prepare):

@@ -68,7 +68,7 @@ class TrlCall(RewardCall):
         prompts = [response.prompt for response in self._batch]
         keywords = {name: [copy.deepcopy(prompt.columns[name]) for prompt in prompts] for name in prompts[0].columns}
         if prompts[0].token_ids:  # not where responses arrive as text
-            keywords["completion_ids"] = [list(response.completion.token_ids) for response in self._batch]
+            keywords["completion_ids"] = [response.completion.token_ids.tolist() for response in self._batch]
         return keywords | {
             "prompts": [copy.deepcopy(prompt.content) for prompt in prompts],
             "completions": [

@@ -38,7 +38,7 @@ def count_tokens_until(response: Response, end: int, tokenizer: PreTrainedTokeni
 
     Texts are compared and not their lengths, because half of a character decodes to a replacement character.
     """
-    token_ids, prefix = response.completion.token_ids, response.text[:end]
+    token_ids, prefix = response.completion.token_ids.tolist(), response.text[:end]
     return bisect_left(
         range(len(token_ids)), True, key=lambda n: reply_text(tokenizer, token_ids[:n]).startswith(prefix)
     )
@@ -48,7 +48,7 @@ def segment_prefixes(
     response: Response, granularity: Granularity, tokenizer: PreTrainedTokenizerBase
 ) -> list[Response]:
     """Returns the response cut off after each sampled token that completes a segment, other than its last token."""
-    token_ids = response.completion.token_ids
+    token_ids = response.completion.token_ids.tolist()
     counts = {count_tokens_until(response, end, tokenizer) for end in segment_ends(response.text, granularity)}
     return [
         replace(response, completion=Completion(token_ids[:n], [], "length"), text=reply_text(tokenizer, token_ids[:n]))

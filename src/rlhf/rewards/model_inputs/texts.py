@@ -10,7 +10,7 @@ from rlhf.data.loss_masks import turn_ending
 from rlhf.errors import UserError, first_line
 from rlhf.models.classifier import ClassifierFiles
 from rlhf.reasoning import split_reasoning, tag_left_open
-from rlhf.types import Chat, Response
+from rlhf.types import Chat, Completion, Response
 
 TextFormat = Literal["auto", "chat", "transcript", "plain", "joined", "response"]
 
@@ -50,7 +50,7 @@ class TextEncoder:
             # The policy's template wrote the tag, and without it the reasoning would read as an answer.
             response = _with_text(response, response.turns[:-1], response.open_tag + response.text)
         if kind == "transcript" and self.shares_vocabulary and self.is_decoder:
-            return (prompt.token_ids + response.completion.token_ids)[-(limit or 0) :]
+            return response.all_token_ids[-(limit or 0) :]
         if kind == "joined" or (kind == "chat" and self.files.input_format and self.form.is_formatted(prompt.content)):
             closing = "".join(turn_ending(self.form)[:2]) if kind == "chat" else ""
             return self.form.encode([as_text(prompt.content) + _turns_text(response) + closing])[0][-(limit or 0) :]
@@ -87,9 +87,9 @@ def _without_reasoning(response: Response) -> Response:
 
 def _with_text(response: Response, earlier_turns: Chat, text: str) -> Response:
     """Returns the response with `text` as its last turn, after `earlier_turns` if it is an episode."""
-    episode = response.completion.episode
-    episode = episode and replace(episode, turns=[*earlier_turns, episode.turns[-1] | {"content": text}])
-    return replace(response, text=text, completion=replace(response.completion, episode=episode))
+    old = response.completion
+    episode = old.episode and replace(old.episode, turns=[*earlier_turns, old.episode.turns[-1] | {"content": text}])
+    return replace(response, text=text, completion=Completion(old.token_ids, old.logprobs, old.stop_reason, episode))
 
 
 def _turns_text(response: Response) -> str:

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlhf.cluster.hosts import NodeHosts, visibility
+from rlhf.cluster.resources import NodeResources, visibility
 from rlhf.errors import UserError
 from support.settings import job
 
@@ -28,10 +28,10 @@ def eight_gpus(monkeypatch):
 
 def test_engines_lie_on_their_owners_gpus_or_on_the_spare_ones_of_its_node(eight_gpus, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    hosts = NodeHosts(SimpleNamespace(size=8, each=lambda work: work()))
+    resources = NodeResources(SimpleNamespace(size=8, each=lambda work: work()))
 
     def places(*given):
-        return [(owner, new.args[0]["CUDA_VISIBLE_DEVICES"]) for owner, new in hosts.place(*given)]
+        return [(owner, new.args[0]["CUDA_VISIBLE_DEVICES"]) for owner, new in resources.place_engines(*given)]
 
     assert places(4, 2, True) == [(0, "0,1"), (2, "2,3"), (4, "0,1"), (6, "2,3")]
     assert places(4, 2, False) == [(0, "4,5"), (2, "6,7"), (4, "4,5"), (6, "6,7")]

@@ -1,32 +1,36 @@
-"""Models beside the policy, which read its tokens."""
-
-from collections.abc import Callable, Sequence
+"""Finds and loads the models beside the policy that read its tokens: a reference, a teacher or a critic."""
 
 from rlhf.algorithms.base import Requirements, RunContext
 from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.errors import UserError
 from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.models.spec import LanguageModelSpec
-from rlhf.protocols import Annotator, Learner, ParallelModel
+from rlhf.protocols import Annotator, Learner
 from rlhf.settings import Settings
-from rlhf.types import Branch
+
+REFERENCE_OUTPUTS = {"reference_logprobs": "logprobs"}
 
 
 class FrozenSettings(Settings):
+    """The keys that name a frozen model. With neither, it is the model that the policy started from."""
+
     path: str | None
     revision: str | None
 
     def find(self, policy: Pretrained, key: str = "algorithm.reference") -> Pretrained:
-        return companion(key, self.path, self.revision, policy, policy.settings.frozen())
+        return find_model(key, self.path, self.revision, policy, policy.settings.frozen())
 
     def spec(self, context: RunContext, key: str = "algorithm.reference") -> LanguageModelSpec:
         files = context.ranks.each(lambda: self.find(context.pretrained, key))
-        return LanguageModelSpec(files, context_parallel=context.passes.context_parallel)
+        return LanguageModelSpec(files, context_parallel=context.planner.context_parallel)
 
 
 class ReferenceSettings(FrozenSettings):
+    """The `algorithm.reference` keys."""
+
     @property
     def is_the_start(self) -> bool:
+        """Whether the reference is the model that the policy started from."""
         return self.path is None and self.revision is None
 
     def requirements(self, policy: Pretrained, is_held: bool) -> Requirements:
@@ -34,19 +38,19 @@ class ReferenceSettings(FrozenSettings):
         return Requirements(frozen, is_reference_the_start=self.is_the_start)
 
     def annotator(self, context: RunContext, policy: Learner, temperature: float) -> Annotator:
-        """Never from a copy of the policy, which may have been resumed from a checkpoint."""
-        if context.hosts.is_apart("reference"):
-            reference = context.elsewhere("reference", self.spec(context), None)
-            return reference.annotator(temperature, reference_logprobs="logprobs")
-        is_within = self.is_the_start and context.pretrained.settings.lora.rank
-        model = policy.without_adapter() if is_within else context.strategy.freeze(self.spec(context))
-        return outputs(context, model, temperature, reference_logprobs="logprobs")
+        """Loads the reference, and returns what adds its log-probs to each branch.
+
+        The reference is never a copy of the policy, whose weights may come from a checkpoint.
+        """
+        at_hand = policy.without_adapter() if self.is_the_start and context.pretrained.settings.lora.rank else None
+        reference = context.frozen_model("reference", self.spec(context), at_hand)
+        return ModelOutputs(reference, REFERENCE_OUTPUTS, context.progress, temperature)
 
 
-def companion(
+def find_model(
     key: str, path: str | None, revision: str | None, policy: Pretrained, settings: ModelSettings
 ) -> Pretrained:
-    """Another model that reads the policy's tokens: by default the one that it started from."""
+    """Returns the files of the model that `key` names, and refuses one whose vocabulary isn't the policy's."""
     if path is not None or revision is not None:
         settings = settings.model_copy(update={"path": path or settings.path, "revision": revision})
     other = Pretrained(settings, key)
@@ -55,14 +59,3 @@ def companion(
             f"{key}.path: {other.settings.path} has another vocabulary than the policy. Give a model that shares it."
         )
     return other
-
-
-def outputs(
-    context: RunContext,
-    model: ParallelModel,
-    temperature: float,
-    chosen: Callable[[Sequence[Branch]], list[Branch]] = list,
-    /,
-    **stored: str,
-) -> ModelOutputs:
-    return ModelOutputs(model, stored, temperature, chosen, context.passes, context.progress)

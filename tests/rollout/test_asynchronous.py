@@ -31,13 +31,13 @@ def test_stale_samples_are_weighted_by_the_version_that_drew_them(runner, model_
 
 WAITS_FOR_THE_NEXT_BATCH = """
 import pathlib
-from rlhf.train.update import Updater
+from rlhf.train.update import Trainer
 from support.processes import wait_until
-update = Updater.__call__
-def patient(self, groups, clock):
+update = Trainer.update
+def patient(self, groups, clock, epochs):
     wait_until(lambda: len(pathlib.Path("scored").read_text()) == min(clock.done + 2, clock.total))
-    return update(self, groups, clock)
-Updater.__call__ = patient
+    return update(self, groups, clock, epochs)
+Trainer.update = patient
 """
 
 
@@ -51,8 +51,8 @@ def test_the_next_batch_is_generated_and_scored_during_the_update(runner):
 
 def test_each_prompt_is_trained_on_once_across_a_stop(runner):
     settings = [*LOOSE, "algorithm.max_staleness=3", "train.batch_size=2", "train.steps=5", f"data.eval={runner.data}"]
-    stops = "from rlhf.train.loop import Loop\nstep = Loop._step\nimport os\n"
-    stops += "Loop._step = lambda loop: os.kill(os.getpid(), 15) if loop.position.step == 2 else step(loop)"
+    stops = "from rlhf.train.loop import TrainingLoop\nstep = TrainingLoop._step\nimport os\n"
+    stops += "TrainingLoop._step = lambda loop: os.kill(os.getpid(), 15) if loop.position.step == 2 else step(loop)"
     assert runner.start(*settings, before=QUICK + stops).wait() == 143
     run = runner.launch(*settings, before=QUICK)
     assert collections.Counter(sample["label"] for sample in run.samples()) == dict.fromkeys(range(10), 4)
