@@ -29,7 +29,7 @@ def test_every_layout_gives_the_rows_and_their_lines(read, name, text, lines):
     assert [row.origin for row in rows] == [f"{name}, line {line}" for line in lines]
 
 
-def test_an_array_is_read_across_chunks(read):
+def test_a_long_array_keeps_its_line_numbers(read):
     items = [{"n": n, "text": 'a"\\é' * (600_000 if n == 7 else n % 50), "ok": True} for n in range(8000)]
     rows = read("a.json", json.dumps(items, indent=1))
     assert [row.values for row in rows] == items

@@ -113,7 +113,7 @@ def test_a_cell_that_lost_its_text_makes_a_bad_row(read, cell, fault):
     assert fault in read("a.xlsx", workbook(a=[["prompt", "label"], ["Q", cell]]))[0].fault
 
 
-def test_the_split_chooses_the_sheet_and_doubts_are_counted(tmp_path, monkeypatch, caplog):
+def test_the_split_chooses_the_sheet_and_warnings_are_counted(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.xlsx").write_bytes(workbook({"B3": "d-mmm"}, easy=TABLE[:2], hard=TABLE))
 
