@@ -79,3 +79,10 @@ def test_a_blank_completion_is_one_bad_step(runner):
     assert [line["labels"] for line in labelled(runner, rows)] == [[True], [False], [False]]
     assert "2 of 3 rows have a blank solution" in runner.err
     assert runner.train("algorithm=prm", f"data.train={runner.path}/labels/outputs.jsonl").steps()[0]["targets"] == 3
+
+
+@pytest.mark.ranks
+def test_several_processes_write_the_same_labels(runner):
+    alone = labelled(runner, SOLUTIONS, "algorithm.labels=soft")
+    settings = ["algorithm=label_steps", "data.train=solutions.jsonl", "algorithm.labels=soft", "train.batch_size=2"]
+    assert read_jsonl(runner.launch(*settings, "cluster.processes=3").path / "outputs.jsonl") == alone

@@ -1,7 +1,9 @@
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from support import tiny
+from support.engines import QUICK
 from support.layouts import UNEVEN, case, layouts
 from support.replay import ADAM, replay
 
@@ -171,3 +173,28 @@ def test_a_missing_backend_names_its_extra(runner, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert "-e '.[deepspeed]'" in runner.error("strategy=deepspeed")
     assert "-e '.[lora]'" in runner.error("model.lora.rank=2")
+
+
+SOME_GROUPS_TEACH_NOTHING = """
+def score(completions, answer):
+    return [sum(map(str.isdigit, text)) + len(text) if a % 3 else 0 for text, a in zip(completions, answer)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("layout", "extra"),
+    [
+        case("ddp on three", "algorithm.whiten=true reward.function.normalize=true"),
+        case("ddp", "algorithm.kl.coef=0.3 algorithm.kl.controller=adaptive algorithm.kl.target=1e-3"),
+        case("ddp on three", "algorithm.max_staleness=1 generator.engines=2 generator.max_gap=null"),
+    ],
+)
+def test_resampled_groups_and_a_steps_statistics_are_those_of_one_process(runner, layout, extra):
+    runner.set_reward(SOME_GROUPS_TEACH_NOTHING)
+    settings = [*ADAM, "train.steps=3", "algorithm.resample_rounds=2", "algorithm.mini_batches=3", *extra.split()]
+    alone, run = runner.launch(*settings, name="alone", before=QUICK), runner.launch(*settings, *layout, before=QUICK)
+    assert any(line["drawn_groups"] > line["kept_groups"] for line in alone.steps())
+    assert run.samples() == alone.samples()
+    for ours, theirs in zip(run.lines(), alone.lines(), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    torch.testing.assert_close(run.weights(), alone.weights(), rtol=1e-4, atol=1e-5)
