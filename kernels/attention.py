@@ -23,7 +23,7 @@ _GROUPED_HEADS: dict[str, Any] = (
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """One layer's settings. A window counts the query's own token."""
+    """The settings of one layer's attention. A window counts the query's own token."""
 
     scale: float
     window: int | None = None
@@ -31,6 +31,7 @@ class AttentionOptions:
     backend: str = "torch"
 
     def suits_cpu_kernel(self, key: Tensor, value: Tensor, most_keys: int) -> bool:
+        """Tells whether torch's fused CPU kernel, which has no soft cap or window, can compute this attention."""
         is_plain = self.softcap is None and (self.window is None or self.window >= most_keys)
         return is_plain and key.is_cpu and key.shape[-1] == value.shape[-1]
 
@@ -53,7 +54,7 @@ class Segments:
 
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor, int, int]:
-        """What a variable-length call takes: where the segments' queries and keys start, and the most of each."""
+        """The arguments of a variable-length call: where the segments' queries and keys start, and the most of each."""
         starts = [list(accumulate(lengths, initial=0)) for lengths in (self.query_lengths, self.key_lengths)]
         queries, keys = (
             torch.tensor(each, dtype=torch.int32).to(self.key_indices.device, non_blocking=True) for each in starts
@@ -62,7 +63,11 @@ class Segments:
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """Each segment on itself, and then each run of earlier keys with all the neighbouring segments that read it."""
+        """The segments as blocks for the CPU's kernel.
+
+        First comes each segment on itself, and then each run of earlier keys with all the neighbouring segments that
+        read it.
+        """
         rows = [slice(*ends) for ends in pairwise(accumulate(self.query_lengths, initial=0))]
         readers: dict[tuple[int, int], list[slice]] = defaultdict(list)
         for row, keys in zip(rows, self.key_indices.split(self.key_lengths), strict=True):
@@ -74,7 +79,7 @@ class Segments:
         return [*(Block(row, row) for row in rows), *shared]
 
     def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """An additive mask, shared by all layers and by segments of one shape."""
+        """Returns an additive causal mask, which is shared by all layers and by segments of one shape."""
         shape = (queries, keys, window, dtype)
         if shape not in self._masks:
             visible = torch.ones(queries, keys, dtype=torch.bool, device=self.key_indices.device).tril_(keys - queries)
@@ -87,7 +92,7 @@ class Segments:
 def segment_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
-    """Takes and returns [tokens, heads, width]. Keys and values may have fewer heads."""
+    """Attends within each segment. All tensors are [tokens, heads, width]; keys and values may have fewer heads."""
 
     def by_segment(states: Tensor, lengths: list[int]) -> list[Tensor]:
         return [part.transpose(0, 1)[None] for part in states.split(lengths)]
@@ -97,17 +102,18 @@ def segment_attention(
     # One gather, then splits: indexing per segment would make a row-sized gradient for each.
     key, value = (states.index_select(0, segments.key_indices) for states in (key, value))
     if options.backend != "torch":
-        return _attend_at_once(query, key, value, segments, options)
+        return _attend_varlen(query, key, value, segments, options)
     parts = zip(
         by_segment(query, segments.query_lengths),
         by_segment(key, segments.key_lengths),
         by_segment(value, segments.key_lengths),
         strict=True,
     )
-    return torch.cat([_attend(*part, segments, options).squeeze(0).transpose(0, 1) for part in parts])
+    return torch.cat([_attend_one_segment(*part, segments, options).squeeze(0).transpose(0, 1) for part in parts])
 
 
-def _attend_at_once(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+    """Attends over all segments in one call of torch's or flash-attn's variable-length kernel."""
     window = (-1 if options.window is None else options.window - 1, 0)
     if options.backend == "varlen":
         if options.softcap is not None:
@@ -130,7 +136,10 @@ def _attend_at_once(query: Tensor, key: Tensor, value: Tensor, segments: Segment
     return attended
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+def _attend_one_segment(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
+) -> Tensor:
+    """Attends in plain torch, on [1, heads, tokens, width]."""
     queries, keys = query.shape[2], key.shape[2]
     window = options.window if options.window is not None and options.window < keys else None
     # A long response's mask would grow with its square. Queries of zeros in the prompt's place need none.

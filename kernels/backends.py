@@ -33,15 +33,17 @@ class Kernels:
 
 
 def has_bf16(device: torch.device) -> bool:
+    """Tells whether the device is a GPU that computes in bf16 natively."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def dtype_of(precision: str, is_bf16_native: bool) -> torch.dtype:
+    """Returns the compute type that a `precision` setting stands for."""
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and is_bf16_native) else torch.float32
 
 
 def why_unavailable(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why a backend can't run here, as the end of a sentence that starts with its name."""
+    """Returns why a backend can't run here, as the end of a sentence that starts with its name, or None if it can."""
     if backend == REFERENCE:
         return None
     if backend == "cpu":

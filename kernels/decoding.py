@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .attention import AttentionOptions
-from .attention_cpu import Partial
+from .attention_cpu import PartialAttention
 from .kv_cache import CacheLength, LayerCache, RowLayout
 
 
@@ -17,7 +17,7 @@ def shared_prompt_attention(
     written: CacheLength,
     options: AttentionOptions,
 ) -> Tensor:
-    """Takes and returns [rows, heads, width], and caches the new key and value."""
+    """Attends from each row's new token, and caches its key and value. Inputs and result are [rows, heads, width]."""
     if options.backend == "triton":
         from .decoding_triton import attend
 
@@ -28,11 +28,11 @@ def shared_prompt_attention(
     query, lengths = query.unflatten(1, (own_keys.shape[1], -1)), [prompt_keys.shape[2], own_keys.shape[2]]
     if options.suits_cpu_kernel(key, value, sum(lengths)):
         query = query.contiguous()
-        on_prompt = Partial.of(
+        on_prompt = PartialAttention.of(
             layout.by_prompt(query), prompt_keys, prompt_values, options.scale, attn_mask=layout.padding
         )
-        on_own = Partial.of(query, own_keys, own_values, options.scale)
-        return on_own.joined(Partial(*map(layout.by_row, on_prompt))).to(value.dtype).flatten(1, 2)
+        on_own = PartialAttention.of(query, own_keys, own_values, options.scale)
+        return on_own.merged(PartialAttention(*map(layout.by_row, on_prompt))).to(value.dtype).flatten(1, 2)
     query = query * options.scale
     prompt_scores = layout.by_row(options.cap((layout.by_prompt(query) @ prompt_keys.mT).float()) + layout.padding)
     scores = torch.cat([prompt_scores, options.cap((query @ own_keys.mT).float())], dim=-1)

@@ -23,12 +23,12 @@ def _scaled(scores: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _absorb(
+def _accumulate(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, start: tl.tensor, end: tl.tensor, peak: tl.tensor,
     mass: tl.tensor, mixed: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Adds columns from `start` to `end` to a running softmax."""
+    """Adds the keys from `start` to `end` to an online softmax: its largest score, its sum and its weighted values."""
     depth, value_depth = tl.arange(0, queries.shape[1])[None, :], tl.arange(0, mixed.shape[1])[None, :]
     for first in range(start, end, COLUMNS):
         column = first + tl.arange(0, COLUMNS)
@@ -52,7 +52,10 @@ def append_and_attend(
     GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, HEADS: tl.constexpr, DEPTH: tl.constexpr,
     VALUE_DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one row's key head, with the `GROUP` query heads that share it."""
+    """Caches the new key and value, and attends over the prompt's keys and the row's own.
+
+    Each program takes one key head of one row, with the `GROUP` query heads that share it.
+    """
     row, key_head, key_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     own = row.to(tl.int64) * key_heads + key_head
     shared = tl.load(prompts + row).to(tl.int64) * key_heads + key_head
@@ -74,11 +77,11 @@ def append_and_attend(
     if window is not None:
         prompt_start = tl.maximum(prompt_start, longest + count + 1 - window)
         own_start = tl.maximum(0, count + 1 - window)
-    peak, mass, mixed = _absorb(
+    peak, mass, mixed = _accumulate(
         queries, prompt_keys + shared * longest * WIDTH, prompt_values + shared * longest * VALUE_WIDTH,
         prompt_start, longest, peak, mass, mixed, scale, cap, WIDTH, VALUE_WIDTH, COLUMNS,
     )  # fmt: skip
-    peak, mass, mixed = _absorb(
+    peak, mass, mixed = _accumulate(
         queries, own_keys, own_values, own_start, count, peak, mass, mixed, scale, cap, WIDTH, VALUE_WIDTH, COLUMNS
     )
     tl.store(
@@ -89,7 +92,7 @@ def append_and_attend(
 
 
 def shapes(group: int, width: int, value_width: int, dtype: torch.dtype) -> dict[str, int]:
-    """The kernel's compile-time settings."""
+    """Returns the kernel's compile-time settings."""
     heads, depth, value_depth = (max(_SMALLEST_SIDE, triton.next_power_of_2(n)) for n in (group, width, value_width))
     columns = max(_SMALLEST_SIDE, min(128, _BLOCK_BYTES // dtype.itemsize // max(depth, value_depth)))
     sizes = {"GROUP": group, "WIDTH": width, "VALUE_WIDTH": value_width}
@@ -106,6 +109,7 @@ def attend(
     written: Tensor,
     options: AttentionOptions,
 ) -> Tensor:
+    """Launches the kernel for `shared_prompt_attention`."""
     (rows, heads, width), (_, key_heads, value_width) = query.shape, value.shape
     result = query.new_empty(rows, heads, value_width)
     with torch.cuda.device_of(query):

@@ -7,19 +7,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .head import Head, Pulls, Slice, Slicing, Totals, locate
+from .head import BackwardInputs, Head, SliceKernel, SoftmaxStats, VocabSlice, target_columns
 from .logprobs import fused_logprobs
 from .matmul import linear_fp32
 
 
 def fused_distillation(
-    hidden: Tensor, head: Head, targets: Tensor, taught: Tensor, teacher: Head, slice_elements: int | None = None
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    teacher_hidden: Tensor,
+    teacher: Head,
+    slice_elements: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob, and each place's cross-entropy. `taught` is the input of the teacher's head.
+    """Returns each target's log-prob under the student, and the cross-entropy from the teacher at each position.
 
-    The teacher's distribution is over the student's vocabulary, which may be the start of its own.
+    `teacher_hidden` is the input of the teacher's head. The teacher's distribution is taken over the student's
+    vocabulary, which may be the start of its own.
     """
-    slicing = partial(_TaughtSlicing, taught=taught.to(teacher.weight.dtype), teacher=teacher)
+    slice_kernel = partial(_DistillationKernel, teacher_hidden=teacher_hidden.to(teacher.weight.dtype), teacher=teacher)
     return fused_logprobs(
         hidden,
         head.weight,
@@ -27,41 +33,53 @@ def fused_distillation(
         targets,
         transform=head.transform,
         slice_elements=slice_elements,
-        slicing=slicing,
+        slice_kernel=slice_kernel,
     )
 
 
 @dataclass(frozen=True)
-class _TaughtSlicing(Slicing):
-    """Entropy is the normaliser less the mean logit. With the teacher's mean it is the cross-entropy."""
+class _DistillationKernel(SliceKernel):
+    """Makes `fused_logprobs` return the cross-entropy from a teacher in place of the entropy.
 
-    taught: Tensor
+    Entropy is the log-sum-exp less the mean logit. With the mean taken under the teacher, it is the cross-entropy.
+    """
+
+    teacher_hidden: Tensor
     teacher: Head
     _kept: dict[str, Tensor] = field(default_factory=dict)
 
-    def _teachers_logits(self, span: slice) -> Tensor:
+    def _teacher_logits(self, span: slice) -> Tensor:
         weight, bias, transform = self.teacher
-        return transform.apply_(linear_fp32(self.taught, weight[span], None if bias is None else bias[span]))
+        return transform.apply_(linear_fp32(self.teacher_hidden, weight[span], None if bias is None else bias[span]))
 
-    def totals(self, hidden: Tensor, slices: Iterator[Slice], targets: Tensor) -> Totals:
+    def softmax_stats(self, hidden: Tensor, slices: Iterator[VocabSlice], targets: Tensor) -> SoftmaxStats:
         normaliser = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
-        teachers, mean, chosen = normaliser.clone(), torch.zeros_like(normaliser), torch.zeros_like(normaliser)
+        teacher_normaliser, mean, chosen = (
+            normaliser.clone(),
+            torch.zeros_like(normaliser),
+            torch.zeros_like(normaliser),
+        )
         for part in slices:
             logits = self.transform.apply_(linear_fp32(hidden, part.rows, part.bias))
-            column, inside = locate(targets, part.span)
+            column, inside = target_columns(targets, part.span)
             chosen = torch.where(inside[:, 0], logits.gather(1, column)[:, 0], chosen)
             normaliser = torch.logaddexp(normaliser, logits.logsumexp(1))
-            theirs = self._teachers_logits(part.span)
-            earlier, teachers = teachers, torch.logaddexp(teachers, theirs.logsumexp(1))
-            mean = mean * (earlier - teachers).exp() + theirs.sub_(teachers[:, None]).exp_().mul_(logits).sum(1)
-        self._kept["normaliser"] = teachers
-        return Totals(normaliser, torch.ones_like(mean), mean - normaliser, chosen)
+            teacher_scores = self._teacher_logits(part.span)
+            earlier, teacher_normaliser = (
+                teacher_normaliser,
+                torch.logaddexp(teacher_normaliser, teacher_scores.logsumexp(1)),
+            )
+            mean = mean * (earlier - teacher_normaliser).exp() + teacher_scores.sub_(
+                teacher_normaliser[:, None]
+            ).exp_().mul_(logits).sum(1)
+        self._kept["normaliser"] = teacher_normaliser
+        return SoftmaxStats(normaliser, torch.ones_like(mean), mean - normaliser, chosen)
 
-    def logit_gradient(self, hidden: Tensor, part: Slice, targets: Tensor, pulls: Pulls) -> Tensor:
+    def logit_gradient(self, hidden: Tensor, part: VocabSlice, targets: Tensor, saved: BackwardInputs) -> Tensor:
         logits = self.transform.apply_(linear_fp32(hidden, part.rows, part.bias))
-        slope, hard = self.transform.slope(logits), pulls.logprob_grad[:, None]
-        soft = torch.zeros_like(hard) if pulls.entropy_grad is None else pulls.entropy_grad[:, None]
-        theirs = self._teachers_logits(part.span).sub_(self._kept["normaliser"][:, None]).exp_()
-        gradient = logits.sub_(pulls.normaliser[:, None]).exp_().mul_(soft - hard).sub_(theirs.mul_(soft))
-        column, inside = locate(targets, part.span)
+        slope, hard = self.transform.slope(logits), saved.logprob_grad[:, None]
+        soft = torch.zeros_like(hard) if saved.entropy_grad is None else saved.entropy_grad[:, None]
+        teacher_scores = self._teacher_logits(part.span).sub_(self._kept["normaliser"][:, None]).exp_()
+        gradient = logits.sub_(saved.normaliser[:, None]).exp_().mul_(soft - hard).sub_(teacher_scores.mul_(soft))
+        column, inside = target_columns(targets, part.span)
         return gradient.scatter_add_(1, column, hard * inside).mul_(slope)

@@ -12,13 +12,13 @@ from .matmul import linear_fp32
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does after its head's matrix: scale, then soft cap."""
+    """What a model does to its logits after the head's matrix: it scales them, and then applies a soft cap."""
 
     scale: float = 1.0
     softcap: float | None = None
 
     def tempered(self, temperature: float) -> "LogitTransform":
-        """This, followed by a division by the temperature."""
+        """Returns this transform followed by a division by the temperature."""
         return LogitTransform(self.scale / temperature, None if self.softcap is None else self.softcap / temperature)
 
     def apply_(self, logits: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ class LogitTransform:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
     def slope(self, transformed: Tensor) -> Tensor | float:
-        """The derivative of `apply_`, from its result."""
+        """Returns the derivative of `apply_`, given its result."""
         return self.scale if self.softcap is None else (1 - (transformed / self.softcap).square_()).mul_(self.scale)
 
 
@@ -35,19 +35,27 @@ IDENTITY = LogitTransform()
 
 
 class Head(NamedTuple):
+    """Everything that turns hidden states into logits."""
+
     weight: Tensor
     bias: Tensor | None
     transform: LogitTransform
 
 
-class Slice(NamedTuple):
+class VocabSlice(NamedTuple):
+    """A range of token ids, with their rows of the head's weight and their part of its bias."""
+
     span: slice
     rows: Tensor
     bias: Tensor | None
 
 
-class Totals(NamedTuple):
-    """[tokens] each: the largest logit z, the sums of exp(z - peak) and of that times (z - peak), the target's z."""
+class SoftmaxStats(NamedTuple):
+    """The running sums of an online softmax, from which log-probs and entropy follow. Each is [tokens].
+
+    Over a token's logits z, `peak` is the largest, `mass` is the sum of exp(z - peak), `moment` is the sum of exp(z -
+    peak) * (z - peak), and `chosen` is the target's logit.
+    """
 
     peak: Tensor
     mass: Tensor
@@ -55,8 +63,8 @@ class Totals(NamedTuple):
     chosen: Tensor
 
 
-class Pulls(NamedTuple):
-    """[tokens] each: what the forward pass found, and the gradients of its two results."""
+class BackwardInputs(NamedTuple):
+    """What the backward pass needs, [tokens] each: the log-sum-exp, the entropy, and the two results' gradients."""
 
     normaliser: Tensor
     entropy: Tensor
@@ -65,23 +73,27 @@ class Pulls(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Slicing:
-    """The work on each slice's logits, in torch. Another backend overrides `totals` and `logit_gradient`."""
+class SliceKernel:
+    """Computes the logits of one slice of the vocabulary at a time, in torch. A slice holds `width` token ids.
+
+    Another backend overrides `softmax_stats`, for the forward pass, and `logit_gradient`, for the backward pass.
+    """
 
     width: int
     transform: LogitTransform
 
-    def slices(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Iterator[Slice]:
+    def slices(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Iterator[VocabSlice]:
         for start in range(0, len(weight), self.width):
             span = slice(start, min(start + self.width, len(weight)))
-            yield Slice(span, weight[span].to(dtype), None if bias is None else bias[span])
+            yield VocabSlice(span, weight[span].to(dtype), None if bias is None else bias[span])
 
-    def totals(self, hidden: Tensor, slices: Iterator[Slice], targets: Tensor) -> Totals:
+    def softmax_stats(self, hidden: Tensor, slices: Iterator[VocabSlice], targets: Tensor) -> SoftmaxStats:
+        """Accumulates the softmax's sums over all slices, rescaling them whenever a larger logit appears."""
         mass = hidden.new_zeros((len(hidden), 1), dtype=torch.float32)
         moment, chosen, peak = mass.clone(), mass.clone(), None
         for part in slices:
             logits = self.transform.apply_(linear_fp32(hidden, part.rows, part.bias))
-            column, inside = locate(targets, part.span)
+            column, inside = target_columns(targets, part.span)
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             top = logits.amax(1, keepdim=True)
             if peak is not None:
@@ -94,22 +106,22 @@ class Slicing:
             mass += shares.sum(1, keepdim=True)
             moment += shares.mul_(logits).sum(1, keepdim=True)
         assert peak is not None
-        return Totals(*(total.squeeze(1) for total in (peak, mass, moment, chosen)))
+        return SoftmaxStats(*(total.squeeze(1) for total in (peak, mass, moment, chosen)))
 
-    def logit_gradient(self, hidden: Tensor, part: Slice, targets: Tensor, pulls: Pulls) -> Tensor:
-        """[tokens, slice], of the logits before their transform."""
+    def logit_gradient(self, hidden: Tensor, part: VocabSlice, targets: Tensor, saved: BackwardInputs) -> Tensor:
+        """Returns the gradient of one slice's logits before their transform, as [tokens, slice]."""
         logits = self.transform.apply_(linear_fp32(hidden, part.rows, part.bias))
         slope = self.transform.slope(logits)
-        logprobs = logits.sub_(pulls.normaliser[:, None])
-        pull = upstream = pulls.logprob_grad[:, None]
-        if pulls.entropy_grad is not None:
-            pull = upstream + pulls.entropy_grad[:, None] * (logprobs + pulls.entropy[:, None])
-        column, inside = locate(targets, part.span)
-        return logprobs.exp_().mul_(-pull).scatter_add_(1, column, upstream * inside).mul_(slope)
+        logprobs = logits.sub_(saved.normaliser[:, None])
+        factor = upstream = saved.logprob_grad[:, None]
+        if saved.entropy_grad is not None:
+            factor = upstream + saved.entropy_grad[:, None] * (logprobs + saved.entropy[:, None])
+        column, inside = target_columns(targets, part.span)
+        return logprobs.exp_().mul_(-factor).scatter_add_(1, column, upstream * inside).mul_(slope)
 
 
-def locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
-    """Each target's column in a slice, and whether it really lies there."""
+def target_columns(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+    """Returns each target's column in a slice, clamped to its edges, and whether the target really lies in it."""
     offset = targets[:, None] - span.start
     column = offset.clamp(0, span.stop - span.start - 1)
     return column, column == offset

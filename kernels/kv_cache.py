@@ -11,43 +11,50 @@ from torch.nn.utils.rnn import pad_sequence
 
 @dataclass(frozen=True)
 class RowLayout:
-    """Where the rows stand in a [prompts, seats] grid, and how long each one's prompt is."""
+    """Says which prompt each decoding row belongs to, so that a prompt's rows can attend to its keys together.
+
+    The rows lie in a [prompts, slots] grid. `prompt`, `slot` and `prompt_length` have an element for each row.
+    """
 
     prompt: Tensor
-    rank_info: Tensor
-    seats: int
+    slot: Tensor
+    slots: int
     prompt_length: Tensor
     padding: Tensor  # [prompts, 1, 1, longest prompt], minus infinity where there is no token and else 0
 
     @staticmethod
     def of(prompt_lengths: list[int], rows_of_each: list[int], device: torch.device) -> "RowLayout":
-        places = [(n, rank_info, prompt_lengths[n]) for n, rows in enumerate(rows_of_each) for rank_info in range(rows)]
-        prompt, rank_info, length = torch.tensor(places, device=device).T.contiguous()
+        places = [(n, slot, prompt_lengths[n]) for n, rows in enumerate(rows_of_each) for slot in range(rows)]
+        prompt, slot, length = torch.tensor(places, device=device).T.contiguous()
         is_absent = torch.arange(max(prompt_lengths), 0, -1) > torch.tensor(prompt_lengths)[:, None, None, None]
         padding = torch.where(is_absent, -torch.inf, 0.0).to(device)
-        return RowLayout(prompt, rank_info, max(rows_of_each), length, padding)
+        return RowLayout(prompt, slot, max(rows_of_each), length, padding)
 
     def select(self, rows: Tensor) -> "RowLayout":
-        return RowLayout(self.prompt[rows], self.rank_info[rows], self.seats, self.prompt_length[rows], self.padding)
+        """Returns the layout of only these rows, each of which keeps its slot."""
+        return RowLayout(self.prompt[rows], self.slot[rows], self.slots, self.prompt_length[rows], self.padding)
 
     @cached_property
     def _places(self) -> tuple[Tensor, Tensor]:
-        """Each row's place in the grid, and each place's row. An empty one has the first row, and nothing reads it."""
-        places = self.prompt * self.seats + self.rank_info
+        """Each row's place in the grid, and each place's row. An empty place has row 0, and its result is unused."""
+        places = self.prompt * self.slots + self.slot
         rows = torch.arange(len(places), device=places.device)
-        return places, places.new_zeros(len(self.padding) * self.seats).index_copy_(0, places, rows)
+        return places, places.new_zeros(len(self.padding) * self.slots).index_copy_(0, places, rows)
 
     def by_prompt(self, rows: Tensor) -> Tensor:
-        """[rows, key heads, queries, ...] to [prompts, key heads, seats * queries, ...]."""
-        return torch.unflatten(rows.index_select(0, self._places[1]), 0, (-1, self.seats)).transpose(1, 2).flatten(2, 3)
+        """Regroups [rows, key heads, queries, ...] as [prompts, key heads, slots * queries, ...]."""
+        return torch.unflatten(rows.index_select(0, self._places[1]), 0, (-1, self.slots)).transpose(1, 2).flatten(2, 3)
 
     def by_row(self, grid: Tensor) -> Tensor:
-        """The inverse."""
-        return torch.unflatten(grid, 2, (self.seats, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._places[0])
+        """Undoes `by_prompt`."""
+        return torch.unflatten(grid, 2, (self.slots, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._places[0])
 
 
 class CacheLength(NamedTuple):
-    """How many tokens each row has cached. A kernel that reads the copy on the device can be replayed as it grows."""
+    """The number of generated tokens that each row has cached.
+
+    A kernel that reads the copy on the device can be replayed in a CUDA graph while the number grows.
+    """
 
     on_host: int
     on_device: Tensor

@@ -1,4 +1,7 @@
-"""A layer's parts for a CPU. They pass over memory less often than the models' own, and keep only their inputs."""
+"""Linear layers, RMSNorm, RoPE and SwiGLU for a CPU.
+
+They pass over memory less often than the models' own code, and keep only their inputs for the backward pass.
+"""
 
 from typing import Any
 
@@ -10,18 +13,19 @@ from .matmul import compute_dtype, prefers_onednn, product
 
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Computes `F.linear`, through oneDNN where that is faster."""
     if compute_dtype(weight) != torch.float32 or not prefers_onednn(weight):
         return F.linear(states, weight, bias)
-    return _applied(_Linear, states, weight, bias)
+    return _apply(_Linear, states, weight, bias)
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-    """Multiplies by `offset + weight`."""
-    return _applied(_RMSNorm, states.float(), weight.float() + offset if offset else weight, epsilon)
+    """Normalises the last dimension, and multiplies by `offset + weight`."""
+    return _apply(_RMSNorm, states.float(), weight.float() + offset if offset else weight, epsilon)
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes and returns [rows, heads, tokens, width]. `cos` and `sin` already follow the position ids."""
+    """Applies RoPE to [rows, heads, tokens, width]. `cos` and `sin` follow the position ids, and may be narrower."""
     first, second = sin[:, None].chunk(2, dim=-1)
     cos, signed = cos[:, None], torch.cat([-first, second], dim=-1)
     return _rotated(query, cos, signed), _rotated(key, cos, signed)
@@ -34,11 +38,12 @@ def _rotated(states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _applied(_SwiGLU, gate, up)
+    """Returns silu(gate) * up."""
+    return _apply(_SwiGLU, gate, up)
 
 
-def _applied(function: Any, *inputs: Any) -> Tensor:
-    """Autograd's bookkeeping would take longer than the work, at the few rows of decoding."""
+def _apply(function: Any, *inputs: Any) -> Tensor:
+    """Calls an autograd function, but skips autograd if it is off: in decoding that would take longer than the work."""
     result: Tensor = function.apply(*inputs) if torch.is_grad_enabled() else function.forward(*inputs)
     return result
 
@@ -48,6 +53,8 @@ def _rows(states: Tensor) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
+    """A linear layer whose output and input gradient are multiplied through oneDNN."""
+
     @staticmethod
     def forward(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return product(states, weight, bias).detach()  # autograd lets nobody edit a view that is made here
@@ -72,6 +79,8 @@ def _inverse_rms(states: Tensor, epsilon: float) -> Tensor:
 
 
 class _RMSNorm(torch.autograd.Function):
+    """RMSNorm that computes the normalised states again in the backward pass, instead of keeping them."""
+
     @staticmethod
     def forward(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return (states * _inverse_rms(states, epsilon)).mul_(weight)
@@ -86,12 +95,14 @@ class _RMSNorm(torch.autograd.Function):
         states, weight = ctx.saved_tensors
         inverse = _inverse_rms(states, ctx.epsilon)
         normed = states * inverse
-        pulls = gradient * normed
-        along = (pulls @ weight.float())[..., None] / -len(weight)
-        return normed.mul_(along).addcmul_(gradient, weight).mul_(inverse), _rows(pulls).sum(0), None
+        scaled_grad = gradient * normed
+        along = (scaled_grad @ weight.float())[..., None] / -len(weight)
+        return normed.mul_(along).addcmul_(gradient, weight).mul_(inverse), _rows(scaled_grad).sum(0), None
 
 
 class _SwiGLU(torch.autograd.Function):
+    """SwiGLU that computes silu(gate) again in the backward pass, instead of keeping it."""
+
     @staticmethod
     def forward(gate: Tensor, up: Tensor) -> Tensor:
         return F.silu(gate).mul_(up)
@@ -103,5 +114,5 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        pulls = gradient * up
-        return torch.ops.aten.silu_backward(pulls, gate, grad_input=pulls), F.silu(gate).mul_(gradient)
+        scaled_grad = gradient * up
+        return torch.ops.aten.silu_backward(scaled_grad, gate, grad_input=scaled_grad), F.silu(gate).mul_(gradient)

@@ -14,7 +14,7 @@ from .matmul import compute_dtype
 def logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, dtype: torch.dtype
 ) -> Tensor:
-    """Liger's loss has a soft cap but no scale, so the scale goes into its inputs."""
+    """Returns the targets' log-probs. Liger's loss has a soft cap but no scale, so the scale goes into its inputs."""
     states = (hidden * transform.scale).to(dtype)
     offsets = None if bias is None else (bias * transform.scale).to(dtype)
     unweighted = (None, -100, 0.0, 0.0)
@@ -25,7 +25,7 @@ def logprobs(
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-    """Multiplies by `offset + weight`. The result has autocast's type, which saves each next layer a cast."""
+    """Normalises, and multiplies by `offset + weight`. The result has autocast's type, which saves later casts."""
     in_fp32, in_place = "gemma", False
     normed: Tensor = LigerRMSNormFunction.apply(
         states.to(compute_dtype(states)), weight, epsilon, offset, in_fp32, in_place
@@ -34,7 +34,7 @@ def rms_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> T
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes and returns [rows, heads, tokens, width]. `cos` and `sin` already follow the position ids."""
+    """Applies RoPE to [rows, heads, tokens, width]. `cos` and `sin` follow the position ids, and may be narrower."""
     rows, _, tokens, width = query.shape
     flat = (states.transpose(1, 2).reshape(rows * tokens, 1, -1, width) for states in (query, key))
     tables = (table.expand(rows, -1, -1).flatten(0, 1) for table in (cos, sin))
@@ -46,5 +46,6 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Returns silu(gate) * up."""
     gated: Tensor = LigerSiLUMulFunction.apply(gate, up)
     return gated

@@ -1,4 +1,4 @@
-"""Log-probs and entropy from hidden states, one slice of the vocabulary at a time.
+"""Computes log-probs and entropy from hidden states, one slice of the vocabulary at a time, without whole logits.
 
 Slicing the vocabulary rather than the tokens means that the head's weight is read once a pass and each row of its
 gradient is written once, so there is no [vocabulary, hidden] accumulator.
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .head import IDENTITY, LogitTransform, Pulls, Slicing
+from .head import IDENTITY, BackwardInputs, LogitTransform, SliceKernel
 from .matmul import add_product_, compute_dtype, write_product_
 
 # Logits held at once: a slice should fit a CPU's cache, and be large enough to fill a GPU.
@@ -31,27 +31,28 @@ def fused_logprobs(
     transform: LogitTransform = IDENTITY,
     slice_elements: int | None = None,
     backend: str = "torch",
-    slicing: Callable[[int, LogitTransform], Slicing] | None = None,
+    slice_kernel: Callable[[int, LogitTransform], SliceKernel] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The fp32 log-prob of each target and the entropy of each distribution, both differentiable.
+    """Returns the fp32 log-prob of each target and the entropy of each distribution, both differentiable.
 
-    `hidden` is [tokens, width] and `weight` is [vocabulary, width]. Matrix products run in autocast's type if it is
-    on, and everything after them in fp32.
+    `hidden` is [tokens, width] and `weight` is [vocabulary, width]. Matrix products run in autocast's type if it is on,
+    and everything after them in fp32.
     """
     device, dtype = hidden.device.type, compute_dtype(weight)
     if backend == "triton" and len(hidden):
-        from .logprobs_triton import TritonSlicing as slicing
-    plan = (slicing or Slicing)(_slice_width(hidden, slice_elements), transform.tempered(temperature))
+        from .logprobs_triton import TritonSliceKernel as slice_kernel
+    kernel = (slice_kernel or SliceKernel)(_slice_width(hidden, slice_elements), transform.tempered(temperature))
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
-        logprobs, entropy = _FusedLogprobs.apply(hidden.to(dtype), weight, bias, targets, plan)  # type: ignore[no-untyped-call]
+        logprobs, entropy = _FusedLogprobs.apply(hidden.to(dtype), weight, bias, targets, kernel)  # type: ignore[no-untyped-call]
         if backend == "liger" and len(hidden):
             from .liger import logprobs as liger_logprobs
 
-            logprobs = liger_logprobs(hidden, weight, bias, targets, plan.transform, dtype)
+            logprobs = liger_logprobs(hidden, weight, bias, targets, kernel.transform, dtype)
     return logprobs, entropy
 
 
 def _slice_width(hidden: Tensor, elements: int | None) -> int:
+    """Returns how many token ids a slice holds, so that its logits have about `elements` elements."""
     tokens = max(1, len(hidden))
     if elements is not None or hidden.is_cpu:
         return max(1, (elements or CPU_SLICE_ELEMENTS) // tokens)
@@ -59,14 +60,18 @@ def _slice_width(hidden: Tensor, elements: int | None) -> int:
 
 
 class _FusedLogprobs(torch.autograd.Function):
+    """Keeps no logits for the backward pass, which computes each slice's again."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, slicing: Slicing
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, slice_kernel: SliceKernel
     ) -> tuple[Tensor, Tensor]:
-        peak, mass, moment, chosen = slicing.totals(hidden, slicing.slices(weight, bias, hidden.dtype), targets)
+        peak, mass, moment, chosen = slice_kernel.softmax_stats(
+            hidden, slice_kernel.slices(weight, bias, hidden.dtype), targets
+        )
         entropy = mass.log() - moment / mass
         ctx.save_for_backward(hidden, weight, bias, targets, peak + mass.log(), entropy)
-        ctx.slicing = slicing
+        ctx.slice_kernel = slice_kernel
         ctx.set_materialize_grads(False)
         return chosen - peak - mass.log(), entropy
 
@@ -76,15 +81,15 @@ class _FusedLogprobs(torch.autograd.Function):
         if logprob_grad is None and entropy_grad is None:
             return None, None, None, None, None
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
-        slicing: Slicing = ctx.slicing
-        pulls = Pulls(
+        slice_kernel: SliceKernel = ctx.slice_kernel
+        saved = BackwardInputs(
             normaliser, entropy, torch.zeros_like(entropy) if logprob_grad is None else logprob_grad, entropy_grad
         )
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for part in slicing.slices(weight, bias, hidden.dtype):
-            grad = slicing.logit_gradient(hidden, part, targets, pulls)
+        for part in slice_kernel.slices(weight, bias, hidden.dtype):
+            grad = slice_kernel.logit_gradient(hidden, part, targets, saved)
             if bias_grad is not None:
                 bias_grad[part.span] = grad.sum(0, dtype=torch.float32)
             grad = grad.to(hidden.dtype)

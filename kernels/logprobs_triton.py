@@ -1,5 +1,8 @@
 # mypy: allow-untyped-decorators
-"""The head's logits as tiles in registers. Forward never stores them, and backward only a slice's gradient."""
+"""The fused head in Triton, which holds logits only as tiles in registers.
+
+The forward pass never stores them, and the backward pass stores only one slice's gradient.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,10 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .head import Pulls, Slice, Slicing, Totals
+from .head import BackwardInputs, SliceKernel, SoftmaxStats, VocabSlice
 
 
 class Tile(NamedTuple):
+    """The block sizes and launch options of the kernels."""
+
     TOKENS: int
     COLUMNS: int
     DEPTH: int
@@ -45,7 +50,7 @@ def _logits(
     column: tl.tensor, tokens: tl.tensor, columns: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Places past an edge repeat its last row, which spares the loop a mask."""
+    """Computes a tile of transformed logits. Places past an edge repeat its last row, which spares the loop a mask."""
     token, column, depth = tl.minimum(token, tokens - 1), tl.minimum(column, columns - 1), tl.arange(0, DEPTH)
     left = hidden + token.to(tl.int64)[:, None] * hidden_stride + depth[None, :]
     right = weight + column.to(tl.int64)[None, :] * WIDTH + depth[:, None]
@@ -74,7 +79,10 @@ def add_to_totals(
     masses: tl.tensor, moments: tl.tensor, chosen: tl.tensor,
     WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each place of a tile within a slice has running totals of its own, so no two programs write one address."""
+    """Adds one slice's logits to the running sums of `SoftmaxStats`.
+
+    Each tile of a slice's columns, or lane, has sums of its own, so no two programs write one address.
+    """
     lanes = tl.cdiv(columns, COLUMNS)
     lane = tl.program_id(0) % lanes
     token = tl.program_id(0) // lanes * TOKENS + tl.arange(0, TOKENS)
@@ -106,7 +114,7 @@ def write_gradient(
     entropies: tl.tensor, logprob_grads: tl.tensor, entropy_grads: tl.tensor, gradient: tl.tensor,
     WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`gradient` is a whole number of tiles wide."""
+    """Writes the gradient of one slice's logits to `gradient`, which must be a whole number of tiles wide."""
     lanes = tl.cdiv(columns, COLUMNS)
     token = tl.program_id(0) // lanes * TOKENS + tl.arange(0, TOKENS)
     column = tl.program_id(0) % lanes * COLUMNS + tl.arange(0, COLUMNS)
@@ -116,19 +124,21 @@ def write_gradient(
     target = (tl.load(targets + token, is_token, -1) - first).to(tl.int32)
     logprobs = logits - tl.load(normalisers + token, is_token, 0.0)[:, None]
     upstream = tl.load(logprob_grads + token, is_token, 0.0)[:, None] * scale
-    pull = upstream
+    factor = upstream
     if entropy_grads is not None:
         surprise = logprobs + tl.load(entropies + token, is_token, 0.0)[:, None]
-        pull = upstream + tl.load(entropy_grads + token, is_token, 0.0)[:, None] * scale * surprise
-    grad = tl.where(column[None, :] == target[:, None], upstream, 0.0) - tl.exp(logprobs) * pull
+        factor = upstream + tl.load(entropy_grads + token, is_token, 0.0)[:, None] * scale * surprise
+    grad = tl.where(column[None, :] == target[:, None], upstream, 0.0) - tl.exp(logprobs) * factor
     if cap is not None:
         grad *= 1 - (logits / cap) * (logits / cap)
     place = token.to(tl.int64)[:, None] * (lanes * COLUMNS) + column[None, :]
     tl.store(gradient + place, grad.to(gradient.dtype.element_ty), is_token[:, None])
 
 
-class TritonSlicing(Slicing):
-    def totals(self, hidden: Tensor, slices: Iterator[Slice], targets: Tensor) -> Totals:
+class TritonSliceKernel(SliceKernel):
+    """Does the work of `SliceKernel` with one kernel launch for each slice."""
+
+    def softmax_stats(self, hidden: Tensor, slices: Iterator[VocabSlice], targets: Tensor) -> SoftmaxStats:
         lanes = triton.cdiv(self.width, _tile_for(hidden).COLUMNS)
         masses, moments = hidden.new_zeros((2, lanes, len(hidden)), dtype=torch.float32)
         peaks = torch.full_like(masses, _LOWEST.value)
@@ -137,15 +147,15 @@ class TritonSlicing(Slicing):
             self._launch(add_to_totals, hidden, part, targets, peaks, masses, moments, chosen)
         peak = peaks.amax(0)
         drop = peaks - peak
-        return Totals(peak, (masses * drop.exp()).sum(0), ((moments + drop * masses) * drop.exp()).sum(0), chosen)
+        return SoftmaxStats(peak, (masses * drop.exp()).sum(0), ((moments + drop * masses) * drop.exp()).sum(0), chosen)
 
-    def logit_gradient(self, hidden: Tensor, part: Slice, targets: Tensor, pulls: Pulls) -> Tensor:
+    def logit_gradient(self, hidden: Tensor, part: VocabSlice, targets: Tensor, saved: BackwardInputs) -> Tensor:
         side = _tile_for(hidden).COLUMNS
         gradient = hidden.new_empty(len(hidden), triton.cdiv(len(part.rows), side) * side)
-        self._launch(write_gradient, hidden, part, targets, *pulls, gradient)
+        self._launch(write_gradient, hidden, part, targets, *saved, gradient)
         return gradient[:, : len(part.rows)]
 
-    def _launch(self, kernel: Any, hidden: Tensor, part: Slice, targets: Tensor, *rest: Tensor | None) -> None:
+    def _launch(self, kernel: Any, hidden: Tensor, part: VocabSlice, targets: Tensor, *rest: Tensor | None) -> None:
         tile, (tokens, width), columns = _tile_for(hidden), hidden.shape, len(part.rows)
         hidden = hidden if hidden.stride(1) == 1 else hidden.contiguous()
         rows, bias, ids, *others = (

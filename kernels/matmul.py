@@ -1,4 +1,4 @@
-"""Matrix products by the faster library, whose fp32 accumulators aren't rounded where it can keep them."""
+"""Matrix products that use the faster library on a CPU, and on a GPU return their fp32 accumulators unrounded."""
 
 import os
 
@@ -14,24 +14,24 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def compute_dtype(states: Tensor) -> torch.dtype:
-    """Autocast's type if it is on."""
+    """Returns autocast's type if autocast is on, and otherwise the tensor's own."""
     device = states.device.type
     is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_on else states.dtype
 
 
 def suits_onednn(weight: Tensor) -> bool:
-    """On x86, torch multiplies with MKL, which is slower with few rows than oneDNN on a weight that it has laid out."""
+    """Tells whether a weight is worth reordering for oneDNN, which on x86 beats torch's MKL when there are few rows."""
     return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_FOR_ONEDNN
 
 
 def prefers_onednn(weight: Tensor) -> bool:
-    """For a weight as it lies, and many rows. MKL is then the faster on Intel's processors and the slower on AMD's."""
+    """Tells whether oneDNN is the faster for many rows and a weight that isn't reordered: on AMD, but not on Intel."""
     return IS_AMD and suits_onednn(weight)
 
 
 def product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A linear layer without autograd. `weight` may be one that oneDNN has laid out."""
+    """Computes a linear layer without autograd. `weight` may be one that oneDNN has reordered."""
     if weight.is_mkldnn or (prefers_onednn(weight) and states.numel()):
         bias = None if bias is None else bias.contiguous()  # its strides would be ignored
         result: Tensor = torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
@@ -40,11 +40,12 @@ def product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 def _keeps_fp32(left: Tensor) -> bool:
+    """Tells whether torch can multiply this half-precision tensor straight into an fp32 result."""
     return left.is_cuda and torch.version.hip is None and left.dtype != torch.float32 and left.numel() > 0
 
 
 def linear_fp32(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For use without autograd. `states` is [tokens, width], of the weight's type."""
+    """Computes a linear layer to fp32, without autograd. `states` is [tokens, width], of the weight's type."""
     if not _keeps_fp32(states):
         return product(states, weight, None if bias is None else bias.to(states.dtype)).float()
     result = torch.mm(states, weight.T, out_dtype=torch.float32)
@@ -52,7 +53,7 @@ def linear_fp32(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` is fp32."""
+    """Adds `left @ right` to the fp32 tensor `total`."""
     if _keeps_fp32(left):
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
@@ -60,6 +61,7 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def write_product_(result: Tensor, left: Tensor, right: Tensor) -> None:
+    """Writes `left @ right` into `result`, which may have another type."""
     if result.dtype == left.dtype:
         torch.mm(left, right, out=result)
     elif _keeps_fp32(left):

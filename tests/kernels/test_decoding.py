@@ -29,15 +29,15 @@ def plain(query, keys, values, options):
 )
 def test_two_steps_equal_attention_over_each_whole_sequence(backend, prompts, earlier, group, widths, window, softcap):
     torch.manual_seed(0)
-    lengths, seats = map(list, zip(*prompts, strict=True))
-    options, layout = AttentionOptions(0.3, window, softcap, backend), RowLayout.of(lengths, seats, torch.device("cpu"))
+    lengths, slots = map(list, zip(*prompts, strict=True))
+    options, layout = AttentionOptions(0.3, window, softcap, backend), RowLayout.of(lengths, slots, torch.device("cpu"))
     shared = [tuple(torch.randn(length, 2, width) for width in widths) for length in lengths]
-    own = [torch.randn(sum(seats), earlier + 2, 2, width) for width in widths]
-    cache = LayerCache(shared, sum(seats) + 1, earlier + 3)
+    own = [torch.randn(sum(slots), earlier + 2, 2, width) for width in widths]
+    cache = LayerCache(shared, sum(slots) + 1, earlier + 3)
     for cached, states in zip(cache.own, own, strict=True):
         cached.fill_(torch.nan)[:-1, :, :earlier] = states[:, :earlier].transpose(1, 2)
     for at in (earlier, earlier + 1):
-        query, written = torch.randn(sum(seats), 2 * group, widths[0], 2)[..., 0], CacheLength(at, torch.tensor(at))
+        query, written = torch.randn(sum(slots), 2 * group, widths[0], 2)[..., 0], CacheLength(at, torch.tensor(at))
         found = shared_prompt_attention(query, own[0][:, at], own[1][:, at], cache, layout, written, options)
         for row, prompt in enumerate(layout.prompt.tolist()):
             whole = (torch.cat([old, new[row, : at + 1]]) for old, new in zip(shared[prompt], own, strict=True))

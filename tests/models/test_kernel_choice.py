@@ -18,9 +18,9 @@ PREPARE = "from support.interpreter import prepare_for_liger; prepare_for_liger(
 WINDOWED = "mistral with a window"
 
 
-def choose(family, dtype=torch.float32, is_named=False, **backends):
+def choose(family, dtype=torch.float32, is_explicit=False, **backends):
     network = tiny.network(family, num_hidden_layers=2 if "gemma" in family else 3)
-    candidates = {part: Candidates(names, is_named) for part, names in backends.items()}
+    candidates = {part: Candidates(names, is_explicit) for part, names in backends.items()}
     return choose_kernels(network, choose_paths(network), candidates, CPU, dtype)
 
 
@@ -65,7 +65,7 @@ def test_a_kernel_that_ignores_the_window_is_passed_over_for_the_next(dtype, mon
     assert choose(WINDOWED, dtype, attention=["flash_attn", "varlen"]).attention == "varlen"
     assert "Not using model.kernels.attention=flash_attn: log-probs differ" in caplog.text
     with pytest.raises(UserError, match="attention=flash_attn can't be used: log-probs differ"):
-        choose(WINDOWED, dtype, is_named=True, attention=["flash_attn"])
+        choose(WINDOWED, dtype, is_explicit=True, attention=["flash_attn"])
 
 
 def test_a_kernel_that_is_wrong_only_in_backward_is_passed_over(monkeypatch, caplog):
@@ -87,7 +87,7 @@ def test_a_head_that_is_a_little_off_is_caught_in_a_model_with_large_logits(erro
     network.model.norm.weight.data *= 100
     before = [weight.clone() for weight in network.parameters()]
     monkeypatch.setattr("rlhf.models.language_model.fused_logprobs", faulty)
-    candidates = {"head": Candidates(["triton", "liger"], is_named=False)}
+    candidates = {"head": Candidates(["triton", "liger"], is_explicit=False)}
     assert choose_kernels(network, choose_paths(network), candidates, CPU, torch.bfloat16).head == "liger"
     assert "head=triton: log-probs differ" in caplog.text
     assert all(map(torch.equal, before, network.parameters()))
@@ -110,7 +110,7 @@ def test_a_part_that_the_model_lacks_gets_no_kernel(caplog):
     assert choose("bloom, with attention of its own", attention=["varlen"], layers=["liger"]) == Kernels()
     assert "Not using" not in caplog.text
     with pytest.raises(UserError, match="no part that it could run"):
-        choose("gpt2", is_named=True, layers=["liger"])
+        choose("gpt2", is_explicit=True, layers=["liger"])
 
 
 @pytest.mark.kernels

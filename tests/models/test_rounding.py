@@ -38,7 +38,7 @@ def qwen(seed=0, layers=2, key_bias=300.0, key_gain=1.0):
 
 def is_taken(network, part, backend, dtype=torch.float32):
     try:
-        choose_kernels(network, FAST, {part: Candidates([backend], is_named=True)}, CPU, dtype)
+        choose_kernels(network, FAST, {part: Candidates([backend], is_explicit=True)}, CPU, dtype)
     except UserError as error:
         assert "differ" in str(error)  # noqa: PT017
         return False

@@ -1,4 +1,7 @@
-"""Hands a stock transformers model's attention to a function that comes with the call."""
+"""Registers an attention with transformers that calls whatever function is passed to the model as `attend`.
+
+That is how an unchanged model runs on packed rows in training, and on our key-value cache in decoding.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +45,7 @@ def _attention(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """Adapts transformers' attention interface to `attend`, and refuses any argument that would be ignored."""
     if attend is None:
         raise UnsupportedAttention("its layers don't pass arguments on to attention")
     if attention_mask is not None or dropout or is_causal is False:
@@ -57,7 +61,7 @@ def _attention(
 
 
 def _configured_window(module: Any) -> int | None:
-    """Some families state their window only in the mask, which is never built here."""
+    """Reads a layer's window from the configuration. Some families put it only in the mask, which isn't built here."""
     layer_types = getattr(module.config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] != "sliding_attention":
         return None

@@ -1,4 +1,4 @@
-"""A model that scores whole texts: a sequence classifier, or a reward model as OpenRLHF or Compose-RL saves it."""
+"""Loads and runs a reward model: a classifier of transformers, or a model as OpenRLHF or Compose-RL saves it."""
 
 import copy
 import json
@@ -14,12 +14,11 @@ from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
-    AutoTokenizer,
     PreTrainedModel,
 )
 
 from rlhf.errors import UserError
-from rlhf.models.files import explain_load_errors, locate
+from rlhf.models.files import explain_load_errors, load_tokenizer, locate
 from rlhf.models.pretrained import INPUT_FORMAT_KEY
 from rlhf.models.weight_files import WeightFiles
 
@@ -28,7 +27,7 @@ _COMPOSE_RL_HEAD = ["value_head.dense.weight", "value_head.score.weight"]
 
 
 class ClassifierConfig:
-    """Its configuration and tokenizer, which are quick to get."""
+    """A reward model's configuration and tokenizer, which are quick to get."""
 
     def __init__(self, key: str, path: str, revision: str | None) -> None:
         self._name = f"{key}.path: {path}"
@@ -39,64 +38,65 @@ class ClassifierConfig:
                 if self._files.find("adapter_config.json"):
                     raise UserError(f"{self._name} is a peft adapter. Give the merged model, such as a run's model/.")
                 raise ValueError("it has no config.json")
-            self._stated: dict[str, Any] = json.loads(Path(file).read_text(encoding="utf-8"))
-            self._is_compose_rl = "base_config" in self._stated
+            self._raw_config: dict[str, Any] = json.loads(Path(file).read_text(encoding="utf-8"))
+            self._is_compose_rl = "base_config" in self._raw_config
             if self._is_compose_rl:
-                self.config = AutoConfig.for_model(**self._stated["base_config"])
+                self.config = AutoConfig.for_model(**self._raw_config["base_config"])
             else:
                 self.config = AutoConfig.from_pretrained(**self._files.loading_args(), trust_remote_code=False)
         with self._explain_errors("tokenizer"):
-            self.tokenizer = AutoTokenizer.from_pretrained(
-                **self._files.loading_args(), config=self.config, trust_remote_code=False
-            )
-            if not self.tokenizer.encode("a", add_special_tokens=False):
-                raise ValueError("its files are missing")
+            self.tokenizer = load_tokenizer(self._files, config=self.config)
 
     def count_parameters(self) -> int:
-        """Of the body."""
+        """Counts the parameters of the body, without loading them."""
         with self._explain_errors("configuration"), torch.device("meta"):
             return int(AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False).num_parameters())
 
 
 class ClassifierFiles(ClassifierConfig):
-    """It fetches the weights' files too, since only they may show its head."""
+    """A reward model that is ready to load. Its weights' files are fetched too, since only they may show its head."""
 
     def __init__(self, key: str, path: str, revision: str | None) -> None:
         super().__init__(key, path, revision)
         with self._explain_errors("weights"):
             self._weights = WeightFiles(self._files.find)
-        self._head = self._peers_head()
+        self._head = self._custom_head_names()
         if self._head:
             self.config.num_labels = len(self._weights[self._head[-1]])
 
     @property
     def has_custom_head(self) -> bool:
+        """Whether OpenRLHF or Compose-RL saved the model, with a head that transformers doesn't load."""
         return bool(self._head)
 
     @property
     def labels_steps(self) -> bool:
-        """Whether it is a process reward model: a token classifier whose second label is a good step."""
+        """Whether the model is a process reward model: a token classifier whose second label is a good step."""
         is_by_token = any(name.endswith("ForTokenClassification") for name in self.config.architectures or [])
         return is_by_token and self.config.num_labels == 2
 
     @property
     def input_format(self) -> dict[str, Any]:
-        """Empty unless it was trained here."""
-        return dict(self._stated.get(INPUT_FORMAT_KEY, {}))
+        """How the model's texts were formatted in training. It is empty unless the model was trained here."""
+        return dict(self._raw_config.get(INPUT_FORMAT_KEY, {}))
 
     @property
     def has_statistics(self) -> bool:
-        return "std" in self._stated or self._is_compose_rl
+        """Whether the configuration holds the mean or deviation by which scores can be standardized."""
+        return "std" in self._raw_config or self._is_compose_rl
 
     @property
     def context_length(self) -> int:
         return min(getattr(self.config, "max_position_embeddings", None) or 1 << 30, self.tokenizer.model_max_length)
 
-    def _peers_head(self) -> list[str]:
-        """The names of its matrices. Early OpenRLHF says nothing in the configuration, so the files are asked too."""
+    def _custom_head_names(self) -> list[str]:
+        """Returns the names of a custom head's matrices, or none for a head that transformers loads.
+
+        Early releases of OpenRLHF say nothing of it in the configuration, so the weights' files are searched too.
+        """
         if self._is_compose_rl:
             names = _COMPOSE_RL_HEAD
-        elif prefix := self._stated.get("value_head_prefix"):
+        elif prefix := self._raw_config.get("value_head_prefix"):
             names = [f"{prefix}.weight"]
         else:
             return ["value_head.weight"] if "value_head.weight" in self._weights else []
@@ -111,6 +111,7 @@ class ClassifierFiles(ClassifierConfig):
             )
 
     def load(self, dtype: torch.dtype, is_standardized: bool) -> "Classifier":
+        """Loads the weights into host memory. If `is_standardized`, scores use the model's stored statistics."""
         kind = AutoModelForTokenClassification if self.labels_steps else AutoModelForSequenceClassification
         renamed: Any = {"key_mapping": {f"^{_COMPOSE_RL_BODY}": ""}} if self._is_compose_rl else {}
         with self._explain_errors("weights"):
@@ -127,8 +128,8 @@ class ClassifierFiles(ClassifierConfig):
         if self._head:
             first, *rest = (_linear(self._weights[name].to(dtype)) for name in self._head)
             network.score = nn.Sequential(first, nn.Tanh(), *rest) if rest else first
-        shift = self._stated.get("bias" if self._is_compose_rl else "mean", 0.0) if is_standardized else 0.0
-        return Classifier(network.eval(), shift, self._stated.get("std", 1.0) if is_standardized else 1.0)
+        shift = self._raw_config.get("bias" if self._is_compose_rl else "mean", 0.0) if is_standardized else 0.0
+        return Classifier(network.eval(), shift, self._raw_config.get("std", 1.0) if is_standardized else 1.0)
 
 
 def _linear(weight: Tensor) -> nn.Linear:
@@ -138,13 +139,15 @@ def _linear(weight: Tensor) -> nn.Linear:
 
 
 class ScoreQuery(NamedTuple):
-    """The score of a text, or a decoder's at one place in it."""
+    """Asks for the score of a whole text or, with a `position`, for a decoder's score at that token of it."""
 
     ids: list[int]
-    place: int | None = None
+    position: int | None = None
 
 
 class Classifier:
+    """A loaded reward model, whose scores are shifted by `mean` and divided by `std`."""
+
     def __init__(self, network: PreTrainedModel, mean: float, std: float) -> None:
         self.network = network
         self._mean = mean
@@ -153,23 +156,23 @@ class Classifier:
         self.scores_every_token = hasattr(network, "score")
 
     @torch.no_grad()
-    def logits(self, readings: Sequence[ScoreQuery], max_tokens: int) -> Tensor:
-        """[readings, labels], in host memory. Equal texts share a pass."""
+    def logits(self, queries: Sequence[ScoreQuery], max_tokens: int) -> Tensor:
+        """Returns the scores as [queries, labels], in host memory. Queries about the same text share a pass."""
         by_text: dict[tuple[int, ...], list[int]] = {}
-        for number, reading in enumerate(readings):
-            by_text.setdefault(tuple(reading.ids), []).append(number)
+        for number, query in enumerate(queries):
+            by_text.setdefault(tuple(query.ids), []).append(number)
         rows, numbers = list(map(list, by_text)), list(by_text.values())
-        logits = torch.empty(len(readings), self.network.config.num_labels or 1, dtype=torch.float64)
+        logits = torch.empty(len(queries), self.network.config.num_labels or 1, dtype=torch.float64)
         for batch in _batches(rows, max_tokens):
-            wholes, tokens = self._forward([rows[row] for row in batch])
+            row_scores, tokens = self._forward([rows[row] for row in batch])
             for at, row in enumerate(batch):
                 for number in numbers[row]:
-                    place = readings[number].place
-                    logits[number] = wholes[at] if place is None else tokens[0][at, place]
+                    position = queries[number].position
+                    logits[number] = row_scores[at] if position is None else tokens[0][at, position]
         return (logits - self._mean) / self._std
 
     def _forward(self, rows: list[list[int]]) -> tuple[Tensor, list[Tensor]]:
-        """The score of each row, and from a decoder those of every token."""
+        """Returns each row's score, and a list that holds every token's scores if the model gives those."""
         # transformers reads a decoder's score at the last token that isn't padding, and the usual padding is the EOS.
         padding = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         self.network.config.pad_token_id = self.network.config.get_text_config().pad_token_id = padding
@@ -184,7 +187,7 @@ class Classifier:
 
 
 def _batches(rows: Sequence[list[int]], max_tokens: int) -> Iterator[list[int]]:
-    """Rows of like length go together. At most 64, so that the padding's id lies within any vocabulary."""
+    """Groups the indices of rows of similar length: at most 64, so that the padding's id lies within any vocabulary."""
     places = sorted(range(len(rows)), key=lambda place: -len(rows[place]))
     while places:
         count = max(1, min(64, max_tokens // len(rows[places[0]])))

@@ -1,4 +1,7 @@
-"""Writes a folder for transformers, from the files of `Pretrained.describe` and trained weights."""
+"""Writes a trained model as a folder that transformers loads, from a checkpoint's description and its weights.
+
+The description is the folder that `Pretrained.save_description` wrote: the configuration and the tokenizer.
+"""
 
 import re
 import shutil
@@ -28,22 +31,28 @@ from rlhf.models.scorer_export import ScorerExport
 def export_model(
     description: Path,
     names: Set[str],
-    fill: Callable[[LanguageModel], None],
+    load_weights: Callable[[LanguageModel], None],
     dtype: torch.dtype,
     folder: Path,
     adapter_folder: Path,
 ) -> None:
-    """Writes the model to `folder` in `dtype`. `fill` copies the trained weights, which have these `names`, into it.
+    """Writes the model to `folder` in `dtype`. `load_weights` copies the trained weights, called `names`, into it.
 
     An adapter is merged into the model, and is also written alone to `adapter_folder`, in fp32.
     """
     config = AutoConfig.from_pretrained(description, trust_remote_code=False)
-    start = _lora_start(description / LORA_SETTINGS_FILE)
-    network = _empty(config, names) if start is None else _loaded(start, description / LORA_SETTINGS_FILE, config)
-    parts = None if start is None else start.lora.parts(network)  # before a scorer's export takes the head off
+    base_settings = _lora_settings(description / LORA_SETTINGS_FILE)
+    network = (
+        _empty_network(config, names)
+        if base_settings is None
+        else _load_lora_base(base_settings, description / LORA_SETTINGS_FILE, config)
+    )
+    parts = (
+        None if base_settings is None else base_settings.lora.parts(network)
+    )  # before a scorer's export takes the head off
     scorer = ScorerExport(network, config) if hasattr(config, INPUT_FORMAT_KEY) else None
 
-    def filled() -> None:
+    def load_trained_weights() -> None:
         model = LanguageModel(
             network,
             FastPaths(packed_attention=False, fused_head=None),
@@ -54,33 +63,36 @@ def export_model(
                 f"The model in {description} has no place for the trained {unused[0]}. "
                 "Use the release of transformers that it was trained with."
             )
-        fill(model)
+        load_weights(model)
         if scorer:
-            scorer.take_head()
+            scorer.copy_head()
 
-    whole = scorer.network if scorer else network
-    if start is None or parts is None:
-        filled()
+    exported = scorer.network if scorer else network
+    if base_settings is None or parts is None:
+        load_trained_weights()
     else:
-        adapted = start.lora.add_adapter(whole, parts, 0, *([scorer.task, scorer.head_name] if scorer else []))
-        filled()
+        adapted = base_settings.lora.add_adapter(
+            exported, parts, 0, *([scorer.task, scorer.head_name] if scorer else [])
+        )
+        load_trained_weights()
         adapter = adapted.peft_config[ADAPTER_NAME]
-        adapter.base_model_name_or_path, adapter.revision = start.path, start.revision
+        adapter.base_model_name_or_path, adapter.revision = base_settings.path, base_settings.revision
         adapted.save_pretrained(str(adapter_folder), save_embedding_layers=False)
-        whole = adapted.merge_and_unload()
-    cast_for_export(whole, dtype)
+        exported = adapted.merge_and_unload()
+    cast_for_export(exported, dtype)
     shutil.copytree(
         description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(LORA_SETTINGS_FILE, SAVE_DTYPE_FILE)
     )
     if not scorer:
-        whole.generation_config = GenerationConfig.from_pretrained(description)
-    whole.save_pretrained(folder)
+        exported.generation_config = GenerationConfig.from_pretrained(description)
+    exported.save_pretrained(folder)
     # safetensors makes its files for their owner alone, whatever the umask.
     for weights in [*folder.glob("*.safetensors"), *adapter_folder.glob("*.safetensors")]:
         shutil.copymode(folder / "config.json", weights)
 
 
-def _empty(config: PreTrainedConfig, names: Set[str]) -> PreTrainedModel:
+def _empty_network(config: PreTrainedConfig, names: Set[str]) -> PreTrainedModel:
+    """Builds the model in host memory, with uninitialised weights for the checkpoint to fill."""
     with torch.device("meta"):
         network: PreTrainedModel = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=False
@@ -95,11 +107,12 @@ def _empty(config: PreTrainedConfig, names: Set[str]) -> PreTrainedModel:
     return network
 
 
-def _lora_start(record: Path) -> ModelSettings | None:
+def _lora_settings(record: Path) -> ModelSettings | None:
     return ModelSettings.model_validate_json(record.read_text(encoding="utf-8")) if record.exists() else None
 
 
-def _loaded(settings: ModelSettings, record: Path, config: PreTrainedConfig) -> PreTrainedModel:
+def _load_lora_base(settings: ModelSettings, record: Path, config: PreTrainedConfig) -> PreTrainedModel:
+    """Loads the model that a LoRA run started from, since its checkpoints hold only the adapter."""
     try:
         quantized_on = torch.device("cpu") if settings.lora.quantize else None
         network = Pretrained(settings).load_network(quantized_on, needs_head=not hasattr(config, INPUT_FORMAT_KEY))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from transformers import AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from rlhf.errors import UserError, first_line
@@ -108,3 +109,11 @@ def explain_load_errors(key: str, path: str, part: str) -> Iterator[None]:
             f"{key}.path: can't load the {part} of {path}: {first_line(error)}\n"
             "Give a folder written by save_pretrained, or a Hub name (a gated model needs `hf auth login`)."
         ) from error
+
+
+def load_tokenizer(files: ModelFiles, **options: Any) -> Any:
+    """Loads a tokenizer. Where its files are missing transformers builds an empty one, which is refused here."""
+    tokenizer = AutoTokenizer.from_pretrained(**files.loading_args(), **options, trust_remote_code=False)
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise ValueError("its files are missing")
+    return tokenizer

@@ -1,4 +1,4 @@
-"""A model's whole weights, a layer at a time, however a strategy has spread them. An adapter is merged in."""
+"""Gathers a policy's full weights a layer at a time, however they are sharded, to send them to a generator."""
 
 import copy
 import itertools
@@ -23,19 +23,23 @@ _LAYER = re.compile(r".*?\.\d+\.|.*")
 
 
 def named_full_weights(policy: WeightProvider, dtype: torch.dtype, as_in_files: bool) -> Iterator[tuple[str, Tensor]]:
-    """All ranks go through them together. Files name and cut some otherwise than transformers does, as with experts."""
-    model, whole = policy.parts()
+    """Yields each weight's name and full tensor, with any adapter merged in. All ranks must iterate together.
+
+    With `as_in_files`, tensors are named and split as in a model's files. For some, such as experts, that differs from
+    how transformers holds them in memory.
+    """
+    model, full_tensor = policy.parts()
     assert isinstance(model, LanguageModel)
     network, buffers = model.network, dict(model.network.named_buffers())
     # How the first rank's files were read is unknown to the others, and all must give the same names.
-    usual = copy.copy(network)
-    vars(usual)["_weight_conversions"] = None
+    unconverted = copy.copy(network)
+    vars(unconverted)["_weight_conversions"] = None
     names = {id(weight): _NETWORK + name for name, weight in network.named_parameters()}
     adapted = {id(layer.base_layer.weight): partial(_with_lora, layer) for layer in lora_layers(network).values()}
     adapted |= {id(original(layer).weight): partial(_with_rows, layer) for layer in token_row_layers(network).values()}
 
     def gathered(weight: Tensor) -> Tensor:
-        return whole(names[id(weight)]).detach()
+        return full_tensor(names[id(weight)]).detach()
 
     def read(name: str) -> Tensor:
         if name in buffers:
@@ -48,7 +52,7 @@ def named_full_weights(policy: WeightProvider, dtype: torch.dtype, as_in_files: 
         itertools.filterfalse(_NOT_SENT.search, stored), lambda name: _LAYER.findall(name)[0]
     ):
         tensors = {_WRAPPING.sub("", name): read(name) for name in layer}
-        for name, tensor in (revert_weight_conversion(usual, tensors) if as_in_files else tensors).items():
+        for name, tensor in (revert_weight_conversion(unconverted, tensors) if as_in_files else tensors).items():
             yield name, tensor.contiguous()
 
 
@@ -58,6 +62,7 @@ def _is_stored(network: torch.nn.Module, buffer: str) -> bool:
 
 
 def _with_lora(layer: Any, gathered: Callable[[Tensor], Tensor]) -> Tensor:
+    """Returns a linear layer's weight in fp32, with the product of its LoRA matrices added."""
     parts = layer.base_layer, layer.lora_A[ADAPTER_NAME], layer.lora_B[ADAPTER_NAME]
     base, down, up = (gathered(part.weight) for part in parts)
     if (quantization := getattr(layer.base_layer.weight, "quant_state", None)) is not None:
@@ -69,7 +74,7 @@ def _with_lora(layer: Any, gathered: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _with_rows(layer: Any, gathered: Callable[[Tensor], Tensor]) -> Tensor:
-    """peft calls the trained rows a delta, but they replace the original ones."""
+    """Returns embeddings or a head with the trained rows in place. peft calls them a delta, but they replace rows."""
     base, rows = gathered(original(layer).weight), gathered(layer.token_adapter.trainable_tokens_delta[ADAPTER_NAME])
     indices = torch.tensor(layer.token_adapter.token_indices[ADAPTER_NAME], device=base.device)
     return base.index_copy(0, indices, rows.to(base))

@@ -28,7 +28,7 @@ _WEIGHTS = [
 
 @dataclass(frozen=True)
 class HubModel:
-    """A model at one commit. It holds no path, so it also works on a node that has another cache."""
+    """A model on the Hub at one commit. It holds no path, so it also works on a node that has another cache."""
 
     name: str
     commit: Commit
@@ -41,7 +41,7 @@ class HubModel:
         self._fetch(filter(_CONFIGURATION_AND_TOKENIZER.fullmatch, self.commit.files))
 
     def fetch_weights(self) -> bool:
-        """Returns whether the model has weights under one of the usual names."""
+        """Downloads the weights, and returns whether the model has any under one of the usual names."""
         self.fetch_all_but_weights()
         file = next(filter(None, map(self.file, _WEIGHTS)), None)
         if file is not None and file.name.endswith(".index.json"):
@@ -58,12 +58,15 @@ class HubModel:
 
     @cached_property
     def _files_with_weights(self) -> frozenset[str]:
-        """A commit that was taken from the cache lists only the cached files, and a dry run caches no weights."""
+        """The commit's files, including its weights.
+
+        A commit that was taken from the cache lists only the cached files, and a dry run caches no weights.
+        """
         files = self.commit.files
         if self.commit.failure is None:
             return files
         if (first := next(filter(files.__contains__, _WEIGHTS), None)) is None:
-            with _explained(self.name):
+            with _explain_download_errors(self.name):
                 return request_commit("model", self.name, self.commit.sha, retries=True).files
         if first.endswith(".index.json"):
             self._fetch([first])
@@ -72,7 +75,7 @@ class HubModel:
 
     def _fetch(self, names: Iterable[str]) -> None:
         if missing := sorted(name for name in names if not (self.folder / name).exists()):
-            with _explained(self.name), download_lock("model", self.name):
+            with _explain_download_errors(self.name), download_lock("model", self.name):
                 for name in missing:
                     hf_hub_download(self.name, name, revision=self.commit.sha)
 
@@ -92,7 +95,10 @@ def hub_model(name: str, revision: str | None) -> HubModel | None:
 
 
 def _resolve(name: str, revision: str | None) -> Commit | None:
-    """Any failure leads to the cache, as in the Hub's own client: a gated model works on a node that has no token."""
+    """Asks the Hub which commit a revision stands for, and falls back to the commit in the cache.
+
+    Any failure leads to the cache, as in the Hub's own client, so a gated model works on a node that has no token.
+    """
     ref = cache_folder("model", name) / "refs" / (revision or "main")
     sha = ref.read_text().strip() if ref.is_file() else revision or "main"
     snapshot = HubModel(name, Commit(sha)).folder
@@ -129,7 +135,7 @@ def _shards(index: Path) -> frozenset[str]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain_download_errors(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -20,8 +20,9 @@ from rlhf.models.attention import IMPLEMENTATION
 from rlhf.models.language_model import FastPaths, LanguageModel, packed_inputs
 from rlhf.models.layer_kernels import has_layer_kernels, set_layer_kernels
 from rlhf.models.packing import pack
+from rlhf.models.peft_layers import vocabulary_layers
 from rlhf.models.probe import probe_groups
-from rlhf.models.proxy_models import first_layers, shrink_biases, temper_head, with_short_windows
+from rlhf.models.proxy_models import first_layers, shrink_biases, shrink_logits, with_short_windows
 from rlhf.types import Group
 
 log = logging.getLogger(__name__)
@@ -30,27 +31,29 @@ log = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: rounding.TOLERANCE, torch.bfloat16: 1e-2}
 _PLAIN = FastPaths(packed_attention=False, fused_head=None)
 _TEMPERATURE = 0.7
-_SHAPES = [(37, [3]), (70, [20, 131])]  # longer than a kernel's tile
+_SHAPES = [(37, [3]), (70, [20, 131])]  # lengths of prompts and of their branches, beyond a kernel's tile
 
 
 @dataclass(frozen=True)
 class Candidates:
+    """The backends to try for one part of a model, best first. If an explicit choice fails, that is an error."""
+
     backends: list[str]
-    is_named: bool
+    is_explicit: bool
 
 
 def kernel_candidates(wanted: Mapping[str, str], device: torch.device, dtype: torch.dtype) -> dict[str, Candidates]:
-    """What to try for each part. A backend that is asked for by name and can't run here is refused."""
+    """Turns `model.kernels` into the backends to try for each part, and refuses a named one that can't run here."""
     candidates = {}
     for part, backend in wanted.items():
         if backend == "auto":
             preferred = (PREFERRED if device.type == "cuda" else PREFERRED_ON_CPU).get(part, [])
             present = [each for each in preferred if not why_unavailable(each, device, dtype)]
-            candidates[part] = Candidates(present, is_named=False)
+            candidates[part] = Candidates(present, is_explicit=False)
         elif problem := why_unavailable(backend, device, dtype):
             raise UserError(f"model.kernels.{part}={backend} {problem}")
         elif backend != REFERENCE:
-            candidates[part] = Candidates([backend], is_named=True)
+            candidates[part] = Candidates([backend], is_explicit=True)
     return candidates
 
 
@@ -61,29 +64,41 @@ def choose_kernels(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Kernels:
-    """`network` is in fp32, on any device, and stays as it is."""
-    trial, chosen = _Trial(network, paths, device, dtype), Kernels()
+    """Returns, for each part, the first candidate that agrees with the model's own forward pass on `device`.
+
+    `network` must be in fp32. It may be on any device, and isn't changed.
+    """
+    test, chosen = _KernelTest(network, paths, device, dtype), Kernels()
     for part, each in candidates.items():
         for backend in each.backends:
             kernels = replace(chosen, **{part: backend})
-            is_used = {"head": paths.fused_head is not None, "layers": has_layer_kernels(network, kernels.layers)}
-            is_needed = is_used.get(part, paths.packed_attention)
-            complaint = trial.complaint(part, kernels) if is_needed else "the model has no part that it could run"
-            if complaint is None:
+            is_needed = _is_needed(network, paths, part, backend)
+            fault = test.find_fault(part, kernels) if is_needed else "the model has no part that it could run"
+            if fault is None:
                 chosen = kernels
                 break
-            if each.is_named:
-                raise UserError(f"model.kernels.{part}={backend} can't be used: {complaint}. Choose auto.")
+            if each.is_explicit:
+                raise UserError(f"model.kernels.{part}={backend} can't be used: {fault}. Choose auto.")
             if is_needed:
-                log.warning("Not using model.kernels.%s=%s: %s.", part, backend, complaint)
+                log.warning("Not using model.kernels.%s=%s: %s.", part, backend, fault)
     return chosen
 
 
-class _Trial:
+def _is_needed(network: PreTrainedModel, paths: FastPaths, part: str, backend: str) -> bool:
+    """Tells whether the model would ever call this part's kernel."""
+    if part == "layers":
+        return has_layer_kernels(network, backend)
+    return paths.fused_head is not None if part == "head" else paths.packed_attention
+
+
+class _KernelTest:
+    """Compares kernels with the model's own pass, on a proxy that is small enough for any device."""
+
     def __init__(self, network: PreTrainedModel, paths: FastPaths, device: torch.device, dtype: torch.dtype) -> None:
         self._network, self._paths, self._device, self._dtype = network, paths, device, dtype
 
-    def complaint(self, part: str, kernels: Kernels) -> str | None:
+    def find_fault(self, part: str, kernels: Kernels) -> str | None:
+        """Returns why the backend of `part` in `kernels` can't be used, or None if it can."""
         try:
             expected = self._exact
         except Exception as reason:
@@ -91,7 +106,7 @@ class _Trial:
         # A kernel that doesn't compile or launch here is as useless as one that is wrong.
         try:
             if part == "decoding":
-                return self._decoding_complaint(kernels.decoding)
+                return self._find_decoding_fault(kernels.decoding)
             for name, found in self._results(replace(self._paths, kernels=kernels), self._dtype).items():
                 error = _distance(name, found, expected[name])
                 if not (error <= _TOLERANCE[self._dtype] or error <= (allowed := self._allowed[name])):
@@ -99,36 +114,36 @@ class _Trial:
         except Exception as reason:
             return first_line(reason).rstrip(".")
         finally:
-            set_layer_kernels(self._twin, REFERENCE)  # their cycles would hold its weights until a garbage collection
+            set_layer_kernels(self._proxy, REFERENCE)  # or reference cycles would keep its weights in memory
         return None
 
     @cached_property
-    def _twin(self) -> PreTrainedModel:
+    def _proxy(self) -> PreTrainedModel:
         is_packed = self._paths.packed_attention
-        twin = first_layers(with_short_windows(self._network) if is_packed else self._network, self._device)
-        shrink_biases(twin)
-        return twin
+        proxy = first_layers(with_short_windows(self._network) if is_packed else self._network, self._device)
+        shrink_biases(proxy)
+        return proxy
 
     @cached_property
     def _groups(self) -> list[Group]:
         half = (getattr(self._network.config.get_text_config(), "max_position_embeddings", None) or 1024) // 2
         shapes = [(min(prompt, half), [min(branch, half) for branch in branches]) for prompt, branches in _SHAPES]
-        return probe_groups(self._twin, shapes)
+        return probe_groups(self._proxy, shapes)
 
     def _model(self, paths: FastPaths, dtype: torch.dtype) -> LanguageModel:
         if self._paths.packed_attention:
-            self._twin.set_attn_implementation(IMPLEMENTATION if paths.packed_attention else "eager")
-        return LanguageModel(self._twin, paths, dtype)
+            self._proxy.set_attn_implementation(IMPLEMENTATION if paths.packed_attention else "eager")
+        return LanguageModel(self._proxy, paths, dtype)
 
     @cached_property
     def _exact(self) -> dict[str, Tensor]:
-        """The results of the model's own pass in fp32."""
-        temper_head(self._model(_PLAIN, torch.float32).network, self._groups[-1].prompt_ids)
+        """The results of the model's own pass in fp32, with which every kernel is compared."""
+        shrink_logits(self._model(_PLAIN, torch.float32).network, self._groups[-1].prompt_ids)
         return self._results(_PLAIN, torch.float32)
 
     @cached_property
     def _allowed(self) -> dict[str, float]:
-        """How far a kernel may be from each of the exact results. It is measured only once a kernel differs."""
+        """How far a kernel may be from each exact result. It costs more passes, so it waits until a kernel differs."""
 
         def distances(results: dict[str, Tensor]) -> dict[str, float]:
             return {name: _distance(name, results[name], exact) for name, exact in self._exact.items()}
@@ -138,37 +153,35 @@ class _Trial:
             return {name: _TOLERANCE[self._dtype] + rounding.MARGIN * effect for name, effect in rounded.items()}
         draws = []
         for seed in rounding.SEEDS:
-            with rounding.noisy_layers(self._twin, seed):
+            with rounding.noisy_layers(self._proxy, seed):
                 draws.append(distances(self._results(_PLAIN, self._dtype)))
         return {name: rounding.allowance(effects[name] for effects in draws) for name in self._exact}
 
     @torch.enable_grad()
     def _results(self, paths: FastPaths, dtype: torch.dtype) -> dict[str, Tensor]:
-        """The gradient of the embeddings has passed through every kernel's backward pass."""
+        """Runs forward and backward. The embeddings' gradient has passed through the backward pass of every kernel."""
         model = self._model(paths, dtype)
-        ends: list[Any] = [
-            end.weight for end in (self._twin.get_input_embeddings(), self._twin.get_output_embeddings())
-        ]
+        vocabulary_weights: list[Any] = [layer.weight for layer in vocabulary_layers(self._proxy).values()]
         vectors = [weight for weight in model.parameters() if weight.ndim == 1]
-        weights = [weight.requires_grad_() for weight in (*ends, *vectors)]
+        weights = [weight.requires_grad_() for weight in (*vocabulary_weights, *vectors)]
         logprobs, entropy, _ = model(pack(self._groups, self._device), _TEMPERATURE)
-        pulls = torch.arange(len(logprobs), device=self._device)
-        loss = (logprobs * pulls.cos() + entropy * pulls.sin()).sum()
+        positions = torch.arange(len(logprobs), device=self._device)
+        loss = (logprobs * positions.cos() + entropy * positions.sin()).sum()
         embeddings, head, *rest = torch.autograd.grad(loss, weights, materialize_grads=True)
         results = {"log-probs": logprobs.detach(), "entropies": entropy.detach()}
         results |= {"the embeddings' gradients": embeddings, "the head's gradients": head}
         return results | ({"the norms' and biases' gradients": torch.cat(rest)} if rest else {})
 
     @torch.no_grad()
-    def _decoding_complaint(self, backend: str) -> str | None:
-        """In each layer, the last token of a packed row is attended to again, as if it had just been drawn."""
+    def _find_decoding_fault(self, backend: str) -> str | None:
+        """Decodes a packed row's last token again in each layer, and compares with attention over its sequence."""
         batch, wrong = pack(self._groups, self._device), []
         lengths = [len(group.prompt_ids) for group in self._groups]
         keys = batch.segments.key_indices[-batch.segments.key_lengths[-1] :]
         prompts, own = [torch.arange(lengths[0], device=self._device), keys[: lengths[-1]]], keys[lengths[-1] :]
         written = CacheLength(len(own) - 1, own.new_tensor(len(own) - 1))
         layout = RowLayout.of(lengths, [0, 1], self._device)
-        draw = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             cache = LayerCache([(key[places], value[places]) for places in prompts], rows=1, capacity=len(own))
@@ -179,7 +192,7 @@ class _Trial:
             )
             with torch.autocast(self._device.type, enabled=False):
                 exact = batch.attend(query.float(), key.float(), value.float(), options)
-                noisy_keys = (rounding.with_noise(key.float(), draw) for _ in rounding.SEEDS)
+                noisy_keys = (rounding.with_noise(key.float(), generator) for _ in rounding.SEEDS)
                 noisy = (batch.attend(query.float(), each, value.float(), options) for each in noisy_keys)
                 allowed = rounding.allowance(_distance("attention", each[-1:], exact[-1:]) for each in noisy)
             if not (error := _distance("attention", found, exact[-1:])) <= max(allowed, _TOLERANCE[self._dtype]):
@@ -193,7 +206,10 @@ class _Trial:
 
 
 def _distance(name: str, found: Tensor, expected: Tensor) -> float:
-    """In nats at the worst token, since a kernel may fail at one edge alone. For the rest, as a share of the norm."""
+    """Measures log-probs and entropies at the worst token, since a kernel may fail at one edge alone.
+
+    Other results are measured relative to their norm.
+    """
     if name in ("log-probs", "entropies"):
         return float((found - expected).abs().max())
-    return float((found - expected).norm() / expected.norm().clamp(min=torch.finfo(torch.float32).tiny))
+    return rounding.relative_error(found, expected)

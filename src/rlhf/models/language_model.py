@@ -1,4 +1,4 @@
-"""A causal language model as one module from a packed batch to per-token scores."""
+"""Wraps a causal language model of transformers in one module that maps a packed batch to per-token scores."""
 
 import inspect
 from collections.abc import Iterator
@@ -25,7 +25,10 @@ from rlhf.types import PackedBatch, Recomputation, TokenScores
 
 @dataclass(frozen=True)
 class FastPaths:
-    """What the probe found that a model can use. Attention and head fall back separately."""
+    """The fast paths that the start-up probe found a model can use. Attention and head fall back separately.
+
+    `fused_head` is what the model does to its logits after the head's matrix, or None if the head can't be fused.
+    """
 
     packed_attention: bool
     fused_head: LogitTransform | None
@@ -33,9 +36,10 @@ class FastPaths:
 
 
 class LanguageModel(Model):
-    """Body and head both run inside `forward`, so a strategy that wraps this module sees every use of a weight.
+    """A language model that returns each target's log-prob and entropy, and its value if there is a value head.
 
-    It stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's.
+    Body and head both run inside `forward`, so a strategy that wraps this module sees every use of a weight. The module
+    stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's.
     """
 
     def __init__(
@@ -50,10 +54,11 @@ class LanguageModel(Model):
         self.value_head = value_head
         self.compute_dtype = compute_dtype
         self._selects_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
+        self.eval()  # first, since layers are compared with their kernels in the mode that they will run in
         self.set_paths(paths)
-        self.eval()
 
     def set_paths(self, paths: FastPaths) -> None:
+        """Chooses the paths that later passes take, and puts their layer kernels into the network."""
         self.paths = paths
         set_layer_kernels(self.network, paths.kernels.layers)
 
@@ -67,13 +72,17 @@ class LanguageModel(Model):
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def set_recomputation(self, recomputation: Recomputation) -> Self:
+        """Sets the kind of gradient checkpointing in every decoder layer."""
         self.recomputation = recomputation
         for layer in (layers := self.layers()):
             recompute(layer, recomputation, len(layers))
         return self
 
     def stored(self) -> dict[str, Tensor]:
-        """The adapter if there is one, else what belongs in a model's files, a tied weight under its first name."""
+        """Returns the tensors that a checkpoint holds: the adapter's under LoRA, and otherwise the whole model's.
+
+        A tied weight appears once, under its first name.
+        """
         if lora_layers(self):
             return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         names = self.state_dict().keys()
@@ -88,7 +97,10 @@ class LanguageModel(Model):
             switch_adapter(self, is_on=True)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Casts that are kept cost a second copy of the weights, and make a recomputed layer differ from itself."""
+        """Returns the context for mixed precision.
+
+        Autocast's cache is off: it costs a second copy of the weights, and makes a recomputed layer differ from itself.
+        """
         if self.compute_dtype == torch.float32:
             return nullcontext()
         return torch.autocast(self.network.device.type, self.compute_dtype, cache_enabled=False)
@@ -100,14 +112,15 @@ class LanguageModel(Model):
                 states = self.states(batch.predictors, **inputs)[0]
             else:
                 states = self.states_one_by_one(batch)
-            absent = states.new_zeros(len(states), dtype=torch.float32)
+            zeros = states.new_zeros(len(states), dtype=torch.float32)
             is_critic = isinstance(self.network.get_output_embeddings(), nn.Identity)
-            scores = (absent, absent) if is_critic else self._score(states, batch, temperature)
-            values = absent if self.value_head is None else self.value_head(states)
+            scores = (zeros, zeros) if is_critic else self._score(states, batch, temperature)
+            values = zeros if self.value_head is None else self.value_head(states)
             # FSDP hooks the outputs, and warns of views.
             return TokenScores(*(output.clone() for output in (*scores, values)))
 
     def _score(self, states: Tensor, batch: PackedBatch, temperature: float) -> tuple[Tensor, Tensor]:
+        """Returns the targets' log-probs and the entropies, from the result of `states`."""
         targets = batch.targets
         if (transform := self.paths.fused_head) is not None:
             weight, bias = weight_and_bias(self.network.get_output_embeddings())
@@ -124,40 +137,46 @@ class LanguageModel(Model):
         return logprobs.gather(1, targets[:, None]).squeeze(1), entropy
 
     def states_one_by_one(self, batch: PackedBatch) -> Tensor:
+        """Computes `states` for a batch without packed attention, with a forward pass for each sequence."""
         device = batch.input_ids.device
         states = []
         for group in batch.groups:
             for branch in group.branches:
                 input_ids = torch.tensor([group.sequence(branch)[:-1]], device=device)
                 predictors = np.arange(len(group.prompt_ids) - 1, input_ids.shape[1])
-                places = input_ids.new_tensor(branch.of_targets(predictors))
-                states.append(self.states(places, input_ids=input_ids, use_cache=False)[0])
+                positions = input_ids.new_tensor(branch.of_targets(predictors))
+                states.append(self.states(positions, input_ids=input_ids, use_cache=False)[0])
+        # A sharded model gathers its weights in each pass, so all ranks must make equally many.
         while len(states) < batch.least_sequences:
-            states.append(self.states(places.new_zeros(1), input_ids=input_ids[:, :2], use_cache=False)[0, :0])
+            states.append(self.states(positions.new_zeros(1), input_ids=input_ids[:, :2], use_cache=False)[0, :0])
         return torch.cat(states)
 
-    def states(self, places: Tensor, **inputs: Any) -> Tensor:
-        """[rows, places, width]: the head's input if it is fused, and otherwise the model's own logits."""
-        return self.run(places, **inputs)[0]
+    def states(self, positions: Tensor, **inputs: Any) -> Tensor:
+        """Runs the network, and returns [rows, positions, width] at the given positions of each row.
 
-    def run(self, places: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
-        """`states`, and the model's whole output."""
+        These are the head's inputs if the head is fused, and otherwise the model's own logits.
+        """
+        return self.run(positions, **inputs)[0]
+
+    def run(self, positions: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        """Returns what `states` does and also the network's whole output, which holds its key-value cache."""
         if self.paths.fused_head is not None:
             output = self.network.base_model(**inputs)
-            return output.last_hidden_state[:, places], output
+            return output.last_hidden_state[:, positions], output
         if self._selects_logits:
-            output = self.network(**inputs, logits_to_keep=places)
+            output = self.network(**inputs, logits_to_keep=positions)
             return output.logits, output
         output = self.network(**inputs)
-        return output.logits[:, places], output
+        return output.logits[:, positions], output
 
     def logits(self, states: Tensor) -> Tensor:
-        """Whole fp32 logits, for the one place a row that a generator samples from."""
+        """Turns the result of `states` into fp32 logits over the whole vocabulary, for a generator to sample from."""
         if self.paths.fused_head is None:
             return states.float()
         return self.paths.fused_head.apply_(self.network.get_output_embeddings()(states).float())
 
 
 def packed_inputs(input_ids: Tensor, position_ids: Tensor, attend: Attend, backend: str = REFERENCE) -> dict[str, Any]:
+    """Returns the arguments that run a network on one packed row, with `attend` as its attention."""
     row = {"input_ids": input_ids[None], "position_ids": position_ids[None]}
     return row | {"use_cache": False, "attend": attend, "attention_backend": backend}

@@ -1,4 +1,4 @@
-"""Low-rank adapters through peft, and 4-bit weights under them through bitsandbytes. Both load only when used."""
+"""LoRA through peft, and QLoRA's 4-bit weights through bitsandbytes. Both libraries are imported only when used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,10 +30,12 @@ class TrainedParts:
     is_tied: bool  # the head and the embeddings are one matrix
 
     def trains_whole(self, name: str) -> bool:
-        return _lies_in(name, self.modules)
+        return _is_within(name, self.modules)
 
 
 class LoraSettings(Settings):
+    """The `model.lora` settings. A rank of 0 means that the whole model is trained."""
+
     rank: NonNegativeInt
     alpha: PositiveFloat
     target_modules: list[str] | None = Field(min_length=1)
@@ -67,16 +69,19 @@ class LoraSettings(Settings):
         indices, size = sorted(set(self.trainable_token_indices or [])), network.config.get_text_config().vocab_size
         if indices and indices[-1] >= size:
             raise UserError(f"model.lora.trainable_token_indices: the model's ids end at {size - 1}.")
-        linears = [name for name in self._targets(network) if not _lies_in(name, modules)]
+        linears = [name for name in self._targets(network) if not _is_within(name, modules)]
         if modules and not linears:
             raise UserError(
                 "model.lora.modules_to_save leaves LoRA no layer. To train them all, set model.lora.rank=0."
             )
-        with_rows = [name for name in layers if indices and not _lies_in(name, modules)]
+        with_rows = [name for name in layers if indices and not _is_within(name, modules)]
         return TrainedParts(linears, modules, with_rows, indices, is_tied)
 
     def _targets(self, network: PreTrainedModel) -> list[str]:
-        """The head is never adapted: it may be tied to the embeddings, and the fused head reads its weight directly."""
+        """Returns the names of the linear layers that `target_modules` selects.
+
+        The head is never adapted: it may be tied to the embeddings, and the fused head reads its weight directly.
+        """
         linears = [
             name
             for name, module in network.named_modules()
@@ -93,7 +98,10 @@ class LoraSettings(Settings):
         return _matching("target_modules", self.target_modules, linears, "linear layer of the body")
 
     def _whole_modules(self, network: PreTrainedModel) -> list[str]:
-        """A decoder layer can't be copied whole, since layers are what is sharded and recomputed."""
+        """Returns the names of the modules that `modules_to_save` selects.
+
+        A decoder layer can't be among them, since layers are what is sharded and recomputed.
+        """
         candidates = [
             name
             for name, module in network.named_modules()
@@ -108,7 +116,7 @@ class LoraSettings(Settings):
                     f"model.lora.modules_to_save: {name} is held in 4 bits, so it can't be trained. Leave it out, or "
                     "set model.lora.quantize=false."
                 )
-        return [name for name in named if not _lies_in(name.rpartition(".")[0], named)]
+        return [name for name in named if not _is_within(name.rpartition(".")[0], named)]
 
     def add_adapter(
         self, network: PreTrainedModel, parts: TrainedParts, seed: int, task: str = "CAUSAL_LM", head: str = ""
@@ -148,7 +156,10 @@ class LoraSettings(Settings):
 
 
 def _expect_still_tied(network: PreTrainedModel) -> None:
-    """peft goes by the layers' names and the configuration, and would otherwise train the two ends apart in silence."""
+    """Refuses an adapter that would train a tied head apart from its embeddings.
+
+    peft goes by the layers' names and the configuration, and would otherwise untie them in silence.
+    """
     embeddings, head = (
         {id(weight) for weight in layer.parameters() if weight.requires_grad}
         for layer in vocabulary_layers(network).values()
@@ -164,7 +175,8 @@ def _ends_with(name: str, ending: str) -> bool:
     return f".{name}".endswith(f".{ending}")
 
 
-def _lies_in(name: str, modules: Sequence[str]) -> bool:
+def _is_within(name: str, modules: Sequence[str]) -> bool:
+    """Tells whether a module or weight is one of `modules`, or a part of one."""
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
@@ -181,12 +193,13 @@ def _matching(key: str, endings: Sequence[str], names: Sequence[str], kind: str)
 
 
 def quantization(device: torch.device) -> dict[str, Any]:
-    """Arguments of `from_pretrained`."""
+    """Returns the arguments with which `from_pretrained` loads linear layers onto a device as 4-bit NF4."""
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
     return {"quantization_config": config, "device_map": {"": device}}
 
 
 def compute_quantized_in(network: nn.Module, dtype: torch.dtype) -> None:
+    """Sets the type to which 4-bit layers expand their weights for each product."""
     from bitsandbytes.nn import Linear4bit
 
     for module in network.modules():

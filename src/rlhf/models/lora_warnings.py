@@ -43,6 +43,7 @@ def warn_of_unlearnt_tokens(network: PreTrainedModel, lora: LoraSettings, target
 
 
 def _indistinct_rows(matrix: Tensor, indices: list[int]) -> list[int]:
+    """Returns those of `indices` whose row of the matrix is nearly another row, or nearly the mean row."""
     mean = matrix.mean(0, keepdim=True)
     from_mean = torch.cdist(mean, matrix)[0]
     limit, found = _NEAREST_SHARE * from_mean.median(), []

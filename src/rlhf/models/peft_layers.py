@@ -21,6 +21,7 @@ ADAPTER_NAME = "default"
 
 
 def _instances(model: nn.Module, peft_class: str) -> dict[str, Any]:
+    """Returns the modules of one of peft's classes, by name. If peft hasn't been imported, there can be none."""
     package, _, name = peft_class.rpartition(".")
     kind = getattr(sys.modules.get(package), name, ())
     return {name: module for name, module in model.named_modules() if isinstance(module, kind)}

@@ -1,4 +1,4 @@
-"""A model's files, in the layout of transformers."""
+"""The `model` settings, and the pretrained model that they name: its configuration, tokenizer and weights."""
 
 import copy
 from functools import cached_property, partial
@@ -11,7 +11,6 @@ from pydantic import Field
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -19,7 +18,7 @@ from transformers import (
 
 from rlhf.errors import UserError, require
 from rlhf.models import lora
-from rlhf.models.files import explain_load_errors, locate, model_files
+from rlhf.models.files import explain_load_errors, load_tokenizer, locate, model_files
 from rlhf.models.lora import LoraSettings
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.models.size import ModelSize
@@ -28,12 +27,17 @@ from rlhf.settings import Settings
 
 SaveDtype = Literal["fp32", "bf16", "original"]
 
-SAVE_DTYPE_FILE = "save_dtype.txt"
-LORA_SETTINGS_FILE = "lora.json"
-INPUT_FORMAT_KEY = "rlhf_reading"  # in the configuration of a scorer that was trained here: how it reads a text
+# Files of a checkpoint's description, beside those of transformers.
+SAVE_DTYPE_FILE = "save_dtype.txt"  # `model.save_dtype`, unless that is fp32
+LORA_SETTINGS_FILE = "lora.json"  # a LoRA run's `model` settings, which name the model that it started from
+
+# The key of config.json under which a scorer that was trained here records how its texts are formatted.
+INPUT_FORMAT_KEY = "rlhf_reading"
 
 
 class KernelSettings(Settings):
+    """The `model.kernels` settings: a backend for each part of the model."""
+
     head: Literal["auto", "torch", "triton", "liger"]
     attention: Literal["auto", "torch", "varlen", "flash_attn"]
     layers: Literal["auto", "torch", "liger", "cpu"]
@@ -41,6 +45,8 @@ class KernelSettings(Settings):
 
 
 class ModelSettings(Settings):
+    """The `model` settings."""
+
     path: str = Field(min_length=1)
     revision: str | None
     gradient_checkpointing: bool | Literal["auto", "selective"]
@@ -49,7 +55,7 @@ class ModelSettings(Settings):
     save_dtype: SaveDtype = "fp32"
 
     def frozen(self) -> Self:
-        """For a copy that isn't trained."""
+        """Returns the settings of a copy that isn't trained, and so needs no adapter or gradient checkpointing."""
         whole = self.lora.model_copy(update={"rank": 0, "quantize": False})
         return self.model_copy(update={"lora": whole, "gradient_checkpointing": False})
 
@@ -61,13 +67,17 @@ def stated_dtype(config: PreTrainedConfig) -> torch.dtype | None:
 
 
 def untie(config: PreTrainedConfig) -> None:
+    """Records in a configuration that the head and the input embeddings are separate matrices."""
     for part in (config, config.get_text_config()):
         if getattr(part, "tie_word_embeddings", False):
             part.tie_word_embeddings = False
 
 
 class Pretrained:
-    """A model's configuration and tokenizer, which are quick to get. Its weights load only when asked for."""
+    """A model's configuration and tokenizer, which are quick to get. Its weights load only when asked for.
+
+    `key` is the group of settings that named the model, such as `model`, and is used in messages.
+    """
 
     def __init__(self, settings: ModelSettings, key: str = "model") -> None:
         self.settings = settings
@@ -81,22 +91,18 @@ class Pretrained:
             self.config = AutoConfig.from_pretrained(**self._base.loading_args(), trust_remote_code=False)
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
-        for of_a_scorer in {INPUT_FORMAT_KEY, "mean", "std", "value_head_prefix"} & vars(self.config).keys():
-            delattr(self.config, of_a_scorer)
+        for scorer_key in {INPUT_FORMAT_KEY, "mean", "std", "value_head_prefix"} & vars(self.config).keys():
+            delattr(self.config, scorer_key)
         for adapter in self._adapters:
             with self._explain_errors("adapter"):
                 base = self.meta_network(copy.deepcopy(self.config))
                 self.config.get_text_config().vocab_size = adapter.vocabulary_size(base)
         with self._explain_errors("tokenizer"):
             own = [adapter.files for adapter in self._adapters if adapter.files.find("tokenizer_config.json")]
-            self.tokenizer = AutoTokenizer.from_pretrained(
-                **[self._base, *own][-1].loading_args(), trust_remote_code=False
-            )
-            if not self.tokenizer.encode("a", add_special_tokens=False):
-                raise ValueError("its files are missing")
+            self.tokenizer = load_tokenizer([self._base, *own][-1])
 
     def _find_base(self) -> None:
-        """A peft adapter stands for its base with the adapter merged in."""
+        """Follows a chain of peft adapters to the whole model beneath, into which `load_network` merges them."""
         while file := self._base.find("adapter_config.json"):
             require("peft", "lora", f"{self.key}.path, which is an adapter,")
             if self.settings.lora.quantize:
@@ -110,7 +116,7 @@ class Pretrained:
 
     @property
     def base(self) -> tuple[str, str | None]:
-        """The name or folder of its configuration, and its revision."""
+        """The name or folder of the whole model beneath any adapters, and its revision."""
         return self._base.path, self._base.revision
 
     @property
@@ -132,7 +138,7 @@ class Pretrained:
         return ModelSize.of(network, self.settings.lora)
 
     def eos_token_ids(self) -> list[int]:
-        """Every id that the model's files say ends a reply."""
+        """Returns every id that the model's files say ends a reply."""
         holders = [self.tokenizer, self.config.get_text_config()]
         with self._explain_errors("generation settings"):
             if self._base.find(transformers.utils.GENERATION_CONFIG_NAME):
@@ -142,7 +148,10 @@ class Pretrained:
         return sorted({i for ids in stated if ids is not None for i in ([ids] if isinstance(ids, int) else ids)})
 
     def load_network(self, quantized_on: torch.device | None = None, needs_head: bool = True) -> PreTrainedModel:
-        """In fp32 and in host memory, or with 4-bit linear layers on the given device."""
+        """Loads the weights in fp32 into host memory, or with 4-bit linear layers onto the device `quantized_on`.
+
+        A weight that the files lack is an error, except in the head when `needs_head` is false.
+        """
         with self._explain_errors("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 **self._base.weight_loading_args(),
@@ -159,7 +168,7 @@ class Pretrained:
                 f"{', '.join(missing[:3])}{' and more' if missing[3:] else ''}, which would be random. "
                 "Give a whole causal language model."
             )
-        if stated_dtype(self.config) is None:  # `describe` records it, for model.save_dtype=original
+        if stated_dtype(self.config) is None:  # `save_description` records it, for model.save_dtype=original
             self.config.dtype = self.weight_files().dtype()
         for adapter in self._adapters:
             with self._explain_errors("adapter"):
@@ -174,6 +183,7 @@ class Pretrained:
             return WeightFiles(self._base.find)
 
     def meta_network(self, config: PreTrainedConfig) -> PreTrainedModel:
+        """Builds the model on the meta device, where its weights take no memory."""
         with torch.device("meta"):
             network: PreTrainedModel = AutoModelForCausalLM.from_config(config, **self._build_options())
         return network
@@ -185,7 +195,7 @@ class Pretrained:
         return {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": attention}
 
     def save_description(self, eos_token_ids: list[int], folder: Path) -> None:
-        """Writes every file of a trained model but its weights."""
+        """Writes a checkpoint's description: every file that the exported model needs, except for its weights."""
         self.config.save_pretrained(folder)
         self._generation_config(eos_token_ids).save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
@@ -196,7 +206,7 @@ class Pretrained:
             (folder / LORA_SETTINGS_FILE).write_text(start.model_dump_json(indent=1), encoding="utf-8")
 
     def _generation_config(self, eos_token_ids: list[int]) -> GenerationConfig:
-        """Of the original generation settings only the special ids are kept: the rest played no part in training."""
+        """Keeps only the special ids of the original generation settings, since the rest played no part in training."""
         return GenerationConfig(
             eos_token_id=eos_token_ids or None,
             bos_token_id=self.tokenizer.bos_token_id,

@@ -26,12 +26,12 @@ from rlhf.types import Branch, Group, Recomputation
 log = logging.getLogger(__name__)
 
 
-class _Differs(Exception):
-    pass
+class _Mismatch(Exception):
+    """A fast path doesn't compute what the model's own forward pass does."""
 
 
 def choose_paths(network: PreTrainedModel) -> FastPaths:
-    """Probes an fp32 model, leaves it set to the attention that it can use, and says what was chosen."""
+    """Probes an fp32 model, leaves it set to the attention that it can use, and warns of each fallback."""
     transform = None
     # Any exception means the same as a mismatch: the model's code doesn't expect to be called this way.
     try:
@@ -48,7 +48,7 @@ def choose_paths(network: PreTrainedModel) -> FastPaths:
 
 
 def choose_recomputation(model: LanguageModel, wanted: Recomputation) -> None:
-    """Turns gradient checkpointing on. A selective one fails in a layer that edits a product in place."""
+    """Turns gradient checkpointing on, and falls back from the selective kind if a layer can't use it."""
     if wanted and not model.layers():
         log.warning("This model's layers don't support gradient checkpointing, so it is off.")
     elif model.set_recomputation(wanted).recomputation == "selective":
@@ -61,42 +61,43 @@ def choose_recomputation(model: LanguageModel, wanted: Recomputation) -> None:
 
 
 @torch.no_grad()
-def _expect_close(found: Tensor, plain: Callable[[], Tensor], network: nn.Module, complaint: str) -> None:
-    """Compares `found` with the result of `plain`, a pass through `network`, as a share of that result's norm."""
+def _expect_close(found: Tensor, plain: Callable[[], Tensor], network: nn.Module, message: str) -> None:
+    """Raises `_Mismatch` unless `found` equals, but for rounding, the result of `plain`: a pass through `network`."""
     expected = plain()
     if found.shape != expected.shape:
-        raise _Differs(complaint)
-
-    def distance(other: Tensor) -> float:
-        return float((other - expected).norm() / expected.norm().clamp(min=torch.finfo(torch.float32).tiny))
+        raise _Mismatch(message)
 
     def effect_of_rounding(seed: int) -> float:
         with rounding.noisy_layers(network, seed):
-            return distance(plain())
+            return rounding.relative_error(plain(), expected)
 
     # Most models agree at once, and are spared the further passes.
-    error = distance(found)
+    error = rounding.relative_error(found, expected)
     if not (error <= rounding.TOLERANCE or error <= rounding.allowance(map(effect_of_rounding, rounding.SEEDS))):
-        raise _Differs(complaint)
+        raise _Mismatch(message)
 
 
 def probe_groups(
     network: PreTrainedModel, shapes: Sequence[tuple[int, Sequence[int]]] = ((7, [3]), (9, [4, 8]))
 ) -> list[Group]:
-    """Random tokens. A shape is the lengths of a prompt and of its branches."""
-    draw = random.Random(0)
+    """Returns groups of random tokens. Each shape gives the length of a prompt and the lengths of its branches."""
+    generator = random.Random(0)
     vocabulary = range(len(network.get_input_embeddings().weight))  # type: ignore[arg-type]
     return [
-        Group(draw.choices(vocabulary, k=n), [Branch(draw.choices(vocabulary, k=m)) for m in ms]) for n, ms in shapes
+        Group(generator.choices(vocabulary, k=n), [Branch(generator.choices(vocabulary, k=m)) for m in ms])
+        for n, ms in shapes
     ]
 
 
 @torch.no_grad()
 def _measure_head(network: PreTrainedModel) -> LogitTransform:
-    """Reads scale and soft cap off the model by making its head return known values."""
+    """Finds the scale and soft cap that a model applies to its logits, by making its head return known values.
+
+    It raises `_Mismatch` if the model does anything else around its head, which the fused head would leave out.
+    """
     head = network.get_output_embeddings()
     if type(head) is not nn.Linear:
-        raise _Differs("it isn't a plain linear layer")
+        raise _Mismatch("it isn't a plain linear layer")
     inputs = {
         "input_ids": torch.tensor([probe_groups(network)[0].prompt_ids], device=network.device),
         "use_cache": False,
@@ -120,10 +121,11 @@ def _measure_head(network: PreTrainedModel) -> LogitTransform:
 
 
 def _check_attention(network: PreTrainedModel, transform: LogitTransform | None) -> None:
+    """Raises unless a packed row gives the same results as the model gives for each sequence alone."""
     if _rope_depends_on_length(getattr(network.config.get_text_config(), "rope_parameters", None)):
-        raise _Differs("its position embedding depends on the sequence's length")
+        raise _Mismatch("its position embedding depends on the sequence's length")
     if not network._can_set_attn_implementation():
-        raise _Differs("its attention can't be replaced")
+        raise _Mismatch("its attention can't be replaced")
     network = with_short_windows(network)
     groups = probe_groups(network)
     batch = pack(groups, network.device)
@@ -136,8 +138,8 @@ def _check_attention(network: PreTrainedModel, transform: LogitTransform | None)
         (influence,) = torch.autograd.grad(last_group.sin().sum(), embeddings[0])
     if influence[0, : batch.segments.query_lengths[0]].any():
         raise UnsupportedAttention("it mixes tokens outside attention")
-    complaint = "packed and separate sequences give different results"
-    _expect_close(found, lambda: model.states_one_by_one(batch), network, complaint)
+    message = "packed and separate sequences give different results"
+    _expect_close(found, lambda: model.states_one_by_one(batch), network, message)
 
 
 def _rope_depends_on_length(parameters: Any) -> bool:
@@ -159,6 +161,7 @@ def _packed_attention(network: PreTrainedModel) -> Iterator[None]:
 
 @contextmanager
 def _embeddings_as_leaf(network: PreTrainedModel) -> Iterator[list[Tensor]]:
+    """Collects the input embeddings of each pass as leaf tensors, so that a gradient can be taken at them."""
     leaves: list[Tensor] = []
 
     def capture(_: nn.Module, __: Any, output: Tensor) -> Tensor:

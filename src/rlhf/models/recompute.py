@@ -1,4 +1,4 @@
-"""Gradient checkpointing. The switch in transformers works only in training mode, which would turn dropout on."""
+"""Gradient checkpointing. transformers' own switch works only in training mode, which would turn dropout on."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +16,11 @@ from torch.utils.checkpoint import (
 
 from rlhf.types import Recomputation
 
-MOST_KEPT = 54_000_000  # layers * tokens * width of a pass that "long" doesn't recompute: 3 to 5 GB of activations
+# Under "long", a pass isn't recomputed while layers * tokens * width is at most this: 3 to 5 GB of activations.
+MOST_KEPT = 54_000_000
 
 _aten = torch.ops.aten
-_COSTLY = {
+_SAVED_OPERATORS = {
     _aten.mm.default,
     _aten.addmm.default,
     *([torch.ops.mkldnn._linear_pointwise.default] if torch.backends.mkldnn.is_available() else []),
@@ -38,14 +39,17 @@ class EditedInPlace(Exception):
 def recomputation_for(
     setting: bool | Literal["auto", "selective"], device: torch.device, is_packed: bool
 ) -> Recomputation:
-    """On the plain path a layer sees one sequence, and can't tell how long the pass is."""
+    """Resolves `model.gradient_checkpointing=auto`: whole layers on a GPU, and on a CPU only in long passes.
+
+    Without packed attention a layer sees one sequence and can't tell how long the pass is, so a CPU is then selective.
+    """
     if setting != "auto":
         return setting
     return True if device.type != "cpu" else "long" if is_packed else "selective"
 
 
 def recompute(layer: nn.Module, recomputation: Recomputation, layers: int) -> None:
-    """Sets whether one of so many layers recomputes its activations in backward.
+    """Sets whether a layer, in a model that has `layers` of them, recomputes its activations in backward.
 
     A selective layer keeps the results of matrix products and attention, and recomputes only what is cheap.
     """
@@ -58,10 +62,11 @@ def recompute(layer: nn.Module, recomputation: Recomputation, layers: int) -> No
 
 
 def _selective_contexts() -> Any:
+    """Returns torch's contexts for selective checkpointing, with a policy that also notices in-place edits."""
     kept: set[int] = set()
 
     def keeps(context: SelectiveCheckpointContext, operator: Any, *args: Any, **_: Any) -> bool:
-        if operator in _COSTLY:
+        if operator in _SAVED_OPERATORS:
             if not context.is_recompute:
                 outputs = context.op_output if isinstance(context.op_output, tuple) else [context.op_output]
                 kept.add(outputs[0].untyped_storage().data_ptr())

@@ -20,22 +20,28 @@ _NOISE = torch.finfo(torch.float32).eps
 _MOST_ALLOWED = 1e-2  # or else a model that is chaotic enough would let any fault pass
 
 
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """Returns the norm of the difference as a share of the expected tensor's norm."""
+    return float((found - expected).norm() / expected.norm().clamp(min=torch.finfo(torch.float32).tiny))
+
+
 def allowance(effects: Iterable[float]) -> float:
-    """How far a fast path may be from the plain one in fp32, given how far each draw of noise moved the plain one."""
+    """Returns how far a fast path may be from the plain one in fp32, given how far each draw of noise moved that."""
     return min(TOLERANCE + MARGIN * max(effects), _MOST_ALLOWED)
 
 
-def with_noise(tensor: Tensor, draw: torch.Generator) -> Tensor:
-    return tensor + tensor * (_NOISE * torch.randn(tensor.shape, generator=draw)).to(tensor)
+def with_noise(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Returns the tensor with random relative errors of the size of fp32's rounding."""
+    return tensor + tensor * (_NOISE * torch.randn(tensor.shape, generator=generator)).to(tensor)
 
 
 @contextmanager
 def noisy_layers(network: nn.Module, seed: int) -> Iterator[None]:
     """Adds the noise to the output of every module that has weights. torch's global random state is left alone."""
-    draw = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
 
     def add_noise(_: nn.Module, __: Any, output: Any) -> Any:
-        return with_noise(output, draw) if isinstance(output, Tensor) and output.is_floating_point() else output
+        return with_noise(output, generator) if isinstance(output, Tensor) and output.is_floating_point() else output
 
     with ExitStack() as hooks:
         for module in network.modules():

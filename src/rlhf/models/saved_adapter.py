@@ -100,7 +100,7 @@ class SavedAdapter:
         network.requires_grad_()
 
     def _merge(self, network: PreTrainedModel) -> tuple[Tensor, Tensor]:
-        """Returns the logits of some tokens as peft computes them, and as the merged model does."""
+        """Merges the adapter, and returns some logits as peft computes them and as the merged model does."""
         from peft import PeftModel
 
         embeddings: Any = network.get_input_embeddings()

@@ -1,4 +1,7 @@
-"""Saves a body with a value head as the sequence or token classifier of transformers that gives the same scores."""
+"""Saves a scorer, which is a body with a value head, as the classifier of transformers that gives the same scores.
+
+A reward model becomes a sequence classifier. A process reward model, which scores by step, becomes a token classifier.
+"""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -16,8 +19,8 @@ from rlhf.models.value_head import ValueHead
 from rlhf.types import ModelStats
 
 
-def _hollow(config: PreTrainedConfig, is_by_step: bool) -> tuple[PreTrainedModel, str]:
-    """With no weights, and the name of its head."""
+def _meta_classifier(config: PreTrainedConfig, is_by_step: bool) -> tuple[PreTrainedModel, str]:
+    """Builds the family's classifier on the meta device, and returns it with the name of its head."""
     kind = "Token" if is_by_step else "Sequence"
     if type(config) in getattr(transformers, f"MODEL_FOR_{kind.upper()}_CLASSIFICATION_MAPPING"):
         with torch.device("meta"):
@@ -35,13 +38,17 @@ def _hollow(config: PreTrainedConfig, is_by_step: bool) -> tuple[PreTrainedModel
 
 
 def expect_scorer(pretrained: Pretrained, is_by_step: bool) -> None:
-    _hollow(copy.deepcopy(pretrained.config), is_by_step)
+    """Refuses, before training starts, a model whose family has no classifier that it could be exported as."""
+    _meta_classifier(copy.deepcopy(pretrained.config), is_by_step)
 
 
 def save_scorer_description(
-    pretrained: Pretrained, reading: Mapping[str, Any], stats: ModelStats, last_tokens: Sequence[int], folder: Path
+    pretrained: Pretrained, input_format: Mapping[str, Any], stats: ModelStats, last_tokens: Sequence[int], folder: Path
 ) -> None:
-    """transformers reads a score at the last token that isn't padding, so none of `last_tokens` may be the padding."""
+    """Writes a scorer's configuration and tokenizer, with its labels, input format and statistics.
+
+    transformers reads a score at the last token that isn't padding, so none of `last_tokens` may be the padding.
+    """
     pretrained.save_description([], folder)
     (folder / transformers.utils.GENERATION_CONFIG_NAME).unlink()
     tokenizer, config = copy.deepcopy(pretrained.tokenizer), copy.deepcopy(pretrained.config)
@@ -49,20 +56,23 @@ def save_scorer_description(
     usable = [tokenizer.pad_token_id, tokenizer.unk_token_id, *added]
     padding = next((i for i in usable if i not in (None, *last_tokens) and i < pretrained.vocabulary_size), None)
     tokenizer.pad_token_id = config.pad_token_id = config.get_text_config().pad_token_id = padding
-    labels = ["bad", "good"] if "step_separator" in reading else ["score"]
+    labels = ["bad", "good"] if "step_separator" in input_format else ["score"]
     config.id2label, config.label2id = dict(enumerate(labels)), {label: at for at, label in enumerate(labels)}
-    config.update({INPUT_FORMAT_KEY: dict(reading), **stats})
+    config.update({INPUT_FORMAT_KEY: dict(input_format), **stats})
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
 class ScorerExport:
-    """`network` shares the language model's body. That model loses its own head to `value_head`, as in training."""
+    """The classifier that a scorer is exported as. Its `network` shares the language model's body.
+
+    As in training, the language model loses its own head to `value_head`, into which the trained head is loaded.
+    """
 
     def __init__(self, language_model: PreTrainedModel, config: PreTrainedConfig) -> None:
         is_by_step = "step_separator" in getattr(config, INPUT_FORMAT_KEY)
         self.task = "TOKEN_CLS" if is_by_step else "SEQ_CLS"
-        self.network, self.head_name = _hollow(config, is_by_step)
+        self.network, self.head_name = _meta_classifier(config, is_by_step)
         setattr(self.network, self.network.base_model_prefix, language_model.base_model)
         head = self.network.get_submodule(self.head_name).to_empty(device="cpu")
         assert isinstance(head, nn.Linear)
@@ -70,7 +80,10 @@ class ScorerExport:
         language_model.set_output_embeddings(nn.Identity())
 
     @torch.no_grad()
-    def take_head(self) -> None:
-        """Of two labels the first stays at 0. An adapter holds a copy of the head beside the original."""
+    def copy_head(self) -> None:
+        """Copies `value_head` into the classifier's head, and into an adapter's copy of that head if there is one.
+
+        Of two labels the first stays at 0, so that the value is the log-odds of the second.
+        """
         for name, weight in self.network.get_submodule(self.head_name).named_parameters():
             weight.zero_()[-1:] = self.value_head.get_parameter(name.rpartition(".")[2])

@@ -1,4 +1,4 @@
-"""The counts that a model's memory follows from, read off a network without weights."""
+"""Counts the sizes of a model from which its use of memory is estimated, without loading its weights."""
 
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -12,25 +12,28 @@ from rlhf.models.lora import LoraSettings
 
 @dataclass(frozen=True)
 class ModelSize:
+    """A model's numbers of parameters, in all and by part, and the dimensions that its activations grow with."""
+
     parameters: float
     linear: float  # in the body's linear layers
     active: float  # in the layers' weights that one token passes through
-    head: float  # also where it is tied to the embeddings
+    head: float  # in the head, even if it is tied to the embeddings
     largest_layer: float
-    adapter_per_rank: float  # the adapter's weights, with any whole modules and token rows, over its rank
+    adapter_per_rank: float  # the adapter's weights, with any whole modules and token rows, over its LoRA rank
     layers: float
     width: float
-    cached_per_token: float  # numbers in its keys and values, over all layers
+    cached_per_token: float  # numbers in a token's keys and values, over all layers
 
     @classmethod
     def of(cls, network: PreTrainedModel, lora: LoraSettings) -> Self:
+        """Counts the sizes of a network, which may be on the meta device."""
         config, head = network.config.get_text_config(), network.get_output_embeddings()
         layers = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
-        count, width = len(layers) or _stated(config, "num_hidden_layers") or 1, head.weight.shape[1]
-        heads = _stated(config, "num_attention_heads")
-        head_width = _stated(config, "head_dim") or width // (heads or 1)
+        count, width = len(layers) or _config_value(config, "num_hidden_layers") or 1, head.weight.shape[1]
+        heads = _config_value(config, "num_attention_heads")
+        head_width = _config_value(config, "head_dim") or width // (heads or 1)
         body = [w for w in network.parameters() if w.ndim > 1 and w.shape != head.weight.shape]
-        chosen = _stated(config, "num_experts_per_tok")  # experts' matrices are stacked in one tensor
+        chosen = _config_value(config, "num_experts_per_tok")  # experts' matrices are stacked in one tensor
         linears = [module for module in network.modules() if isinstance(module, nn.Linear) and module is not head]
         return cls(
             parameters=network.num_parameters(),
@@ -41,28 +44,31 @@ class ModelSize:
             adapter_per_rank=_adapter_per_rank(network, lora),
             layers=count,
             width=width,
-            cached_per_token=2 * count * (_stated(config, "num_key_value_heads") or heads) * head_width,
+            cached_per_token=2 * count * (_config_value(config, "num_key_value_heads") or heads) * head_width,
         )
 
     def scaled_to(self, parameters: float) -> Self:
-        """A rough likeness, which is as much shallower as it is narrower."""
+        """Guesses the sizes of a similar model with so many parameters, by scaling depth and width alike."""
         side = (parameters / self.parameters) ** (1 / 3)
         powers = {"layers": 1, "width": 1, "head": 1, "largest_layer": 2, "adapter_per_rank": 2, "cached_per_token": 2}
         return type(self)(*(getattr(self, each.name) * side ** powers.get(each.name, 3) for each in fields(self)))
 
 
 def _adapter_per_rank(network: PreTrainedModel, lora: LoraSettings) -> float:
-    """Without LoRA it is that of the default adapter, which the advice on memory may propose."""
+    """Counts the adapter's parameters, divided by its LoRA rank.
+
+    Without LoRA it counts those of the default adapter, which the advice on memory may propose.
+    """
     if not lora.rank:
         lora = lora.model_copy(update=dict.fromkeys(["target_modules", "modules_to_save", "trainable_token_indices"]))
     parts = lora.parts(network)
     with_rows = {network.get_parameter(f"{name}.weight") for name in parts.layers_with_rows}
-    beside = sum(len(parts.token_indices) * matrix.shape[1] for matrix in with_rows)
-    beside += sum(weight.numel() for name, weight in network.named_parameters() if parts.trains_whole(name))
-    return sum(sum(network.get_parameter(f"{name}.weight").shape) for name in parts.linears) + beside / (lora.rank or 1)
+    others = sum(len(parts.token_indices) * matrix.shape[1] for matrix in with_rows)
+    others += sum(weight.numel() for name, weight in network.named_parameters() if parts.trains_whole(name))
+    return sum(sum(network.get_parameter(f"{name}.weight").shape) for name in parts.linears) + others / (lora.rank or 1)
 
 
-def _stated(config: Any, name: str) -> int:
-    """The greatest, where layers differ."""
+def _config_value(config: Any, name: str) -> int:
+    """Returns a number from the configuration: 0 if it is absent, and the greatest where layers differ."""
     value = getattr(config, name, None) or 0
     return int(max(value) if isinstance(value, list | tuple) else value)

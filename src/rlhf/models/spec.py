@@ -1,4 +1,4 @@
-"""Makes a model that is ready to run from its files: loaded, adapted, probed and set to recompute."""
+"""Makes a model that is ready to run from its files: loads it, probes it, and adds its adapter and heads."""
 
 import logging
 import os
@@ -27,13 +27,14 @@ from rlhf.types import Recomputation
 
 log = logging.getLogger(__name__)
 
-# Beside "tokens" and "both" they are one number a token: a critic's, a text's score, or a step's log-odds.
+# What a model outputs. "tokens" is the language-model head, and "both" adds a value head to it. The others have only a
+# head that gives one number a token: a critic's value, a reward model's score, or the log-odds that a step is good.
 Heads = Literal["tokens", "both", "values", "scores", "steps"]
 
 
 @dataclass(frozen=True)
-class _Outline:
-    """All of a loaded model but its weights."""
+class _ModelSummary:
+    """What the first rank tells the others about the model that it has loaded: everything but the weights."""
 
     config: PreTrainedConfig
     paths: FastPaths
@@ -48,6 +49,8 @@ def _shapes(model: LanguageModel) -> list[tuple[str, torch.Size, bool]]:
 
 @dataclass(frozen=True)
 class LanguageModelSpec:
+    """A language model that isn't loaded yet. A strategy decides where, and on which ranks, it loads."""
+
     pretrained: Pretrained
     seed: int = 0
     context_parallel: int = 1
@@ -59,41 +62,46 @@ class LanguageModelSpec:
         return self.heads in ("tokens", "both")
 
     def load(self, device: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
-        return self._probed(device, device, compute_dtype)
+        """Loads the whole model onto one device."""
+        return self._load_and_probe(device, device, compute_dtype)
 
     def load_once(self, ranks: Ranks, compute_dtype: torch.dtype) -> LanguageModel:
+        """Loads the model into the first rank's host memory, and builds it on the meta device on the other ranks."""
         loaded: list[LanguageModel] = []
 
-        def load() -> _Outline:
+        def load() -> _ModelSummary:
             threads = torch.get_num_threads()
             if ranks.device.type != "cpu":  # launchers leave a GPU's rank one thread, too few to probe a large model
                 torch.set_num_threads(min(os.cpu_count() or 1, 32))
-            loaded.append(model := self._probed(torch.device("cpu"), ranks.device, compute_dtype))
+            loaded.append(model := self._load_and_probe(torch.device("cpu"), ranks.device, compute_dtype))
             torch.set_num_threads(threads)
             buffers = dict(model.named_buffers(remove_duplicate=False))
-            return _Outline(model.network.config, model.paths, model.recomputation, buffers, _shapes(model))
+            return _ModelSummary(model.network.config, model.paths, model.recomputation, buffers, _shapes(model))
 
-        outline = ranks.first(load)
-        return ranks.each(lambda: loaded.pop() if loaded else self._hollow(outline, compute_dtype))
+        summary = ranks.first(load)
+        return ranks.each(lambda: loaded.pop() if loaded else self._build_on_meta(summary, compute_dtype))
 
-    def _hollow(self, outline: _Outline, compute_dtype: torch.dtype) -> LanguageModel:
-        network = self.pretrained.meta_network(outline.config)
-        if outline.paths.packed_attention:
+    def _build_on_meta(self, summary: _ModelSummary, compute_dtype: torch.dtype) -> LanguageModel:
+        """Builds the model that the first rank has loaded, with its buffers but without its weights."""
+        network = self.pretrained.meta_network(summary.config)
+        if summary.paths.packed_attention:
             network.set_attn_implementation(IMPLEMENTATION)
-        model = self._fitted(network, outline.paths, compute_dtype)
+        model = self._with_adapter_and_heads(network, summary.paths, compute_dtype)
         # Weights are dealt out in order, so any difference would hang or mix them up.
-        if _shapes(model) != outline.shapes:
+        if _shapes(model) != summary.shapes:
             raise UserError(
                 f"{self.pretrained.settings.path} loads with other weights than its configuration describes, so it "
                 "can't be sharded. Save it again with save_pretrained, or choose strategy=ddp."
             )
-        for name, buffer in outline.buffers.items():
+        for name, buffer in summary.buffers.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffer)
-        return model.set_recomputation(outline.recomputation)
+        return model.set_recomputation(summary.recomputation)
 
-    def _fitted(self, network: PreTrainedModel, paths: FastPaths, compute_dtype: torch.dtype) -> LanguageModel:
-        """With its adapter and its heads."""
+    def _with_adapter_and_heads(
+        self, network: PreTrainedModel, paths: FastPaths, compute_dtype: torch.dtype
+    ) -> LanguageModel:
+        """Adds the LoRA adapter if there is one, and a value head beside or in place of the language-model head."""
         if (lora := self.pretrained.settings.lora).rank:
             lora.add_adapter(network, lora.parts(network), derive_seed(self.seed, "lora"))
         if self.heads == "tokens":
@@ -110,7 +118,10 @@ class LanguageModelSpec:
             network.set_output_embeddings(torch.nn.Identity())
         return LanguageModel(network, paths, compute_dtype, value_head)
 
-    def _probed(self, device: torch.device, destination: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
+    def _load_and_probe(
+        self, device: torch.device, destination: torch.device, compute_dtype: torch.dtype
+    ) -> LanguageModel:
+        """Loads the model onto `device`, and chooses its fast paths and the kernels to use on `destination`."""
         settings = self.pretrained.settings
         candidates = kernel_candidates(settings.kernels.model_dump(), destination, compute_dtype)
         network = self.pretrained.load_network(
@@ -126,10 +137,10 @@ class LanguageModelSpec:
         if settings.lora.rank and self.heads != "values":  # a critic would repeat the policy's warnings
             warn_of_frozen_experts(network, settings.lora)
             warn_of_unlearnt_tokens(network, settings.lora, self.added_targets)
-        model = self._fitted(network, paths, compute_dtype)
+        model = self._with_adapter_and_heads(network, paths, compute_dtype)
         if not self._predicts_tokens:
             assert isinstance(model.value_head, ValueHead)
-            start = model.value_head.start_from(
+            start = model.value_head.load_pretrained(
                 self.pretrained.weight_files(), self.pretrained.key, self.heads == "steps"
             )
             log.info(

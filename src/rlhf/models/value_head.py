@@ -1,4 +1,4 @@
-"""A number for each token, read off the hidden state that predicts it."""
+"""The head of a critic or scorer, which gives one number for each token from the hidden state that predicts it."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from rlhf.models.weight_files import WeightFiles
 
 
 class ValueHead(nn.Linear):
-    """It starts at 0, and computes in fp32: advantages are differences of its values."""
+    """A linear layer with one output that starts at 0. It computes in fp32, since advantages are small differences."""
 
     def __init__(self, width: int, device: torch.device, bias: bool = True) -> None:
         super().__init__(width, 1, bias, device=device)
@@ -23,8 +23,8 @@ class ValueHead(nn.Linear):
             return F.linear(input.float(), self.weight.float(), None if self.bias is None else self.bias.float())[:, 0]
 
     @torch.no_grad()
-    def start_from(self, files: WeightFiles, key: str, takes_two_labels: bool = False) -> str | None:
-        """Takes a scorer's head if the files have one, and returns its name. Two labels become their log-odds."""
+    def load_pretrained(self, files: WeightFiles, key: str, takes_two_labels: bool = False) -> str | None:
+        """Loads a scorer's head if the files have one, and returns its name. Two labels become their log-odds."""
         prefix = next((name for name in ("score", "value_head", "classifier") if f"{name}.weight" in files), None)
         for name, own in self.named_parameters():
             if f"{prefix}.{name}" in files:

@@ -1,4 +1,4 @@
-"""Single tensors from a model's files, for heads that transformers doesn't load."""
+"""Reads single tensors from a model's files, for heads that transformers doesn't load."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ _MODEL_FORMATS = [(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, W
 
 
 class WeightFiles:
-    """Reads tensors by name. `find` gives the path of a file of the model, or None.
+    """The tensors in a model's files, by name. `find` returns the path of one of the model's files, or None.
 
     A format is the name of a single file and that of an index of shards. The first format that is found is used.
     """

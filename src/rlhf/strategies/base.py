@@ -1,4 +1,4 @@
-"""What every option of the `strategy` group provides."""
+"""The base class of the settings of every option in the `strategy` group."""
 
 from abc import abstractmethod
 from typing import ClassVar, Literal, NamedTuple
@@ -12,7 +12,7 @@ from rlhf.strategies.optimizer import OptimizerSettings
 
 
 class Footprint(NamedTuple):
-    """The bytes that one parameter takes on each device."""
+    """The bytes that one parameter takes on each device, for the estimate of memory."""
 
     weights: float
     gradients: float
@@ -23,6 +23,8 @@ class Footprint(NamedTuple):
 
 
 class StrategySettings(Settings):
+    """The settings of a strategy, which spreads a model's weights, gradients and optimizer state over the ranks."""
+
     name: ClassVar[str]
 
     precision: Literal["auto", "fp32", "bf16"]
@@ -31,19 +33,21 @@ class StrategySettings(Settings):
     def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> Strategy: ...
 
     def chosen(self, processes: int) -> "StrategySettings":
-        """What runs on so many processes in all. A number that can't work is refused."""
+        """Returns the settings for so many processes, with `auto` resolved. Refuses a number that can't work."""
         return self
 
     def without_group_sizes(self) -> "StrategySettings":
-        """For another set of ranks, whose number these keys needn't divide."""
+        """Returns these settings for another set of ranks, which `context_parallel` and `shard_size` needn't divide."""
         whole = {"context_parallel": 1, "shard_size": None}
         return self.model_copy(update={name: value for name, value in whole.items() if hasattr(self, name)})
 
     def default_processes(self, gpus: int) -> int:
+        """Returns the number of processes to start on a node with so many GPUs, unless the user sets one."""
         return max(1, gpus)
 
     @property
     def ranks_per_sequence(self) -> int:
+        """The number of ranks that share each sequence under context parallelism."""
         return 1
 
     @property
@@ -54,4 +58,5 @@ class StrategySettings(Settings):
         return dtype_of(self.precision, has_bf16(device))
 
     def footprint(self, processes: int, compute_bytes: int, can_offload: bool) -> Footprint:
+        """Returns the memory that a parameter takes. `can_offload` is false where host and device memory are one."""
         return Footprint(weights=4, gradients=4, optimizer=8, base=compute_bytes, frozen=compute_bytes)

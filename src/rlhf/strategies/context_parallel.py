@@ -1,7 +1,8 @@
-"""One packed row over several ranks.
+"""Context parallelism: several ranks share one packed row, as in DeepSpeed-Ulysses.
 
-The ranks take its tokens in turn. For attention they trade tokens for heads, so each attends over the whole row with
-a share of the heads. Their causal work is therefore equal, and segments, windows and kernels need no change.
+The row's tokens are dealt to the ranks in turn. For attention an all-to-all exchanges tokens for heads, so each rank
+attends over the whole row with a share of the heads. Their causal work is therefore equal, and segments, windows and
+kernels need no change.
 """
 
 from collections.abc import Callable
@@ -18,29 +19,35 @@ from rlhf.kernels.attention import AttentionOptions
 from rlhf.types import PackedBatch, TokenScores
 
 
-def run_split(forward: Callable[[PackedBatch], TokenScores], batch: PackedBatch, group: ProcessGroup) -> TokenScores:
-    """Every rank gets the whole row's outputs, and its backward pass takes the gradient of its own part."""
+def context_parallel_forward(
+    forward: Callable[[PackedBatch], TokenScores], batch: PackedBatch, group: ProcessGroup
+) -> TokenScores:
+    """Runs `forward` on this rank's tokens, and returns the outputs of the whole row.
+
+    Every rank then computes the same loss, and its backward pass reaches only its own tokens' outputs.
+    """
     size, context_rank = group.size(), group.rank()
     owners = batch.predictors % size
-    mine = owners == context_rank
-    part = _Part(
+    is_own = owners == context_rank
+    shard = _BatchShard(
         groups=batch.groups,
         input_ids=_padded(batch.input_ids, 0, size)[context_rank::size],
         position_ids=_padded(batch.position_ids, 0, size)[context_rank::size],
         segments=batch.segments,
-        targets=batch.targets[mine],
-        predictors=batch.predictors[mine] // size,
+        targets=batch.targets[is_own],
+        predictors=batch.predictors[is_own] // size,
         read_head=batch.read_head,
         group=group,
     )
-    outputs = forward(part)
-    return type(outputs)(*(_joined(output, mine, group) for output in outputs))
+    outputs = forward(shard)
+    return type(outputs)(*(_all_gather(output, is_own, group) for output in outputs))
 
 
-def _joined(own: Tensor, mine: Tensor, group: ProcessGroup) -> Tensor:
-    whole = own.new_zeros(len(mine), *own.shape[1:]).index_put_((mine,), own.detach())
+def _all_gather(own: Tensor, is_own: Tensor, group: ProcessGroup) -> Tensor:
+    """Puts all ranks' outputs in the order of the row's targets. Only this rank's carry a gradient."""
+    whole = own.new_zeros(len(is_own), *own.shape[1:]).index_put_((is_own,), own.detach())
     dist.all_reduce(whole, group=group)
-    return whole.index_put((mine,), own)
+    return whole.index_put((is_own,), own)
 
 
 def _padded(tensor: Tensor, dim: int, multiple: int) -> Tensor:
@@ -49,8 +56,8 @@ def _padded(tensor: Tensor, dim: int, multiple: int) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Part(PackedBatch):
-    """One rank's tokens. The segments still describe the whole row."""
+class _BatchShard(PackedBatch):
+    """One rank's tokens of a packed row. The segments still describe the whole row."""
 
     group: ProcessGroup
 
@@ -61,28 +68,31 @@ class _Part(PackedBatch):
         copies = next((n for n in range(1, most) if most % n == 0 and key_heads * n % size == 0), most)
         if copies > 1:
             key, value = (states.repeat_interleave(copies, dim=1) for states in (key, value))
-        attended = super().attend(self._by_heads(query), self._by_heads(key), self._by_heads(value), options)
-        return self._by_tokens(attended)[:, :heads]
+        attended = super().attend(self._shard_heads(query), self._shard_heads(key), self._shard_heads(value), options)
+        return self._shard_tokens(attended)[:, :heads]
 
-    def _by_heads(self, states: Tensor) -> Tensor:
-        """[own tokens, heads, width] to [tokens, own heads, width]."""
+    def _shard_heads(self, states: Tensor) -> Tensor:
+        """Exchanges [own tokens, heads, width] for [tokens, own heads, width]."""
         size = self.group.size()
-        received = _trade(_padded(states, 1, size).unflatten(1, (size, -1)).transpose(0, 1), self.group)
+        received = _all_to_all(_padded(states, 1, size).unflatten(1, (size, -1)).transpose(0, 1), self.group)
         return received.transpose(0, 1).flatten(0, 1)[: sum(self.segments.query_lengths)]
 
-    def _by_tokens(self, states: Tensor) -> Tensor:
+    def _shard_tokens(self, states: Tensor) -> Tensor:
+        """Exchanges [tokens, own heads, width] for [own tokens, heads, width]."""
         size = self.group.size()
-        received = _trade(_padded(states, 0, size).unflatten(0, (-1, size)).transpose(0, 1), self.group)
+        received = _all_to_all(_padded(states, 0, size).unflatten(0, (-1, size)).transpose(0, 1), self.group)
         return received.transpose(0, 1).flatten(1, 2)
 
 
-def _trade(slices: Tensor, group: ProcessGroup) -> Tensor:
-    """Sends slice i to rank i, and returns the slices received. It is its own inverse."""
-    received: Tensor = _Trade.apply(slices, group)  # type: ignore[no-untyped-call]
+def _all_to_all(slices: Tensor, group: ProcessGroup) -> Tensor:
+    """Sends slice i to rank i, and returns the slices received. The gradient goes back by the same exchange."""
+    received: Tensor = _AllToAll.apply(slices, group)  # type: ignore[no-untyped-call]
     return received
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
+    """An all-to-all exchange that autograd can differentiate."""
+
     @staticmethod
     def forward(ctx: Any, slices: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
@@ -93,4 +103,4 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _trade(gradient, ctx.group), None
+        return _all_to_all(gradient, ctx.group), None

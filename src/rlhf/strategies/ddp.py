@@ -11,6 +11,8 @@ from rlhf.strategies.optimizer import OptimizerSettings
 
 
 class DDPSettings(DistributedSettings):
+    """The settings of `strategy=ddp`."""
+
     name = "ddp"
 
     def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> "DDPStrategy":
@@ -21,14 +23,20 @@ class DDPSettings(DistributedSettings):
 
 
 class DDPStrategy(DistributedStrategy):
+    """Gives every rank a whole copy of the trained model. Frozen models are sharded, as under FSDP."""
+
     def train(self, spec: ModelSpec) -> "DDPLearner":
-        return DDPLearner(self.place(cast_frozen_linears(self.load_whole(spec), self.compute_dtype)), self.optimizer)
+        return DDPLearner(self.wrap(cast_frozen_linears(self.load_unsharded(spec), self.compute_dtype)), self.optimizer)
 
 
 class DDPLearner(TorchLearner):
-    """Not torch's wrapper, which regroups its buckets after a first step: a resumed run would add in another order."""
+    """Sums the gradients over the ranks once an update.
 
-    def _finish_gradient(self, gradients: list[Tensor]) -> Tensor:
+    torch's DDP wrapper isn't used, because it regroups its buckets after the first step: a resumed run would add in
+    another order.
+    """
+
+    def _reduce_gradients(self, gradients: list[Tensor]) -> Tensor:
         for sent in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
             sent.wait()
-        return super()._finish_gradient(gradients)
+        return super()._reduce_gradients(gradients)

@@ -1,4 +1,4 @@
-"""The settings of DeepSpeed, which can be checked without importing it."""
+"""The settings of DeepSpeed, which can be checked without importing it. The strategy itself is in `zero.py`."""
 
 import os
 from typing import Literal, Self
@@ -13,6 +13,8 @@ from rlhf.strategies.optimizer import OptimizerSettings
 
 
 class DeepSpeedSettings(DistributedSettings):
+    """The settings of `strategy=deepspeed`."""
+
     name = "deepspeed"
 
     stage: Literal[1, 2, 3]
@@ -31,7 +33,7 @@ class DeepSpeedSettings(DistributedSettings):
         return self.stage == 3
 
     def footprint(self, processes: int, compute_bytes: int, can_offload: bool) -> Footprint:
-        """Below stage 3 the optimizer works on a copy of its share of the weights."""
+        """Returns a parameter's memory. Below stage 3 the optimizer also holds a copy of its share of the weights."""
         optimized = 0 if self.offload_optimizer and can_offload else 4 / processes
         sharded = 0 if self.offload_parameters and can_offload else 4 / processes
         if self.stage == 3:

@@ -18,6 +18,8 @@ from rlhf.strategies.optimizer import OptimizerSettings
 
 
 class DistributedSettings(StrategySettings):
+    """The settings that `ddp`, `fsdp` and `deepspeed` share."""
+
     context_parallel: PositiveInt
 
     @property
@@ -30,21 +32,27 @@ class DistributedSettings(StrategySettings):
 
 
 def expect_divisor(key: str, size: int, processes: int) -> None:
+    """Refuses a setting that doesn't divide the ranks into whole groups."""
     if processes % size:
         raise UserError(
             f"{key}={size} must divide the number of processes, {processes}. Change it or cluster.processes."
         )
 
 
-def mesh_of(ranks: Ranks, neighbours: int) -> DeviceMesh:
-    """Its last dimension, `near`, joins so many consecutive ranks."""
-    if neighbours == ranks.size:
-        return init_device_mesh(ranks.device.type, (neighbours,), mesh_dim_names=("near",))
-    return init_device_mesh(ranks.device.type, (ranks.size // neighbours, neighbours), mesh_dim_names=("far", "near"))
+def device_mesh(ranks: Ranks, inner_size: int) -> DeviceMesh:
+    """Arranges the ranks in a mesh whose last dimension, `inner`, groups `inner_size` consecutive ranks."""
+    if inner_size == ranks.size:
+        return init_device_mesh(ranks.device.type, (inner_size,), mesh_dim_names=("inner",))
+    return init_device_mesh(
+        ranks.device.type, (ranks.size // inner_size, inner_size), mesh_dim_names=("outer", "inner")
+    )
 
 
 class DistributedStrategy:
-    """`weight_dtype` is the type in which gathered weights compute. A frozen model is stored in it as well."""
+    """The base of the strategies for several ranks. Each adds its own `train`, and all shard a frozen model alike.
+
+    `weight_dtype` is the type in which gathered weights compute. A frozen model is stored in it as well.
+    """
 
     def __init__(
         self,
@@ -61,29 +69,30 @@ class DistributedStrategy:
         self.optimizer = optimizer
         self.compute_dtype = settings.compute_dtype(ranks.device)
         self.weight_dtype = weight_dtype
-        self.mesh = mesh_of(ranks, shard_size or ranks.size)
+        self.mesh = device_mesh(ranks, shard_size or ranks.size)
         self._offload = CPUOffloadPolicy(pin_memory=ranks.device.type != "cpu") if offload else OffloadPolicy()
         shared = settings.context_parallel
-        self._sequence_group = mesh_of(ranks, shared).get_group("near") if shared > 1 else None
+        self._sequence_group = device_mesh(ranks, shared).get_group("inner") if shared > 1 else None
 
-    def place(self, model: Model, wrapper: nn.Module | None = None) -> WrappedModel:
+    def wrap(self, model: Model, wrapper: nn.Module | None = None) -> WrappedModel:
+        """Returns a model that is called through `wrapper`, if there is one, and with context parallelism."""
         return WrappedModel(model, model if wrapper is None else wrapper, self.ranks.device, self._sequence_group)
 
-    def load_whole(self, spec: ModelSpec) -> Model:
+    def load_unsharded(self, spec: ModelSpec) -> Model:
         return self.ranks.each(lambda: spec.load(self.ranks.device, self.compute_dtype))
 
     def freeze(self, spec: ModelSpec) -> WrappedModel:
         model = spec.load_once(self.ranks, self.compute_dtype).requires_grad_(False)
         self.shard(model)
-        return self.place(model)
+        return self.wrap(model)
 
     def shard(self, model: Model) -> None:
-        """Spreads the first rank's weights a layer at a time, so that no device ever holds them all."""
+        """Shards the first rank's weights with FSDP2, a layer at a time, so that no device ever holds them all."""
         precision = MixedPrecisionPolicy(self.weight_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for part in [*model.layers(), model]:
             for weight in part.parameters():
                 if not isinstance(weight, DTensor):
-                    self._receive(weight)
+                    self._broadcast(weight)
             sharded: Any = fully_shard(
                 part, mesh=self.mesh, reshard_after_forward=True, mp_policy=precision, offload_policy=self._offload
             )
@@ -92,10 +101,11 @@ class DistributedStrategy:
             # Which experts get a gradient differs between ranks.
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
 
-    def _receive(self, weight: nn.Parameter) -> None:
+    def _broadcast(self, weight: nn.Parameter) -> None:
+        """Replaces a weight, in place, with the first rank's copy of it on this rank's device."""
         dtype = weight.dtype if weight.requires_grad else self.weight_dtype
-        whole = torch.empty(weight.shape, dtype=dtype, device=self.ranks.device)
+        full = torch.empty(weight.shape, dtype=dtype, device=self.ranks.device)
         if not weight.is_meta:
-            whole.copy_(weight.detach())
-        dist.broadcast(whole, src=0)
-        torch.utils.swap_tensors(weight, nn.Parameter(whole, weight.requires_grad))
+            full.copy_(weight.detach())
+        dist.broadcast(full, src=0)
+        torch.utils.swap_tensors(weight, nn.Parameter(full, weight.requires_grad))

@@ -1,4 +1,4 @@
-"""FSDP2: weights, gradients and optimizer state are sharded."""
+"""Fully sharded data parallelism with torch's FSDP2: weights, gradients and optimizer state are all sharded."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,6 +17,8 @@ from rlhf.strategies.single import SingleSettings
 
 
 class FSDPSettings(DistributedSettings):
+    """The settings of `strategy=fsdp`."""
+
     name = "fsdp"
 
     shard_size: PositiveInt | None
@@ -42,37 +44,44 @@ class FSDPSettings(DistributedSettings):
 
 
 class AutoSettings(FSDPSettings):
+    """The settings of `strategy=auto`, which is `single` on one process without offloading, and otherwise `fsdp`."""
+
     def chosen(self, processes: int) -> StrategySettings:
         fsdp = super().chosen(processes)
         return fsdp if processes > 1 or self.offload else SingleSettings(precision=self.precision)
 
 
 class FSDPStrategy(DistributedStrategy):
+    """Shards the trained model as well as the frozen ones."""
+
     def train(self, spec: ModelSpec) -> "FSDPLearner":
         return FSDPLearner(spec.load_once(self.ranks, self.compute_dtype), self)
 
 
 class FSDPLearner(TorchLearner):
+    """Trains a sharded model. Each rank's optimizer updates only that rank's shards."""
+
     def __init__(self, model: Model, strategy: FSDPStrategy) -> None:
-        self._hollow = MetaModel(model)
+        self._meta_model = MetaModel(model)
         strategy.shard(model)
-        super().__init__(strategy.place(model), strategy.optimizer)
+        super().__init__(strategy.wrap(model), strategy.optimizer)
         self._shards = dict(model.named_parameters())
-        self._shard_group = strategy.mesh.get_group("near")
+        self._shard_group = strategy.mesh.get_group("inner")
         self._weight_dtype = strategy.weight_dtype
 
-    def _finish_gradient(self, gradients: list[Tensor]) -> Tensor:
+    def _reduce_gradients(self, gradients: list[Tensor]) -> Tensor:
+        """Returns the whole gradient's norm. FSDP has already summed the gradients during backward."""
         squared = nn.utils.get_total_norm(gradients).double().square().to(self.device)
         dist.all_reduce(squared, group=self._shard_group)
         return squared.sqrt()
 
-    def _whole(self, name: str) -> Tensor:
+    def _full_tensor(self, name: str) -> Tensor:
         shard = self._shards[name].detach().to(self.device, self._weight_dtype)
         assert isinstance(shard, DTensor)
         return shard.full_tensor()
 
     def replica(self) -> AbstractContextManager[Model]:
-        return self._hollow.filled(self._whole, self.device)
+        return self._meta_model.materialized(self._full_tensor, self.device)
 
     def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
-        return self._placed.model, self._whole
+        return self._wrapped.model, self._full_tensor

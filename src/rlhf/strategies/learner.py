@@ -1,4 +1,4 @@
-"""A model on its devices, and its training with torch's own optimizer."""
+"""What the strategies share: a model on its devices, the learner that trains it, and full copies of a sharded one."""
 
 import copy
 import math
@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from rlhf.protocols import Model
-from rlhf.strategies.context_parallel import run_split
+from rlhf.strategies.context_parallel import context_parallel_forward
 from rlhf.strategies.optimizer import OptimizerSettings, initial_state
 from rlhf.strategies.state import weights_of
 from rlhf.types import PackedBatch, TokenScores
@@ -21,7 +21,11 @@ from rlhf.types import PackedBatch, TokenScores
 
 @dataclass(frozen=True)
 class WrappedModel:
-    """`forward` is the model, or what wraps it. `sequence_group` holds the ranks that share a row, if several do."""
+    """A model as a strategy has set it up on this rank, ready to be called on a packed batch.
+
+    `forward` is the model itself, or a wrapper such as DeepSpeed's engine. `sequence_group` holds the ranks that share
+    a row under context parallelism.
+    """
 
     model: Model
     forward: Callable[[PackedBatch, float], TokenScores]
@@ -33,53 +37,58 @@ class WrappedModel:
         with nullcontext() if self.uses_adapter else self.model.adapter_off():
             if self.sequence_group is None:
                 return self.forward(batch, temperature)
-            return run_split(lambda part: self.forward(part, temperature), batch, self.sequence_group)
+            return context_parallel_forward(lambda part: self.forward(part, temperature), batch, self.sequence_group)
 
     def replica(self) -> AbstractContextManager[Model]:
-        """For a model that isn't sharded."""
+        """Returns the model itself, which is right only if it isn't sharded."""
         return nullcontext(self.model)
 
     def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
+        """Returns the model and a function that looks a weight up by name, which is right only if it isn't sharded."""
         return self.model, dict(self.model.named_parameters()).__getitem__
 
 
 def cast_frozen_linears(model: Model, dtype: torch.dtype) -> Model:
     """Stores frozen linear layers in the type that autocast would cast them to in every pass."""
-    looked_up = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for module in model.modules():
-        if type(module) is nn.Linear and not module.weight.requires_grad and module.weight not in looked_up:
+        if type(module) is nn.Linear and not module.weight.requires_grad and module.weight not in embeddings:
             module.to(dtype)
     return model
 
 
 class BaseLearner:
-    def __init__(self, placed: WrappedModel) -> None:
-        self._placed = placed
-        self.device = placed.device
-        self._weights = {name: weight for name, weight in placed.model.named_parameters() if weight.requires_grad}
+    """The part of a `Learner` that doesn't depend on who runs the optimizer, torch or DeepSpeed."""
+
+    def __init__(self, wrapped: WrappedModel) -> None:
+        self._wrapped = wrapped
+        self.device = wrapped.device
+        self._weights = {name: weight for name, weight in wrapped.model.named_parameters() if weight.requires_grad}
 
     def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores:
-        return self._placed(batch, temperature)
+        return self._wrapped(batch, temperature)
 
     def without_adapter(self) -> WrappedModel:
-        return replace(self._placed, uses_adapter=False)
+        return replace(self._wrapped, uses_adapter=False)
 
     def replica(self) -> AbstractContextManager[Model]:
-        return self._placed.replica()
+        return self._wrapped.replica()
 
     def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
-        return self._placed.parts()
+        return self._wrapped.parts()
 
     def close(self) -> None:
-        """Nothing outside the learner refers to its memory."""
+        """Does nothing, since the learner's memory is freed with it. DeepSpeed's needs more."""
 
 
 class TorchLearner(BaseLearner):
-    def __init__(self, placed: WrappedModel, settings: OptimizerSettings) -> None:
-        super().__init__(placed)
+    """Trains a model with torch's own AdamW. On several ranks a subclass says how gradients are summed."""
+
+    def __init__(self, wrapped: WrappedModel, settings: OptimizerSettings) -> None:
+        super().__init__(wrapped)
         self._max_grad_norm = settings.max_grad_norm
-        self._optimizer = settings.build(placed.model)
-        self._stored = weights_of(placed.model)
+        self._optimizer = settings.build(wrapped.model)
+        self._stored = weights_of(wrapped.model)
         # Made now rather than at the first step, so that there is always a whole state to save or to load into.
         for weight in self._weights.values():
             self._optimizer.state[weight] = initial_state(weight)
@@ -94,7 +103,7 @@ class TorchLearner(BaseLearner):
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
             gradients.append(weight.grad.to_local() if isinstance(weight.grad, DTensor) else weight.grad)
-        norm = float(self._finish_gradient(gradients))
+        norm = float(self._reduce_gradients(gradients))
         if math.isfinite(norm):
             if self._max_grad_norm is not None and norm > self._max_grad_norm:
                 torch._foreach_mul_(gradients, self._max_grad_norm / (norm + 1e-6))
@@ -104,8 +113,8 @@ class TorchLearner(BaseLearner):
         self._optimizer.zero_grad()
         return norm
 
-    def _finish_gradient(self, gradients: list[Tensor]) -> Tensor:
-        """Does whatever is left to sum this rank's tensors over all ranks, and returns the whole gradient's norm."""
+    def _reduce_gradients(self, gradients: list[Tensor]) -> Tensor:
+        """Sums the gradients over all ranks, where that is still to do, and returns the whole gradient's norm."""
         return nn.utils.get_total_norm(gradients)
 
     def weights(self) -> dict[str, Tensor]:
@@ -118,18 +127,22 @@ class TorchLearner(BaseLearner):
         return state
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """They are the live tensors, so filling them was all."""
+        """Does nothing: `state` returns the live tensors, so loading a checkpoint into them has restored them."""
 
 
 class MetaModel:
-    """A model's structure without its weights, copied before a strategy has put its hooks on it."""
+    """A model's structure without its weights, from which a full copy of a sharded model is made when needed.
+
+    It must be made before a strategy has put its hooks on the model.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model = _with_weights(model, lambda _: torch.empty(0, device="meta"))
 
     @contextmanager
-    def filled(self, whole: Callable[[str], Tensor], device: torch.device) -> Iterator[Model]:
-        replica = _with_weights(self._model, whole).to(device)
+    def materialized(self, full_tensor: Callable[[str], Tensor], device: torch.device) -> Iterator[Model]:
+        """Yields a frozen copy with the weights that `full_tensor` gathers by name, and frees them afterwards."""
+        replica = _with_weights(self._model, full_tensor).to(device)
         try:
             yield replica
         finally:
@@ -139,5 +152,6 @@ class MetaModel:
 
 
 def _with_weights(model: Model, make: Callable[[str], Tensor]) -> Model:
+    """Copies a model, with the tensor that `make` returns for each weight's name in place of that weight."""
     weights = {id(old): nn.Parameter(make(name), requires_grad=False) for name, old in model.named_parameters()}
     return copy.deepcopy(model, memo=weights)

@@ -1,4 +1,4 @@
-"""AdamW, clipping and learning-rate schedules."""
+"""The optimizer's settings: AdamW, gradient clipping and the learning-rate schedule."""
 
 import math
 from typing import Annotated, Literal
@@ -15,11 +15,13 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def initial_state(weight: Tensor) -> dict[str, Tensor]:
-    """What fused AdamW makes for a weight at its first step."""
+    """Returns the state that fused AdamW would make for a weight at its first step."""
     return {"step": torch.zeros((), device=weight.device), **{moment: torch.zeros_like(weight) for moment in MOMENTS}}
 
 
 class OptimizerSettings(Settings):
+    """The `optimizer` settings."""
+
     lr: NonNegativeFloat
     schedule: Literal["constant", "linear", "cosine"]
     warmup_steps: NonNegativeInt
@@ -29,6 +31,7 @@ class OptimizerSettings(Settings):
     max_grad_norm: PositiveFloat | None
 
     def build(self, model: nn.Module) -> torch.optim.AdamW:
+        """Returns AdamW for the trained weights, with weight decay on matrices but not on biases or norms."""
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         # ZeRO-3 has emptied its weights by now, and keeps their shapes beside them.
         matrices = {weight for weight in trained if len(getattr(weight, "ds_shape", weight.shape)) > 1}
@@ -39,7 +42,7 @@ class OptimizerSettings(Settings):
         return torch.optim.AdamW(groups, lr=self.lr, betas=self.betas, eps=self.eps, fused=True)
 
     def rate(self, update: int, steps: int, updates_per_step: int) -> float:
-        """The rate of an update, counted from 0. Neither the first nor the last gets a rate of 0."""
+        """Returns the learning rate of an update, counted from 0. Neither the first nor the last gets a rate of 0."""
         warmup, total = self.warmup_steps * updates_per_step, steps * updates_per_step
         if update < warmup:
             return self.lr * (update + 1) / warmup

@@ -12,6 +12,8 @@ from rlhf.strategies.optimizer import OptimizerSettings
 
 
 class SingleSettings(StrategySettings):
+    """The settings of `strategy=single`."""
+
     name = "single"
 
     def default_processes(self, gpus: int) -> int:
@@ -28,6 +30,8 @@ class SingleSettings(StrategySettings):
 
 @dataclass(frozen=True)
 class SingleStrategy:
+    """Keeps every model whole on one device, and needs no process group."""
+
     device: torch.device
     compute_dtype: torch.dtype
     optimizer: OptimizerSettings

@@ -1,4 +1,7 @@
-"""A checkpoint's tensors, keyed by parameter name so that they don't depend on how a model was placed."""
+"""Saves and loads a checkpoint's tensors with torch's distributed checkpoints.
+
+Tensors are keyed by parameter name, so a checkpoint doesn't depend on the strategy or on the number of ranks.
+"""
 
 import io
 import os
@@ -24,6 +27,7 @@ RESUME_FROM_EARLIER = "Move that checkpoint away to resume from an earlier one, 
 
 
 def weights_of(model: Model) -> dict[str, Tensor]:
+    """Returns a model's live weights under the keys that they have in a checkpoint."""
     return {f"{WEIGHT}/{name}": tensor.detach() for name, tensor in model.stored().items()}
 
 
@@ -73,7 +77,10 @@ class _ExplainingFileSystem(FileSystem):
 
 
 def save_tensors(tensors: dict[str, Tensor], folder: Path, alone: bool) -> None:
-    """Each rank writes its part. A failure on one is raised on all."""
+    """Writes this rank's part of the tensors, together with the other ranks unless `alone`.
+
+    A failure on one rank is raised on all.
+    """
     writer = FileSystemWriter(folder)
     writer.fs = _ExplainingFileSystem()
     try:
@@ -84,7 +91,7 @@ def save_tensors(tensors: dict[str, Tensor], folder: Path, alone: bool) -> None:
 
 
 def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Fills them in place. A rank reads its own shards, without a collective."""
+    """Fills the tensors in place from a checkpoint. A rank reads its own shards, without a collective."""
     try:
         with _quiet():
             dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
@@ -93,6 +100,7 @@ def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
 
 
 def weight_names(folder: Path, prefix: str = "") -> set[str]:
+    """Returns the names of the weights that a checkpoint holds under a prefix."""
     try:
         keys = FileSystemReader(folder).read_metadata().state_dict_metadata
     except (OSError, EOFError, pickle.UnpicklingError) as error:
@@ -103,8 +111,8 @@ def weight_names(folder: Path, prefix: str = "") -> set[str]:
 def incomplete_file(folder: Path) -> str | None:
     """Returns the name of a file that is shorter than the folder's index says, or of the index if that is damaged."""
     try:
-        places = FileSystemReader(folder).read_metadata().storage_data.values()
-        ends = sorted((place.offset + place.length, place.relative_path) for place in places)
+        entries = FileSystemReader(folder).read_metadata().storage_data.values()
+        ends = sorted((entry.offset + entry.length, entry.relative_path) for entry in entries)
     except OSError:
         raise
     except Exception:  # a damaged pickle can raise anything
@@ -119,7 +127,7 @@ def _unreadable(folder: Path, cause: Exception) -> UserError:
 
 
 def _quiet() -> AbstractContextManager[Any]:
-    """torch warns that it is running in one process even when told so."""
+    """Hides torch's warning that it is running in one process, which it gives even when told so."""
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 

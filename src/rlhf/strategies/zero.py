@@ -21,17 +21,18 @@ from rlhf.strategies.optimizer import MOMENTS, OptimizerSettings, initial_state
 from rlhf.strategies.state import WEIGHT
 
 deepspeed.logger.setLevel(logging.ERROR)
-warnings.filterwarnings(
-    "ignore", r".*torch\.distributed\.\w+_tensor. is deprecated", FutureWarning
-)  # DeepSpeed's calls
+# DeepSpeed itself makes these calls.
+warnings.filterwarnings("ignore", r".*torch\.distributed\.\w+_tensor. is deprecated", FutureWarning)
 # On a CPU it would compile this at start-up, although only inference uses it.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-# Elements. DeepSpeed's default buckets take 2 GB whatever the model's size.
+# In elements. DeepSpeed's default buckets take 2 GB whatever the model's size.
 _LARGEST_BUCKET = 200_000_000
 
 
 class ZeroStrategy(DistributedStrategy):
+    """Trains a model with DeepSpeed's engine. Frozen models are sharded by FSDP2, as under the other strategies."""
+
     def __init__(
         self,
         settings: DistributedSettings,
@@ -48,12 +49,14 @@ class ZeroStrategy(DistributedStrategy):
 
     def train(self, spec: ModelSpec) -> "ZeroLearner":
         if self._stage < 3:
-            model = self.load_whole(spec)
+            model = self.load_unsharded(spec)
             return ZeroLearner(model, self._config(model), self)
         model = spec.load_once(self.ranks, self.compute_dtype)
         return Zero3Learner(model, self._config(model), self)
 
     def _config(self, model: Model) -> dict[str, Any]:
+        """Returns DeepSpeed's configuration, with buckets of the size of the model's largest layer."""
+
         def offload(wanted: bool) -> dict[str, Any]:
             return {"device": "cpu" if wanted else "none", "pin_memory": self.ranks.device.type != "cpu"}
 
@@ -82,18 +85,18 @@ class ZeroStrategy(DistributedStrategy):
 
 
 class ZeroLearner(BaseLearner):
-    """Stages 1 and 2, where every rank has the whole weights."""
+    """Trains with ZeRO stage 1 or 2, where every rank has the whole weights and a shard of the optimizer state."""
 
     def __init__(self, model: Model, config: dict[str, Any], strategy: ZeroStrategy) -> None:
         self._ranks = strategy.ranks
         self._adam = strategy.optimizer.build(model)
         self._engine, self._zero, _, _ = deepspeed.initialize(model=model, optimizer=self._adam, config=config)
-        super().__init__(strategy.place(model, self._engine))
+        super().__init__(strategy.wrap(model, self._engine))
         self._stored = model.stored()
         self._create_moments()
 
     def _create_moments(self) -> None:
-        """DeepSpeed waits for the first step, but a checkpoint is loaded before it."""
+        """Creates Adam's state now. DeepSpeed would wait for the first step, but a checkpoint is loaded before it."""
         for flat in self._zero.single_partition_of_fp32_groups:
             self._adam.state[flat] = initial_state(flat)
         self._zero._lazy_init_hp_params_optimizer_state()
@@ -111,59 +114,71 @@ class ZeroLearner(BaseLearner):
         self._engine.destroy()
 
     def _entries(self) -> Iterator[tuple[int, str, str]]:
-        """A checkpoint's tensors as owning rank, part and name. Each is held whole by one rank, in host memory."""
+        """Lists a checkpoint's tensors as (owning rank, weight or moment, parameter name).
+
+        Each is saved and loaded whole by its owner, in host memory.
+        """
         for number, name in enumerate(self._stored):
             for part in (WEIGHT, *MOMENTS) if name in self._weights else (WEIGHT,):
                 yield number % self._ranks.size, part, name
 
-    def _whole(self, name: str) -> Tensor:
+    def _full_tensor(self, name: str) -> Tensor:
         return self._stored[name].detach()
 
     def weights(self) -> dict[str, Tensor]:
-        return self._gathered(entry for entry in self._entries() if entry[1] == WEIGHT)
+        return self._gather(entry for entry in self._entries() if entry[1] == WEIGHT)
 
     def state(self) -> dict[str, Tensor]:
         steps = next(iter(self._adam.state.values()))["step"]
-        return self._gathered(self._entries()) | {f"step/{name}": steps.to("cpu", copy=True) for name in self._weights}
+        return self._gather(self._entries()) | {f"step/{name}": steps.to("cpu", copy=True) for name in self._weights}
 
-    def _gathered(self, entries: Iterator[tuple[int, str, str]]) -> dict[str, Tensor]:
+    def _gather(self, entries: Iterator[tuple[int, str, str]]) -> dict[str, Tensor]:
+        """Gathers the tensors of these entries, and returns those that this rank owns. All ranks call it together."""
         state = {}
         for owner, part, name in entries:
             weight = self._stored[name]
-            whole = self._whole(name) if part == WEIGHT else fragments.safe_get_full_optimizer_state(weight, part)
+            full = self._full_tensor(name) if part == WEIGHT else fragments.safe_get_full_optimizer_state(weight, part)
             if owner == self._ranks.index:
-                state[f"{part}/{name}"] = whole.to("cpu", copy=True)
+                state[f"{part}/{name}"] = full.to("cpu", copy=True)
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Frozen weights and buffers are as the model's files have them, so they are left alone."""
+        """Sends each loaded tensor from its owner to DeepSpeed on all ranks.
+
+        Frozen weights and buffers are as the model's files have them, so they are left alone.
+        """
         for owner, part, name in self._entries():
             if (weight := self._weights.get(name)) is not None:
-                whole = torch.empty(getattr(weight, "ds_shape", weight.shape), device=self.device)
+                full = torch.empty(getattr(weight, "ds_shape", weight.shape), device=self.device)
                 if owner == self._ranks.index:
-                    whole.copy_(state[f"{part}/{name}"])
-                dist.broadcast(whole, src=owner)
-                self._set(weight, part, whole)
+                    full.copy_(state[f"{part}/{name}"])
+                dist.broadcast(full, src=owner)
+                self._load_tensor(weight, part, full)
         for moments in self._adam.state.values():
             moments["step"].copy_(state[f"step/{next(iter(self._weights))}"])
 
-    def _set(self, weight: Any, part: str, whole: Tensor) -> None:
+    def _load_tensor(self, weight: Any, part: str, full: Tensor) -> None:
         if part == WEIGHT:
-            fragments.safe_set_full_fp32_param(weight, whole)
-            weight.data.copy_(whole)
+            fragments.safe_set_full_fp32_param(weight, full)
+            weight.data.copy_(full)
         else:
-            fragments.safe_set_full_optimizer_state(weight, whole, part)
+            fragments.safe_set_full_optimizer_state(weight, full, part)
 
 
 def _track_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    """ZeRO-3 frees a layer once its input has a gradient, and at once if, as under LoRA, it needs none."""
+    """Makes a layer's input need a gradient.
+
+    ZeRO-3 frees a layer's weights once its input has a gradient, and too early if, as under LoRA, the input needs none.
+    """
     if torch.is_grad_enabled():
         inputs[0].requires_grad_()
 
 
 class Zero3Learner(ZeroLearner):
+    """Trains with ZeRO stage 3, where the weights are sharded too."""
+
     def __init__(self, model: Model, config: dict[str, Any], strategy: ZeroStrategy) -> None:
-        self._hollow = MetaModel(model)
+        self._meta_model = MetaModel(model)
         for weight in model.parameters():
             if weight.is_meta:  # memory that is never touched until its turn comes to be received and cut up
                 torch.utils.swap_tensors(weight, nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
@@ -185,26 +200,25 @@ class Zero3Learner(ZeroLearner):
         for flat in self._zero.fp32_partitioned_groups_flat:
             self._adam.state[flat] = initial_state(flat)
 
-    def _whole(self, name: str) -> Tensor:
+    def _full_tensor(self, name: str) -> Tensor:
         tensor: Any = self._tensors[name]
         if not hasattr(tensor, "ds_tensor"):
-            return super()._whole(name)
+            return super()._full_tensor(name)
         shard = tensor.ds_tensor.detach().to(self.device)
         padded: Tensor = shard.new_empty(len(shard) * self._ranks.size)
         dist.all_gather_single(padded, shard)
         return padded[: tensor.ds_numel].view(tensor.ds_shape)
 
     def replica(self) -> AbstractContextManager[Model]:
-        return self._hollow.filled(self._whole, self.device)
+        return self._meta_model.materialized(self._full_tensor, self.device)
 
     def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
-        return self._placed.model, self._whole
+        return self._wrapped.model, self._full_tensor
 
-    def _set(self, weight: Any, part: str, whole: Tensor) -> None:
+    def _load_tensor(self, weight: Any, part: str, full: Tensor) -> None:
         # DeepSpeed's own `safe_set_full` functions fail where the ranks don't divide a weight's size.
-        shard = F.pad(whole.flatten(), (0, -whole.numel() % self._ranks.size)).chunk(self._ranks.size)[
-            self._ranks.index
-        ]
+        padded = F.pad(full.flatten(), (0, -full.numel() % self._ranks.size))
+        shard = padded.chunk(self._ranks.size)[self._ranks.index]
         if part == WEIGHT:
             fragments.safe_set_local_fp32_param(weight, shard)
             weight.ds_tensor.data.copy_(shard)
