@@ -18,7 +18,7 @@ from rlhf.kernels.kv_cache import CacheLength, LayerCache, RowLayout
 from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION
 from rlhf.models.language_model import FastPaths, LanguageModel, packed_inputs
-from rlhf.models.layer_kernels import has_layer_kernels, set_layer_kernels
+from rlhf.models.layer_kernels import has_layer_kernels, look_alikes, set_layer_kernels
 from rlhf.models.packing import pack
 from rlhf.models.peft_layers import vocabulary_layers
 from rlhf.models.probe import probe_groups
@@ -81,6 +81,8 @@ def choose_kernels(
                 raise UserError(f"model.kernels.{part}={backend} can't be used: {fault}. Choose auto.")
             if is_needed:
                 log.warning("Not using model.kernels.%s=%s: %s.", part, backend, fault)
+    if chosen.layers != REFERENCE and (kept := look_alikes(network)):
+        log.info("These layers keep their own code, since no kernel is known to match it: %s.", ", ".join(kept))
     return chosen
 
 
