@@ -5,15 +5,15 @@ penalize_overlong: false  # add reward.length_penalty, unless the rewards have o
 advantage: standardised  # a reward against its group's: standardised, centred or leave_one_out; or just the reward
 gamma: 1.0  # discount from one token to the next
 whiten: false  # scale the advantages of the step's tokens to mean 0 and variance 1
-loss: ppo  # ppo (a clipped ratio a token), gspo (one a response) or cispo (a clipped weight)
+loss: ppo  # ppo (a clipped ratio per token), gspo (one per response) or cispo (a clipped weight)
 clip_low: 0.2  # the probability ratio is clipped at 1 - clip_low
 clip_high: 0.2  # and at 1 + clip_high
 dual_clip: null  # where the advantage is negative, the ratio is also capped at this, such as 3
 entropy_coef: 0.0  # weight of the entropy bonus
 reduction: tokens  # the mean over tokens; or over responses, of their mean (responses), their sum, or their sum / max_new_tokens (constant)
-update_epochs: 1  # passes over each rollout
-mini_batches: 1  # updates a pass
-max_update_kl: null  # skip a rollout's later passes once one's update_kl is above this
+update_epochs: 1  # epochs over each rollout
+mini_batches: 1  # updates per epoch
+max_update_kl: null  # skip a rollout's later epochs once one's update_kl is above this
 max_staleness: 0  # steps that rollouts may lag behind the weights; 0 is synchronous
 correction: ${rlhf.if:${algorithm.max_staleness},truncate,none}  # importance weights for the sampler's gap: none, truncate, mask or mask_response
 correction_range: [0.5, 5.0]  # that weights are held to, or outside which they are 0

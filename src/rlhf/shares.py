@@ -96,6 +96,7 @@ class Moments:
         return self.variance * self.count / max(1, self.count - 1)
 
 
+@np.errstate(invalid="ignore")  # a number that isn't finite shows in the result
 def moments(ranks: Ranks, own: Sequence[Tensor]) -> Moments:
     """Measures the numbers in all ranks' tensors together. Only a summary of each tensor is sent."""
     summaries = gather_all(ranks, [_summary(values.double().numpy()) for values in own])

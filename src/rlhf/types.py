@@ -14,6 +14,7 @@ from rlhf.kernels.head import Head
 from rlhf.reasoning import Split, split_reasoning, tag_left_open
 
 Chat = list[dict[str, Any]]
+Line = dict[str, Any]  # of a JSONL file in the run folder
 Metrics = dict[str, float | None]
 ModelStats = dict[str, float]  # measured on a model as it is saved, and stored in its configuration
 StopReason = Literal["eos", "stop", "length"]
@@ -160,6 +161,12 @@ class Scores:
     counts: dict[str, int] = field(default_factory=dict)
     early: list[dict[int, float]] | None = None
 
+    def part(self, start: int, stop: int) -> "Scores":
+        """Returns the scores of some consecutive responses. The metrics and counts stay those of the whole."""
+        columns = {name: column[start:stop] for name, column in self.columns.items()}
+        early = None if self.early is None else self.early[start:stop]
+        return Scores(self.values[start:stop], columns, self.metrics, self.counts, early)
+
 
 class Branch:
     """One continuation of a prompt that is trained on: a sampled response, or a reply from a data set.
@@ -195,6 +202,11 @@ class Branch:
     def of_targets(self, each_token: NDArray[Any]) -> NDArray[Any]:
         """Takes an array with an entry for each token, and keeps the entries of the targets."""
         return each_token if self.mask is None else each_token[self.mask[: len(each_token)]]
+
+    def __repr__(self) -> str:
+        """Shows every field, with the arrays whole."""
+        fields = {name: each.tolist() if isinstance(each, np.ndarray) else each for name, each in vars(self).items()}
+        return f"Branch({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles the arrays in their cheapest form. torch's own is slow, and sends all of the tensor behind a view."""

@@ -83,3 +83,21 @@ def test_outputs_return_to_the_branch_that_they_belong_to(shapes, data_parallel,
 
     groups = groups_of(shapes)
     on_ranks(data_parallel * context_parallel, check)
+
+
+def duration(planned):
+    """The ranks wait for each other in every turn."""
+    return sum(max(row_length(one.groups) for one in turn) for turn in zip(*planned, strict=True))
+
+
+def test_a_rank_with_one_huge_sequence_neither_repeats_it_nor_leaves_the_rest_to_the_others():
+    assert duration(plans(groups_of([(3000, [1])] + [(100, [1])] * 24), 2, 1, 800)) == 3000 + 800
+
+
+def test_long_sequences_of_one_rank_run_at_the_same_time():
+    assert duration(plans(groups_of([(90, [1])] * 2 + [(60, [1])] * 2), 2, 1, 100)) == 90 + 60
+
+
+def test_a_start_that_all_prompts_share_takes_room_in_a_row_only_once():
+    groups = [Group([*range(80), 90 + n], [Branch([n])]) for n in range(20)]
+    assert [[row_length(one.groups) for one in plan] for plan in plans(groups, 2, 1, 100)] == [[90], [90]]

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,7 +46,7 @@ def last_outputs(monkeypatch):
         for group in batch.groups:
             for branch in group.branches:
                 text = tuple(group.sequence(branch)[: -1 if is_scorer else None])
-                places = branch.of_targets(range(len(group.prompt_ids) - 1, len(text) - (not is_scorer)))
+                places = branch.of_targets(np.arange(len(group.prompt_ids) - 1, len(text) - (not is_scorer)))
                 found[text] = dict(zip(places, next(numbers).tolist(), strict=True))
         return scores
 

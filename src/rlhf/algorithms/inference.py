@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import PositiveInt
 
@@ -22,11 +22,10 @@ from rlhf.rollout.sampler import Sampler, episode_columns, response_metrics
 from rlhf.rollout.source import rollout_size, score_responses
 from rlhf.shares import gather_all, own_share
 from rlhf.strategies.single import SingleStrategy
-from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo
+from rlhf.types import Line, Metrics, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
-Line = dict[str, Any]
 # `score` has no chat template as a rule, so `generate` records in this column the tag that the template opened.
 _OPEN_TAG = "reasoning_opened_by"
 

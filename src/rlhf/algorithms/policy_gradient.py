@@ -1,6 +1,6 @@
 """GRPO and its kin. Each is a YAML file that picks an advantage, a surrogate loss and a reduction."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Annotated, Self
 
@@ -21,14 +21,14 @@ from rlhf.objectives.advantages import ADVANTAGES
 from rlhf.objectives.corrections import CORRECTIONS
 from rlhf.objectives.kl import ESTIMATORS, KLTerm
 from rlhf.objectives.policy_gradient import PolicyGradient
-from rlhf.objectives.policy_losses import POLICY_LOSSES, Clipping
+from rlhf.objectives.policy_losses import POLICY_LOSSES, LossOptions
 from rlhf.objectives.reductions import REDUCTIONS, Reduction
 from rlhf.protocols import Annotator, Learner, StepCallback
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import NameIn
 from rlhf.types import Metrics
 
-Share = Annotated[float, Field(ge=0, le=1)]
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
 
 
 class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
@@ -38,10 +38,10 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
     resample_rounds: NonNegativeInt = 0
     penalize_overlong: bool = False
     advantage: Annotated[str, NameIn(ADVANTAGES)] = "standardised"
-    gamma: Share = 1.0
+    gamma: UnitInterval = 1.0
     whiten: bool = False
     loss: Annotated[str, NameIn(POLICY_LOSSES)] = "ppo"
-    clip_low: Share
+    clip_low: UnitInterval
     clip_high: NonNegativeFloat
     dual_clip: Annotated[float, Field(gt=1)] | None = None
     entropy_coef: NonNegativeFloat = 0.0
@@ -51,7 +51,7 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
     max_update_kl: PositiveFloat | None = None
     max_staleness: NonNegativeInt = 0
     correction: Annotated[str, NameIn(CORRECTIONS)] = "none"
-    correction_range: tuple[Share, Annotated[float, Field(ge=1)]] = (0.5, 5.0)
+    correction_range: tuple[UnitInterval, Annotated[float, Field(ge=1)]] = (0.5, 5.0)
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     kl: KLSettings
     reference: ReferenceSettings
@@ -114,7 +114,7 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
             temperature=context.generator.temperature,
             on_policy=self.update_epochs == self.mini_batches == 1,
             loss=POLICY_LOSSES[self.loss],
-            clipping=Clipping(self.clip_low, self.clip_high, self.dual_clip),
+            options=LossOptions(**{option.name: getattr(self, option.name) for option in fields(LossOptions)}),
             reduction=Reduction(REDUCTIONS[self.reduction], context.generator.max_new_tokens),
             correction=CORRECTIONS[self.correction],
             correction_range=self.correction_range,
@@ -142,9 +142,10 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
         advantages = Advantages(
             ADVANTAGES[self.advantage], self.gamma, self._gae_lambda, self.whiten, kl, context.ranks
         )
-        stored = {"old_logprobs": "logprobs"} | ({"old_values": "values"} if self.heads == "both" else {})
+        has_shared_critic = self.heads == "both"
+        stored = {"old_logprobs": "logprobs"} | ({"old_values": "values"} if has_shared_critic else {})
         old = ModelOutputs(context.runner(policy), stored, context.progress, objective.temperature)
-        if kl or self.heads == "both":  # the advantages depend on the policy's outputs
+        if kl or has_shared_critic:  # the advantages depend on the policy's outputs
             return [*annotators, old, advantages]
         if objective.on_policy:
             return [*annotators, advantages]

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_vali
 
 from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainingStart
 from rlhf.algorithms.extra_models import find_model
-from rlhf.algorithms.policy_gradient import PolicyGradientSettings, Share
+from rlhf.algorithms.policy_gradient import PolicyGradientSettings, UnitInterval
 from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
@@ -45,7 +45,7 @@ class CriticSettings(Settings):
 class PPOSettings(PolicyGradientSettings):
     """The `algorithm` keys of PPO (arXiv:1707.06347), which adds a critic and GAE to those of GRPO."""
 
-    gae_lambda: Share
+    gae_lambda: UnitInterval
     critic: CriticSettings
 
     @property

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from rlhf.algorithms.base import InferenceSettings, RunContext
-from rlhf.algorithms.inference import Line, inference_sampler, line_of, load_models, warn_of_unclosed_reasoning
+from rlhf.algorithms.inference import inference_sampler, line_of, load_models, warn_of_unclosed_reasoning
 from rlhf.algorithms.online import MOST_CHECKED, prompt_limit
 from rlhf.data.chat import PromptFormat
 from rlhf.data.loading import load_every_row
@@ -19,7 +19,7 @@ from rlhf.protocols import Inference, Rewards, Workload
 from rlhf.rollout.sampler import Sampler, response_metrics
 from rlhf.rollout.source import score_responses
 from rlhf.shares import own_share, sum_over_ranks
-from rlhf.types import Completion, Metrics, Prompt, Response, RolloutSize, StepInfo
+from rlhf.types import Completion, Line, Metrics, Prompt, Response, RolloutSize, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,8 @@ class _Labelling:
         rows = self.solutions.longest_first()
         batch = list(rows[: self.context.batch_size])
         longest = max(len(p.token_ids) + len(self.form.encode_part("".join(steps))) for p, steps in batch)
-        rollout = RolloutSize(sum(len(steps) for _, steps in batch), self.settings.group_size, longest)
+        most_steps = max(len(steps) for _, steps in batch)  # for every row, since the ranks take whole rows
+        rollout = RolloutSize(len(batch) * most_steps, self.settings.group_size, longest)
         return Workload({"train": self.solutions}, rows, [rollout], self.reward)
 
     def load(self) -> None:

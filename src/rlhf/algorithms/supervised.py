@@ -5,7 +5,7 @@ from typing import Literal
 from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainingStart
 from rlhf.algorithms.extra_models import FrozenSettings
 from rlhf.algorithms.offline import OfflineSettings, build_shape, expect_rows_to_fit
-from rlhf.algorithms.policy_gradient import Share
+from rlhf.algorithms.policy_gradient import UnitInterval
 from rlhf.data.offline_source import ExampleSource
 from rlhf.data.shapes.demonstrations import Demonstrations
 from rlhf.errors import UserError
@@ -31,7 +31,7 @@ class DistillSettings(SFTSettings):
     """`algorithm=distill` mixes SFT's loss with one towards a teacher's distribution (arXiv:1503.02531)."""
 
     teacher: FrozenSettings
-    teacher_coef: Share
+    teacher_coef: UnitInterval
 
     def requirements(self, policy: Pretrained) -> Requirements:
         return Requirements({"teacher": self.teacher.find(policy, _TEACHER)})

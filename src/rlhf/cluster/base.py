@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from rlhf.cluster.devices import describe_device, usable_gpus
 from rlhf.cluster.rank_info import RankInfo
-from rlhf.cluster.ranks import ManyRanks, OneRank
+from rlhf.cluster.ranks import BaseRanks, ManyRanks, OneRank
 from rlhf.cluster.resources import NodeResources
 from rlhf.errors import UserError
 from rlhf.protocols import Ranks, ResourcePool
@@ -47,7 +47,7 @@ class ClusterSettings(Settings):
     def run(self, launch: Launch) -> None:
         """Starts the job's ranks and waits for them. It raises unless the job was done."""
 
-    def ranks(self) -> OneRank:
+    def ranks(self) -> BaseRanks:
         """Joins the run's other ranks, if it has any."""
         rank_info = RankInfo.from_environment() or RankInfo()
         device = describe_device(rank_info.device())

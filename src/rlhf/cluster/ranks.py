@@ -21,14 +21,15 @@ from rlhf.cluster.rank_info import RankInfo, connect, job_store
 from rlhf.cluster.stalls import Stalls
 from rlhf.cluster.watch import Watch, explained
 from rlhf.errors import AlreadyReportedError, Stopped
+from rlhf.protocols import Ranks
 from rlhf.types import T
 
 _job_numbers = itertools.count()
 _NO_FAILURE = 256  # above every exit status, so that the least status of all ranks is a failure's if there is one
 
 
-class OneRank:
-    """The ranks of a run with a single process, and the base class for several."""
+class BaseRanks(Ranks):
+    """Adds to `Ranks` what the training loop needs in order to stop and save, for one process or several."""
 
     def __init__(
         self, rank_info: RankInfo, store: dist.Store, stall_minutes: float, timeout_minutes: float | None = None
@@ -51,18 +52,6 @@ class OneRank:
                     raise
                 raise advice from error
 
-    def each(self, work: Callable[[], T]) -> T:
-        return work()
-
-    def gather(self, work: Callable[[], T]) -> list[T]:
-        return [work()]
-
-    def first(self, work: Callable[[], T]) -> T:
-        return work()
-
-    def exchange(self, outgoing: Mapping[int, T]) -> dict[int, T]:
-        return dict(outgoing)
-
     def barrier(self) -> None:
         self.each(self._interruptions.raise_pending)
 
@@ -84,7 +73,23 @@ class OneRank:
         return not self._interruptions.held
 
 
-class ManyRanks(OneRank):
+class OneRank(BaseRanks):
+    """The ranks of a run with a single process."""
+
+    def each(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        return [work()]
+
+    def first(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def exchange(self, outgoing: Mapping[int, T]) -> dict[int, T]:
+        return dict(outgoing)
+
+
+class ManyRanks(BaseRanks):
     """The ranks of a run with several processes. Values travel over gloo, which leaves the GPUs' collectives alone."""
 
     def __init__(self, rank_info: RankInfo, stall_minutes: float, timeout_minutes: float | None) -> None:

@@ -1,25 +1,25 @@
 """Turns the ranks' shares of the groups into micro-batches, so that all ranks have about the same work to do.
 
-The ranks tell each other only the lengths of their groups. A rank with too many tokens then lends some of its groups to
-a rank with too few, and each packs what it has. Which rank computes a response never changes the gradient.
+A group that is too long for one micro-batch is first split into pieces. The ranks tell each other the pieces' lengths,
+lend each other pieces as `balancing.py` decides, and pack what they then have. Which rank computes a response never
+changes the gradient.
 """
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 
-from rlhf.models.packing import fill_rows, pack, row_length, split_groups
+from rlhf.models.balancing import Scheduler
+from rlhf.models.packing import fill_rows, pack, row_length, row_limit, shared_prefix, split_groups
 from rlhf.protocols import Objective, ProgressCallback, Ranks
-from rlhf.shares import locate
+from rlhf.shares import gather_all, locate
 from rlhf.types import Branch, Group, PackedBatch, branches_of
 
 GPU_PASS_TOKENS = 16384
-_TOLERATED_IMBALANCE = 0.01  # as a share of the greatest load. Evening out less isn't worth the traffic
 
 
 def pass_limits(tokens: int | Literal["auto"], device: torch.device, context_parallel: int) -> tuple[int, int | None]:
@@ -31,36 +31,16 @@ def pass_limits(tokens: int | Literal["auto"], device: torch.device, context_par
     return GPU_PASS_TOKENS * context_parallel, None
 
 
-def rebalance(costs: Sequence[int], bins: Sequence[int], count: int) -> list[int]:
-    """Evens out the total cost of `count` bins with few moves. `bins` says where each item is, as does the result.
-
-    Again and again the fullest bin gives the emptiest the item that brings the two closest. If every item is too big
-    for that, they swap two.
-    """
-    cost, places = np.array(costs, dtype=np.int64), np.array(bins, dtype=np.int64)
-    while True:
-        loads = np.bincount(places, cost, count)
-        full, empty = loads.argmax(), loads.argmin()
-        if (gap := loads[full] - loads[empty]) <= _TOLERATED_IMBALANCE * loads[full]:
-            break
-        offered, returned = np.flatnonzero(places == full), np.flatnonzero(places == empty)
-        after_a_move = abs(gap - 2 * cost[offered])
-        if after_a_move.min() < gap:
-            places[offered[after_a_move.argmin()]] = empty
-            continue
-        after_a_swap = abs(gap - 2 * np.subtract.outer(cost[offered], cost[returned]))
-        if not (after_a_swap < gap).any():
-            break
-        given, taken = np.unravel_index(after_a_swap.argmin(), after_a_swap.shape)
-        places[offered[given]], places[returned[taken]] = empty, full
-    return list(map(int, places))
-
-
 class Origin(NamedTuple):
     """Where a branch of a micro-batch comes from: its owner, and its position among the branches planned there."""
 
     rank: int
     position: int
+
+
+class _Row(NamedTuple):
+    groups: list[Group]
+    is_filler: bool
 
 
 @dataclass(frozen=True)
@@ -93,25 +73,18 @@ class MicroBatchPlanner:
         With `may_split`, a group that is too long for one micro-batch is spread over several.
         """
         pieces = split_groups(groups, self.max_tokens, self.fill_tokens) if may_split else list(groups)
-        pieces, origins, is_idle = self._share_out(pieces)
-        rows = fill_rows(sorted(pieces, key=lambda piece: piece.prompt_ids), self.max_tokens, self.fill_tokens)
-        count = max(self.ranks.gather(lambda: len(rows)))
-        if self.ranks.size > self.context_parallel:
-            # Sharded ranks wait for each other in every layer, so rows that run at the same time should be alike.
-            rows = sorted(self._spread(rows, count), key=row_length, reverse=True)
-        real_rows = 0 if is_idle else len(rows)
-        rows += [rows[-1][:1] for _ in range(count - len(rows))]
-        branch_counts = self.ranks.gather(lambda: [len(branches_of(row)) for row in rows])
-        is_reporter = self.ranks.index % self.context_parallel == 0
+        is_alone = self.ranks.size == self.context_parallel
+        rows, origins = self._fill_rows(pieces) if is_alone else self._balanced_rows(pieces)
+        branch_counts = self.ranks.gather(lambda: [len(branches_of(row)) for row, _ in rows])
         return [
             MicroBatch(
                 groups=row,
                 origins=[origins[branch] for branch in branches_of(row)],
-                is_filler=number >= real_rows,
-                is_reported=is_reporter and number < real_rows,
-                most_branches=max(counts[number] for counts in branch_counts),
+                is_filler=is_filler,
+                is_reported=self.ranks.index % self.context_parallel == 0 and not is_filler,
+                most_branches=max(counts[turn] for counts in branch_counts),
             )
-            for number, row in enumerate(rows)
+            for turn, (row, is_filler) in enumerate(rows)
         ]
 
     def batches(
@@ -124,45 +97,63 @@ class MicroBatchPlanner:
             yield micro_batch, replace(batch, least_sequences=micro_batch.most_branches)
             advance(1 / len(micro_batches))
 
-    def _share_out(self, pieces: list[Group]) -> tuple[list[Group], dict[Branch, Origin], bool]:
-        """Lends pieces to other ranks and borrows theirs. Returns what this rank computes, and where that came from.
+    def _fill_rows(self, pieces: list[Group]) -> tuple[list[_Row], dict[Branch, Origin]]:
+        """Plans for a single data-parallel rank, which computes every piece."""
+        held, origins = self._lend(pieces, lambda _: [0])
+        rows = fill_rows(_by_prompt(held.values()), self.max_tokens, self.fill_tokens)
+        return [_Row(row, is_filler=False) for row in rows], origins
 
-        A rank that is left without work borrows the shortest piece for its fillers, and the last value says so.
+    def _balanced_rows(self, pieces: list[Group]) -> tuple[list[_Row], dict[Branch, Origin]]:
+        """Plans for several data-parallel ranks. One that has no row in a turn repeats the step's shortest piece."""
+        width, prefix = self.context_parallel, self._common_prefix(pieces)
+        by_owner = self.ranks.gather(lambda: [row_length([piece]) - prefix for piece in pieces])
+        if not (lengths := [length for theirs in by_owner for length in theirs]):
+            return [], {}
+        homes = [owner // width for owner, theirs in enumerate(by_owner) for _ in theirs]
+        usual_tokens = row_limit(self.max_tokens, self.fill_tokens or self.max_tokens, prefix)
+        schedule = Scheduler(lengths, prefix, usual_tokens, self.max_tokens).schedule(homes, self.ranks.size // width)
+        turns, shortest = max(map(len, schedule)), lengths.index(min(lengths))
+
+        takers = {piece: {rank} for rank, rows in enumerate(schedule) for row in rows for piece in row}
+        takers[shortest] |= {rank for rank, rows in enumerate(schedule) if len(rows) < turns}
+        held, origins = self._lend(pieces, takers.__getitem__)
+        own = [_Row(_by_prompt(held[piece] for piece in row), False) for row in schedule[self.ranks.index // width]]
+        return own + [_Row([held[shortest]], is_filler=True) for _ in range(turns - len(own))], origins
+
+    def _common_prefix(self, pieces: list[Group]) -> int:
+        """Returns how many tokens all ranks' prompts start with alike. Only the step's first prompt is sent round."""
+        start, _ = locate(self.ranks, len(pieces))
+        first = gather_all(self.ranks, [Group(piece.prompt_ids, []) for piece in pieces[:1] if start == 0])
+        own = [min(shared_prefix(first[0], piece) for piece in pieces)] if pieces else []
+        return min(gather_all(self.ranks, own), default=0)
+
+    def _lend(
+        self, pieces: list[Group], takers: Callable[[int], Iterable[int]]
+    ) -> tuple[dict[int, Group], dict[Branch, Origin]]:
+        """Sends each piece to the data-parallel ranks that `takers` gives for its number in the step.
+
+        Returns the pieces that this rank is to compute, by their numbers, and where each of their branches came from.
         """
-        rank, width = self.ranks.index, self.context_parallel
-        lengths = self.ranks.gather(lambda: [row_length([piece]) for piece in pieces])
-        costs = [length for theirs in lengths for length in theirs]
-        homes = [owner // width for owner, theirs in enumerate(lengths) for _ in theirs]
-        takers = [[taker] for taker in rebalance(costs, homes, self.ranks.size // width)]
-        idle = set(range(self.ranks.size // width)).difference(*takers)
-        if costs:
-            takers[costs.index(min(costs))] += idle
-
-        outgoing: dict[int, list[tuple[int, Group]]] = defaultdict(list)
+        width, (start, _) = self.context_parallel, locate(self.ranks, len(pieces))
+        outgoing: dict[int, list[tuple[int, int, Group]]] = defaultdict(list)
         position = 0
-        for piece, its_takers in zip(pieces, takers[sum(map(len, lengths[:rank])) :], strict=False):
-            for receiver in (taker * width + offset for taker in its_takers for offset in range(width)):
-                outgoing[receiver].append((position, piece if receiver == rank else without_records(piece)))
+        for number, piece in enumerate(pieces, start):
+            for receiver in (taker * width + offset for taker in takers(number) for offset in range(width)):
+                sent = piece if receiver == self.ranks.index else without_records(piece)
+                outgoing[receiver].append((number, position, sent))
             position += len(piece.branches)
 
-        held, origins = list[Group](), dict[Branch, Origin]()
+        held, origins = dict[int, Group](), dict[Branch, Origin]()
         for owner, received in self.ranks.exchange(outgoing).items():
-            for first, piece in received:
-                held.append(piece)
-                origins |= {branch: Origin(owner, number) for number, branch in enumerate(piece.branches, first)}
-        return held, origins, rank // width in idle
+            for number, first, piece in received:
+                held[number] = piece
+                origins |= {branch: Origin(owner, index) for index, branch in enumerate(piece.branches, first)}
+        return held, origins
 
-    def _spread(self, rows: list[list[Group]], count: int) -> list[list[Group]]:
-        """Spreads the rows' pieces evenly over `count` rows, unless that would make one too long."""
-        if not rows:
-            return rows
-        pieces = [piece for row in rows for piece in row]
-        now = [number for number, row in enumerate(rows) for _ in row]
-        spread: dict[int, list[Group]] = defaultdict(list)
-        for piece, number in zip(pieces, rebalance([row_length([each]) for each in pieces], now, count), strict=True):
-            spread[number].append(piece)
-        fits = all(len(row) == 1 or row_length(row) <= self.max_tokens for row in spread.values())
-        return list(spread.values()) if fits else rows
+
+def _by_prompt(pieces: Iterable[Group]) -> list[Group]:
+    """Sorts pieces so that those whose prompts start alike are neighbours, and that start is computed once."""
+    return sorted(pieces, key=lambda piece: piece.prompt_ids)
 
 
 def branches_to_compute(objective: Objective, ranks: Ranks, branches: Sequence[Branch]) -> list[Branch]:

@@ -24,7 +24,8 @@ def _input_ids(branch: Branch) -> Integers:
     return branch.token_ids[: -1 if branch.mask is None else np.flatnonzero(branch.mask)[-1]]
 
 
-def _shared_prefix(earlier: Group, group: Group) -> int:
+def shared_prefix(earlier: Group, group: Group) -> int:
+    """Returns how many tokens of its prompt a group need not repeat, if it follows `earlier` in a row."""
     length = shared_length(earlier.prompt_ids, group.prompt_ids)
     return length if length >= _FEWEST_SHARED else 0
 
@@ -32,7 +33,7 @@ def _shared_prefix(earlier: Group, group: Group) -> int:
 def row_length(groups: Sequence[Group]) -> int:
     """Returns the number of tokens that `pack` would lay these groups out in."""
     unshared = sum(len(group.prompt_ids) + sum(map(len, map(_input_ids, group.branches))) for group in groups)
-    return unshared - sum(_shared_prefix(*neighbours) for neighbours in pairwise(groups))
+    return unshared - sum(shared_prefix(*neighbours) for neighbours in pairwise(groups))
 
 
 def select(groups: Sequence[Group], branches: Sequence[Branch]) -> list[Group]:
@@ -56,7 +57,7 @@ def split_groups(groups: Sequence[Group], max_tokens: int, fill_tokens: int | No
     To avoid that repetition, a single group may be twice as long as `fill_tokens`.
     """
     usual = 2 * (fill_tokens or max_tokens)
-    return [piece for group in groups for piece in _pieces(group, _limit(max_tokens, usual, len(group.prompt_ids)))]
+    return [piece for group in groups for piece in _pieces(group, row_limit(max_tokens, usual, len(group.prompt_ids)))]
 
 
 def fill_rows(groups: Sequence[Group], max_tokens: int, fill_tokens: int | None) -> list[list[Group]]:
@@ -68,8 +69,8 @@ def fill_rows(groups: Sequence[Group], max_tokens: int, fill_tokens: int | None)
     rows: list[list[Group]] = []
     length = 0
     for group in groups:
-        own, shared = row_length([group]), _shared_prefix(rows[-1][-1], group) if rows else 0
-        if rows and length + own - shared <= _limit(max_tokens, fill_tokens or max_tokens, shared):
+        own, shared = row_length([group]), shared_prefix(rows[-1][-1], group) if rows else 0
+        if rows and length + own - shared <= row_limit(max_tokens, fill_tokens or max_tokens, shared):
             rows[-1].append(group)
             length += own - shared
         else:
@@ -78,7 +79,7 @@ def fill_rows(groups: Sequence[Group], max_tokens: int, fill_tokens: int | None)
     return rows
 
 
-def _limit(max_tokens: int, usual: int, repeated: int) -> int:
+def row_limit(max_tokens: int, usual: int, repeated: int) -> int:
     """Returns how long a row may get, if starting another would mean computing `repeated` tokens again."""
     return min(max_tokens, max(usual, _ROW_PER_REPEATED_TOKEN * repeated))
 
@@ -101,7 +102,7 @@ def pack(groups: Sequence[Group], device: torch.device) -> PackedBatch:
     end = 0  # of the row so far
     prompt = np.arange(0)  # the places in the row of the current prompt's tokens
     for number, group in enumerate(groups):
-        prompt = prompt[: _shared_prefix(groups[number - 1], group) if number else 0]
+        prompt = prompt[: shared_prefix(groups[number - 1], group) if number else 0]
         # What isn't in the row yet shares a segment with the group's first branch.
         unwritten = np.array(group.prompt_ids[len(prompt) :], np.int64)
         for branch in group.branches:

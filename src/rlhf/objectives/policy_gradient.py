@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rlhf.objectives.corrections import Correction, Range
 from rlhf.objectives.kl import KLTerm, k3
-from rlhf.objectives.policy_losses import Clipping, PolicyLoss, SampledTokens, ppo
+from rlhf.objectives.policy_losses import LossOptions, PolicyLoss, SampledTokens, ppo
 from rlhf.objectives.reductions import BaseObjective, Reduction
 from rlhf.objectives.values import ValueRegression
 from rlhf.protocols import ParallelModel
@@ -20,7 +20,7 @@ class PolicyGradient(BaseObjective):
     # With one update a rollout the old log-probs are the current ones, and need no pass of their own.
     on_policy: bool
     loss: PolicyLoss = ppo
-    clipping: Clipping = field(default_factory=Clipping)
+    options: LossOptions = field(default_factory=LossOptions)
     reduction: Reduction = field(default_factory=Reduction)
     correction: Correction | None = None
     correction_range: Range = (0.5, 5.0)
@@ -41,7 +41,7 @@ class PolicyGradient(BaseObjective):
         scores = policy(batch, self.temperature)
         old_logprobs = scores.logprobs.detach() if self.on_policy else batch.per_token("old_logprobs")
         tokens = SampledTokens(scores.logprobs, old_logprobs, batch.per_token("advantages"), batch.response_lengths)
-        losses, is_clipped = self.loss(tokens, self.clipping)
+        losses, is_clipped = self.loss(tokens, self.options)
         gaps = old_logprobs - batch.per_token("sampler_logprobs")
         sums = {
             "entropy": Sum(scores.entropy.sum(), "computed tokens"),

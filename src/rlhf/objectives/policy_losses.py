@@ -25,47 +25,47 @@ class SampledTokens(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Clipping:
-    """The probability ratio is held between `1 - low` and `1 + high`, and below `dual` for a negative advantage."""
+class LossOptions:
+    """The settings that a loss may read. Each field is filled from the `algorithm` key of the same name."""
 
-    low: float = 0.2
-    high: float = 0.2
-    dual: float | None = None
-
-
-PolicyLoss = Callable[[SampledTokens, Clipping], tuple[Tensor, Tensor]]
+    clip_low: float = 0.2  # the probability ratio is held above 1 - clip_low
+    clip_high: float = 0.2  # and below 1 + clip_high
+    dual_clip: float | None = None  # and, where the advantage is negative, below this
 
 
-def ppo(tokens: SampledTokens, clip: Clipping) -> tuple[Tensor, Tensor]:
+PolicyLoss = Callable[[SampledTokens, LossOptions], tuple[Tensor, Tensor]]
+
+
+def ppo(tokens: SampledTokens, options: LossOptions) -> tuple[Tensor, Tensor]:
     """Clips each token's probability ratio, as in PPO (Schulman et al. 2017, arXiv:1707.06347)."""
-    return clipped_loss(_ratio(tokens.logprobs - tokens.old_logprobs), tokens.advantages, clip)
+    return clipped_loss(_ratio(tokens.logprobs - tokens.old_logprobs), tokens.advantages, options)
 
 
-def gspo(tokens: SampledTokens, clip: Clipping) -> tuple[Tensor, Tensor]:
+def gspo(tokens: SampledTokens, options: LossOptions) -> tuple[Tensor, Tensor]:
     """Clips one ratio a response, the geometric mean of its tokens', as in GSPO (arXiv:2507.18071)."""
     mean_log_ratio = response_means((tokens.logprobs - tokens.old_logprobs).detach(), tokens.lengths)
     # Every token has its response's ratio as its value, and its own share of that ratio's gradient.
     ratio = _ratio(mean_log_ratio + (tokens.logprobs - tokens.logprobs.detach()))
-    return clipped_loss(ratio, tokens.advantages, clip)
+    return clipped_loss(ratio, tokens.advantages, options)
 
 
-def cispo(tokens: SampledTokens, clip: Clipping) -> tuple[Tensor, Tensor]:
+def cispo(tokens: SampledTokens, options: LossOptions) -> tuple[Tensor, Tensor]:
     """Clips a weight on REINFORCE's loss, so that no token loses its gradient, as in MiniMax-M1 (arXiv:2506.13585)."""
     ratio = _ratio(tokens.logprobs - tokens.old_logprobs).detach()
-    weight = ratio.clamp(1 - clip.low, 1 + clip.high)
+    weight = ratio.clamp(1 - options.clip_low, 1 + options.clip_high)
     return -weight * tokens.advantages * tokens.logprobs, weight != ratio
 
 
 POLICY_LOSSES: dict[str, PolicyLoss] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
 
 
-def clipped_loss(ratio: Tensor, advantages: Tensor, clip: Clipping) -> tuple[Tensor, Tensor]:
+def clipped_loss(ratio: Tensor, advantages: Tensor, options: LossOptions) -> tuple[Tensor, Tensor]:
     """Returns PPO's loss for each token, and whether a clip decided it. The dual clip is from arXiv:1912.09729."""
-    unclipped, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip.low, 1 + clip.high)
+    unclipped, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - options.clip_low, 1 + options.clip_high)
     is_clipped = clipped > unclipped
-    if clip.dual is not None:
-        is_capped = (advantages < 0) & (ratio > clip.dual)
-        clipped, is_clipped = torch.where(is_capped, -advantages * clip.dual, clipped), is_clipped | is_capped
+    if options.dual_clip is not None:
+        is_capped = (advantages < 0) & (ratio > options.dual_clip)
+        clipped, is_clipped = torch.where(is_capped, -advantages * options.dual_clip, clipped), is_clipped | is_capped
     return torch.where(is_clipped, clipped, unclipped), is_clipped
 
 

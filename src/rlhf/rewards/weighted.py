@@ -40,10 +40,6 @@ class RewardWorker:
         self.load()
         return {name: self.rewards[name].score(responses, step_info) for name in self._entries if responses}
 
-    def score_groups(self, groups: Sequence[Sequence[Response]], step_info: StepInfo) -> RawScores:
-        """Does as `score`, for responses that were sent here group by group."""
-        return self.score([response for group in groups for response in group], step_info)
-
     def close(self) -> None:
         """Closes every reward, even if closing one of them fails."""
         with ExitStack() as stack:
@@ -88,10 +84,7 @@ class WeightedRewards:
             return Scores([])
         by_rank = self._ranks.gather(lambda: [_without_details(part) for part in parts])
         by_rank[self._ranks.index] = list(parts)
-        scores = self._sum([part for theirs in by_rank for part in theirs if part])
-        own = slice(start, start + len(responses))
-        columns = {name: column[own] for name, column in scores.columns.items()}
-        return replace(scores, values=scores.values[own], columns=columns, early=scores.early and scores.early[own])
+        return self._sum([part for theirs in by_rank for part in theirs if part]).part(start, start + len(responses))
 
     def _warn_of_unused_episode_rewards(self, responses: Sequence[Response]) -> None:
         is_counted = any(isinstance(reward, EnvironmentReward) for reward in self._worker.rewards.values())

@@ -11,11 +11,10 @@ from rlhf.data.shapes.prompts import with_content
 from rlhf.rollout.sampler import SeedPath
 from rlhf.rollout.source import RolloutSource, score_responses
 from rlhf.shares import gather_on_first, locate
-from rlhf.types import Branch, Chat, Group, Metrics, Prompt, Response, Scores, StepInfo
+from rlhf.types import Branch, Chat, Group, Line, Metrics, Prompt, Response, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
-Line = dict[str, Any]
 Selection = Callable[[Group], list[tuple[Group, Line]]]  # what is trained on, each with its line in the round's file
 
 

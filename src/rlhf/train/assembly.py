@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 
 from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, TrainingStart
-from rlhf.cluster.ranks import OneRank
+from rlhf.cluster.ranks import BaseRanks
 from rlhf.cluster.watch import LOADING
 from rlhf.errors import UserError
 from rlhf.loggers.base import LoggedRun
@@ -68,7 +68,7 @@ def _train(
     job: Job,
     settings: AlgorithmSettings[Any],
     config: str,
-    ranks: OneRank,
+    ranks: BaseRanks,
     folder: RunFolder,
     lock: ExitStack,
     cleanup: ExitStack,
@@ -140,7 +140,7 @@ def _train(
 
 
 def _infer(
-    job: Job, algorithm: InferenceSettings, config: str, ranks: OneRank, folder: RunFolder, cleanup: ExitStack
+    job: Job, algorithm: InferenceSettings, config: str, ranks: BaseRanks, folder: RunFolder, cleanup: ExitStack
 ) -> None:
     """Runs a job that trains nothing, such as `generate` or `score`."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rlhf.algorithms.base import Algorithm
-from rlhf.cluster.ranks import OneRank
+from rlhf.cluster.ranks import BaseRanks
 from rlhf.errors import UserError
 from rlhf.loggers.threads import Loggers
 from rlhf.protocols import GroupSource
@@ -38,7 +38,7 @@ class TrainingLoop:
     loggers: Loggers
     report: ReportWriter
     progress: ProgressDisplay
-    ranks: OneRank
+    ranks: BaseRanks
     position: Position
     evaluations: Evaluations
     _had_gradient: bool = False

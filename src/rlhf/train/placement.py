@@ -25,7 +25,7 @@ from rlhf.rollout.settings import RolloutSettings
 from rlhf.rollout.worker import RolloutWorker, build_engine_worker
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.train.job import Job
-from rlhf.train.remote import ModelWorker, ModelWorkerSettings, RemoteModel, RemoteRewards, build_reward_worker
+from rlhf.train.remote import ModelWorker, ModelWorkerSettings, RemoteModel, RemoteRewards, RemoteRewardWorker
 from rlhf.train.update import Trainer
 from rlhf.types import Group, StepInfo, UpdateResult
 
@@ -64,7 +64,7 @@ class Placement(RunContext):
         context = self.reward_context(device) if has_tokens else RewardContext(None, device)
         rewards: Rewards
         if "reward" in self.job.cluster.roles_apart:
-            build = partial(build_reward_worker, self._settings_to_send(entries))
+            build = partial(RemoteRewardWorker, self._settings_to_send(entries))
             rewards = RemoteRewards(entries, self.ranks, context, partial(self._start_workers, "reward", build))
         else:
             rewards = WeightedRewards(entries, self.ranks, context)

@@ -4,19 +4,21 @@ The workers run the same code as the trainer would. The classes here only carry 
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, Generic
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rlhf import durable
 from rlhf.algorithms.base import Algorithm
 from rlhf.cluster.worker_group import WorkerGroup
+from rlhf.data.chat import detokenize
 from rlhf.models.micro_batches import without_records
 from rlhf.models.runner import LocalRunner
 from rlhf.models.spec import LanguageModelSpec
@@ -31,7 +33,7 @@ from rlhf.train.progress import ProgressDisplay
 from rlhf.train.runtime import deterministic_algorithms
 from rlhf.train.settings import TrainSettings
 from rlhf.train.update import Trainer
-from rlhf.types import Group, Response, Scores, StepInfo, UpdateResult
+from rlhf.types import Group, Response, Scores, StepInfo, T, UpdateResult
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,43 @@ class ModelWorkerSettings:
     deterministic: bool
 
 
-class ModelWorker:
-    """One rank of a reference or a critic that is placed apart.
+class _Inbox(Generic[T]):
+    """The base of a worker that takes items from several of the trainer's ranks, and works on all of them at once.
 
-    Several of the trainer's ranks may each send it groups, with `receive`. All workers then compute together on what
-    they have received, and each sender fetches its own outputs.
+    Each rank calls `receive`, the first then starts the work, and at last each calls `fetch` for its own results.
     """
 
+    def __init__(self) -> None:
+        self._received: dict[int, list[T]] = {}
+        self._results: dict[int, Any] = {}
+
+    def receive(self, items: list[T], sender: int) -> None:
+        self._received[sender] = items
+
+    def _take_received(self) -> list[tuple[int, T]]:
+        """Returns the items in the step's order, each with its sender, and forgets them."""
+        received, self._received = self._received, {}
+        return [(sender, item) for sender in sorted(received) for item in received[sender]]
+
+    def fetch(self, _: object, sender: int) -> Any:
+        return self._results.pop(sender)
+
+
+def _compute(workers: WorkerGroup, ranks: Ranks, items: Sequence[object], method: str, *args: Any) -> list[Any]:
+    """Has the workers' `method` work on all ranks' items. Returns a result from each worker that got some of ours."""
+    workers.scatter("receive", items, ranks.index)
+    workers.broadcast(method, *args)()
+    return workers.scatter("fetch", [None] * len(items), ranks.index)  # as many, so as to reach the same workers
+
+
+class ModelWorker(_Inbox[Group]):
+    """One rank of a reference or a critic that is placed apart."""
+
     def __init__(self, settings: ModelWorkerSettings, ranks: Ranks) -> None:
+        super().__init__()
         self._role, self._ranks = settings.role, ranks
         self._lifetime = ExitStack()
         self._lifetime.enter_context(deterministic_algorithms(settings.deterministic))
-        self._received: dict[int, list[Group]] = {}
-        self._outputs: dict[int, list[NDArray[np.float32]]] = {}
         planner, spec = settings.train.planner(ranks, context_parallel=1), replace(settings.spec, context_parallel=1)
         strategy = settings.strategy.without_group_sizes().chosen(ranks.size).build(ranks, settings.optimizer)
         if settings.algorithm is None:
@@ -70,23 +96,12 @@ class ModelWorker:
             self._runner = LocalRunner(learner, planner)
             self._trainer = Trainer(learner, settings.algorithm, settings.optimizer, planner, settings.seed, progress)
 
-    def receive(self, groups: list[Group], sender: int) -> None:
-        self._received[sender] = groups
-
-    def _take_received(self) -> list[tuple[int, Group]]:
-        """Returns the groups in the step's order, each with its sender, and forgets them."""
-        received, self._received = self._received, {}
-        return [(sender, group) for sender in sorted(received) for group in received[sender]]
-
     def compute_outputs(self, temperature: float, names: Sequence[str]) -> None:
         received = self._take_received()
         outputs = self._runner.outputs([group for _, group in received], temperature, names, lambda _: None)
         senders = [sender for sender, group in received for _ in group.branches]
         for sender, tensors in zip(senders, outputs, strict=True):
-            self._outputs.setdefault(sender, []).append(torch.stack(tensors).numpy())
-
-    def fetch_outputs(self, _: object, sender: int) -> list[NDArray[np.float32]]:
-        return self._outputs.pop(sender)
+            self._results.setdefault(sender, []).append(torch.stack(tensors).numpy())
 
     def update(self, step_info: StepInfo, epochs: int) -> UpdateResult:
         return self._trainer.update([group for _, group in self._take_received()], step_info, epochs)
@@ -116,20 +131,15 @@ class RemoteModel:
     ranks: Ranks
     progress: Progress
 
-    def _send(self, groups: Sequence[Group]) -> None:
-        self.workers.scatter("receive", list(map(without_records, groups)), self.ranks.index)
-
     def outputs(
         self, groups: Sequence[Group], temperature: float, names: Sequence[str], advance: ProgressCallback
     ) -> list[list[Tensor]]:
-        self._send(groups)
-        self.workers.broadcast("compute_outputs", temperature, names)()
-        # As many items as there were groups, so that the calls reach the same workers.
-        fetched = self.workers.scatter("fetch_outputs", [None] * len(groups), self.ranks.index)
+        sent = list(map(without_records, groups))
+        fetched = _compute(self.workers, self.ranks, sent, "compute_outputs", temperature, names)
         return [list(torch.tensor(table)) for tables in fetched for table in tables]
 
     def start_update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> Callable[[], UpdateResult]:
-        self._send(groups)
+        self.workers.scatter("receive", list(map(without_records, groups)), self.ranks.index)
         self.ranks.hold_interruptions()
         wait = self.workers.broadcast("update", step_info, epochs)
 
@@ -153,13 +163,28 @@ class RemoteModel:
         self.workers.broadcast("load", folder.absolute())()
 
 
-def build_reward_worker(settings: RolloutSettings, ranks: Ranks) -> RewardWorker:
-    """Builds one worker of the rewards. It is called in the worker's own process."""
-    return RewardWorker(settings.rewards, settings.reward_context(ranks.device))
+class RemoteRewardWorker(_Inbox[list[Response]]):
+    """One process of the rewards that are placed apart. It scores all that it has received in one call of each."""
+
+    def __init__(self, settings: RolloutSettings, ranks: Ranks) -> None:
+        super().__init__()
+        self._rewards = RewardWorker(settings.rewards, settings.reward_context(ranks.device))
+        self._rewards.load()
+        self._decode = partial(detokenize, settings.pretrained.tokenizer, keep_special_tokens=True)
+
+    def score(self, step_info: StepInfo) -> None:
+        received = self._take_received()
+        responses = [replace(response, decode=self._decode) for _, group in received for response in group]
+        raw, start = self._rewards.score(responses, step_info), 0
+        for sender, count in Counter(sender for sender, group in received for _ in group).items():
+            # The totals cover all of these responses, so they go to only one of the senders.
+            parts = {name: scores.part(start, start + count) for name, scores in raw.items()}
+            self._results[sender] = {name: replace(part, counts={}) if start else part for name, part in parts.items()}
+            start += count
 
 
 class RemoteRewards(WeightedRewards):
-    """Rewards that are computed by `RewardWorker`s. The ranks still check the data and sum the entries."""
+    """Rewards that are computed by `RemoteRewardWorker`s. The ranks still check the data and sum the entries."""
 
     def __init__(
         self,
@@ -173,8 +198,8 @@ class RemoteRewards(WeightedRewards):
 
     def load(self) -> None:
         self._workers = self._start_workers()
-        self._workers.broadcast("load")()
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
-        groups = [list(group) for _, group in itertools.groupby(responses, lambda each: id(each.prompt.token_ids))]
-        return self.combine(self._workers.scatter("score_groups", groups, step_info), responses)
+        sent = [replace(response, decode=None) for response in responses]  # it would take the tokenizer along
+        groups = [list(group) for _, group in itertools.groupby(sent, lambda each: id(each.prompt.token_ids))]
+        return self.combine(_compute(self._workers, self._ranks, groups, "score", step_info), responses)
