@@ -166,7 +166,7 @@ def test_rows_that_are_never_dropped_get_all_their_tokens(prepare, lengths):
     ((prompt, text),) = prepare(Completions, rows)
     ((begun, _),) = prepare(Solutions, rows, separator="\n")
     form.tokenizer.encode("a", truncation=True, max_length=5)  # a reward model leaves this setting behind
-    found = prompt.token_ids, begun.token_ids, response_of(prompt, text, form).completion.token_ids
+    found = prompt.token_ids, begun.token_ids, response_of(prompt, text, form).completion.token_ids.tolist()
     assert max(lengths) < 3 * WINDOW
     asked, said = form.tokenizer([prompt.text, HUGE + "</s>"], add_special_tokens=False)["input_ids"]
     assert found == (asked, asked, said)
