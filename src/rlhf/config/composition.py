@@ -20,7 +20,7 @@ from rlhf.redaction import holds_secret
 from rlhf.settings import leaves
 
 # These score a task of the user's own, so the default data is surely not what was meant.
-_OWN_REWARDS = ("function", "remote", "judge", "environment")
+_OWN_REWARDS = ("function", "remote", "judge", "environment", "code")
 JOB_ID = "%j"  # stands for hydra.job.id until a launcher has given the job one, as it does in Slurm's paths
 
 OmegaConf.register_new_resolver("rlhf.if", lambda given, then, otherwise: then if given else otherwise, replace=True)
