@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rlhf.data.chat import PromptFormat
+from rlhf.environments.observations import ObservationEncoder
 from rlhf.environments.tool_calls import parser_for
 from rlhf.errors import UserError
 from support import tiny
@@ -27,9 +28,28 @@ def template(call, most=9):
     )
 
 
+TYPES = {
+    "s": {"type": "string"},
+    "n": {"type": "integer"},
+    "b": {"type": "boolean"},
+    "l": {"anyOf": [{"type": "array"}, {"type": "null"}]},
+}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": TYPES}}}]
+KEYWORDS = PAIRS + "{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}{% endfor %}"
+PYTHON_LIST = f"<|tool_call_start|>[{NAME}({KEYWORDS})]<|tool_call_end|>"
+TOKEN_QUOTED = (
+    f"<|tool_call>call:{NAME}{{{{ '{{' }}}}{PAIRS}"
+    """{{ k }}:{{ '<|"|>' ~ v ~ '<|"|>' if v is string else v }}{{ ',' if not loop.last }}{% endfor %}}<tool_call|>"""
+)
+INVOKE = (
+    f'<x:invoke name="{NAME}">{PAIRS}'
+    '<x:parameter name="{{ k }}" string="{{ v is string }}">{{ v }}</x:parameter>{% endfor %}</x:invoke>'
+)
+TAGGED_PAIRS = f"<c>{NAME}{PAIRS}<k>{{{{ k }}}}</k><v>{{{{ v }}}}</v>{{% endfor %}}</c>"
+
+
 def parser(text):
-    schema = {"name": "f", "parameters": {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}}
-    return parser_for(PromptFormat(tiny.tokenizer(text), "auto", {}), [{"type": "function", "function": schema}])
+    return parser_for(PromptFormat(tiny.tokenizer(text), "auto", {}), TOOLS)
 
 
 @pytest.mark.parametrize(
@@ -41,9 +61,18 @@ def parser(text):
             f"<f={NAME}>{{{{ '\n' }}}}{PAIRS}<p={{{{ k }}}}>\n{{{{ v }}}}\n</p>\n{{% endfor %}}</f>",
             "<f=f>\n<p=s>\n12\n</p>\n<p=n>\n3\n</p>\n</f>",
         ),
+        (TAGGED_PAIRS, "<c>f<k>s</k><v>12</v>\n<k>n</k><v>3</v></c>"),
+        (PYTHON_LIST, "<|tool_call_start|>[f(s='12', n=3)]<|tool_call_end|>"),
+        (f"<function_calls>{NAME}({KEYWORDS})</function_calls>", '<function_calls>\nf(s="12", n=3)</function_calls>'),
+        (TOKEN_QUOTED, '<|tool_call>call:f{n:3,s:<|"|>12<|"|>}<tool_call|>'),
         (
-            f"<c>{NAME}{PAIRS}<k>{{{{ k }}}}</k><v>{{{{ v }}}}</v>{{% endfor %}}</c>",
-            "<c>f<k>s</k><v>12</v>\n<k>n</k><v>3</v></c>",
+            INVOKE,
+            '<x:invoke name="f">\n<x:parameter name="s" string="true">12</x:parameter>\n'
+            '<x:parameter name="n">3</x:parameter>\n</x:invoke>',
+        ),
+        (
+            f'{NAME}<|content_invoke_tool_json|>{{"name": "{NAME}", "args": {ARGUMENTS}}}<|end_message|>',
+            'f<|content_invoke_tool_json|>{"name":"f","args":{"s":"12","n":3}}<|end_message|>',
         ),
     ],
 )
@@ -65,6 +94,52 @@ def test_a_tagged_object_may_have_its_keys_in_any_order_and_a_broken_one_is_stil
 def test_a_reasoning_tag_in_a_calls_arguments_is_only_text():
     turn = call("f", '{"s": "a <think> b"}') + call("f", '{"s": "c </think> d"}')
     assert parser(template(TAGGED_JSON))(turn, "") == [("f", {"s": "a <think> b"}), ("f", {"s": "c </think> d"})]
+
+
+@pytest.mark.parametrize("spelling", [json.dumps, repr])
+def test_tagged_values_may_be_spelt_in_json_or_in_python(spelling):
+    given = {"b": True, "l": ["a", None, False]}
+    turn = "<c>f<k>s</k><v>True</v>" + "".join(f"<k>{k}</k><v>{spelling(v)}</v>" for k, v in given.items())
+    assert parser(template(TAGGED_PAIRS))(turn, "") == [("f", {"s": "True", **given})]
+
+
+@pytest.mark.parametrize(
+    ("body", "calls"),
+    [
+        (
+            "[f(s='g(n=1), )', l=[true, None, -1.5]), g()]",
+            [("f", {"s": "g(n=1), )", "l": [True, None, -1.5]}), ("g", {})],
+        ),
+        ("f(n=1)\na.b(n={'k': null})", [("f", {"n": 1}), ("a.b", {"n": {"k": None}})]),
+        ("[f(1), f(**x), f(n=print(1)), f(n=1)]", [("f", None), ("f", None), ("f", None), ("f", {"n": 1})]),
+        ("import os", [("unknown", None)]),
+        ("[f(n=1", [("unknown", None)]),
+        ("[" * 100_000, [("unknown", None)]),
+    ],
+    ids=range(6),
+)
+def test_python_calls_are_read_as_literals_and_never_run(body, calls):
+    assert parser(template(PYTHON_LIST))(f"<|tool_call_start|>{body}<|tool_call_end|>", "") == calls
+
+
+def test_a_call_that_is_broken_or_cut_off_does_not_hide_the_others():
+    turn = "<|tool_call>call:f{n:}<tool_call|><|tool_call>call:g{}<tool_call|><|tool_call>call:h{n:1"
+    assert parser(template(TOKEN_QUOTED))(turn, "") == [("f", None), ("g", {}), ("h", None)]
+    assert parser(template(INVOKE))('<x:invoke name="g"></x:invoke>', "") == [("g", {})]
+
+
+def test_a_template_that_writes_no_calls_is_read_by_the_tag_in_its_prompt_or_vocabulary():
+    told = "{{ 'Call within <tool_call></tool_call>.' if tools }}" + template("")
+    assert parser(told)('<tool_call>\n{"name": "f"}\n</tool_call>', "") == [("f", {})]
+    with pytest.raises(UserError, match="can't tell how"):
+        parser(template(""))
+    tokenizer = tiny.tokenizer(template(""))
+    tokenizer.add_tokens(["<|tool_call_start|>"])
+    form = PromptFormat(tokenizer, "auto", {})
+    assert parser_for(form, TOOLS)("<|tool_call_start|>[f(n=3)]<|tool_call_end|>", "") == [("f", {"n": 3})]
+    results = [{"role": "tool", "name": "f", "content": text} for text in "78"]
+    observed = ObservationEncoder(form, [tokenizer.eos_token_id])(results, is_closed=True)
+    assert observed == form.encode_part(f"<|user|>=7{tokenizer.eos_token}<|user|>=8{tokenizer.eos_token}<|assistant|>")
 
 
 def test_a_form_that_is_not_understood_is_refused():

@@ -7,10 +7,12 @@ template is applied to a dummy turn and the observation, and what follows the du
 import itertools
 import re
 from collections.abc import Sequence
+from functools import cached_property
 
 from rlhf.agent import Observation, Verbatim
 from rlhf.data.chat import PromptFormat
-from rlhf.environments.tool_calls import QUESTION, ToolCall, chat_with_calls
+from rlhf.environments.call_syntaxes import ToolCall
+from rlhf.environments.tool_calls import QUESTION, chat_with_calls, writes_calls
 from rlhf.errors import UserError
 from rlhf.types import Chat
 
@@ -35,6 +37,10 @@ class ObservationEncoder:
             token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special
         ]
 
+    @cached_property
+    def _writes_calls(self) -> bool:
+        return writes_calls(self._form)
+
     def __call__(self, observation: Observation, is_closed: bool) -> list[int]:
         """Returns the ids to append to the model's turn. `is_closed` says that the turn ended with a sampled EOS."""
         if isinstance(observation, Verbatim):
@@ -57,14 +63,14 @@ class ObservationEncoder:
         """Returns what the template writes after the last words of an assistant's turn, if these messages follow."""
         names = [message.get("name", "tool") for message in messages if message["role"] == "tool"]
         earlier: Chat = [QUESTION, {"role": "assistant", "content": _ANSWER}]
-        if names:
+        if names and self._writes_calls:
             earlier = chat_with_calls([ToolCall(name, {"text": _ANSWER}) for name in names])
             ids = (each["id"] for each in earlier[-1]["tool_calls"])
             messages = [each | {"tool_call_id": next(ids)} if each["role"] == "tool" else each for each in messages]
         text = self._form.apply([*earlier, *messages], "An observation")
         parts = text.split(_ANSWER, max(1, len(names)))
         if len(parts) == 1:
-            raise UserError("data.chat_template leaves out earlier turns or tool calls, so it can't hold an episode.")
+            raise UserError("data.chat_template leaves out earlier turns, so it can't hold an episode.")
         return parts[-1]
 
     def _escape_special_tokens(self, message: dict[str, str]) -> dict[str, str]:

@@ -1,28 +1,22 @@
 """Parses the tool calls in a model's turn, in whatever syntax its chat template writes them.
 
-There is no list of syntaxes. The template renders some calls with known names and values, and the text around those
-shows the syntax.
+There is no list of models. The template renders some calls with known names and values, and the text around those
+shows the syntax. Where it doesn't, the calls are read with each of `call_syntaxes.py` until one gives them back.
 """
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from rlhf.data.chat import PromptFormat
+from rlhf.environments.call_syntaxes import SYNTAXES, CallSyntax, ToolCall, Tools, parse_value
 from rlhf.errors import UserError
 from rlhf.reasoning import TAGS, split_reasoning, tag_left_open
 from rlhf.types import Chat, shared_length
-
-
-class ToolCall(NamedTuple):
-    """A call that the model has asked for."""
-
-    name: str
-    arguments: Any  # a dict, unless the model wrote something else
-
 
 # Finds the calls in a turn of the model's. The second argument is the prompt before that turn.
 Parser = Callable[[str, str], list[ToolCall]]
@@ -37,8 +31,8 @@ def chat_with_calls(calls: Sequence[ToolCall]) -> Chat:
     return [QUESTION, {"role": "assistant", "content": "", "tool_calls": written}]
 
 
-def parser_for(form: PromptFormat, tools: list[dict[str, Any]]) -> Parser:
-    """Returns the tokenizer's own parser if it has one, and otherwise one that is inferred from the chat template."""
+def parser_for(form: PromptFormat, tools: Tools) -> Parser:
+    """Returns the tokenizer's own parser if it has one, and otherwise one that fits the chat template."""
     fix = "Give one that has them in data.chat_template, or read the calls yourself with environment=custom."
     bare, form = form, form.with_arguments({"tools": tools})
     if form.template is None or len({each.apply([QUESTION], "environment=tools") for each in (bare, form)}) == 1:
@@ -46,14 +40,61 @@ def parser_for(form: PromptFormat, tools: list[dict[str, Any]]) -> Parser:
     if form.is_models_own and getattr(form.tokenizer, "response_template", None):
         return lambda turn, prompt: _parse_with_tokenizer(form, tools, turn, prompt)
     for probes in (_PROBES, _PROBES[:1]):  # some templates take one call a turn
-        with suppress(UserError, ValueError):
-            parser = _TemplateParser.infer(_render_turn(form, probes), len(probes) > 1, tools)
-            # The parser must read back a number too, which a template may mark differently from a text.
+        with suppress(UserError):
+            # A parser must read back a number too, which a template may mark differently from a text.
             trial = [probe._replace(arguments={"text": "a b", "number": 7}) for probe in probes]
-            trial_parser = replace(parser, types={probe.name: {"number": {"type": "integer"}} for probe in probes})
-            if trial_parser(_render_turn(form, trial), "") == trial:
-                return parser
+            numbers = {"properties": {"number": {"type": "integer"}}}
+            trial_tools = [{"type": "function", "function": {"name": name, "parameters": numbers}} for name, _ in trial]
+            written = _render_turn(form, trial)
+            for parser_of in _candidates(_render_turn(form, probes), len(probes) > 1):
+                if parser_of(trial_tools)(written, "") == trial:
+                    return parser_of(tools)
+    if not writes_calls(form) and (syntax := _syntax_by_its_tag(form)):
+        return _syntax_parser(syntax, True, tools)
     raise UserError(f"environment=tools can't tell how this chat template writes tool calls.\n{fix}")
+
+
+def writes_calls(form: PromptFormat) -> bool:
+    """Returns whether the template renders a message's `tool_calls`. Some leave the calls to the message's text."""
+    return "rlhf_value_a" in form.apply(chat_with_calls(_PROBES[:1]), "environment=tools", is_prompt=False)
+
+
+def _candidates(turn: str, takes_several: bool) -> Iterator[Callable[[Tools], Parser]]:
+    """Yields the makers of parsers that may fit a turn in which the template rendered `_PROBES`."""
+    with suppress(ValueError):
+        yield _TemplateParser.infer(turn, takes_several).with_types_of
+    for syntax in SYNTAXES:
+        yield partial(_syntax_parser, syntax, takes_several)
+
+
+def _syntax_by_its_tag(form: PromptFormat) -> CallSyntax | None:
+    """Returns the one syntax whose opening tag the prompt shows to the model, or else that the vocabulary has."""
+    for texts in ([form.apply([QUESTION], "environment=tools")], form.tokenizer.get_added_vocab()):
+        if found := [syntax for syntax in SYNTAXES if any(re.search(syntax.opening, text) for text in texts)]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def _syntax_parser(syntax: CallSyntax, takes_several: bool, tools: Tools) -> Parser:
+    return partial(_find_calls, re.compile(syntax.opening), partial(syntax.read, tools=tools), takes_several)
+
+
+def _find_calls(
+    opening: re.Pattern[str],
+    read: Callable[[re.Match[str]], tuple[list[ToolCall], int]],
+    takes_several: bool,
+    turn: str,
+    prompt: str,
+) -> list[ToolCall]:
+    """Returns the calls outside the reasoning. A reasoning tag among a call's arguments is only text."""
+    position, calls, open_tag = 0, list[ToolCall](), tag_left_open(prompt)
+    while (takes_several or not calls) and (found := opening.search(turn, position)):
+        if open_tag := split_reasoning(turn[position : found.start()], open_tag).open_tag:
+            position = found.end()
+        else:
+            more, position = read(found)
+            calls += more
+    return calls
 
 
 def _render_turn(form: PromptFormat, calls: Sequence[ToolCall]) -> str:
@@ -88,11 +129,11 @@ class _TemplateParser:
     opening: re.Pattern[str]
     pair: re.Pattern[str] | None  # matches one key and its value; None if the arguments are JSON
     takes_several: bool
-    types: dict[str, dict[str, Any]]  # the JSON schema of each argument, by tool
     keys: tuple[str, str] | None = None  # of name and arguments, where a tag opens one JSON object with both
+    types: dict[str, dict[str, Any]] = field(default_factory=dict)  # the JSON schema of each argument, by tool
 
     @staticmethod
-    def infer(turn: str, takes_several: bool, tools: list[dict[str, Any]]) -> "_TemplateParser":
+    def infer(turn: str, takes_several: bool) -> "_TemplateParser":
         """Builds a parser from a turn in which the template rendered `_PROBES`, or raises ValueError if it can't."""
         before, *between = re.split(r"rlhf_(?:tool|key|value)_[ab]", turn)
         to_first_key, to_value, to_next_key, _, after, *_ = between
@@ -102,12 +143,11 @@ class _TemplateParser:
             raise ValueError("nothing marks a call")
         if found := re.fullmatch(r'(.*>)\s*\{\s*"(\w+)":\s*"",\s*"(\w+)":\s*\{\s*"', opener + to_first_key, re.DOTALL):
             return _TemplateParser(
-                re.compile(rf"{_with_any_spacing(found[1])}\s*"), None, takes_several, {}, (found[2], found[3])
+                re.compile(rf"{_with_any_spacing(found[1])}\s*"), None, takes_several, (found[2], found[3])
             )
         name = rf"{_with_any_spacing(opener)}\s*([\w.-]+)"
-        types = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
         if found := re.fullmatch(r'(.*)\{\s*"', to_first_key, re.DOTALL):
-            return _TemplateParser(re.compile(rf"{name}{_with_any_spacing(found[1])}\s*"), None, takes_several, types)
+            return _TemplateParser(re.compile(rf"{name}{_with_any_spacing(found[1])}\s*"), None, takes_several)
         if "<" not in to_next_key:
             raise ValueError("nothing marks where a value ends")
         split = to_next_key.rindex("<")
@@ -116,22 +156,20 @@ class _TemplateParser:
         value = "(?:{})?(.*?)(?:{})?".format(*padding) + re.escape(closer.strip())
         pair = re.compile(rf"{_with_any_spacing(key_opener)}([\w.-]+){_with_any_spacing(to_value)}{value}", re.DOTALL)
         return _TemplateParser(
-            re.compile(name + _with_any_spacing(to_first_key.removesuffix(key_opener))), pair, takes_several, types
+            re.compile(name + _with_any_spacing(to_first_key.removesuffix(key_opener))), pair, takes_several
         )
 
-    def __call__(self, turn: str, prompt: str) -> list[ToolCall]:
-        """Returns the calls outside the reasoning. A reasoning tag among a call's arguments is only text."""
-        position, calls, open_tag = 0, list[ToolCall](), tag_left_open(prompt)
-        while (self.takes_several or not calls) and (found := self.opening.search(turn, position)):
-            if open_tag := split_reasoning(turn[position : found.start()], open_tag).open_tag:
-                position = found.end()
-                continue
-            name = "unknown" if self.keys else found[1]
-            arguments, position = self._parse_arguments(name, turn, found.end())
-            if self.keys and isinstance(arguments, dict):
-                name, arguments = str(arguments.get(self.keys[0], name)), arguments.get(self.keys[1], {})
-            calls.append(ToolCall(name, arguments))
-        return calls
+    def with_types_of(self, tools: Tools) -> Parser:
+        """Returns the parser for these tools, whose schemas say which values aren't text."""
+        types = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
+        return partial(_find_calls, self.opening, replace(self, types=types)._read, self.takes_several)
+
+    def _read(self, opened: re.Match[str]) -> tuple[list[ToolCall], int]:
+        name = "unknown" if self.keys else opened[1]
+        arguments, end = self._parse_arguments(name, opened.string, opened.end())
+        if self.keys and isinstance(arguments, dict):
+            name, arguments = str(arguments.get(self.keys[0], name)), arguments.get(self.keys[1], {})
+        return [ToolCall(name, arguments)], end
 
     def _parse_arguments(self, tool: str, turn: str, position: int) -> tuple[Any, int]:
         """Returns the arguments that start at `position`, or None if they are invalid JSON, and where they end."""
@@ -143,8 +181,13 @@ class _TemplateParser:
         arguments = {}
         while found := self.pair.match(turn, position):
             key, text, position = found[1], found[2], found.end()
-            arguments[key] = text
-            if self.types.get(tool, {}).get(key, {}).get("type", "string") != "string":
-                with suppress(ValueError, RecursionError):
-                    arguments[key] = json.loads(text)
+            arguments[key] = text if _may_be_text(self.types.get(tool, {}).get(key, {})) else parse_value(text)
         return arguments, position
+
+
+def _may_be_text(schema: dict[str, Any]) -> bool:
+    """Returns whether an argument's JSON schema admits a string, in which case its value is taken as it is written."""
+    if choices := schema.get("anyOf"):
+        return any(map(_may_be_text, choices))
+    declared = schema.get("type", "object" if "$ref" in schema else "string")
+    return "string" in (declared if isinstance(declared, list) else [declared])

@@ -12,8 +12,9 @@ from transformers.utils import chat_template_utils as schemas
 from rlhf.agent import Environment, Step, Task
 from rlhf.data.chat import PromptFormat
 from rlhf.environments.base import EnvironmentFactory, EnvironmentSettings
+from rlhf.environments.call_syntaxes import ToolCall
 from rlhf.environments.runner import call_user_code
-from rlhf.environments.tool_calls import Parser, ToolCall, parser_for
+from rlhf.environments.tool_calls import Parser, parser_for
 from rlhf.errors import UserError, first_line
 from rlhf.generators.base import SamplingSettings
 from rlhf.reasoning import tag_left_open
