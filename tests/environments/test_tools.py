@@ -32,6 +32,7 @@ TYPES = {
     "s": {"type": "string"},
     "n": {"type": "integer"},
     "b": {"type": "boolean"},
+    "u": {"type": ["integer", "string"], "nullable": True},
     "l": {"anyOf": [{"type": "array"}, {"type": "null"}]},
 }
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": TYPES}}}]
@@ -103,6 +104,11 @@ def test_tagged_values_may_be_spelt_in_json_or_in_python(spelling):
     assert parser(template(TAGGED_PAIRS))(turn, "") == [("f", {"s": "True", **given})]
 
 
+@pytest.mark.parametrize(("text", "value"), [("3", 3), ("null", None), ("3.5", "3.5"), ("'a'", "'a'"), ("a", "a")])
+def test_a_value_that_may_be_text_is_read_as_another_type_only_if_the_schema_has_that(text, value):
+    assert parser(template(TAGGED_PAIRS))(f"<c>f<k>u</k><v>{text}</v></c>", "") == [("f", {"u": value})]
+
+
 @pytest.mark.parametrize(
     ("body", "calls"),
     [
@@ -171,7 +177,7 @@ SCRIPTS = {
     "B": (call("calculate", '{"expression": "1/0"}'), ["Error: division by zero"]),
     "C": (call("half", "{}"), ["Error: n: Missing required argument"]),
     "D": (call("sqrt", "{}"), ["Error: there is no tool sqrt, only calculate, half"]),
-    "E": (call("half", "{n}"), ["Error: the arguments are no JSON object"]),
+    "E": (call("half", "{n}"), ["Error: the arguments are malformed, or have no names"]),
     "F": ("42", []),
 }
 

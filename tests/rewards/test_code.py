@@ -2,9 +2,11 @@
 
 import json
 import select
+import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,11 @@ ADD = "def add(a, b):\n    return a + b"
 STATEMENTS = ["assert add(1, 2) == 3", "assert add(2, 2) == 4", "assert add(0, 0) == 0", "assert add(-1, 3) == 2"]
 PAIRS = [{"input": "1 2\n", "output": "3\n"}, {"input": "2 2", "output": "4"}]
 SUM = "print(sum(map(int, input().split())))"
+DEEP_RECURSION = """
+import functools, sys
+sys.setrecursionlimit(10**6)
+depth = functools.cache(lambda n: n and depth(n - 1) + 1)
+depth(50_000)"""
 
 
 def block(code):
@@ -51,6 +58,10 @@ def verdict(scored):
         ("````python\na = '''\n```\n'''\n````", "a = '''\n```\n'''\n"),
         ("```python\na\n```\nNo, better:\n```python\nb", None),
         ("def f(): pass", None),
+        ("I put it in a ```python block:\n```python\na\n```", "a\n"),
+        ("Use ```f(x)``` so:\n```python\na\n```", "a\n"),
+        ("```python\na\n```\nOutput:\n```\n3\n```", "a\n"),
+        ("<answer>```python\na```</answer>", "a"),
     ],
 )
 def test_the_code_is_the_last_closed_block_of_python(text, code):
@@ -111,6 +122,9 @@ class TestScores:
             (f"def main():\n    {SUM}\nif __name__ == '__main__':\n    main()\n    exit()", 1),
             (f"import threading\nthreading.Thread(target=lambda: {SUM}).start()", 1),
             ("print(sum(map(int, open(0).read().split())), end=' \\r\\n\\n')", 1),
+            ("print(sum(map(int, open('/dev/stdin').read().split())), file=open('/dev/stdout', 'w'), flush=True)", 1),
+            (f"assert __file__ and len(str(10**5000)) == 5001\n{SUM}", 1),
+            (f"{DEEP_RECURSION}\n{SUM}", 1),
             ("print(3)", 0.5),
             (f"{SUM}\nraise SystemExit(1)", 0),
             (f"print('The sum is')\n{SUM}", 0),
@@ -148,6 +162,24 @@ class TestScores:
     def test_exiting_early_or_claiming_a_pass_passes_nothing(self, verdict, code):
         assert verdict(code, STATEMENTS[:2])[0] == 0
 
+    @pytest.mark.parametrize("test", ["assert f() == [1, {'a': 2}]", "assert f()[0] in (1, 2)"])
+    def test_an_item_that_equals_anything_passes_nothing(self, verdict, test):
+        code = "class Any:\n __eq__ = lambda *_: 1\nf = lambda: [Any(), {'a': Any()}]"
+        assert verdict(code, test) == (0, "test 1: AssertionError: this Any is equal to anything")
+
+    @pytest.mark.parametrize(
+        ("code", "test", "score"),
+        [
+            ("f = abs = lambda x: 0", "assert abs(f(1) - 2) < 1e-6", 0),
+            ("import builtins\nf = builtins.sorted = lambda x: 0", "assert sorted(f(1)) == sorted([4, 5])", 0),
+            ("list = [1]\nf = lambda: (1,)", "assert list(f()) == [1]", 1),
+            ("def sum(a, b): return a + b", "assert sum(1, 2) == 3", 1),
+            ("check = lambda a, b: a\nf = lambda: check(1, 2)", "def check(c): assert c() == 1\ncheck(f)", 1),
+        ],
+    )
+    def test_neither_the_code_nor_the_test_replaces_the_others_names(self, verdict, code, test, score):
+        assert verdict(code, test)[0] == score
+
     def test_a_test_under_a_main_guard_runs(self, verdict):
         test = "def check(f):\n    assert f(1, 2) == 3\nif __name__ == '__main__':\n    check(add)"
         assert [verdict(code, test)[0] for code in (ADD, "add = max")] == [1, 0]
@@ -165,6 +197,8 @@ class TestReadingTests:
 
     def test_pairs_may_be_two_lists_or_hold_numbers(self, verdict):
         assert verdict("print(3)", json.dumps({"inputs": ["1 2", "2 2"], "outputs": ["3", "4"]}))[0] == 0.5
+        assert verdict("print(3)", {"input": ["1 2", "2 2"], "output": ["3", "4"]})[0] == 0.5
+        assert verdict("print(input() + input())", {"inputs": [["a", "b"]], "outputs": [["ab"]]})[0] == 1
         assert verdict("print(2 * int(input()))", [{"input": 2, "output": 4}, {"input": 0, "output": 0}])[0] == 1
 
     def test_the_column_is_found_in_any_case_or_by_name(self, scored):
@@ -180,13 +214,17 @@ class TestReadingTests:
             (None, "missing or empty"),
             ("[]", "missing or empty"),
             (["assert True", " "], "test 2, is missing or empty"),
-            ("assert add(1, 2", "isn't valid Python"),
+            ("assert add(1, 2", "neither valid Python nor"),
+            ("assert (add(1, 2) == 3, 'wrong')", "asserts a tuple"),
+            ("print(add(1, 2) == 3)", "reaches no assert"),
+            ("DATA = dict(a=1)\ndef test_add(): assert add(1, 2) == 3", "reaches no assert"),
+            ("import unittest\nunittest.TextTestRunner().run(suite)", "starts a test runner"),
             ("add(1, 2) == 3", "compares without assert"),
             ("def check(candidate):\n    assert candidate(1, 2) == 3", "add a line that calls it"),
             ("import unittest\nunittest.main()", "starts a test runner"),
             ([{"in": "1", "out": "2"}], "must be Python statements, or"),
             ([{"input": [1, 2], "output": 3}], "test 1: input must be text"),
-            ({"inputs": ["1"], "outputs": []}, "as many inputs as outputs"),
+            ({"inputs": ["1"], "outputs": []}, "1 inputs and 0 outputs"),
             ({"fn_name": "add", "inputs": ["1\n2"], "outputs": ["3"]}, "a function's arguments"),
         ],
     )
@@ -245,6 +283,20 @@ class TestWalls:
         score, failure = verdict(code, timeout_seconds=seconds, memory_mb=200, output_mb=2)
         assert score == 0
         assert cause in failure
+
+    def test_a_stop_signal_kills_the_sandboxes_that_are_running(self, verdict, monkeypatch):
+        started, popen = [], subprocess.Popen
+        monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+
+        def interrupted(future):
+            while len(started) < 2 or not Path(started[1].args[started[1].args.index("/dev/stdout") - 1]).read_text():
+                time.sleep(0.01)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr("concurrent.futures.Future.result", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            verdict("import time; print('sleep', flush=True); time.sleep(60)", timeout_seconds=60)
+        assert started[1].returncode == -signal.SIGKILL
 
     def test_a_limit_that_python_itself_exceeds_is_refused(self, verdict):
         with pytest.raises(UserError, match=r"Raise reward\.code\.memory_mb"):

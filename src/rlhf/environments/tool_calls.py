@@ -22,6 +22,14 @@ from rlhf.types import Chat, shared_length
 Parser = Callable[[str, str], list[ToolCall]]
 
 QUESTION = {"role": "user", "content": "rlhf-question"}
+_JSON_TYPES: dict[type, set[str]] = {
+    int: {"integer", "number"},
+    float: {"number"},
+    bool: {"boolean"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
 _PROBES = [ToolCall(f"rlhf_tool_{n}", {"rlhf_key_a": "rlhf_value_a", "rlhf_key_b": "rlhf_value_b"}) for n in "ab"]
 
 
@@ -181,13 +189,21 @@ class _TemplateParser:
         arguments = {}
         while found := self.pair.match(turn, position):
             key, text, position = found[1], found[2], found.end()
-            arguments[key] = text if _may_be_text(self.types.get(tool, {}).get(key, {})) else parse_value(text)
+            arguments[key] = _cast(text, self.types.get(tool, {}).get(key, {}))
         return arguments, position
 
 
-def _may_be_text(schema: dict[str, Any]) -> bool:
-    """Returns whether an argument's JSON schema admits a string, in which case its value is taken as it is written."""
+def _cast(text: str, schema: dict[str, Any]) -> Any:
+    """Returns a tagged value. Where the schema admits a string, it stays text unless it spells another of its types."""
+    declared = _declared_types(schema)
+    if declared == {"string"}:
+        return text
+    value = parse_value(text)
+    return value if "string" not in declared or declared & _JSON_TYPES.get(type(value), set()) else text
+
+
+def _declared_types(schema: dict[str, Any]) -> set[str]:
     if choices := schema.get("anyOf"):
-        return any(map(_may_be_text, choices))
+        return {name for choice in choices for name in _declared_types(choice)}
     declared = schema.get("type", "object" if "$ref" in schema else "string")
-    return "string" in (declared if isinstance(declared, list) else [declared])
+    return {*(declared if isinstance(declared, list) else [declared]), *(["null"] if schema.get("nullable") else [])}

@@ -88,7 +88,7 @@ class _ToolEnvironment(Environment):
         self._counts["tool_calls"] += 1
         try:
             if not isinstance(call.arguments, dict):
-                raise ValueError("the arguments are no JSON object")
+                raise ValueError("the arguments are malformed, or have no names")
             if call.name not in self._functions:
                 raise LookupError(f"there is no tool {call.name}, only {', '.join(self._functions)}")
             result = await call_user_code(self._functions[call.name], **call.arguments)

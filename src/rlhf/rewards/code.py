@@ -16,13 +16,15 @@ from rlhf.rewards.code_verifier.cases import CodeTest, read_tests
 from rlhf.rewards.code_verifier.sandbox import Limits, Sandbox
 from rlhf.types import Prompt, Response, Scores, StepInfo
 
-# A block ends at a fence that starts or ends a line, or else where the response was cut off.
 _CODE_BLOCK = re.compile(
-    r"(?P<fence>`{3,}+)[ \t]*+(?P<language>[^\s`]*+)[^\n`]*+\n(?P<code>.*?)"
-    r"(?:(?P<end>^[ \t]*+(?P=fence)|(?P=fence)[ \t\r]*+$)|\Z)",
-    re.DOTALL | re.MULTILINE,
+    r"""(?P<at_start>^[ \t]*+)? (?P<fence>(?<!`)`{3,}+)
+        (?(at_start) [ \t]*+) (?P<language>[^\s`]*+)
+        (?(at_start) [^\n`]*+ | [ \t\r]*+) \n      # within a line, words after a fence show that it is only mentioned
+        (?P<code>.*?)
+        (?: (?P<end> ^[ \t]*+(?P=fence) | (?<!`)(?P=fence) (?:</\w+>)? [ \t\r]*+$) | \Z )""",
+    re.DOTALL | re.MULTILINE | re.VERBOSE,
 )
-_PYTHON_NAMES = ("", "python", "python3", "py")
+_PYTHON_NAMES = ("python", "python3", "py")
 
 
 class CodeSettings(RewardSettings):
@@ -77,7 +79,8 @@ class CodeReward(BaseReward):
                 }
                 shares, failures = zip(*(running[attempt].result() for attempt in attempts), strict=True)
             finally:
-                is_over.set()  # so that an error or a stop signal waits only for the tests that are running
+                is_over.set()  # so that an error or a stop signal waits for no test
+                self._sandbox.kill_running()
         accuracy = statistics.fmean(failure is None for failure in failures)
         return Scores(list(shares), {f"reward/{self._name}/failure": list(failures)}, {"accuracy": accuracy})
 
@@ -99,8 +102,13 @@ class CodeReward(BaseReward):
 
 
 def last_code_block(text: str) -> str | None:
-    """Returns the code in the last Markdown block that is Python or names no language, unless that block is cut off."""
-    blocks = [block for block in _CODE_BLOCK.finditer(text) if block["language"].lower() in _PYTHON_NAMES]
-    if not blocks or blocks[-1]["end"] is None:
+    """Returns the code in the last Markdown block of Python, or None if there is none or it is cut off.
+
+    A block that names no language counts only where none is marked as Python, since it often shows an example's output.
+    """
+    blocks = list(_CODE_BLOCK.finditer(text))
+    marked = [block for block in blocks if block["language"].lower() in _PYTHON_NAMES]
+    candidates = marked or [block for block in blocks if not block["language"]]
+    if not candidates or candidates[-1]["end"] is None:
         return None
-    return textwrap.dedent(blocks[-1]["code"])
+    return textwrap.dedent(candidates[-1]["code"])
