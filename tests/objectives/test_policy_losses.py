@@ -15,5 +15,5 @@ def test_clipped_loss(ratio, advantage, high, loss, clipped):
 
 @pytest.mark.parametrize(("ratio", "advantage", "loss"), [(5, -1, 3), (2, -1, 2), (5, 1, -1.2), (0.5, -1, 0.8)])
 def test_the_dual_clip_caps_only_large_ratios_of_negative_advantages(ratio, advantage, loss):
-    found, _ = clipped_loss(torch.tensor(float(ratio)), torch.tensor(float(advantage)), LossOptions(dual=3))
+    found, _ = clipped_loss(torch.tensor(float(ratio)), torch.tensor(float(advantage)), LossOptions(dual_clip=3))
     assert found.item() == pytest.approx(loss)
