@@ -20,7 +20,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 _PATIENCE = 400 if "RLHF_TEST_ISOLATED" in os.environ else 120  # seconds after which a run counts as hung
 
 
-def _run(arguments, folder, log, before):
+def _run(arguments, folder, log, before, variables):
+    os.environ.update(variables)
     # With more ranks than cores, this makes gloo three times as fast: its threads spin while they wait for a lock.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.setsid()
@@ -57,7 +58,9 @@ class Launch:
     def __init__(self, arguments, folder, before):
         self._log = Path(tempfile.mkdtemp(prefix="launch-", dir=folder), "stderr")
         self._log.touch()
-        self._process = _SERVER.Process(target=_run, args=(arguments, folder, self._log, before))
+        # A test's Ray cluster sets these, perhaps after an earlier test has started the server.
+        variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_AUTH_")}
+        self._process = _SERVER.Process(target=_run, args=(arguments, folder, self._log, before, variables))
         self._process.start()
         self.pid, self._is_over = self._process.pid, False
 

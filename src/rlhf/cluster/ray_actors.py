@@ -1,5 +1,6 @@
 """What the trainer, engines and other models on Ray share: joining the cluster, reserving room, starting actors."""
 
+import asyncio
 import json
 import logging
 import os
@@ -85,6 +86,9 @@ class Actor:
 
     def enter(self, folder: Path, variables: Mapping[str, str]) -> None:
         """Takes on the command's variables and, unless Ray has brought a working directory along, its folder."""
+        # Ray turns on uvloop if it is installed, as it is with vLLM. uvloop swallows what a signal handler raises,
+        # which is how time-outs and stop signals reach rewards and environments.
+        asyncio.set_event_loop_policy(None)
         adopt_variables(variables)
         if not has_working_dir() and folder.is_dir():
             os.chdir(folder)
