@@ -22,6 +22,7 @@ NEEDED = {
     "cluster=slurm": ["cluster.gpus_per_node=8"],
     "reward=model": ["reward.model.path=a"],
     "reward=environment": ["data=gsm8k"],
+    "reward=code": ["data.train=problems.jsonl"],
     "environment=tools": ["environment.tools=a.py:b"],
     "environment=custom": ["environment.path=a.py:B", "data=gsm8k"],
     "reward=judge": ["reward.judge.url=http://127.0.0.1:1", "reward.judge.prompt_file=a.txt", "data=gsm8k"],
