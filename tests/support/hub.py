@@ -29,7 +29,7 @@ http.time = types.SimpleNamespace(**vars(time) | {"sleep": lambda _: None})  # b
 for line in sys.stdin:
     arguments, folder, before = json.loads(line)
     (log := pathlib.Path(folder, "stderr")).write_text("")
-    run = multiprocessing.get_context("fork").Process(target=_run, args=(arguments, folder, log, before))
+    run = multiprocessing.get_context("fork").Process(target=_run, args=(arguments, folder, log, before, {}))
     run.start()
     run.join(300)
     run.kill()
