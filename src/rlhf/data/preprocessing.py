@@ -97,6 +97,7 @@ def preprocess(
     # Forked, so that they need no imports and share the tokenizer's memory.
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _init_worker, (preprocessor,))
     pending: deque[Future[Chunk]] = deque()
+    gc.freeze()  # a collection writes to every object, and so would copy all the pages that the processes share
     try:
         for chunk in chunks:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about forking with threads
@@ -107,6 +108,7 @@ def preprocess(
     except BrokenProcessPool as error:
         raise UserError("A process that tokenised the data died, perhaps for memory. Lower data.processes.") from error
     finally:
+        gc.unfreeze()
         pool.shutdown(cancel_futures=True)
 
 
@@ -117,7 +119,6 @@ def _init_worker(preprocessor: ChunkPreprocessor) -> None:
     """Sets up a forked worker: it keeps the preprocessor, leaves the run's signals to the run, and dies with it."""
     global _worker_preprocessor
     _worker_preprocessor = preprocessor
-    gc.freeze()  # a collection writes to every object, and so would copy all the pages shared with the parent
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
