@@ -6,10 +6,12 @@ responses 64.
 """
 
 import json
+import os
 import tempfile
 from pathlib import Path
 
 import instant
+import torch
 
 from rlhf.cluster import handles
 from rlhf.run import main as run
@@ -18,6 +20,9 @@ RESPONSE_TOKENS = 64
 
 
 def main():
+    # A fork hangs in OpenMP if its parent has used several threads.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     handles.START_METHOD = "fork"  # so that the engine answers at once too
     instant.answer_at_once(lambda _: RESPONSE_TOKENS)
     with tempfile.TemporaryDirectory() as name:
@@ -26,7 +31,7 @@ def main():
             settings = [*instant.write_inputs(folder, samples), f"output_dir={folder}/{samples}"]
             assert run([*settings, "algorithm.max_staleness=1", "train.steps=3"]) == 0
             middle = json.loads((folder / f"{samples}/metrics.jsonl").read_text().splitlines()[1])
-            print(f"{samples:>7} samples: {middle['time/step'] / samples * 1e6:.0f} µs each")
+            print(f"{samples:>7} samples: {middle['time/step'] / samples * 1e6:.0f} µs each", flush=True)
 
 
 if __name__ == "__main__":
