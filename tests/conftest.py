@@ -44,6 +44,13 @@ def pytest_collection_finish():
     gc.freeze()  # every run ends with a collection, which needn't walk the libraries
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _still_frozen():
+    if not gc.get_freeze_count():  # preparing data on several processes ends by unfreezing everything
+        gc.collect()
+        gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["RLHF_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
