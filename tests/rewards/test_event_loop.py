@@ -111,6 +111,22 @@ def test_ctrl_c_ends_a_step_and_the_environment_can_still_be_closed(step, expect
     assert seen == [*expected, "closed"]
 
 
+def test_ctrl_c_is_seen_though_it_does_not_end_the_wait_of_the_main_thread():
+    async def step():
+        await asyncio.sleep(0.05)
+        signal.raise_signal(signal.SIGINT)  # on the helper, so the main thread's wait isn't broken off
+        await asyncio.sleep(20)
+        seen.append("went on")
+
+    def play():
+        with closing(EnvironmentRunner(1, None)) as runner, pytest.raises(KeyboardInterrupt):
+            runner.run_all("step", [("row", step)])
+
+    seen = []
+    in_a_cell(play)
+    assert seen == []
+
+
 def test_plain_steps_that_go_one_at_a_time_keep_the_main_thread_and_their_time_limit():
     def step():
         threads.append(threading.current_thread())

@@ -17,6 +17,7 @@ from rlhf.types import T
 from rlhf.user_code.watchdog import Watchdog
 
 _CANCELLING_SECONDS = 1
+_WAKING_SECONDS = 0.1  # a signal that comes just as a wait begins is handled only when that wait ends
 
 
 class EventLoop:
@@ -122,7 +123,13 @@ class _HelperThread(threading.Thread):
         call.future.add_done_callback(lambda _: self.for_waiting_thread.put(None))
         self.calls.put(call)
         while not call.future.done():
-            if returned := self.for_waiting_thread.get(timeout=seconds):
+            try:
+                returned = self.for_waiting_thread.get(timeout=seconds or _WAKING_SECONDS)
+            except queue.Empty:
+                if seconds is not None:
+                    raise
+                continue
+            if returned:
                 returned()
         return call.result()
 
