@@ -17,7 +17,8 @@ from rlhf.types import T
 from rlhf.user_code.watchdog import Watchdog
 
 _CANCELLING_SECONDS = 1
-_WAKING_SECONDS = 0.1  # a signal that comes just as a wait begins is handled only when that wait ends
+# The main thread wakes this often, because a signal that comes just as a wait begins is handled only once it ends.
+_WAKING_SECONDS = 0.1
 
 
 class EventLoop:
