@@ -64,9 +64,19 @@ class RolloutSize:
     new_tokens: int | None = None
 
 
+class TokenSequence(NamedTuple):
+    """All that the model had in one context, prompt included. `mask` marks the tokens that are trained in it."""
+
+    ids: NDArray[np.int32]
+    mask: NDArray[np.bool_]
+
+
 @dataclass(frozen=True)
 class Episode:
-    """What an environment adds to a completion. `mask` marks the tokens that the model sampled."""
+    """What an environment adds to a completion. `mask` marks the tokens that the model sampled.
+
+    An episode has one sequence while its history only grows, and another for each context that continues none.
+    """
 
     mask: list[bool]
     turns: Chat
@@ -74,6 +84,7 @@ class Episode:
     metrics: Mapping[str, float]
     opening: tuple[str | Chat, str] | None = None  # the content and text that took the prompt's place
     open_tag: str | None = None  # of the reasoning that the last turn began in. None leaves it to the prompt
+    sequences: Sequence[TokenSequence] = ()
 
 
 class Completion:
@@ -172,7 +183,8 @@ class Branch:
     """One continuation of a prompt that is trained on: a sampled response, or a reply from a data set.
 
     Its `targets` are the tokens that the model has to predict. Those that `mask` leaves out, such as a tool's output,
-    are read but not predicted, so no loss, count or return knows of them.
+    are read but not predicted, so no loss, count or return knows of them. An episode has `sequences`, which hold the
+    same targets in the same order, each in the context that it was sampled in. The model then reads those instead.
     """
 
     def __init__(
@@ -185,9 +197,11 @@ class Branch:
         early_rewards: Mapping[int, float] | None = None,
         labels: Sequence[float] = (),
         numbers: dict[str, float] | None = None,
+        sequences: Sequence[TokenSequence] = (),
     ) -> None:
         self.token_ids: NDArray[np.int32] = np.asarray(token_ids, np.int32)
         self.mask: NDArray[np.bool_] | None = None if mask is None else np.asarray(mask, np.bool_)
+        self.sequences = sequences
         self.reward = reward
         self.early_rewards = early_rewards or {}  # the parts of `reward` that are paid before the last target
         self.labels = labels  # from the data: one for each target of a scorer, and otherwise one for the branch
@@ -233,6 +247,13 @@ class Group:
     def sequence(self, branch: Branch) -> list[int]:
         """Returns the prompt's token ids, followed by those of one branch."""
         return [*self.prompt_ids, *branch.token_ids.tolist()]
+
+    def sequences(self, branch: Branch) -> Sequence[TokenSequence]:
+        """Returns the whole sequences in which a branch's targets are predicted. Only an episode may have several."""
+        if branch.sequences:
+            return branch.sequences
+        mask = np.ones(len(branch.token_ids), np.bool_) if branch.mask is None else branch.mask
+        return [TokenSequence(np.array(self.sequence(branch), np.int32), np.pad(mask, (len(self.prompt_ids), 0)))]
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def test_ranks_keep_step_and_every_branch_counts_once(shapes, data_parallel, con
     groups = groups_of(shapes)
     planned = plans(groups, data_parallel, context_parallel, max_tokens)
     for together in zip(*planned, strict=True):
-        assert {one.most_branches for one in together} == {max(len(branches_of(one.groups)) for one in together)}
+        assert {one.most_sequences for one in together} == {max(len(branches_of(one.groups)) for one in together)}
         for index, one in enumerate(together):
             leader = together[index - index % context_parallel]
             assert (names(one.groups), one.is_filler) == (names(leader.groups), leader.is_filler)

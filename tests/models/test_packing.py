@@ -1,10 +1,11 @@
+import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.kernels.attention import AttentionOptions, segment_attention
 from rlhf.models.packing import micro_batches, pack, row_length
-from rlhf.types import Branch, Group, branches_of
+from rlhf.types import Branch, Group, TokenSequence, branches_of
 
 CPU = torch.device("cpu")
 tokens = st.lists(st.integers(0, 99), min_size=1, max_size=9)
@@ -132,3 +133,45 @@ def test_on_a_cpu_attention_keeps_no_copy_of_a_prompt_for_each_response():
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()) or tensor, lambda t: t):
         segment_attention(states, states, states, batch.segments, AttentionOptions(1.0))
     assert sum(kept) < 5 * states.numel()
+
+
+@st.composite
+def episode_groups(draw):
+    """Each sequence starts with some or all of the prompt or of an earlier sequence, perhaps another episode's."""
+    drawn = []
+    for prompt in draw(st.lists(tokens, min_size=1, max_size=3)):
+        starts, episodes = [prompt], []
+        for _ in range(draw(st.integers(1, 3))):
+            own = []
+            for _ in range(draw(st.integers(1, 3))):
+                ids = [*draw(st.sampled_from(starts))[: draw(st.sampled_from([0, 5, None]))], 7, *draw(tokens)]
+                mask = [False, *draw(st.lists(st.booleans(), min_size=len(ids) - 2, max_size=len(ids) - 2)), True]
+                starts.append(ids)
+                own.append(TokenSequence(np.array(ids, np.int32), np.array(mask)))
+            episodes.append(Branch(np.concatenate([ids[mask] for ids, mask in own]), sequences=own))
+        drawn.append(Group(prompt, episodes))
+    return drawn
+
+
+@given(episode_groups())
+def test_each_target_of_an_episode_is_predicted_after_its_own_sequence(some_groups):
+    batch, seen = pack(some_groups, CPU), []
+    segments = batch.segments
+    for queries, keys in zip(segments.query_lengths, segments.key_indices.split(segments.key_lengths), strict=True):
+        assert batch.position_ids[keys].tolist() == list(range(len(keys)))
+        seen += [batch.input_ids[keys[: len(keys) - left]].tolist() for left in reversed(range(queries))]
+    found = [(seen[place], target) for place, target in zip(batch.predictors, batch.targets.tolist(), strict=True)]
+    whole = [sequence for branch in branches_of(some_groups) for sequence in branch.sequences]
+    assert found == [(ids[:place].tolist(), ids[place]) for ids, mask in whole for place in np.flatnonzero(mask)]
+    assert row_length(some_groups) == len(batch.input_ids)
+
+
+def test_what_episodes_start_with_is_laid_out_once():
+    def episode(*texts):
+        own = [TokenSequence(np.array(list(t), np.int32), np.arange(len(t)) == len(t) - 1) for t in texts]
+        return Branch([text[-1] for text in texts], sequences=own)
+
+    group = Group(
+        list(b"task"), [episode(b"task, call one.", b"helper: a."), episode(b"task, call two.", b"helper: b.")]
+    )
+    assert sorted(pack([group], CPU).input_ids.tolist()) == sorted(b"task, call onetwohelper: ab")

@@ -141,10 +141,9 @@ class LanguageModel(Model):
         device = batch.input_ids.device
         states = []
         for group in batch.groups:
-            for branch in group.branches:
-                input_ids = torch.tensor([group.sequence(branch)[:-1]], device=device)
-                predictors = np.arange(len(group.prompt_ids) - 1, input_ids.shape[1])
-                positions = input_ids.new_tensor(branch.of_targets(predictors))
+            for ids, mask in (sequence for branch in group.branches for sequence in group.sequences(branch)):
+                input_ids = torch.tensor([ids[:-1].tolist()], device=device)
+                positions = input_ids.new_tensor(np.flatnonzero(mask[1:]))
                 states.append(self.states(positions, input_ids=input_ids, use_cache=False)[0])
         # A sharded model gathers its weights in each pass, so all ranks must make equally many.
         while len(states) < batch.least_sequences:

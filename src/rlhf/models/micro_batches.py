@@ -51,7 +51,7 @@ class MicroBatch:
     origins: list[Origin]  # one for each branch
     is_filler: bool  # it only keeps this rank in step with those that have work, and its results are thrown away
     is_reported: bool  # of the ranks that compute the same row, only one reports the results
-    most_branches: int  # in any rank's micro-batch at the same time
+    most_sequences: int  # in any rank's micro-batch at the same time
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,14 @@ class MicroBatchPlanner:
         pieces = split_groups(groups, self.max_tokens, self.fill_tokens) if may_split else list(groups)
         is_alone = self.ranks.size == self.context_parallel
         rows, origins = self._fill_rows(pieces) if is_alone else self._balanced_rows(pieces)
-        branch_counts = self.ranks.gather(lambda: [len(branches_of(row)) for row, _ in rows])
+        sequence_counts = self.ranks.gather(lambda: [_count_sequences(row) for row, _ in rows])
         return [
             MicroBatch(
                 groups=row,
                 origins=[origins[branch] for branch in branches_of(row)],
                 is_filler=is_filler,
                 is_reported=self.ranks.index % self.context_parallel == 0 and not is_filler,
-                most_branches=max(counts[turn] for counts in branch_counts),
+                most_sequences=max(counts[turn] for counts in sequence_counts),
             )
             for turn, (row, is_filler) in enumerate(rows)
         ]
@@ -94,7 +94,7 @@ class MicroBatchPlanner:
         for micro_batch in micro_batches:
             self.ranks.barrier()
             batch = pack(micro_batch.groups, self.ranks.device)
-            yield micro_batch, replace(batch, least_sequences=micro_batch.most_branches)
+            yield micro_batch, replace(batch, least_sequences=micro_batch.most_sequences)
             advance(1 / len(micro_batches))
 
     def _fill_rows(self, pieces: list[Group]) -> tuple[list[_Row], dict[Branch, Origin]]:
@@ -149,6 +149,10 @@ class MicroBatchPlanner:
                 held[number] = piece
                 origins |= {branch: Origin(owner, index) for index, branch in enumerate(piece.branches, first)}
         return held, origins
+
+
+def _count_sequences(groups: Sequence[Group]) -> int:
+    return sum(len(branch.sequences) or 1 for branch in branches_of(groups))
 
 
 def _by_prompt(pieces: Iterable[Group]) -> list[Group]:

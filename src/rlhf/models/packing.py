@@ -1,17 +1,19 @@
 """Lays groups out as flat rows of tokens, in which each prompt appears only once.
 
-So does a prefix that neighbouring prompts share, such as a system prompt.
+So does a prefix that neighbouring prompts share, such as a system prompt, and so does every start that a
+group's episodes have in common.
 """
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from rlhf.kernels.attention import Segments
-from rlhf.types import Branch, Group, PackedBatch, shared_length
+from rlhf.types import Branch, Group, PackedBatch, branches_of, shared_length
 
 Integers = NDArray[np.integer]
 
@@ -24,6 +26,44 @@ def _input_ids(branch: Branch) -> Integers:
     return branch.token_ids[: -1 if branch.mask is None else np.flatnonzero(branch.mask)[-1]]
 
 
+class _TreeNode(NamedTuple):
+    """One sequence of a group's episodes. Its first `shared` tokens are those of the node before, or the prompt's."""
+
+    index: int  # among the sequences of all the group's branches
+    input_ids: Integers
+    shared: int
+    follows_prompt: bool
+
+
+def _tree(group: Group) -> Iterator[_TreeNode]:
+    """Yields the sequences of a group's episodes in sorted order, in which each shares most with the one before."""
+    inputs = [ids[: np.flatnonzero(mask)[-1]] for branch in group.branches for ids, mask in branch.sequences]
+    prompt = earlier = np.array(group.prompt_ids, np.int32)
+    for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
+        with_prompt, with_earlier = shared_ids(inputs[index], prompt), shared_ids(inputs[index], earlier)
+        follows_prompt = with_earlier < with_prompt + _FEWEST_SHARED
+        yield _TreeNode(
+            index, earlier := inputs[index], with_prompt if follows_prompt else with_earlier, follows_prompt
+        )
+
+
+def shared_ids(first: Integers, second: Integers) -> int:
+    """Returns the length of the prefix that two arrays of token ids have in common."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def _has_episodes(group: Group) -> bool:
+    return any(branch.sequences for branch in group.branches[:1])
+
+
+def _branches_length(group: Group) -> int:
+    """Returns the number of tokens that a group takes in a row, besides those of its prompt."""
+    if _has_episodes(group):
+        return sum(len(node.input_ids) - node.shared for node in _tree(group))
+    return sum(map(len, map(_input_ids, group.branches)))
+
+
 def shared_prefix(earlier: Group, group: Group) -> int:
     """Returns how many tokens of its prompt a group need not repeat, if it follows `earlier` in a row."""
     length = shared_length(earlier.prompt_ids, group.prompt_ids)
@@ -32,7 +72,7 @@ def shared_prefix(earlier: Group, group: Group) -> int:
 
 def row_length(groups: Sequence[Group]) -> int:
     """Returns the number of tokens that `pack` would lay these groups out in."""
-    unshared = sum(len(group.prompt_ids) + sum(map(len, map(_input_ids, group.branches))) for group in groups)
+    unshared = sum(len(group.prompt_ids) + _branches_length(group) for group in groups)
     return unshared - sum(shared_prefix(*neighbours) for neighbours in pairwise(groups))
 
 
@@ -85,43 +125,75 @@ def row_limit(max_tokens: int, usual: int, repeated: int) -> int:
 
 
 def _pieces(group: Group, max_tokens: int) -> Iterator[Group]:
+    if row_length([group]) <= max_tokens:
+        yield group
+        return
     branches: list[Branch] = []
     length = len(group.prompt_ids)
     for branch in group.branches:
-        if branches and length + len(_input_ids(branch)) > max_tokens:
+        own = _branches_length(Group(group.prompt_ids, [branch]))
+        if branches and length + own > max_tokens:
             yield Group(group.prompt_ids, branches)
             branches, length = [], len(group.prompt_ids)
         branches.append(branch)
-        length += len(_input_ids(branch))
+        length += own
     yield Group(group.prompt_ids, branches)
 
 
+class RowBuilder:
+    """Gathers a row's tokens segment by segment. A place is the index of a token's key among those of the row."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._input_ids, self._position_ids, self._key_indices = (list[Integers]() for _ in range(3))
+
+    def add(self, tokens: Integers, context: Integers) -> Integers:
+        """Appends tokens that continue those at the places `context`, and returns the places of the whole sequence."""
+        places = np.concatenate([context, np.arange(self.length, self.length + len(tokens))])
+        if len(tokens):
+            self.length += len(tokens)
+            self._input_ids.append(tokens)
+            self._position_ids.append(np.arange(len(context), len(places)))
+            self._key_indices.append(places)
+        return places
+
+    def tensors(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, Segments]:
+        """Returns the row's token ids, positions and segments."""
+        lengths = list(map(len, self._input_ids)), list(map(len, self._key_indices))
+        segments = Segments(*lengths, _tensor(self._key_indices, device))
+        return _tensor(self._input_ids, device), _tensor(self._position_ids, device), segments
+
+
+def _tensor(parts: list[Integers], device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([np.arange(0), *parts], dtype=np.int64)).to(device, non_blocking=True)
+
+
 def pack(groups: Sequence[Group], device: torch.device) -> PackedBatch:
-    """Builds a model's inputs. Each branch is a segment of the row, which attends to itself and to its prompt."""
-    input_ids, position_ids, key_indices, targets, predictors = (list[Integers]() for _ in range(5))
-    end = 0  # of the row so far
-    prompt = np.arange(0)  # the places in the row of the current prompt's tokens
+    """Builds a model's inputs. Each branch is a segment of the row, which attends to itself and to what it follows."""
+    row, predictors = RowBuilder(), list[Integers]()
+    prompt: Integers = np.arange(0)  # the places of the current prompt's tokens
     for number, group in enumerate(groups):
         prompt = prompt[: shared_prefix(groups[number - 1], group) if number else 0]
-        # What isn't in the row yet shares a segment with the group's first branch.
         unwritten = np.array(group.prompt_ids[len(prompt) :], np.int64)
+        if _has_episodes(group):
+            prompt = row.add(unwritten, prompt)
+            predictors += _add_episodes(row, group, prompt)
+            continue
+        # What isn't in the row yet shares a segment with the group's first branch.
         for branch in group.branches:
-            tokens = np.concatenate([unwritten, _input_ids(branch)])
-            places = np.arange(end, end := end + len(tokens))
-            if len(tokens):
-                input_ids.append(tokens)
-                position_ids.append(np.arange(len(prompt), len(prompt) + len(tokens)))
-                key_indices.append(np.concatenate([prompt, places]))
-            prompt, own = np.concatenate([prompt, places[: len(unwritten)]]), places[len(unwritten) :]
-            unwritten = unwritten[:0]
+            places = row.add(np.concatenate([unwritten, _input_ids(branch)]), prompt)
+            prompt, own, unwritten = places[: len(group.prompt_ids)], places[len(group.prompt_ids) :], unwritten[:0]
             # Without a prompt the first token is no target, so the mask drops the -1.
             predictors.append(branch.of_targets(np.concatenate([prompt[-1:] if len(prompt) else [-1], own])))
-            targets.append(branch.targets)
+    targets: list[Integers] = [branch.targets for branch in branches_of(groups)]
+    return PackedBatch(list(groups), *row.tensors(device), _tensor(targets, device), _tensor(predictors, device))
 
-    def tensor(parts: list[Integers]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate([np.arange(0), *parts], dtype=np.int64)).to(device, non_blocking=True)
 
-    segments = Segments(list(map(len, input_ids)), list(map(len, key_indices)), tensor(key_indices))
-    return PackedBatch(
-        list(groups), tensor(input_ids), tensor(position_ids), segments, tensor(targets), tensor(predictors)
-    )
+def _add_episodes(row: RowBuilder, group: Group, prompt: Integers) -> list[Integers]:
+    """Adds a group's sequences to the row as a tree, and returns for each the places that predict its targets."""
+    masks = [mask for branch in group.branches for _, mask in branch.sequences]
+    predictors, places = {}, prompt
+    for node in _tree(group):
+        places = row.add(node.input_ids[node.shared :], (prompt if node.follows_prompt else places)[: node.shared])
+        predictors[node.index] = places[np.flatnonzero(masks[node.index]) - 1]
+    return [predictors[index] for index in range(len(masks))]

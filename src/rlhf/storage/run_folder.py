@@ -18,7 +18,7 @@ from rlhf import durable
 from rlhf.errors import UserError
 from rlhf.storage.exporting import ADAPTER
 from rlhf.storage.manifests import MANIFEST
-from rlhf.types import Group, Metrics
+from rlhf.types import Group, Metrics, TokenSequence
 
 log = logging.getLogger(__name__)
 
@@ -143,6 +143,7 @@ class RunFolder:
             {"step": step, "group": index, **branch.record}
             | {"prompt_ids": group.prompt_ids, "completion_ids": branch.token_ids.tolist()}
             | ({} if branch.mask is None else {"completion_mask": list(map(int, branch.mask))})
+            | ({"sequences": list(map(_sequence_line, branch.sequences))} if branch.sequences else {})
             for index, group in enumerate(groups)
             for branch in group.branches
         ]
@@ -213,3 +214,7 @@ def _truncate_after(path: Path, step: int) -> list[dict[str, Any]]:
                 evaluations.append(record)
         file.truncate(kept)
     return evaluations
+
+
+def _sequence_line(sequence: TokenSequence) -> dict[str, list[Any]]:
+    return {"ids": sequence.ids.tolist(), "mask": sequence.mask.tolist()}
