@@ -21,22 +21,29 @@ def shared_prompt_attention(
     if options.backend == "triton":
         from .decoding_triton import attend
 
-        return attend(query, key, value, cache, layout, written.on_device, options)
-    prompt_keys, prompt_values = cache.prompts
-    own_keys, own_values = (states[: len(key), :, : written.on_host + 1] for states in cache.own)
-    own_keys[:, :, -1], own_values[:, :, -1] = key, value
-    query, lengths = query.unflatten(1, (own_keys.shape[1], -1)), [prompt_keys.shape[2], own_keys.shape[2]]
+        return attend(query, key, value, cache, layout, written.of_rows, options)
+    prompts, *_, longest = layout.padding.shape
+    prompt_keys, prompt_values = (states[:prompts, :, -longest:] for states in cache.prompts)
+    own_keys, own_values = (states[: len(key), :, : written.most + 1] for states in cache.own)
+    if written.is_even:
+        own_keys[:, :, -1], own_values[:, :, -1] = key, value
+    else:
+        rows = torch.arange(len(key), device=key.device)
+        own_keys[rows, :, written.of_rows], own_values[rows, :, written.of_rows] = key, value
+    query, lengths = query.unflatten(1, (own_keys.shape[1], -1)), [longest, own_keys.shape[2]]
     if options.suits_cpu_kernel(key, value, sum(lengths)):
         query = query.contiguous()
         on_prompt = PartialAttention.of(
             layout.by_prompt(query), prompt_keys, prompt_values, options.scale, attn_mask=layout.padding
         )
-        on_own = PartialAttention.of(query, own_keys, own_values, options.scale)
+        on_own = PartialAttention.of(query, own_keys, own_values, options.scale, attn_mask=written.padding)
         return on_own.merged(PartialAttention(*map(layout.by_row, on_prompt))).to(value.dtype).flatten(1, 2)
     query = query * options.scale
     prompt_scores = layout.by_row(options.cap((layout.by_prompt(query) @ prompt_keys.mT).float()) + layout.padding)
-    scores = torch.cat([prompt_scores, options.cap((query @ own_keys.mT).float())], dim=-1)
+    own_scores = options.cap((query @ own_keys.mT).float())
+    scores = torch.cat([prompt_scores, own_scores if written.padding is None else own_scores + written.padding], dim=-1)
     if options.window is not None:
-        scores[..., : -options.window].fill_(-torch.inf)
+        columns = torch.arange(-longest, written.most + 1, device=key.device)
+        scores.masked_fill_(written.of_rows[:, None, None, None] - columns >= options.window, -torch.inf)
     shares = scores.softmax(-1).to(own_values.dtype).split(lengths, dim=-1)
     return torch.flatten(layout.by_row(layout.by_prompt(shares[0]) @ prompt_values) + shares[1] @ own_values, 1, 2)

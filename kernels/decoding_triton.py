@@ -62,7 +62,7 @@ def append_and_attend(
     head, depth, value_depth = tl.arange(0, HEADS)[:, None], tl.arange(0, DEPTH), tl.arange(0, VALUE_DEPTH)
     queries = tl.load(query + (own * GROUP + head) * WIDTH + depth[None, :], (head < GROUP) & (depth < WIDTH), 0.0)
 
-    count = tl.load(written).to(tl.int32)
+    count = tl.load(written + row).to(tl.int32)
     new_key = tl.load(key + own * WIDTH + depth, depth < WIDTH, 0.0)
     new_value = tl.load(value + own * VALUE_WIDTH + value_depth, value_depth < VALUE_WIDTH, 0.0)
     own_keys += own * capacity * WIDTH

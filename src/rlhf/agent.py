@@ -1,11 +1,11 @@
-"""The classes with which users write an environment of their own. docs/episodes.md describes them."""
+"""The classes with which users write an environment or an agent of their own. docs/episodes.md describes them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-__all__ = ["AgentInstanceBase", "Environment", "MultiTurnAgentExecutor", "Step", "Task", "Verbatim"]
+__all__ = ["LLM", "AgentInstanceBase", "Environment", "MultiTurnAgentExecutor", "Step", "Task", "Verbatim"]
 
 Observation = str | list[dict[str, Any]]
 
@@ -34,6 +34,16 @@ class Step:
     done: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
     stop: Sequence[str] | None = None  # replaces generator.stop in the next turn
+    history: Observation | None = None  # replaces all that the model has read so far; any observation follows it
+
+
+@dataclass(frozen=True)
+class LLM:
+    """Where an agent reaches the model that is trained, with any client of OpenAI's API. The key is one episode's."""
+
+    base_url: str
+    api_key: str
+    model: str
 
 
 class Environment(ABC):

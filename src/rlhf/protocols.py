@@ -24,6 +24,7 @@ from rlhf.types import (
     Request,
     Response,
     RolloutSize,
+    SampledGroup,
     Scores,
     StepInfo,
     Sum,
@@ -60,6 +61,9 @@ class Ranks(Protocol):
     def exchange(self, outgoing: Mapping[int, T]) -> dict[int, T]:
         """Sends each value straight to the rank that is its key. Returns what came, by sender and in their order."""
 
+    def take_number(self, counter: str) -> int:
+        """Returns the next number, from 0 on, of a counter that all ranks share. Any thread may call it, on its own."""
+
     def barrier(self) -> None:
         """Waits for all ranks. If the run has been asked to stop, this raises."""
 
@@ -75,6 +79,9 @@ class Progress(Protocol):
 
     def phase(self, name: str, total: int) -> AbstractContextManager[ProgressCallback]:
         """Shows a part of a step, whose duration is logged as `time/<name>`."""
+
+    def reassign(self, seconds: float, source: str, target: str) -> None:
+        """Logs some of a finished phase's time under another name."""
 
 
 class Model(nn.Module):
@@ -187,16 +194,33 @@ class Strategy(Protocol):
 
 
 class Generator(Protocol):
-    """Samples completions, taking and giving token ids."""
+    """Samples completions, taking and giving token ids. It uses no collective.
 
-    def generate(
-        self, requests: Sequence[Request], advance: ProgressCallback, changes: Mapping[str, Any] | None = None
-    ) -> list[list[Completion]]:
-        """Returns each request's completions, whose log-probs are tempered and over the whole vocabulary.
+    Requests may come at any time, and join those that are being decoded. Nothing happens between calls of `step`, so
+    the same calls always give the same batches, and hence the same roundings.
+    """
 
-        It uses no collective, and reports progress in tokens of the greatest possible total. `changes` replace sampling
-        settings for this call.
+    @property
+    def is_busy(self) -> bool:
+        """Whether any request is unfinished."""
+
+    @property
+    def max_rows(self) -> int:
+        """How many responses it decodes at once."""
+
+    def submit(self, requests: Sequence[Request]) -> None: ...
+
+    def step(self, advance: ProgressCallback) -> list[tuple[Request, list[Completion]]]:
+        """Decodes a little further, and returns the requests that have ended, each with its completions.
+
+        Log-probs are tempered and over the whole vocabulary. Progress is in tokens of the greatest possible total.
         """
+
+    def abort(self, request: Request) -> None:
+        """Drops a request that nobody waits for any more."""
+
+    def clear_cache(self) -> None:
+        """Forgets all keys and values. Those of unfinished responses are computed again when they go on."""
 
 
 class ColocatedGenerator(Generator, Protocol):
@@ -216,7 +240,7 @@ class Engine(Generator, Protocol):
     def take_weights(self, bucket: WeightBucket) -> None: ...
 
     def end_weights(self) -> None:
-        """Ends an update of the weights, and forgets whatever was cached from the old ones."""
+        """Ends an update of the weights. Unfinished responses go on, with nothing cached from the old ones."""
 
     def sleep(self) -> None:
         """Frees the engine's devices until the next weights come."""
@@ -293,7 +317,7 @@ class Rewards(Protocol):
     def load(self) -> None:
         """Loads the reward models, once it is known that they fit. All ranks call this together."""
 
-    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
+    def score_groups(self, groups: Sequence[SampledGroup], step_info: StepInfo) -> Scores:
         """Scores this rank's share of the responses. All ranks call this together, and the metrics are over all."""
 
     def close(self) -> None: ...

@@ -1,7 +1,8 @@
 """The values that pass between the parts of a run: prompts, responses, groups and micro-batches."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby, pairwise
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -44,14 +45,16 @@ class Prompt:
     columns: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
-    """Asks a generator for one completion for each seed. It may lower the token limit, and replace the stop texts."""
+    """Asks a generator for one completion for each seed. It may replace the token limit and the stop texts."""
 
     prompt_ids: list[int]
     seeds: list[int]
     max_tokens: int | None = None
     stop: Sequence[str] | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the settings that differ from the training's
+    keeps_cache: bool = False  # whether a later request is likely to continue this one
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Episode:
 
     mask: list[bool]
     turns: Chat
-    reward: float
+    reward: float | None
     metrics: Mapping[str, float]
     opening: tuple[str | Chat, str] | None = None  # the content and text that took the prompt's place
     open_tag: str | None = None  # of the reasoning that the last turn began in. None leaves it to the prompt
@@ -163,7 +166,8 @@ class Scores:
 
     `columns` are details of each response, for samples.jsonl. `metrics` are means over the responses and `counts` are
     totals, so that the shares of several ranks can be joined. `early` gives, for each response, the parts of its score
-    that fall on tokens before the last, by their positions.
+    that fall on tokens before the last, by their positions. `terms` are the responses' own numbers for those metrics
+    that have them, whose means then don't depend on how the responses were shared out.
     """
 
     values: list[float | None]
@@ -171,12 +175,41 @@ class Scores:
     metrics: Metrics = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     early: list[dict[int, float]] | None = None
+    terms: dict[str, list[float | None]] = field(default_factory=dict)
 
     def part(self, start: int, stop: int) -> "Scores":
         """Returns the scores of some consecutive responses. The metrics and counts stay those of the whole."""
         columns = {name: column[start:stop] for name, column in self.columns.items()}
         early = None if self.early is None else self.early[start:stop]
-        return Scores(self.values[start:stop], columns, self.metrics, self.counts, early)
+        terms = {name: each[start:stop] for name, each in self.terms.items()}
+        return Scores(self.values[start:stop], columns, self.metrics, self.counts, early, terms)
+
+    def split(self, sizes: Sequence[int]) -> list["Scores"]:
+        """Cuts the scores into consecutive parts. The counts go to the first alone, so that they still add up."""
+        parts = [self.part(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+        return [*parts[:1], *(replace(part, counts={}) for part in parts[1:])]
+
+
+RawScores = Mapping[str, Scores]  # each reward's own scores for some responses
+
+
+@dataclass(eq=False)
+class SampledGroup:
+    """The responses to one prompt, less the episodes that failed. `scores` are those that are known so far."""
+
+    responses: list[Response]
+    failures: list[str] = field(default_factory=list)  # their causes
+    scores: dict[str, Scores] = field(default_factory=dict)
+    version: int = 0  # of the oldest weights that may have sampled any of it
+
+
+def by_prompt(responses: Sequence[Response]) -> list[SampledGroup]:
+    """Groups the neighbouring responses that have the same prompt."""
+    return [SampledGroup(list(group)) for _, group in groupby(responses, lambda each: id(each.prompt.token_ids))]
+
+
+def responses_in(groups: Sequence[SampledGroup]) -> list[Response]:
+    return [response for group in groups for response in group.responses]
 
 
 class Branch:

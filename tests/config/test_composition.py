@@ -24,6 +24,7 @@ NEEDED = {
     "reward=environment": ["data=gsm8k"],
     "reward=code": ["data.train=problems.jsonl"],
     "environment=tools": ["environment.tools=a.py:b"],
+    "environment=agent": ["environment.path=a.py:b", "data=gsm8k"],
     "environment=custom": ["environment.path=a.py:B", "data=gsm8k"],
     "reward=judge": ["reward.judge.url=http://127.0.0.1:1", "reward.judge.prompt_file=a.txt", "data=gsm8k"],
 }

@@ -235,7 +235,7 @@ def closings(runner):
 
 
 def test_environments_are_closed_after_a_fault_of_the_generator(runner, monkeypatch):
-    monkeypatch.setattr(HFGenerator, "generate", lambda *_: 1 / 0)
+    monkeypatch.setattr(HFGenerator, "step", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         runner.train(*playing(runner, CLOSING.format(close="", step="def step(self, action): pass")))
     assert closings(runner) == 16

@@ -1,16 +1,20 @@
+import itertools
 import random
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from rlhf.errors import UserError
+from rlhf.generators import decode_loop, decoders
 from rlhf.generators.decode_loop import DecodeBatch
+from rlhf.generators.decoders import SharedPromptDecoder
 from rlhf.generators.hf import HFGeneratorSettings
+from rlhf.kernels.backends import Kernels
 from rlhf.models.packing import pack
 from rlhf.types import Branch, Group, Request
-from support import tiny
+from support import oracle, tiny
 from support.memory import TensorShapes
 
 DEFAULTS = {
@@ -36,11 +40,26 @@ def requests(lengths=(30, 1, 9, 17), rows=4):
     return [Request(draw.choices(range(5, 60), k=n), [draw.getrandbits(63) for _ in range(rows)]) for n in lengths]
 
 
-def generate(model, asked, eos_ids=EOS_IDS, advance=lambda _: None, **changes):
+@contextmanager
+def generator_of(model, eos_ids=EOS_IDS, **changes):
     generator = HFGeneratorSettings(**DEFAULTS | changes).build_colocated(tiny.tokenizer(), eos_ids)
     generator.load_weights(SimpleNamespace(replica=lambda: nullcontext(model)))
     with generator.awake():
-        return generator.generate(asked, advance)
+        yield generator
+
+
+def finish(generator, asked, advance=lambda _: None):
+    generator.submit(asked)
+    ended = {}
+    while generator.is_busy:
+        ended |= generator.step(advance)
+    return ended
+
+
+def generate(model, asked, eos_ids=EOS_IDS, advance=lambda _: None, **changes):
+    with generator_of(model, eos_ids, **changes) as generator:
+        ended = finish(generator, asked, advance)
+    return [ended[request] for request in asked]
 
 
 def ids_of(groups):
@@ -127,13 +146,138 @@ def test_broken_weights_are_an_error_rather_than_samples():
 
 
 @pytest.mark.parametrize("family", ["mistral with a window", "lfm2, a convolutional hybrid"])
-@pytest.mark.parametrize("keeps_ended_rows", [False, True])
-def test_looking_at_the_tokens_only_now_and_then_changes_no_completion(family, keeps_ended_rows, monkeypatch):
-    """As on a GPU, where a graph also runs on with rows that have ended."""
+def test_looking_at_the_tokens_only_now_and_then_changes_no_completion(family, monkeypatch):
+    """As on a GPU, where rows that have ended run on meanwhile."""
     model, reported = tiny.language_model(family), []
     expected = ids_of(generate(model, requests(), stop=["a"]))
     monkeypatch.setattr(DecodeBatch, "steps_per_sync", 6)
-    if keeps_ended_rows:
-        monkeypatch.setattr(DecodeBatch, "should_compact", lambda batch, live: 2 * live <= len(batch))
     assert ids_of(generate(model, requests(), stop=["a"], advance=reported.append)) == expected
     assert sum(reported) == 4 * 4 * 20
+
+
+def count_fed(model):
+    fed = []
+    model.network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    return fed
+
+
+def play(generator, episodes=6, turns=3):
+    """Episodes of two prompts start at different steps, and come back after each turn, a few steps later."""
+    draw, played = random.Random(1), []
+    prompts = [draw.choices(range(5, 60), k=length) for length in (21, 6)]
+    due = {Request(prompts[n % 2], [n], 9, keeps_cache=True): 2 * n for n in range(episodes)}
+    for step in itertools.takewhile(lambda _: due or generator.is_busy, itertools.count()):
+        ready = [request for request, at in due.items() if at <= step]
+        generator.submit(ready)
+        for request in ready:
+            del due[request]
+        for request, (completion,) in generator.step(lambda _: None) if generator.is_busy else ():
+            played.append((request, completion))
+            if (seed := request.seeds[0] + episodes) < episodes * turns:
+                following = request.prompt_ids + completion.token_ids.tolist() + [5, 6, 7][: seed % 4]
+                due[Request(following, [seed], 9, keeps_cache=True)] = step + seed % 5
+    return played
+
+
+def assert_plain_logprobs(family, played):
+    plain = tiny.network(family)
+    for request, completion in played:
+        expected = oracle.logprobs(plain, request.prompt_ids, completion.token_ids.tolist())
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("cache_tokens", [4096, 250])
+def test_turns_that_join_a_running_batch_get_the_plain_models_logprobs(family, cache_tokens):
+    with generator_of(tiny.language_model(family), max_cache_tokens=cache_tokens) as generator:
+        played = play(generator)
+    assert len(played) == 18
+    assert_plain_logprobs(family, played)
+
+
+def test_each_token_of_an_episode_is_computed_once():
+    fed = count_fed(model := tiny.language_model("llama"))
+    with generator_of(model) as generator:
+        played = play(generator)
+    last_turns = [(r.prompt_ids + c.token_ids.tolist())[:-1] for r, c in played if r.seeds[0] >= 12]
+    assert sum(fed) == sum(map(len, last_turns)) - 2 * (21 + 6)
+
+
+def test_the_batch_and_the_prefix_cache_stay_within_their_bound(monkeypatch):
+    held, step = [], SharedPromptDecoder.step
+
+    def measuring(decoder, *args):
+        held.append(decoder._shape.tokens + decoder._prefixes.tokens)
+        return step(decoder, *args)
+
+    monkeypatch.setattr(SharedPromptDecoder, "step", measuring)
+    with generator_of(tiny.language_model("llama"), max_cache_tokens=300) as generator:
+        play(generator, episodes=12)
+    assert 250 < max(held) <= 300
+
+
+def test_a_system_prompt_is_computed_once_though_its_requests_join_one_by_one():
+    fed = count_fed(model := tiny.language_model("llama"))
+    generate(model, [Request([9] * 50 + [n], [n]) for n in range(10, 15)], max_rows=1, max_new_tokens=1)
+    assert sum(fed) == 50 + 5
+
+
+@pytest.mark.parametrize("family", ["qwen3", "lfm2, a convolutional hybrid"])
+def test_responses_go_on_under_new_weights_with_each_tokens_own_logprob(family):
+    model, (request,) = tiny.language_model(family), requests([9])
+    old, new = tiny.network(family), tiny.network(family)
+    for weight in new.parameters():
+        weight.data *= 1.1
+    with generator_of(model, eos_ids=[]) as generator:
+        generator.submit([request])
+        assert not [ended for _ in range(4) for ended in generator.step(lambda _: None)]
+        generator.clear_cache()
+        model.network.load_state_dict(new.state_dict())
+        completions = finish(generator, [])[request]
+    for completion in completions:
+        before, after = (
+            oracle.logprobs(each, request.prompt_ids, completion.token_ids.tolist()) for each in (old, new)
+        )
+        expected = torch.cat([before[:5], after[5:]])
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_aborted_request_is_dropped_whether_it_runs_or_waits():
+    model, asked = tiny.language_model("llama"), requests([5, 6, 7, 8])
+    with generator_of(model, max_rows=8, eos_ids=[]) as generator:
+        generator.submit(asked)
+        generator.step(lambda _: None)
+        generator.abort(asked[0]), generator.abort(asked[3])
+        ended = finish(generator, [])
+    assert list(ended) == asked[1:3]
+    assert ids_of(ended.values()) == ids_of(generate(model, asked[1:3], eos_ids=[]))
+
+
+@pytest.mark.kernels
+def test_a_graph_is_replayed_only_on_the_memory_that_it_was_captured_on(monkeypatch):
+    """The stand-in for a CUDA graph checks the addresses that a real one would have recorded."""
+    graphs, attend = [], decoders.shared_prompt_attention
+
+    class Graph:
+        def __call__(self, step):
+            used.clear()
+            result = step()
+            if self not in graphs:
+                graphs.append(self)
+                self.used, self.replays = list(used), 0
+            assert [each.data_ptr() for each in used] == [each.data_ptr() for each in self.used]
+            self.replays += 1
+            return result
+
+    def noting(query, key, value, cache, layout, written, options):
+        used.extend([*cache.prompts, *cache.own, layout.prompt, layout.prompt_length, written.of_rows])
+        return attend(query, key, value, cache, layout, written, options)
+
+    used = []
+    monkeypatch.setattr(decoders, "shared_prompt_attention", noting)
+    monkeypatch.setattr(decode_loop, "CudaGraphRunner", Graph)
+    monkeypatch.setattr(DecodeBatch, "steps_per_sync", 3)
+    monkeypatch.setattr(SharedPromptDecoder, "is_replayable", property(lambda _: True, lambda *_: None), raising=False)
+    with generator_of(tiny.language_model("mistral with a window", Kernels(decoding="triton"))) as generator:
+        assert_plain_logprobs("mistral with a window", play(generator, episodes=4, turns=2))
+    assert max(graph.replays for graph in graphs) > 6

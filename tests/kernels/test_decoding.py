@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.decoding import shared_prompt_attention
-from rlhf.kernels.kv_cache import CacheLength, LayerCache, RowLayout
+from rlhf.kernels.kv_cache import CacheLength, CacheShape, LayerCache, RowLayout
 
 
 def plain(query, keys, values, options):
@@ -21,7 +21,7 @@ def plain(query, keys, values, options):
 @settings(max_examples=25)
 @given(
     prompts=st.lists(st.tuples(st.sampled_from([1, 7, 150]), st.integers(1, 2)), min_size=1, max_size=2),
-    earlier=st.sampled_from([0, 3, 131]),
+    earlier=st.lists(st.sampled_from([0, 3, 131]), min_size=4, max_size=4) | st.just([3] * 4),
     group=st.sampled_from([1, 7, 17]),
     widths=st.sampled_from([(8, 8), (24, 40), (64, 64)]),
     window=st.sampled_from([None, 1, 5, 140]),
@@ -30,15 +30,21 @@ def plain(query, keys, values, options):
 def test_two_steps_equal_attention_over_each_whole_sequence(backend, prompts, earlier, group, widths, window, softcap):
     torch.manual_seed(0)
     lengths, slots = map(list, zip(*prompts, strict=True))
-    options, layout = AttentionOptions(0.3, window, softcap, backend), RowLayout.of(lengths, slots, torch.device("cpu"))
-    shared = [tuple(torch.randn(length, 2, width) for width in widths) for length in lengths]
-    own = [torch.randn(sum(slots), earlier + 2, 2, width) for width in widths]
-    cache = LayerCache(shared, sum(slots) + 1, earlier + 3)
+    rows = [prompt for prompt, count in enumerate(slots) for _ in range(count)]
+    options, layout = AttentionOptions(0.3, window, softcap, backend), RowLayout.of(lengths, rows, torch.device("cpu"))
+    shared, earlier = [tuple(torch.randn(n, 2, width) for width in widths) for n in lengths], earlier[: len(rows)]
+    own = [torch.randn(len(rows), max(earlier) + 2, 2, width) for width in widths]
+    cache = LayerCache.of(shared, len(rows), 1)
+    cache.resize(CacheShape(len(shared) + 1, max(lengths) + 2, len(rows) + 1, max(earlier) + 3))
     for cached, states in zip(cache.own, own, strict=True):
-        cached.fill_(torch.nan)[:-1, :, :earlier] = states[:, :earlier].transpose(1, 2)
-    for at in (earlier, earlier + 1):
-        query, written = torch.randn(sum(slots), 2 * group, widths[0], 2)[..., 0], CacheLength(at, torch.tensor(at))
-        found = shared_prompt_attention(query, own[0][:, at], own[1][:, at], cache, layout, written, options)
-        for row, prompt in enumerate(layout.prompt.tolist()):
-            whole = (torch.cat([old, new[row, : at + 1]]) for old, new in zip(shared[prompt], own, strict=True))
+        cached.fill_(1e4)  # what earlier rows have left behind
+        for row, count in enumerate(earlier):
+            cached[row, :, :count] = states[row, :count].transpose(0, 1)
+    for at in (torch.tensor(earlier), torch.tensor(earlier) + 1):
+        query = torch.randn(len(rows), 2 * group, widths[0], 2)[..., 0]
+        written = CacheLength(at, int(at.max()), len(set(earlier)) == 1)
+        key, value = (states[range(len(rows)), at] for states in own)
+        found = shared_prompt_attention(query, key, value, cache, layout, written, options)
+        for row, prompt in enumerate(rows):
+            whole = (torch.cat([old, new[row, : at[row] + 1]]) for old, new in zip(shared[prompt], own, strict=True))
             torch.testing.assert_close(found[row], plain(query[row], *whole, options), atol=2e-5, rtol=1e-4)

@@ -72,7 +72,7 @@ def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass():
     for k in (1, 2, 4, 5):
         subsets = [subset for group in groups for subset in itertools.combinations(group, k)]
         expected[f"pass@{k}"] = sum(any((r or 0) >= 0.5 for r in subset) for subset in subsets) / len(subsets)
-    assert settings.pass_rates(list(itertools.chain(*groups))) == pytest.approx(expected)
+    assert settings.pass_rates(groups) == pytest.approx(expected)
 
 
 def test_evaluation_has_its_own_sampling_and_leaves_training_alone(runner):

@@ -84,8 +84,8 @@ class RunContext(RolloutSettings, ABC):
     keep_round: Callable[[int, Sequence[Mapping[str, Any]]], None]  # writes a round's selection to the run folder
 
     @abstractmethod
-    def build_sampler(self, engine_rewards: Mapping[str, RewardSettings] | None = None) -> Sampler:
-        """Builds what generates responses. In asynchronous RL its engines also score them, with `engine_rewards`."""
+    def build_sampler(self, rewards: Rewards | None, runs_ahead: bool = False) -> Sampler:
+        """Builds what generates responses. It begins to score them with `rewards`, and finishes if it `runs_ahead`."""
 
     @abstractmethod
     def build_rewards(self, entries: Mapping[str, RewardSettings], has_tokens: bool = True) -> Rewards:

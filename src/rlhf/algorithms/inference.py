@@ -1,5 +1,6 @@
 """`generate` and `score`, which train nothing and turn each row of the data into lines of output."""
 
+import itertools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -18,11 +19,12 @@ from rlhf.errors import UserError
 from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import Inference, Ranks, Rewards, Workload
 from rlhf.reasoning import TAGS
-from rlhf.rollout.sampler import Sampler, episode_columns, response_metrics
-from rlhf.rollout.source import rollout_size, score_responses
+from rlhf.rollout.orders import Rollout
+from rlhf.rollout.sampler import Sampler, episode_columns
+from rlhf.rollout.source import rollout_size, score_groups
 from rlhf.shares import gather_all, own_share
 from rlhf.strategies.single import SingleStrategy
-from rlhf.types import Line, Metrics, Prompt, Response, Scores, StepInfo
+from rlhf.types import Line, Metrics, Prompt, Response, Scores, StepInfo, by_prompt
 
 log = logging.getLogger(__name__)
 
@@ -39,23 +41,22 @@ class GenerateSettings(InferenceSettings):
     def inference(self, context: RunContext) -> Inference:
         if self.keep == "best" and not context.rewards:
             raise UserError("algorithm.keep=best needs a reward to choose by, such as reward=math.")
-        sampler = inference_sampler(context)
+        reward = context.build_rewards(context.rewards) if context.rewards else None
+        sampler = inference_sampler(context, reward)
         shape = Prompts(sampler.form, context.data, None, context.pretrained.vocabulary_size)
         prompts, fingerprint = load_every_row(shape, context.progress)
         limit = prompt_limit(context) or int(prompts.lengths.max())
         fitting = _fitting(prompts, limit)
-        reward = None
-        if context.rewards:
-            reward = context.build_rewards(context.rewards)
+        if reward is not None:
             reward.check(list(fitting.evenly_spaced(MOST_CHECKED)))
         return _Generation(self, context, prompts, limit, sampler, reward, fingerprint)
 
 
-def inference_sampler(context: RunContext) -> Sampler:
+def inference_sampler(context: RunContext, reward: Rewards | None = None) -> Sampler:
     """Builds the sampler of a job that trains nothing."""
     if context.model.lora.rank:
         raise UserError("model.lora.rank starts a new adapter. To generate with a trained one, give it as model.path.")
-    return context.build_sampler()
+    return context.build_sampler(reward)
 
 
 def load_models(context: RunContext, sampler: Sampler, reward: Rewards | None) -> None:
@@ -107,16 +108,21 @@ class _Generation:
         ranks, progress = self.context.ranks, self.context.progress
         prompts = {row: self.prompts[row] for row in own_share(ranks, rows)}
         fitting = {row: prompt for row, prompt in prompts.items() if len(prompt.token_ids) <= self.limit}
-        responses = self.sampler.sample(fitting, size, ("rows",), {})
-        scores = score_responses(responses, self.reward, step_info, ranks, progress) if self.reward else Scores([])
-        results = (_completion_columns(each) | _reward_columns(scores, place) for place, each in enumerate(responses))
-        lines = []
-        for row in prompts:
-            group = [next(results) if row in fitting else {"completion": None} for _ in range(size)]
-            lines += [
-                line_of(prompts[row], each) for each in (group if keeps_all else [max(group, key=_reward_or_lowest)])
+        sampled = self.sampler.sample(fitting, size, ("rows",), Rollout({}, step_info))
+        scores = score_groups(sampled, self.reward, step_info, ranks, progress) if self.reward else Scores([])
+        places, groups = itertools.count(), {}
+        for row, group in zip(fitting, sampled, strict=True):
+            groups[row] = [
+                _completion_columns(each) | _reward_columns(scores, next(places)) for each in group.responses
             ]
-        return lines, scores.metrics | response_metrics(responses, ranks)
+            groups[row] += [{"completion": None, "failure": cause} for cause in group.failures]
+        lines = []
+        for row, prompt in prompts.items():
+            results = groups.get(row, [{"completion": None}] * size)
+            lines += [
+                line_of(prompt, each) for each in (results if keeps_all else [max(results, key=_reward_or_lowest)])
+            ]
+        return lines, scores.metrics | self.sampler.metrics(sampled)
 
 
 def _completion_columns(response: Response) -> Line:
@@ -176,7 +182,7 @@ class _Scoring:
         given = {row: self.rows[row] for row in own_share(ranks, rows)}
         responses = {row: self._response(prompt, text) for row, (prompt, text) in given.items() if text is not None}
         warn_of_unclosed_reasoning(responses.values(), ranks)
-        scores = score_responses(list(responses.values()), self.reward, step_info, ranks, progress)
+        scores = score_groups(by_prompt(list(responses.values())), self.reward, step_info, ranks, progress)
         verdicts = {row: _reward_columns(scores, place) for place, row in enumerate(responses)}
         lines = [line_of(prompt, verdicts.get(row, {"reward": None})) for row, (prompt, _) in given.items()]
         return lines, scores.metrics

@@ -41,7 +41,8 @@ def rollout_source(
     not_of_length = [name for name, entry in entries.items() if not isinstance(entry, LengthPenaltySettings)]
     if penalize_overlong and len(not_of_length) == len(entries):
         entries.setdefault("length_penalty", LengthPenaltySettings(kind="length_penalty", weight=1, buffer_tokens=None))
-    sampler, reward = context.build_sampler(entries if max_staleness else None), context.build_rewards(entries)
+    reward = context.build_rewards(entries)
+    sampler = context.build_sampler(reward, runs_ahead=max_staleness > 0)
     shape = Prompts(sampler.form, context.data, prompt_limit(context, added_tokens), context.pretrained.vocabulary_size)
     prompts = load_datasets(shape, context.progress)
     for prompt_set in (prompts.train, *prompts.eval.values()):

@@ -16,10 +16,11 @@ from rlhf.data.records import Records
 from rlhf.data.shapes.completions import Solutions, response_of
 from rlhf.errors import UserError
 from rlhf.protocols import Inference, Rewards, Workload
+from rlhf.rollout.orders import Rollout
 from rlhf.rollout.sampler import Sampler, response_metrics
-from rlhf.rollout.source import score_responses
+from rlhf.rollout.source import score_groups
 from rlhf.shares import own_share, sum_over_ranks
-from rlhf.types import Completion, Line, Metrics, Prompt, Response, RolloutSize, StepInfo
+from rlhf.types import Completion, Line, Metrics, Prompt, Response, RolloutSize, StepInfo, by_prompt, responses_in
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class _Labelling:
         trials = self._trials(solutions)
         warn_of_unclosed_reasoning((own[-1][0] for own in trials.values()), ranks)
         responses = [response for own in trials.values() for step in own for response in step]
-        rewards = iter(score_responses(responses, self.reward, step_info, ranks, self.context.progress).values)
+        rewards = iter(score_groups(by_prompt(responses), self.reward, step_info, ranks, self.context.progress).values)
         lines = []
         for row, (prompt, steps) in solutions.items():
             labels = [self._label([next(rewards) for _ in step]) for step in trials[row]]
@@ -105,7 +106,7 @@ class _Labelling:
                 token_ids = prompt.token_ids + self.form.encode_part(text)
                 if self.limit is None or len(token_ids) <= self.limit:
                     begun[row, count] = replace(prompt, text=prompt.text + text, token_ids=token_ids)
-        drawn = iter(self.sampler.sample(begun, size, ("steps",), {}))
+        drawn = iter(responses_in(self.sampler.sample(begun, size, ("steps",), Rollout())))
         trials: dict[int, list[list[Response]]] = {}
         for row, (prompt, steps) in solutions.items():
             trials[row] = [

@@ -36,6 +36,7 @@ class BaseRanks(Ranks):
     ) -> None:
         self.index, self.size, self.device = rank_info.rank, rank_info.size, rank_info.device()
         self._rank_info = rank_info
+        self._store = store
         self._interruptions = Interruptions(allowed=rank_info.size == 1)
         self._stalls = Stalls(store, rank_info, stall_minutes, timeout_minutes)
         self._watch = Watch(store, rank_info, self._interruptions, self._stalls)
@@ -51,6 +52,9 @@ class BaseRanks(Ranks):
                 if (advice := explained(error, self._stalls.activity)) is error:
                     raise
                 raise advice from error
+
+    def take_number(self, counter: str) -> int:
+        return self._store.add(f"counter/{counter}", 1) - 1
 
     def barrier(self) -> None:
         self.each(self._interruptions.raise_pending)

@@ -21,27 +21,29 @@ class ToolFallback:
     def __init__(self, form: PromptFormat) -> None:
         self._form = form
         offering = form.with_arguments({"tools": [{"type": "function", "function": _TOOL}]})
-        self._shows_tools = _shows(offering, [_QUESTION], "rlhf_tool")
-        self._shows_calls = _shows(form, _CALLING, "rlhf_tool")
-        self._shows_results = _shows(form, [*_CALLING, _RESULT], "rlhf-result")
+        self.shows_tools = _shows(offering, [_QUESTION], "rlhf_tool")
+        self.shows_calls = _shows(form, _CALLING, "rlhf_tool")
+        self.shows_results = _shows(form, [*_CALLING, _RESULT], "rlhf-result")
 
     def __call__(self, chat: Chat, arguments: dict[str, Any], notes: RowNotes) -> tuple[PromptFormat, Chat]:
         """Returns the format with one row's template arguments, and the chat rewritten for that format."""
-        written = chat
-        if (tools := arguments.get("tools")) and not self._shows_tools:
-            first, *rest = chat
-            parts = [first["content"], _tagged("tools", "\n".join(map(_json, tools)))]
-            written = [first | {"content": "\n\n".join(parts[:: 1 if first["role"] == "system" else -1])}, *rest]
-        if not self._shows_calls:
-            written = list(map(_with_calls_as_text, written))
-        if not self._shows_results:
-            written = _with_results_from_the_user(written)
+        written = self.rewrite(chat, arguments.get("tools"))
         if written != chat:
             notes.warn(
                 "have tools or calls that the chat template can't show, so they were written into the text as JSON",
                 "For another form, give a template in data.chat_template.",
             )
         return self._form.with_arguments(arguments) if arguments else self._form, written
+
+    def rewrite(self, chat: Chat, tools: list[Any] | None) -> Chat:
+        """Returns the chat with whatever the template would leave out written into its messages."""
+        if tools and not self.shows_tools:
+            first, *rest = chat
+            parts = [first["content"], _tagged("tools", "\n".join(map(_json, tools)))]
+            chat = [first | {"content": "\n\n".join(parts[:: 1 if first["role"] == "system" else -1])}, *rest]
+        if not self.shows_calls:
+            chat = list(map(_with_calls_as_text, chat))
+        return chat if self.shows_results else _with_results_from_the_user(chat)
 
 
 def _shows(form: PromptFormat, chat: Chat, text: str) -> bool:

@@ -1,7 +1,7 @@
 """Encodes an environment's observation as the tokens that go between two of the model's turns.
 
-The conversation so far is never rendered or tokenised again, so the sampled token ids stay as they were. The chat
-template is applied to a dummy turn and the observation, and what follows the dummy is kept.
+A conversation that only grows is never rendered or tokenised again, so the sampled token ids stay as they were. The
+chat template is applied to a dummy turn and the observation, and what follows the dummy is kept.
 """
 
 import itertools
@@ -14,11 +14,24 @@ from rlhf.data.chat import PromptFormat
 from rlhf.environments.call_syntaxes import ToolCall
 from rlhf.environments.tool_calls import QUESTION, chat_with_calls, writes_calls
 from rlhf.errors import UserError
+from rlhf.reasoning import TAGS
 from rlhf.types import Chat
 
 # Placeholders that are rendered through the chat template, to find out what it writes around them.
 _ANSWER, _OBSERVATION = "rlhf-answer", "rlhf-observed"
-_ESCAPED = "rlhf-quoted-{}-"
+_ESCAPED, _SAMPLED = "rlhf-quoted-{}-", "rlhf-sampled-{}-"
+
+
+class SampledText(Verbatim):
+    """The text of one of the model's turns, with the ids that it was sampled as."""
+
+    token_ids: list[int]
+
+    @staticmethod
+    def of(text: str, token_ids: list[int]) -> "SampledText":
+        sampled = SampledText(text)
+        sampled.token_ids = token_ids
+        return sampled
 
 
 def as_messages(observation: Observation) -> Chat:
@@ -50,14 +63,32 @@ class ObservationEncoder:
         messages = as_messages(observation)
         placeholders = [message | {"content": _OBSERVATION} for message in messages]
         frame = self._encode(self._render_after_turn(placeholders).partition(_OBSERVATION)[0])
-        token_ids = self._encode_escaped(
-            self._render_after_turn([self._escape_special_tokens(message) for message in messages])
-        )
+        token_ids = self._encode_escaped(self._render_after_turn(list(map(self._escape_special_tokens, messages))))
         # The template's way to finish the assistant's turn comes first, and ends in an EOS.
         end = next((position for position, token in enumerate(frame) if token in self._eos_token_ids), None)
         if end is None and any(message["role"] == "tool" for message in messages):
             raise UserError("The chat template puts no EOS after a tool call. Add its mark to generator.eos_token_ids.")
         return token_ids if end is None else token_ids[end + is_closed :]
+
+    def whole(self, chat: Chat, origin: str) -> tuple[list[int], str]:
+        """Returns the ids and the text of a whole chat, up to where the model is to answer.
+
+        A turn that is a `SampledText` keeps its ids, unless the template has to see its reasoning.
+        """
+        sampled, messages = list[SampledText](), []
+        for message in chat:
+            content = message["content"]
+            if isinstance(content, SampledText) and not any(tag in content for tag in TAGS.values()):
+                messages.append(message | {"content": _SAMPLED.format(len(sampled))})
+                sampled.append(content)
+            else:
+                messages.append(self._escape_special_tokens(message))
+        first, *rest = re.split(_SAMPLED.format(r"(\d+)"), self._form.render(messages, origin))
+        token_ids = self._encode_escaped(first)
+        for number, after in zip(map(int, rest[::2]), rest[1::2], strict=True):
+            spelt = sampled[number].token_ids if number < len(sampled) else self._encode(_SAMPLED.format(number))
+            token_ids += spelt + self._encode_escaped(after)
+        return self._form.with_bos(token_ids), self._form.render(chat, origin)
 
     def _render_after_turn(self, messages: Chat) -> str:
         """Returns what the template writes after the last words of an assistant's turn, if these messages follow."""
@@ -75,9 +106,11 @@ class ObservationEncoder:
 
     def _escape_special_tokens(self, message: dict[str, str]) -> dict[str, str]:
         """Replaces special tokens with placeholders, since a tool's output may spell one and must not become one."""
-        content = message["content"]
+        if isinstance(content := message["content"], Verbatim):
+            return message
         for number, special in enumerate(self._special_tokens):
-            content = content.replace(special, _ESCAPED.format(number))
+            if message["role"] != "assistant" or not any(tag.startswith(special) for tag in (*TAGS, *TAGS.values())):
+                content = content.replace(special, _ESCAPED.format(number))
         return message | {"content": content}
 
     def _encode_escaped(self, text: str) -> list[int]:

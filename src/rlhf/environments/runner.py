@@ -1,19 +1,22 @@
-"""Calls the user's code for many episodes at once, and stops the run if it raises or hangs."""
+"""Calls the user's code for many episodes at once, and reports what raises or hangs."""
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from rlhf.errors import UserError, user_code_error
 from rlhf.types import T
-from rlhf.user_code.event_loop import EventLoop, ThreadCall, call_on_waiting_thread, gather_or_cancel
+from rlhf.user_code.event_loop import ThreadCall, call_on_waiting_thread
 from rlhf.user_code.watchdog import Watchdog, WatchdogTimeout
 
-_USES_THREADS: ContextVar[bool] = ContextVar("uses_threads")
+USES_THREADS: ContextVar[bool] = ContextVar("uses_threads", default=True)
 CLOSING_SECONDS = 10.0  # for closing when the run is told to stop, since a scheduler soon kills what hasn't
+_GRACE_SECONDS = 1  # the watchdog is for code that blocks the loop, so the loop's own time-outs must come first
+_LAST_CHANCE = 0.05  # seconds
 
 
 async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -21,7 +24,7 @@ async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: 
     work = partial(function, *args, **kwargs)
     if inspect.iscoroutinefunction(function):
         result = work()
-    elif _USES_THREADS.get():
+    elif USES_THREADS.get():
         call = ThreadCall(work).start_thread()
         await asyncio.wrap_future(call.future)
         result = call.result()
@@ -36,56 +39,85 @@ def requested_keywords(function: Callable[..., Any], offered: Mapping[str, T]) -
     return {name: offered[name] for name in names if name in offered}
 
 
-class EnvironmentRunner:
-    """Runs the calls of up to `concurrency` environments at a time on one event loop, under a time limit."""
+class TimeLimit:
+    """Cancels the block of an `async with` after `seconds`, and raises TimeoutError there. None is no limit."""
 
-    def __init__(self, concurrency: int, timeout_seconds: float | None) -> None:
-        self._concurrency = concurrency
-        self._timeout_seconds = timeout_seconds
-        self._loop = EventLoop()
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds
+        self._timeout = asyncio.timeout(None)
+        self._timer: asyncio.TimerHandle | None = None
+        self._suspensions = 1  # outside the block too
 
-    def run_all(
-        self, method: str, jobs: Sequence[tuple[str, Callable[[], Awaitable[None]]]], is_stopping: bool = False
-    ) -> None:
-        """Runs jobs, each paired with the origin of its row. The first failure cancels the others.
+    async def __aenter__(self) -> Self:
+        await self._timeout.__aenter__()
+        self._resume()
+        return self
 
-        `method` is the environment's method that the jobs call, for errors. `is_stopping` shortens the time limit.
-        """
-        seconds = (
-            min(self._timeout_seconds or CLOSING_SECONDS, CLOSING_SECONDS) if is_stopping else self._timeout_seconds
-        )
-        watchdog, waiting, running = Watchdog(seconds), enumerate(jobs), {}
+    async def __aexit__(self, *error: Any) -> None:
+        self._suspend()
+        await self._timeout.__aexit__(*error)
 
-        def raise_if_timed_out() -> None:
-            """Discards whatever code returned or raised after it swallowed the watchdog's exception."""
-            if watchdog.interruptions:
-                raise WatchdogTimeout
+    @property
+    def has_expired(self) -> bool:
+        return self._timeout.expired()
 
-        async def work() -> None:
-            _USES_THREADS.set(self._concurrency > 1)
-            for number, (origin, job) in waiting:
-                raise_if_timed_out()
-                running[number] = origin
-                watchdog.restart()
-                try:
-                    await job()
-                except UserError:
-                    raise
-                except (Exception, SystemExit, asyncio.CancelledError) as error:
-                    if (task := asyncio.current_task()) is not None and task.cancelling():
-                        raise
-                    raise_if_timed_out()
-                    raise user_code_error(f"The environment's {method} failed for {origin}", error) from error
-                raise_if_timed_out()
-                del running[number]
-
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Lifts the limit within the block. Afterwards the whole time is allowed again."""
+        self._suspend()
         try:
-            self._loop.run(gather_or_cancel([work() for _ in jobs[: self._concurrency]]), watchdog)
-        except WatchdogTimeout:
-            raise UserError(
-                f"The environment's {method} gave no answer within {seconds:g} s for "
-                f"{next(iter(running.values()), 'a row')}.\nIf it is only slow, raise environment.timeout_seconds."
-            ) from None
+            yield
+        finally:
+            self._resume()
 
-    def close(self) -> None:
-        self._loop.close()
+    def _suspend(self) -> None:
+        if self._timer is not None and not self._suspensions and not self.has_expired:
+            self._timer.cancel()
+            self._timeout.reschedule(None)
+        self._suspensions += 1
+
+    def _resume(self) -> None:
+        self._suspensions -= 1
+        if self._seconds is not None and not self._suspensions and not self.has_expired:
+            loop = asyncio.get_running_loop()
+            # The loop stands still while we generate, so an answer that came in time may not have been seen yet.
+            self._timer = loop.call_later(self._seconds, lambda: self._timeout.reschedule(loop.time() + _LAST_CHANCE))
+
+
+class EnvironmentRunner:
+    """Puts a time limit on each call of the user's code, and turns what it raises into an error that names the row.
+
+    Whoever runs the event loop does so under `watchdog`, which interrupts a call that blocks the loop.
+    """
+
+    def __init__(self, timeout_seconds: float | None) -> None:
+        self.timeout_seconds = timeout_seconds
+        self.watchdog = Watchdog(timeout_seconds and timeout_seconds + _GRACE_SECONDS)
+
+    async def call(self, what: str, origin: str, work: Callable[[TimeLimit], Awaitable[T]]) -> T:
+        """Returns what `work` does. `what` is the subject of any error, such as "The environment's step"."""
+        limit, task, watchdog = TimeLimit(self.timeout_seconds), asyncio.current_task(), self.watchdog
+        assert task is not None
+        watchdog.restart()
+        try:
+            async with limit:
+                result = await work(limit)
+        except (Exception, SystemExit, asyncio.CancelledError, WatchdogTimeout) as error:
+            if task.cancelling():
+                raise asyncio.CancelledError from error
+            if not (limit.has_expired or watchdog.interrupted is task or isinstance(error, WatchdogTimeout)):
+                if isinstance(error, UserError):
+                    raise
+                raise user_code_error(f"{what} failed for {origin}", error) from error
+        else:
+            # What code returns after it has swallowed a time-out counts for nothing.
+            if not (limit.has_expired or watchdog.interrupted is task):
+                return result
+        watchdog.restart()
+        raise self.timeout_error(what, origin)
+
+    def timeout_error(self, what: str, origin: str) -> UserError:
+        return UserError(
+            f"{what} gave no answer within {self.timeout_seconds:g} s for {origin}.\n"
+            "If it is only slow, raise environment.timeout_seconds."
+        )

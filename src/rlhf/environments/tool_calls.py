@@ -59,7 +59,12 @@ def parser_for(form: PromptFormat, tools: Tools) -> Parser:
                     return parser_of(tools)
     if not writes_calls(form) and (syntax := _syntax_by_its_tag(form)):
         return _syntax_parser(syntax, True, tools)
-    raise UserError(f"environment=tools can't tell how this chat template writes tool calls.\n{fix}")
+    raise UserError(f"We can't tell how this chat template writes tool calls.\n{fix}")
+
+
+def tagged_json_parser(tools: Tools) -> Parser:
+    """Returns the parser of calls as `ToolFallback` writes them, for a template that knows nothing of tools."""
+    return _syntax_parser(next(syntax for syntax in SYNTAXES if syntax.opening == "<tool_call>"), True, tools)
 
 
 def writes_calls(form: PromptFormat) -> bool:

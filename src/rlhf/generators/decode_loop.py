@@ -1,116 +1,102 @@
-"""The decoding loop of `generator=hf`, which samples a batch of responses token by token until all have ended."""
+"""The decoding batch of `generator=hf`, which samples its rows token by token while others join and leave."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from rlhf.errors import UserError
 from rlhf.generators.cuda_graphs import CudaGraphRunner
-from rlhf.generators.decoders import Decoder
+from rlhf.generators.decoders import Decoder, Row
 from rlhf.generators.sampling import Sampling, sample
 from rlhf.kernels.kv_cache import CacheLength
-from rlhf.protocols import ProgressCallback
-from rlhf.types import Completion, StopReason
 
 # Reading tokens makes the host wait for the device, so a GPU takes several steps between reads. Rows that end meanwhile
 # run on, and what they draw is dropped.
 _GPU_STEPS_PER_SYNC = 16
-_MIN_ROWS_TO_COMPACT = 32
+_MIN_ROWS_TO_SHRINK = 32
+_GRAPH_ROWS_MULTIPLE = 8
 
 
 class DecodeBatch:
-    """The state of the responses that are decoded together, one a row. Sampling never waits for the device."""
+    """The responses that are decoded together, one a row. Drawing tokens never waits for the device.
 
-    def __init__(self, decoder: Decoder, seeds: list[int], sampling: Sampling) -> None:
+    The caller appends what is drawn to the rows. They are the truth, and the device gets their numbers anew whenever
+    a row has joined or left.
+    """
+
+    def __init__(self, decoder: Decoder, device: torch.device) -> None:
+        self.rows: list[Row] = []
         self._decoder = decoder
-        self._sampling = sampling
-        logits = decoder.prefill()
-        self._seeds = torch.tensor(seeds, device=logits.device)
-        self._tokens, self._first_logprobs = sample(logits, self._seeds, 0, sampling)
-        self._drawn = 0
-        self._written = self._seeds.new_zeros(())
+        self._device = device
+        self._state = torch.empty(6, 0, dtype=torch.int64, device=device)  # a column for each row; see `_load`
+        self._has_changed = False
+        self._sampling: Sampling | None = None
         self._graph: CudaGraphRunner[tuple[Tensor, Tensor]] = CudaGraphRunner()
 
     @property
     def steps_per_sync(self) -> int:
-        return 1 if self._seeds.is_cpu else _GPU_STEPS_PER_SYNC
+        return 1 if self._device.type == "cpu" else _GPU_STEPS_PER_SYNC
 
-    def __len__(self) -> int:
-        return len(self._seeds)
+    def admit(self, rows: Sequence[Row], sampling: Sampling) -> tuple[Tensor, Tensor]:
+        """Adds rows, and returns a token and its log-prob for each, as [rows, 1]. A batch has one kind of sampling."""
+        if sampling != self._sampling:
+            self._sampling, self._graph = sampling, CudaGraphRunner()
+        logits = self._decoder.prefill(self.rows, rows)
+        seeds, drawn = torch.tensor([(row.seed, len(row.token_ids)) for row in rows], device=self._device).T
+        self.rows, self._has_changed = [*self.rows, *rows], True
+        tokens, logprobs = sample(logits, seeds, drawn, sampling)
+        return tokens[:, None], logprobs[:, None]
 
-    def draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """Samples the next `count` tokens of every row, and returns them and their log-probs as [rows, count]."""
-        tokens, logprobs = zip(*(self._next() for _ in range(count)), strict=True)
-        return torch.stack(tokens, 1), torch.stack(logprobs, 1)
+    def drop_ended(self) -> None:
+        """Removes the rows that have a stop reason. The last ones move into the gaps, so only those are copied."""
+        is_live = [row.stop_reason is None for row in self.rows]
+        if (count := sum(is_live)) < len(self.rows):
+            from_the_end = (index for index in range(count, len(is_live)) if is_live[index])
+            indices = [index if is_live[index] else next(from_the_end) for index in range(count)]
+            self._decoder.keep(self.rows, indices)
+            self.rows, self._has_changed = [self.rows[index] for index in indices], True
 
-    def _next(self) -> tuple[Tensor, Tensor]:
-        logprobs = self._first_logprobs
-        if self._drawn:
-            tokens, logprobs = self._graph(self._step) if self._decoder.is_replayable else self._step()
-            self._tokens.copy_(tokens)
-            self._written += 1
-        self._drawn += 1
-        return self._tokens.clone(), logprobs.clone()
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """Samples the next few tokens of every row, and returns them and their log-probs as [rows, tokens]."""
+        count = min(self.steps_per_sync, max(row.limit - len(row.token_ids) for row in self.rows))
+        if self._has_changed:
+            self._load()
+        if self._decoder.prepare(self.rows, self._state.shape[1], count, self._has_changed):
+            self._graph = CudaGraphRunner()
+        self._has_changed, written = False, {row.written for row in self.rows}
+        drawn = [self._next(CacheLength(self._state[2], max(written) + n, len(written) == 1)) for n in range(count)]
+        tokens, logprobs = (torch.stack(each, 1)[: len(self.rows)] for each in zip(*drawn, strict=True))
+        return tokens, logprobs
 
-    def _step(self) -> tuple[Tensor, Tensor]:
-        logits = self._decoder.step(self._tokens, CacheLength(self._drawn - 1, self._written))
-        return sample(logits, self._seeds, self._written + 1, self._sampling)
+    def _load(self) -> None:
+        """Copies the rows' numbers to the device, into the same memory if there are as many columns as before."""
+        columns = []
+        for row in self.rows:
+            start, drawn = len(row.request.prompt_ids), len(row.token_ids)
+            columns.append((row.token_ids[-1], row.seed, row.written, drawn, start + drawn - 1, start + row.limit - 1))
+        state = torch.tensor(columns + [(0,) * 6] * (self._padded_size() - len(columns))).T.contiguous()
+        if state.shape == self._state.shape:
+            self._state.copy_(state)
+        else:
+            self._state, self._graph = state.to(self._device), CudaGraphRunner()
 
-    def should_compact(self, live: int) -> bool:
-        """Returns whether it pays to drop the finished rows, when `live` rows are unfinished.
+    def _padded_size(self) -> int:
+        """Returns the number of rows to compute. A CUDA graph's is fixed, and capturing another costs many steps."""
+        live, size = len(self.rows), self._state.shape[1]
+        if not self._decoder.is_replayable:
+            return live
+        suits = live <= size and (2 * live > size or size < _MIN_ROWS_TO_SHRINK)
+        return size if suits else live + -live % _GRAPH_ROWS_MULTIPLE
 
-        A CUDA graph has a fixed number of rows, and capturing another costs as much as many steps.
-        """
-        if self._decoder.is_replayable:
-            return 2 * live <= len(self) and len(self) >= _MIN_ROWS_TO_COMPACT
-        return live < len(self)
+    def _next(self, written: CacheLength) -> tuple[Tensor, Tensor]:
+        def step() -> tuple[Tensor, Tensor]:
+            tokens, seeds, _, drawn, positions, last_positions = self._state
+            assert self._sampling is not None
+            # A row that has ended may run on beside others, but not past the end of the model's context.
+            logits = self._decoder.step(tokens, positions.minimum(last_positions), written)
+            return sample(logits, seeds, drawn, self._sampling)
 
-    def keep(self, indices: list[int]) -> None:
-        """Keeps only the rows with these indices, in this order."""
-        rows = self._seeds.new_tensor(indices)
-        self._decoder.keep(rows, self._drawn - 1)
-        self._seeds, self._tokens, self._graph = self._seeds[rows], self._tokens[rows], CudaGraphRunner()
-
-
-def decode(
-    batch: DecodeBatch,
-    limit: int,
-    stop_reason: Callable[[int, list[int]], StopReason | None],
-    advance: ProgressCallback,
-) -> list[Completion]:
-    """Returns each row's completion. A row ends when `stop_reason`, given its tokens, says so, or at `limit` tokens."""
-    drafts: list[tuple[list[int], list[float]]] = [([], []) for _ in range(len(batch))]
-    finished: dict[int, Completion] = {}
-    active = list(range(len(batch)))
-    for position in range(0, limit, batch.steps_per_sync):
-        count, live = min(batch.steps_per_sync, limit - position), len(drafts) - len(finished)
-        for row, tokens, logprobs in zip(active, *(drawn.tolist() for drawn in batch.draw(count)), strict=True):
-            token_ids, sampled = drafts[row]
-            for token, logprob in zip(tokens, logprobs, strict=True):
-                if row in finished:
-                    break
-                if not math.isfinite(logprob):
-                    raise UserError(
-                        "The model's logits are not finite. Check its weights, or start anew at a lower optimizer.lr."
-                    )
-                token_ids.append(token)
-                sampled.append(logprob)
-                if (reason := stop_reason(row, token_ids)) or len(token_ids) == limit:
-                    finished[row] = Completion(token_ids, sampled, reason or "length")
-        kept = _close_gaps([row not in finished for row in active])
-        advance(len(kept) * count + (live - len(kept)) * (limit - position))
-        if not kept:
-            break
-        if batch.should_compact(len(kept)):
-            batch.keep(kept)
-            active = [active[index] for index in kept]
-    return [finished[row] for row in range(len(drafts))]
-
-
-def _close_gaps(alive: list[bool]) -> list[int]:
-    """Returns the indices of the live rows. The last ones move into the gaps, so the cache has to copy only those."""
-    count = sum(alive)
-    from_the_end = (index for index in range(count, len(alive)) if alive[index])
-    return [index if alive[index] else next(from_the_end) for index in range(count)]
+        tokens, logprobs = self._graph(step) if self._decoder.is_replayable else step()
+        self._state[0] = tokens
+        self._state[2:5] += 1
+        return tokens.clone(), logprobs.clone()

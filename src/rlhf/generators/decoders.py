@@ -1,135 +1,228 @@
 """Two ways to get next-token logits for a batch of rows: with a KV cache that shares prompts, or the model's own."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
 
+from rlhf.generators.prefill import Prefiller
+from rlhf.generators.prefix_cache import PrefixCache
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import REFERENCE
 from rlhf.kernels.decoding import shared_prompt_attention
-from rlhf.kernels.kv_cache import CacheLength, LayerCache, RowLayout
+from rlhf.kernels.kv_cache import CacheLength, CacheShape, LayerCache, RowLayout
 from rlhf.models.language_model import LanguageModel, packed_inputs
-from rlhf.models.packing import micro_batches, pack
-from rlhf.types import Branch, Group, PackedBatch, Request
+from rlhf.models.packing import Integers
+from rlhf.types import Request, StopReason
 
-_PREFILL_TOKENS = 2048
+_FIRST_ROW_TOKENS = 64
+_HEADROOM = 1.25
+
+
+@dataclass(eq=False)
+class Prefix:
+    """The tokens that some rows continue. The first `keep` of them go to the prefix cache, for later requests."""
+
+    token_ids: Integers
+    keep: int = 0
+    number: int = -1  # its place in the decoder's cache, once it has one
+
+
+@dataclass(eq=False)
+class Row:
+    """One response. If its states were dropped on the way, its `prefix` now ends with what it had sampled till then."""
+
+    request: Request
+    seed: int
+    limit: int
+    prefix: Prefix
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stop_reason: StopReason | None = None
+
+    @property
+    def max_own_tokens(self) -> int:
+        """The most tokens that can follow its prefix."""
+        return len(self.request.prompt_ids) + self.limit - len(self.prefix.token_ids)
+
+    @property
+    def written(self) -> int:
+        """The number of tokens after its prefix that are in the cache. The newest never is."""
+        return max(0, len(self.request.prompt_ids) + len(self.token_ids) - len(self.prefix.token_ids) - 1)
 
 
 class Decoder(Protocol):
-    """A model with the KV cache of one batch of responses, one a row."""
+    """A model with the KV cache of a batch of rows."""
 
     is_replayable: bool  # a step launches the same kernels on the same memory, however many tokens are written
 
-    def prefill(self) -> Tensor:
-        """Computes each prompt once, and returns the first logits of every row."""
+    def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
+        """Computes each new prefix once, and returns the first logits of the rows that join the batch."""
 
-    def keep(self, rows: Tensor, written: int) -> None:
-        """Makes row i continue what was row `rows[i]`, and drops the others. Each has `written` tokens cached."""
+    def keep(self, rows: Sequence[Row], indices: list[int]) -> None:
+        """Makes row i continue what was row `indices[i]`, and drops the others, which have ended."""
 
-    def step(self, tokens: Tensor, written: CacheLength) -> Tensor:
+    def prepare(self, rows: Sequence[Row], size: int, steps: int, has_changed: bool) -> bool:
+        """Gets ready for `steps` steps of these rows, padded to `size`. Says whether a step will use other memory."""
+
+    def step(self, tokens: Tensor, positions: Tensor, written: CacheLength) -> Tensor:
         """Appends a token to each row, and returns the logits of the next."""
-
-
-def _prefill_group(prompt_ids: list[int]) -> Group:
-    """Wraps a prompt as a group with one dummy target, so that the packed pass returns its next-token state.
-
-    The prompt's last token goes into the branch, where it is never shared with another prompt. So each prompt gets a
-    segment of its own, which lists all of its keys.
-    """
-    return Group(prompt_ids[:-1], [Branch([prompt_ids[-1], 0], mask=[False, True])])
 
 
 class SharedPromptDecoder:
     """A decoder that caches each prompt's keys and values once, however many responses continue it.
 
-    Repeating a step does no harm, so a step can be captured as a CUDA graph.
+    Rows may join at any step. What the batch leaves of `max_tokens` goes to the prefix cache. Repeating a step does no
+    harm, so a step can be captured as a CUDA graph.
     """
 
-    def __init__(self, model: LanguageModel, requests: Sequence[Request], max_new_tokens: int) -> None:
+    def __init__(self, model: LanguageModel, max_tokens: int) -> None:
         self._model = model
+        self._max_tokens = max_tokens
         self._kernels = model.paths.kernels
         self._device = model.network.device
         self.is_replayable = self._device.type == "cuda" and self._kernels.decoding != REFERENCE
-        self._prompts = [_prefill_group(request.prompt_ids) for request in requests]
-        self._capacity = max_new_tokens - 1
-        # A row that has ended may run on beside others, but not past the end of the model's context.
-        self._last_position = max(len(r.prompt_ids) + (r.max_tokens or max_new_tokens) for r in requests) - 1
+        self._prefixes = PrefixCache()
+        self._prefiller = Prefiller(model, self._prefixes)
         self._layers: list[LayerCache] = []
-        lengths, rows = [len(r.prompt_ids) for r in requests], [len(r.seeds) for r in requests]
-        self._layout = RowLayout.of(lengths, rows, self._device)
+        self._shape = CacheShape(0, 0, 0, 0)
+        self._layout: RowLayout | None = None  # None once the cache has moved
 
-    def prefill(self) -> Tensor:
-        by_layer: list[list[tuple[Tensor, Tensor]]] = []
-        rows = micro_batches(self._prompts, _PREFILL_TOKENS)
-        states = torch.cat([self._prefill_row(pack(row, self._device), by_layer) for row in rows])
-        while by_layer:
-            self._layers.append(LayerCache(by_layer.pop(0), len(self._layout.prompt), self._capacity))
-        return self._model.logits(states)[self._layout.prompt]
+    def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
+        prefixes, taken = list(dict.fromkeys(row.prefix for row in joining)), {row.prefix.number for row in running}
+        for prefix, number in zip(prefixes, (n for n in itertools.count() if n not in taken), strict=False):
+            prefix.number = number
+        self._reserve([*running, *joining], len(running) + len(joining), steps=1)
+        outputs = {}
+        for index, (states, output) in self._prefiller([prefix.token_ids for prefix in prefixes]):
+            prefix = prefixes[index]
+            self._write_prompt(prefix, states)
+            outputs[prefix] = output = output.clone()
+            if prefix.keep:
+                whole = output if prefix.keep == len(prefix.token_ids) else None
+                missing = partial(self._prompt_states, prefix, stop=prefix.keep)
+                self._prefixes.add(prefix.token_ids[: prefix.keep], missing, whole, is_spare=True)
+        self._prefixes.shrink(self._max_tokens - self._shape.tokens)
+        logits = self._model.logits(torch.stack([outputs[prefix] for prefix in prefixes]))
+        indices = {prefix: index for index, prefix in enumerate(prefixes)}
+        return logits[torch.tensor([indices[row.prefix] for row in joining], device=self._device)]
 
-    def _prefill_row(self, batch: PackedBatch, by_layer: list[list[tuple[Tensor, Tensor]]]) -> Tensor:
-        """Runs one packed row of prompts, adds their keys and values to `by_layer`, and returns their last states."""
-        indices, lengths = batch.segments.key_indices, batch.segments.key_lengths
-        layer = 0  # counted by calls, since a model may run one attention module several times
+    def _write_prompt(self, prefix: Prefix, parts: list[Tensor]) -> None:
+        following = len(prefix.token_ids)
+        for states in map(self._prefiller.by_layer, parts):
+            self._layers = self._layers or [LayerCache(key, value, self._shape) for key, value in states]
+            following -= len(states[0][0])
+            for layer, (key, value) in zip(self._layers, states, strict=True):
+                layer.write_prompt(prefix.number, key, value, following)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            nonlocal layer
-            if layer == len(by_layer):
-                by_layer.append([])
-            by_layer[layer].extend(zip(key[indices].split(lengths), value[indices].split(lengths), strict=True))
-            layer += 1
-            return batch.attend(query, key, value, options)
-
-        inputs = packed_inputs(batch.input_ids, batch.position_ids, attend, self._kernels.attention)
-        return self._model.states(batch.predictors, **inputs)[0]
-
-    def keep(self, rows: Tensor, written: int) -> None:
-        (moved,) = torch.where(rows != torch.arange(len(rows), device=self._device))
+    def _reserve(self, rows: Sequence[Row], size: int, steps: int) -> None:
+        """Makes the cache large enough. One that has had to grow gets some room to spare, if the limit allows it."""
+        least, most = max(row.written for row in rows) + steps, max(row.max_own_tokens for row in rows)
+        # Growing a row's room step by step saves touching memory that short responses never need, but costs a graph.
+        own = max(least, most if self.is_replayable else min(most, max(_FIRST_ROW_TOKENS, 2 * least)))
+        prompts, longest = 1 + max(row.prefix.number for row in rows), max(len(row.prefix.token_ids) for row in rows)
+        if all(needed <= has for needed, has in zip((prompts, longest, size, least), self._shape, strict=True)):
+            return
+        shape = CacheShape(prompts, longest, size, own)
+        if any(needed > has > 0 for needed, has in zip(shape[:3], self._shape, strict=False)):
+            ample = CacheShape._make([*(int(_HEADROOM * needed) + 1 for needed in shape[:3]), own])
+            shape = ample if ample.tokens + self._prefixes.tokens <= self._max_tokens else shape
+        self._shape, self._layout = shape, None
         for layer in self._layers:
-            for states in layer.own:
-                states[moved, :, :written] = states[rows[moved], :, :written]
-        self._layout = self._layout.select(rows)
+            layer.resize(shape)
 
-    def step(self, tokens: Tensor, written: CacheLength) -> Tensor:
-        layers = iter(self._layers)
+    def keep(self, rows: Sequence[Row], indices: list[int]) -> None:
+        for index in sorted({*range(len(rows))} - {*indices}):
+            if (row := rows[index]).request.keeps_cache:
+                token_ids = np.array(row.request.prompt_ids + row.token_ids)[: len(row.prefix.token_ids) + row.written]
+                self._prefixes.add(token_ids, partial(self._row_states, row, index), None, is_spare=False)
+        self._prefixes.shrink(self._max_tokens - self._shape.tokens)
+        if moves := [(new, old) for new, old in enumerate(indices) if new != old and rows[old].written]:
+            (new, old), most = torch.tensor(moves, device=self._device).T, max(rows[old].written for _, old in moves)
+            for states in (states for layer in self._layers for states in layer.own):
+                states[new, :, :most] = states[old, :, :most]
+
+    def _prompt_states(self, prefix: Prefix, start: int, stop: int) -> Tensor:
+        """Copies the states of some of a prefix's tokens out of the batch's cache."""
+        first = self._shape.prompt_tokens - len(prefix.token_ids)
+        columns = slice(first + start, first + stop)
+        return _side_by_side([states[prefix.number, :, columns] for layer in self._layers for states in layer.prompts])
+
+    def _row_states(self, row: Row, index: int, start: int) -> Tensor:
+        """Copies a row's states, from position `start` of its whole sequence on, out of the batch's cache."""
+        length = len(row.prefix.token_ids)
+        columns = slice(max(0, start - length), row.written)
+        own = _side_by_side([states[index, :, columns] for layer in self._layers for states in layer.own])
+        return own if start >= length else torch.cat([self._prompt_states(row.prefix, start, length), own])
+
+    def prepare(self, rows: Sequence[Row], size: int, steps: int, has_changed: bool) -> bool:
+        self._reserve(rows, size, steps)
+        if not has_changed and self._layout is not None:
+            return False
+        numbers = [row.prefix.number for row in rows]
+        lengths = [1] * (1 + max(numbers))  # a place that is free has a token too, so that its softmax is defined
+        for row in rows:
+            lengths[row.prefix.number] = len(row.prefix.token_ids)
+        layout = RowLayout.of(lengths, numbers + numbers[:1] * (size - len(rows)), self._device)
+        if not self.is_replayable or self._layout is None or len(self._layout.prompt) != size:
+            self._layout = layout
+            return True
+        self._layout.prompt.copy_(layout.prompt)  # the kernel that is replayed reads only these two
+        self._layout.prompt_length.copy_(layout.prompt_length)
+        return False
+
+    def step(self, tokens: Tensor, positions: Tensor, written: CacheLength) -> Tensor:
+        layers, layout = iter(self._layers), self._layout
+        assert layout is not None
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            return shared_prompt_attention(query, key, value, next(layers), self._layout, written, options)
+            return shared_prompt_attention(query, key, value, next(layers), layout, written, options)
 
-        positions = (self._layout.prompt_length + written.on_device).clamp(max=self._last_position)
         rows = torch.arange(len(tokens), device=self._device)
         states = self._model.states(rows, **packed_inputs(tokens, positions, attend, self._kernels.decoding))[0]
         return self._model.logits(states)
 
 
+def _side_by_side(layers: list[Tensor]) -> Tensor:
+    """Joins keys and values of [heads, tokens, width] into states of [tokens, all their widths]."""
+    return torch.cat([each.transpose(0, 1).flatten(1) for each in layers], dim=1)
+
+
 class TransformersCacheDecoder:
     """A decoder that uses the model's own cache, for models that can't use packed attention.
 
-    It takes one prompt at a time, because padding disturbs recurrent layers.
+    It takes one prompt at a time, because padding disturbs recurrent layers, and keeps nothing for later turns.
     """
 
     is_replayable = False
 
-    def __init__(self, model: LanguageModel, request: Request) -> None:
+    def __init__(self, model: LanguageModel) -> None:
         self._model = model
-        self._rows = len(request.seeds)
-        self._sequences = torch.tensor([request.prompt_ids], device=model.network.device)
+
+    def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
+        assert not running
+        self._sequences = torch.tensor([joining[0].prefix.token_ids.tolist()], device=self._model.network.device)
         self._cache: dict[str, Cache] = {}
-
-    def prefill(self) -> Tensor:
         logits = self._forward()
-        copies = self._sequences.new_zeros(self._rows)
-        self.keep(copies, 0)
-        return logits[copies]
+        self.keep(joining, [0] * len(joining))
+        return logits.expand(len(joining), -1)
 
-    def keep(self, rows: Tensor, written: int) -> None:
-        self._sequences = self._sequences[rows]
-        for cache in self._cache.values():
-            cache.reorder_cache(rows)  # type: ignore[arg-type]
+    def keep(self, rows: Sequence[Row], indices: list[int]) -> None:
+        kept = self._sequences.new_tensor(indices)
+        self._sequences = self._sequences[kept]
+        for cache in self._cache.values() if indices else ():
+            cache.reorder_cache(kept)  # type: ignore[arg-type]
 
-    def step(self, tokens: Tensor, written: CacheLength) -> Tensor:
+    def prepare(self, rows: Sequence[Row], size: int, steps: int, has_changed: bool) -> bool:
+        return False
+
+    def step(self, tokens: Tensor, positions: Tensor, written: CacheLength) -> Tensor:
         self._sequences = torch.cat([self._sequences, tokens[:, None]], dim=1)
         return self._forward()
 

@@ -1,27 +1,31 @@
 """`generator=hf`: samples with the transformers model, either the policy's own or a copy in an engine."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from rlhf.errors import UserError
 from rlhf.generators.base import EnginePlan, GeneratorSettings, stop_reason
-from rlhf.generators.decode_loop import DecodeBatch, decode
-from rlhf.generators.decoders import Decoder, SharedPromptDecoder, TransformersCacheDecoder
+from rlhf.generators.decode_loop import DecodeBatch
+from rlhf.generators.decoders import Prefix, Row, SharedPromptDecoder, TransformersCacheDecoder
 from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.transfer import HostMemorySender, unpack_bucket
 from rlhf.models.full_weights import named_full_weights
 from rlhf.models.language_model import LanguageModel
+from rlhf.models.packing import FEWEST_SHARED, shared_ids
 from rlhf.models.peft_layers import unwrapped
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import ColocatedGenerator, Engine, Handle, ProgressCallback, Ranks, WeightProvider, WeightSender
-from rlhf.types import Completion, Request, StopReason, WeightBucket
+from rlhf.types import Completion, Request, WeightBucket
 
 
 class HFGeneratorSettings(GeneratorSettings):
@@ -58,6 +62,11 @@ class HFGenerator:
         self._settings = settings
         self._tokenizer = tokenizer
         self._eos_token_ids = frozenset(eos_token_ids)
+        self.max_rows = settings.max_rows
+        self._rows: dict[Request, list[Row]] = {}  # of the unfinished requests
+        self._waiting: deque[list[Row]] = deque()  # each list has one prefix, and joins the batch as a whole
+        self._batch: DecodeBatch | None = None
+        self._prepared = ExitStack()  # what has been done to the model for the sake of `_batch`
 
     def load_weights(self, policy: WeightProvider) -> None:
         self._policy = policy
@@ -71,72 +80,129 @@ class HFGenerator:
             try:
                 yield
             finally:
+                self.clear_cache()
                 del self._model
 
-    def generate(
-        self, requests: Sequence[Request], advance: ProgressCallback, changes: Mapping[str, Any] | None = None
-    ) -> list[list[Completion]]:
-        """Returns a completion for each seed of each request. `changes` overrides settings for this call."""
-        settings = self._settings.model_copy(update=changes)
-        completions: list[list[Completion]] = [[] for _ in requests]
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._rows)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queues the requests by length, which saves padding. Equal prompts are computed once."""
+        alike: dict[tuple[object, ...], list[Row]] = {}
+        for request in sorted(requests, key=lambda each: (len(each.prompt_ids), each.prompt_ids, each.seeds)):
+            rows = alike.setdefault((*request.prompt_ids, *request.sampling.items()), [])
+            prefix = rows[0].prefix if rows else Prefix(np.array(request.prompt_ids))
+            limit = request.max_tokens or self._settings.max_new_tokens
+            self._rows[request] = [Row(request, seed, limit, prefix) for seed in request.seeds]
+            rows += self._rows[request]
+        for rows in alike.values():
+            self._waiting += self._pieces(rows)
+
+    def _pieces(self, rows: list[Row]) -> Iterator[list[Row]]:
+        """Splits a prompt's rows if they are too many for one batch. Each piece gets a prefix of its own."""
+        token_ids, limit = rows[0].prefix.token_ids, max(row.limit for row in rows)
+        shared = len(token_ids) if self._model.paths.packed_attention else 0
+        fitting = (self._batch_tokens(rows) - shared) // (limit + len(token_ids) - shared)
+        size = max(1, min(self.max_rows, fitting))
+        for start in range(0, len(rows), size):
+            prefix = Prefix(token_ids)
+            for row in rows[start : start + size]:
+                row.prefix = prefix
+            yield rows[start : start + size]
+
+    def _batch_tokens(self, rows: Sequence[Row]) -> int:
+        """Returns how many tokens the batch may take. Episodes leave half to those that wait for their environments."""
+        is_halved = rows[0].request.keeps_cache and self._model.paths.packed_attention
+        return self._settings.max_cache_tokens // (2 if is_halved else 1)
+
+    def step(self, advance: ProgressCallback) -> list[tuple[Request, list[Completion]]]:
         # Inference mode saves time in each operation, which CUDA graphs already do on a GPU. A model on the plain path
         # may keep tensors that it makes, and autograd would later refuse those.
         use_inference_mode = self._model.paths.packed_attention and self._model.network.device.type == "cpu"
-        with (
-            torch.inference_mode(use_inference_mode),
-            torch.no_grad(),
-            self._model.autocast(),
-            unwrapped(self._model.network),
-            prepacked_weights(self._model),
-        ):
-            for batch in self._decode_batches(requests, settings):
-                rows = iter(self._decode([piece for _, piece in batch], settings, advance))
-                for index, piece in batch:
-                    completions[index].extend(next(rows) for _ in piece.seeds)
-        return completions
+        with torch.inference_mode(use_inference_mode), torch.no_grad(), self._model.autocast():
+            batch = self._batch = self._batch or self._new_batch()
+            batch.drop_ended()  # those that were aborted
+            stepped = joining = self._take_joining(batch.rows)
+            if joining:
+                sampling = self._settings.model_copy(update=joining[0].request.sampling)
+                self._record(joining, *batch.admit(joining, sampling), advance)
+                batch.drop_ended()
+            if batch.rows:
+                stepped = [*joining, *batch.rows]
+                self._record(batch.rows, *batch.draw(), advance)
+                batch.drop_ended()
+        touched = dict.fromkeys(row.request for row in stepped if row.stop_reason)
+        ended = [request for request in touched if all(row.stop_reason for row in self._rows[request])]
+        return [(request, list(map(_completion, self._rows.pop(request)))) for request in ended]
 
-    def _decode_batches(
-        self, requests: Sequence[Request], settings: HFGeneratorSettings
-    ) -> Iterator[list[tuple[int, Request]]]:
-        """Yields the requests to decode together, each with its index, within `max_rows` and `max_cache_tokens`.
+    def _new_batch(self) -> DecodeBatch:
+        model = self._model
+        self._prepared.enter_context(unwrapped(model.network))
+        self._prepared.enter_context(prepacked_weights(model))
+        if model.paths.packed_attention:
+            return DecodeBatch(SharedPromptDecoder(model, self._settings.max_cache_tokens), model.network.device)
+        return DecodeBatch(TransformersCacheDecoder(model), model.network.device)
 
-        A request with too many seeds is split. Prompts of similar length share a batch, which saves padding.
-        """
-        shares_prompts = self._model.paths.packed_attention
-        batch: list[tuple[int, Request]] = []
-        for index, request in sorted(enumerate(requests), key=lambda item: len(item[1].prompt_ids)):
-            tokens_per_prompt = len(request.prompt_ids) if shares_prompts else 0
-            tokens_per_row = settings.max_new_tokens + (0 if shares_prompts else len(request.prompt_ids))
-            max_rows = max(1, min(settings.max_rows, (settings.max_cache_tokens - tokens_per_prompt) // tokens_per_row))
-            for start in range(0, len(request.seeds), max_rows):
-                piece = replace(request, seeds=request.seeds[start : start + max_rows])
-                rows = len(piece.seeds) + sum(len(other.seeds) for _, other in batch)
-                tokens = (len(batch) + 1) * tokens_per_prompt + rows * tokens_per_row
-                if batch and (not shares_prompts or rows > settings.max_rows or tokens > settings.max_cache_tokens):
-                    yield batch
-                    batch = []
-                batch.append((index, piece))
-        if batch:
-            yield batch
+    def _take_joining(self, running: list[Row]) -> list[Row]:
+        """Takes rows from the head of the queue, as many as fit within `max_rows` and `max_cache_tokens`."""
+        pieces: list[list[Row]] = []
+        rows = list(running)
+        while self._waiting and (not rows or self._fits([*rows, *self._waiting[0]])):
+            pieces.append(self._waiting.popleft())
+            rows += pieces[-1]
+        for first, *_ in pieces:
+            prefix = first.prefix
+            # What it shares with the next in the queue, such as a system prompt, is kept for that one.
+            shared = shared_ids(prefix.token_ids, self._waiting[0][0].prefix.token_ids) if self._waiting else 0
+            prefix.keep = len(prefix.token_ids) if first.request.keeps_cache else shared * (shared >= FEWEST_SHARED)
+        return rows[len(running) :]
 
-    def _decode(
-        self, requests: list[Request], settings: HFGeneratorSettings, advance: ProgressCallback
-    ) -> list[Completion]:
-        limit = max(request.max_tokens or settings.max_new_tokens for request in requests)
-        decoder: Decoder
-        if self._model.paths.packed_attention:
-            decoder = SharedPromptDecoder(self._model, requests, limit)
-        else:
-            decoder = TransformersCacheDecoder(self._model, *requests)
-        seeds = [seed for request in requests for seed in request.seeds]
-        owners = [request for request in requests for _ in request.seeds]
-        batch = DecodeBatch(decoder, seeds, settings)
-        return decode(batch, limit, lambda row, token_ids: self._stop_reason(owners[row], token_ids), advance)
+    def _fits(self, rows: list[Row]) -> bool:
+        if not self._model.paths.packed_attention or len(rows) > self.max_rows:
+            return False
+        prefixes = {row.prefix for row in rows}
+        prompts = max(len(prefixes), *(prefix.number + 1 for prefix in prefixes))
+        tokens = prompts * max(len(prefix.token_ids) for prefix in prefixes)
+        tokens += len(rows) * max(row.max_own_tokens for row in rows)
+        return tokens <= self._batch_tokens(rows) and rows[0].request.sampling == rows[-1].request.sampling
 
-    def _stop_reason(self, request: Request, token_ids: list[int]) -> StopReason | None:
-        stop = self._settings.stop if request.stop is None else request.stop
-        reason = stop_reason(token_ids, self._eos_token_ids, stop, self._tokenizer)
-        return reason or ("length" if len(token_ids) == request.max_tokens else None)
+    def _record(self, rows: Sequence[Row], tokens: Tensor, logprobs: Tensor, advance: ProgressCallback) -> None:
+        """Appends the tokens that were drawn to each row, until it ends."""
+        progress = 0
+        for row, drawn, sampled in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            stop, before = self._settings.stop if row.request.stop is None else row.request.stop, len(row.token_ids)
+            for token, logprob in zip(drawn, sampled, strict=True):
+                if not math.isfinite(logprob):
+                    raise UserError(
+                        "The model's logits are not finite. Check its weights, or start anew at a lower optimizer.lr."
+                    )
+                row.token_ids.append(token)
+                row.logprobs.append(logprob)
+                reason = stop_reason(row.token_ids, self._eos_token_ids, stop, self._tokenizer)
+                row.stop_reason = reason or ("length" if len(row.token_ids) == row.limit else None)
+                if row.stop_reason:
+                    break
+            progress += (row.limit if row.stop_reason else len(row.token_ids)) - before
+        advance(progress)
+
+    def abort(self, request: Request) -> None:
+        for row in self._rows.pop(request, []):
+            row.stop_reason = "length"
+        self._waiting = deque(filter(None, ([row for row in rows if not row.stop_reason] for rows in self._waiting)))
+
+    def clear_cache(self) -> None:
+        interrupted = [row for row in self._batch.rows if row.stop_reason is None] if self._batch else []
+        for row in sorted(interrupted, key=lambda row: row.request.prompt_ids, reverse=True):
+            row.prefix = Prefix(np.array(row.request.prompt_ids + row.token_ids))
+            self._waiting.appendleft([row])
+        self._batch = None
+        self._prepared.close()
+
+
+def _completion(row: Row) -> Completion:
+    assert row.stop_reason is not None
+    return Completion(row.token_ids, row.logprobs, row.stop_reason)
 
 
 class HFEngine(HFGenerator):
@@ -150,6 +216,7 @@ class HFEngine(HFGenerator):
         self._model = LanguageModelSpec(files).load(torch.device("cuda" if plan.gpus else "cpu"), plan.dtype)
 
     def begin_weights(self) -> None:
+        self.clear_cache()
         self._tensors = self._model.network.state_dict()
 
     def take_weights(self, bucket: WeightBucket) -> None:

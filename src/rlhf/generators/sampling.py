@@ -26,13 +26,13 @@ class Sampling(Protocol):
     def top_k(self) -> int | None: ...
 
 
-def sample(logits: Tensor, seeds: Tensor, position: int | Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, seeds: Tensor, positions: int | Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
     """Returns a token for each row, and its tempered log-prob over the whole vocabulary, before top-k and top-p."""
     logprobs = (logits / settings.temperature).log_softmax(-1)
     weights = _truncate(logprobs.exp(), settings.top_k, settings.top_p)
     side = math.isqrt(weights.shape[1] - 1) + 1
     blocks = F.pad(weights, (0, side * side - weights.shape[1])).unflatten(1, (side, side))
-    noise = _exponential_noise(seeds, first=position * 2 * side, count=2 * side)
+    noise = _exponential_noise(seeds, first=positions * 2 * side, count=2 * side)
     block = (blocks.sum(-1) / noise[:, :side]).argmax(-1)
     offset = (blocks[torch.arange(len(blocks), device=blocks.device), block] / noise[:, side:]).argmax(-1)
     tokens = block * side + offset
@@ -62,7 +62,7 @@ def _exponential_noise(seeds: Tensor, first: int | Tensor, count: int) -> Tensor
         """Shifts right and fills with zeros, where torch's `>>` would copy the sign bit."""
         return (bits >> by) & ((1 << (64 - by)) - 1)
 
-    steps = torch.arange(1, count + 1, device=seeds.device) + first
+    steps = torch.arange(1, count + 1, device=seeds.device) + (torch.zeros_like(seeds) + first)[:, None]
     bits = seeds[:, None] + steps * signed(0x9E3779B97F4A7C15)
     bits = (bits ^ shifted(bits, 30)) * signed(0xBF58476D1CE4E5B9)
     bits = (bits ^ shifted(bits, 27)) * signed(0x94D049BB133111EB)

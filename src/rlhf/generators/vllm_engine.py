@@ -1,10 +1,17 @@
-"""Wraps vLLM's `LLM` as an engine that takes and returns token ids, and can be sent new weights."""
+"""Wraps vLLM as an engine that takes and returns token ids, and can be sent new weights.
+
+We step vLLM's engine ourselves, as its `AsyncLLM` does in a process of its own. Requests join between any two steps all
+the same, but which step they join doesn't depend on timing, so a synchronous run can be repeated.
+"""
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
 
 from rlhf.errors import UserError, did_you_mean
 from rlhf.generators.base import SamplingSettings, stop_reason
@@ -36,19 +43,43 @@ class VLLMEngine:
         check_arguments(arguments)
         self._llm = LLM(**arguments)
         self.on_workers("temper_logits", settings.temperature)
+        self._engine = self._llm.llm_engine
+        self.max_rows: int = self._engine.vllm_config.scheduler_config.max_num_seqs
+        self._ids = map(str, itertools.count())
+        self._running: dict[str, tuple[Request, Any]] = {}  # with their `SamplingParams`, by vLLM's request id
+        self._completions: dict[Request, dict[str, Completion | None]] = {}
 
-    def generate(
-        self, requests: Sequence[Request], advance: ProgressCallback, changes: Mapping[str, Any] | None = None
-    ) -> list[list[Completion]]:
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._completions)
+
+    def submit(self, requests: Sequence[Request]) -> None:
         """Sends vLLM one request a response, so that each has its own seed. The prefix cache shares their prompt."""
-        settings = self._settings.model_copy(update=changes)
-        rows = [
-            (request, self._sampling_params(settings, request, seed)) for request in requests for seed in request.seeds
-        ]
-        prompts: Any = [{"prompt_token_ids": request.prompt_ids} for request, _ in rows]
-        outputs = self._llm.generate(prompts, [sampling for _, sampling in rows], use_tqdm=False)
-        completions = (self._to_completion(output, *row) for output, row in zip(outputs, rows, strict=True))
-        return [[next(completions) for _ in request.seeds] for request in requests]
+        for request in sorted(requests, key=lambda each: (each.prompt_ids, each.seeds)):
+            settings = self._settings.model_copy(update=request.sampling)
+            self._completions[request] = dict.fromkeys(itertools.islice(self._ids, len(request.seeds)))
+            for name, seed in zip(self._completions[request], request.seeds, strict=True):
+                self._running[name] = request, (sampling := self._sampling_params(settings, request, seed))
+                self._engine.add_request(name, tokens_input(request.prompt_ids), sampling)
+
+    def step(self, advance: ProgressCallback) -> list[tuple[Request, list[Completion]]]:
+        ended = []
+        for output in self._engine.step():
+            request, sampling = self._running.pop(output.request_id)
+            self._completions[request][output.request_id] = self._to_completion(output, request, sampling)
+            advance(sampling.max_tokens)
+            if all(self._completions[request].values()):
+                ended.append((request, list(filter(None, self._completions.pop(request).values()))))
+        return ended
+
+    def abort(self, request: Request) -> None:
+        self._engine.abort_request(
+            [name for name in self._completions.pop(request, ()) if self._running.pop(name, None)]
+        )
+
+    def clear_cache(self) -> None:
+        if not self._llm.reset_prefix_cache(reset_running_requests=True):
+            raise RuntimeError("vLLM kept its prefix cache, which may be of old weights.")
 
     def _sampling_params(self, settings: SamplingSettings, request: Request, seed: int) -> Any:
         stop = list(settings.stop if request.stop is None else request.stop)
@@ -65,6 +96,7 @@ class VLLMEngine:
             skip_special_tokens=False,
             spaces_between_special_tokens=False,
             logprobs=0,
+            output_kind=RequestOutputKind.FINAL_ONLY,
         )
 
     def _to_completion(self, output: Any, request: Request, sampling: Any) -> Completion:
@@ -87,7 +119,7 @@ class VLLMEngine:
         self._llm.collective_rpc(method, args=args)
 
     def begin_weights(self) -> None:
-        if self._llm.llm_engine.is_sleeping():
+        if self._engine.is_sleeping():
             self._llm.wake_up(["weights"])
 
     def take_weights(self, bucket: WeightBucket) -> None:
@@ -95,10 +127,9 @@ class VLLMEngine:
 
     def end_weights(self) -> None:
         self.on_workers("finish_buckets")
-        if self._llm.llm_engine.is_sleeping():
+        if self._engine.is_sleeping():
             self._llm.wake_up()
-        if not self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which is of the old weights.")
+        self.clear_cache()
 
     def sleep(self) -> None:
         """Gives the GPUs' memory back to the trainer. The weights are dropped too, since new ones will be sent."""

@@ -181,12 +181,12 @@ class _KernelTest:
         lengths = [len(group.prompt_ids) for group in self._groups]
         keys = batch.segments.key_indices[-batch.segments.key_lengths[-1] :]
         prompts, own = [torch.arange(lengths[0], device=self._device), keys[: lengths[-1]]], keys[lengths[-1] :]
-        written = CacheLength(len(own) - 1, own.new_tensor(len(own) - 1))
-        layout = RowLayout.of(lengths, [0, 1], self._device)
+        written = CacheLength(own.new_tensor([len(own) - 1]), len(own) - 1, is_even=True)
+        layout = RowLayout.of(lengths, [1], self._device)
         generator = torch.Generator().manual_seed(0)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            cache = LayerCache([(key[places], value[places]) for places in prompts], rows=1, capacity=len(own))
+            cache = LayerCache.of([(key[places], value[places]) for places in prompts], rows=1, row_tokens=len(own))
             for cached, states in zip(cache.own, (key, value), strict=True):
                 cached[0, :, :-1] = states[own[:-1]].transpose(0, 1)
             found = shared_prompt_attention(

@@ -17,7 +17,7 @@ from rlhf.types import Branch, Group, PackedBatch, branches_of, shared_length
 
 Integers = NDArray[np.integer]
 
-_FEWEST_SHARED = 4  # tokens; fewer don't pay for what attention then has to do
+FEWEST_SHARED = 4  # tokens; fewer don't pay for what attention then has to do
 _ROW_PER_REPEATED_TOKEN = 16
 
 
@@ -29,7 +29,7 @@ def _input_ids(branch: Branch) -> Integers:
 class _TreeNode(NamedTuple):
     """One sequence of a group's episodes. Its first `shared` tokens are those of the node before, or the prompt's."""
 
-    index: int  # among the sequences of all the group's branches
+    number: int  # among the sequences of all the group's branches
     input_ids: Integers
     shared: int
     follows_prompt: bool
@@ -41,7 +41,7 @@ def _tree(group: Group) -> Iterator[_TreeNode]:
     prompt = earlier = np.array(group.prompt_ids, np.int32)
     for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
         with_prompt, with_earlier = shared_ids(inputs[index], prompt), shared_ids(inputs[index], earlier)
-        follows_prompt = with_earlier < with_prompt + _FEWEST_SHARED
+        follows_prompt = with_earlier < with_prompt + FEWEST_SHARED
         yield _TreeNode(
             index, earlier := inputs[index], with_prompt if follows_prompt else with_earlier, follows_prompt
         )
@@ -67,7 +67,7 @@ def _branches_length(group: Group) -> int:
 def shared_prefix(earlier: Group, group: Group) -> int:
     """Returns how many tokens of its prompt a group need not repeat, if it follows `earlier` in a row."""
     length = shared_length(earlier.prompt_ids, group.prompt_ids)
-    return length if length >= _FEWEST_SHARED else 0
+    return length if length >= FEWEST_SHARED else 0
 
 
 def row_length(groups: Sequence[Group]) -> int:
@@ -195,5 +195,5 @@ def _add_episodes(row: RowBuilder, group: Group, prompt: Integers) -> list[Integ
     predictors, places = {}, prompt
     for node in _tree(group):
         places = row.add(node.input_ids[node.shared :], (prompt if node.follows_prompt else places)[: node.shared])
-        predictors[node.index] = places[np.flatnonzero(masks[node.index]) - 1]
+        predictors[node.number] = places[np.flatnonzero(masks[node.number]) - 1]
     return [predictors[index] for index in range(len(masks))]

@@ -46,6 +46,8 @@ class RewardSettings(Settings):
     is_cheap: ClassVar[bool] = True
     # Whether building the reward loads weights, which waits until the run is known to fit in memory.
     loads_model: ClassVar[bool] = False
+    # Whether scoring is mostly waiting for a server or a subprocess, so that a thread can do it while we generate.
+    waits: ClassVar[bool] = False
 
     kind: str
     weight: float
@@ -69,6 +71,10 @@ class RewardSettings(Settings):
     @abstractmethod
     def build(self, name: str, context: RewardContext) -> Reward:
         """Returns the reward. `name` is the entry's key under `reward`, which its metrics and errors carry."""
+
+
+class NothingScoredError(UserError):
+    """A reward has failed for every response so far, which points to its settings and not to the responses."""
 
 
 class BaseReward(ABC):

@@ -31,6 +31,7 @@ class CodeSettings(RewardSettings):
     """The keys of `reward=code`."""
 
     operational: ClassVar[frozenset[str]] = frozenset({"concurrency"})
+    waits = True
 
     column: str
     require_all: bool
@@ -81,8 +82,9 @@ class CodeReward(BaseReward):
             finally:
                 is_over.set()  # so that an error or a stop signal waits for no test
                 self._sandbox.kill_running()
-        accuracy = statistics.fmean(failure is None for failure in failures)
-        return Scores(list(shares), {f"reward/{self._name}/failure": list(failures)}, {"accuracy": accuracy})
+        passes = [float(failure is None) for failure in failures]
+        columns = {f"reward/{self._name}/failure": list(failures)}
+        return Scores(list(shares), columns, {"accuracy": statistics.fmean(passes)}, terms={"accuracy": [*passes]})
 
     def _run_tests(
         self, code: str | None, tests: Sequence[CodeTest], is_over: threading.Event

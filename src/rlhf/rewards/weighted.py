@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,11 +12,9 @@ from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardContext, RewardSettings
 from rlhf.rewards.environment import EnvironmentReward, episode_reward
 from rlhf.shares import gather_all, locate
-from rlhf.types import Metrics, Prompt, Response, Scores, StepInfo
+from rlhf.types import Metrics, Prompt, RawScores, Response, SampledGroup, Scores, StepInfo, by_prompt, responses_in
 
 log = logging.getLogger(__name__)
-
-RawScores = Mapping[str, Scores]  # each entry's own scores for some responses
 
 _STD_EPSILON = 1e-8
 
@@ -26,19 +25,38 @@ class RewardWorker:
     def __init__(self, entries: Mapping[str, RewardSettings], context: RewardContext) -> None:
         """Builds the entries that need no model. Reward models wait for `load`, or for their first use."""
         self.rewards = {name: entry.build(name, context) for name, entry in entries.items() if not entry.loads_model}
-        self._entries = entries
+        self.entries = entries
         self._context = context
+        self._in_use = {name: threading.Lock() for name in entries}
 
     def load(self) -> None:
         """Loads the reward models that aren't loaded yet."""
-        for name, entry in self._entries.items():
+        for name, entry in self.entries.items():
             if name not in self.rewards:
                 self.rewards[name] = entry.build(name, self._context)
 
-    def score(self, responses: Sequence[Response], step_info: StepInfo) -> RawScores:
-        """Scores whole groups of responses with every entry."""
+    def score(self, groups: Sequence[SampledGroup], step_info: StepInfo) -> RawScores:
+        """Returns every entry's scores for all the responses. An entry is called once, for the groups that lack it."""
         self.load()
-        return {name: self.rewards[name].score(responses, step_info) for name in self._entries if responses}
+        groups, raw = [group for group in groups if group.responses], {}
+        for name in self.entries if groups else ():
+            if any(name in group.scores for group in groups):
+                self.fill_in(name, groups, step_info)
+                raw[name] = _concatenate([group.scores[name] for group in groups])
+            else:
+                raw[name] = self._call(name, groups, step_info)
+        return raw
+
+    def fill_in(self, name: str, groups: Sequence[SampledGroup], step_info: StepInfo) -> None:
+        """Gives one entry's scores to each of the groups that lacks them."""
+        if lacking := [group for group in groups if group.responses and name not in group.scores]:
+            parts = self._call(name, lacking, step_info).split([len(group.responses) for group in lacking])
+            for group, part in zip(lacking, parts, strict=True):
+                group.scores[name] = part
+
+    def _call(self, name: str, groups: Sequence[SampledGroup], step_info: StepInfo) -> Scores:
+        with self._in_use[name]:
+            return self.rewards[name].score(responses_in(groups), step_info)
 
     def close(self) -> None:
         """Closes every reward, even if closing one of them fails."""
@@ -56,22 +74,26 @@ class WeightedRewards:
     def __init__(self, entries: Mapping[str, RewardSettings], ranks: Ranks, context: RewardContext) -> None:
         self._entries = entries
         self._ranks = ranks
-        self._worker = RewardWorker(entries, context)
+        self.worker = RewardWorker(entries, context)
 
     def load(self) -> None:
-        self._ranks.each(self._worker.load)
+        self._ranks.each(self.worker.load)
 
     def trial(self, responses: Sequence[Response], step_info: StepInfo) -> dict[str, Scores]:
         """Returns, for a dry run, the scores of each entry that needs no model, server or episode."""
         cheap = [name for name, entry in self._entries.items() if entry.is_cheap]
-        return {name: self._worker.rewards[name].score(responses, step_info) for name in cheap}
+        return {name: self.worker.rewards[name].score(responses, step_info) for name in cheap}
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        for reward in self._worker.rewards.values():
+        for reward in self.worker.rewards.values():
             reward.check(prompts)
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
-        return self.combine([self._ranks.each(lambda: self._worker.score(responses, step_info))], responses)
+        """Scores responses that weren't sampled here."""
+        return self.score_groups(by_prompt(responses), step_info)
+
+    def score_groups(self, groups: Sequence[SampledGroup], step_info: StepInfo) -> Scores:
+        return self.combine([self._ranks.each(lambda: self.worker.score(groups, step_info))], responses_in(groups))
 
     def combine(self, parts: Sequence[RawScores], responses: Sequence[Response]) -> Scores:
         """Sums the entries for this rank's responses, which `parts` cover in order. All ranks call this together.
@@ -87,7 +109,7 @@ class WeightedRewards:
         return self._sum([part for theirs in by_rank for part in theirs if part]).part(start, start + len(responses))
 
     def _warn_of_unused_episode_rewards(self, responses: Sequence[Response]) -> None:
-        is_counted = any(isinstance(reward, EnvironmentReward) for reward in self._worker.rewards.values())
+        is_counted = any(isinstance(reward, EnvironmentReward) for reward in self.worker.rewards.values())
         if not is_counted and any(gather_all(self._ranks, [any(map(episode_reward, responses))])):
             log.warning("The environment's rewards are left out. To count them, add environment to reward=[...].")
 
@@ -137,7 +159,7 @@ class WeightedRewards:
         return by_response
 
     def close(self) -> None:
-        self._worker.close()
+        self.worker.close()
 
 
 def _without_details(part: RawScores) -> RawScores:
@@ -151,23 +173,35 @@ def _without_details(part: RawScores) -> RawScores:
 
 
 def _concatenate(shares: Sequence[Scores]) -> Scores:
-    """Joins one entry's scores for several shares. Each share's metrics are weighted by its number of responses."""
+    """Joins one entry's scores for several shares. A metric without terms counts once for each response."""
     if len(shares) == 1:
         return shares[0]
 
     def column(name: str) -> list[Any]:
         return [value for share in shares for value in share.columns.get(name, [None] * len(share.values))]
 
-    def mean(name: str) -> float | None:
-        return _mean_of_present(share.metrics.get(name) for share in shares for _ in share.values)
+    def terms(name: str) -> list[float | None]:
+        return [
+            term for share in shares for term in share.terms.get(name) or [share.metrics.get(name)] * len(share.values)
+        ]
 
+    def names(field: str) -> Iterable[str]:
+        return dict.fromkeys(name for share in shares for name in getattr(share, field))
+
+    by_metric = {name: terms(name) for name in names("metrics")}
     return Scores(
         [value for share in shares for value in share.values],
-        {name: column(name) for share in shares for name in share.columns},
-        {name: mean(name) for share in shares for name in share.metrics},
-        {name: sum(other.counts.get(name, 0) for other in shares) for share in shares for name in share.counts},
+        {name: column(name) for name in names("columns")},
+        {name: _exact_mean(each) for name, each in by_metric.items()},
+        {name: sum(share.counts.get(name, 0) for share in shares) for name in names("counts")},
         [early for share in shares for early in share.early or []] or None,
+        by_metric,
     )
+
+
+def _exact_mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return float(statistics.mean(present)) if present else None
 
 
 def _clip(name: str, scores: Scores, bounds: tuple[float, float] | None) -> Scores:

@@ -4,17 +4,18 @@ Each engine is owned by one rank, which alone speaks to it. So there is no contr
 methods together.
 """
 
+import itertools
 import logging
 import tempfile
+import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import as_completed
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -24,9 +25,12 @@ from rlhf.generators.transfer import call_live_engines
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Handle, Progress, Ranks, ResourcePool, WeightProvider, WeightSender
+from rlhf.rollout.engine_connection import EngineConnection, EngineTask
+from rlhf.rollout.orders import Rollout, SeededPrompt, log_time_spent, set_decoder
 from rlhf.rollout.shutdown import close_workers
-from rlhf.rollout.worker import RolloutWorker, SeededPrompt
-from rlhf.shares import gather_all, locate, share_index
+from rlhf.rollout.worker import EngineWorker
+from rlhf.shares import gather_all, share_index, share_range
+from rlhf.types import SampledGroup, T
 
 log = logging.getLogger(__name__)
 
@@ -34,24 +38,12 @@ OWN_MEMORY_SHARE = 0.85
 FREE_MEMORY_SHARE = 0.8  # beside a trainer, whose memory at rest still grows a little
 
 
-@dataclass
-class EngineTask:
-    """One engine's consecutive share of a rollout."""
-
-    prompts: list[SeededPrompt] = field(default_factory=list)
-    senders: list[int] = field(default_factory=list)  # the rank that each prompt came from
-    version: int = field(init=False)  # of the weights that the engine had
-    handle: Handle = field(init=False)
-    future: Future[Any] = field(init=False)
-
-
 @dataclass(frozen=True)
 class PendingRollout:
-    """A call of a `RolloutWorker` method that the engines work on. `tasks` are those of this rank's engines."""
+    """A rollout that the engines work on. `tasks` are those of this rank's engines."""
 
-    method: str
-    argument: Any
     tasks: dict[int, EngineTask]
+    counts: list[int]  # of the prompts that came from each rank
 
 
 @dataclass
@@ -62,82 +54,104 @@ class EnginePool:
     pretrained: Pretrained
     dtype: torch.dtype
     is_shared: bool
-    build_worker: Callable[[EnginePlan], RolloutWorker]
+    is_deterministic: bool
+    has_episodes: bool
+    build_worker: Callable[[EnginePlan], EngineWorker]
     resources: Callable[[], ResourcePool]
     ranks: Ranks
     progress: Progress
+    version: int = 0  # the number of times that the weights have changed
+    _rollouts: int = 0
     _policy: WeightProvider | None = None
     _sender: WeightSender | None = None
     _is_ready: bool = False  # all engines are running, awake and have the current weights
     _places: Sequence[tuple[int, Callable[[], Handle]]] = ()
-    _owned: dict[int, Handle] = field(default_factory=dict)
-    _failures: dict[Handle, WorkerLostError] = field(default_factory=dict)
+    _owned: dict[int, EngineConnection] = field(default_factory=dict)
+    _restarts: int = 0
+    _capacity: int = 0  # the responses that keep an engine busy
     _started: set[Handle] = field(default_factory=set)  # those that have a worker to close
     _stop_file: Path = field(default_factory=lambda: Path(tempfile.gettempdir(), f"rlhf-stop-{uuid.uuid4().hex}"))
 
     def load_weights(self, policy: WeightProvider) -> None:
         """Notes that the weights have changed. They are sent when they are next needed."""
-        self._policy, self._is_ready = policy, False
+        self._policy, self._is_ready, self.version = policy, False, self.version + 1
 
-    def start(self, method: str, prompts: Sequence[SeededPrompt], argument: Any, version: int = 0) -> PendingRollout:
-        """Spreads the ranks' prompts evenly over the engines and sets them to work. `version` numbers the weights."""
-        self._get_ready()
-        start, total = locate(self.ranks, len(prompts))
-        by_owner: dict[int, list[tuple[int, SeededPrompt]]] = defaultdict(list)
-        for position, prompt in enumerate(prompts, start):
-            engine = share_index(position, total, len(self._places))
-            by_owner[self._places[engine][0]].append((engine, prompt))
-        rollout = PendingRollout(method, argument, defaultdict(EngineTask))
-        for sender, received in self.ranks.exchange(by_owner).items():
-            for engine, prompt in received:
-                rollout.tasks[engine].prompts.append(prompt)
-                rollout.tasks[engine].senders.append(sender)
-        self.submit(rollout, rollout.tasks, version)
-        return rollout
+    def start(self, rollout: Rollout, prompts: Sequence[SeededPrompt]) -> PendingRollout:
+        """Spreads the ranks' prompts evenly over the engines and sets them to work.
 
-    def submit(self, rollout: PendingRollout, engines: Iterable[int], version: int) -> None:
-        """Gives these of this rank's engines their tasks, for the first time or again with the current weights."""
-        self._get_ready()
-        for engine in engines:
-            task = rollout.tasks[engine]
-            task.version, task.handle = version, self._owned[engine]
-            task.future = task.handle.submit("run", self._stop_file, rollout.method, task.prompts, rollout.argument)
+        What an engine has no room for yet goes to whichever first has. But that depends on timing, as roundings then
+        do, so it is only for episodes and for running ahead.
+        """
+        self.get_ready()
+        self._rollouts += 1
+        rollout, counts = replace(rollout, number=self._rollouts), self.ranks.gather(lambda: len(prompts))
+        is_flexible = (self.has_episodes or rollout.is_ahead) and not self.is_deterministic
+        engines, total = len(self._places), sum(counts)
+        by_owner, spare = defaultdict[int, list[tuple[int, int, SeededPrompt]]](list), []
+        for position, prompt in enumerate(prompts, sum(counts[: self.ranks.index])):
+            engine = share_index(position, total, engines)
+            earlier = position - share_range(total, engine, engines).start
+            if is_flexible and engines > 1 and earlier * len(prompt[1]) >= self._capacity:
+                spare.append((position, prompt))
+            else:
+                by_owner[self._places[engine][0]].append((engine, position, prompt))
+        take_spare = partial(self._take_spare, gather_all(self.ranks, spare), rollout.number) if is_flexible else None
+        tasks = {engine: EngineTask(rollout, {}, take_spare) for engine in self._owned}
+        for engine, position, prompt in itertools.chain(*self.ranks.exchange(by_owner).values()):
+            tasks[engine].own[position] = prompt
+        for engine, task in tasks.items():
+            self._owned[engine].assign(task)
+        return PendingRollout(tasks, counts)
 
-    def finish(self, rollout: PendingRollout, version: int = 0) -> list[EngineTask]:
-        """Waits for all engines, and returns this rank's tasks in order. A dead engine's task is done again."""
+    def _take_spare(self, spare: Sequence[T], rollout: int) -> T | None:
+        """Returns the next of a rollout's spare prompts that no engine of any rank has taken."""
+        number = self.ranks.take_number(f"rollout/{rollout}") if spare else 0
+        return spare[number] if number < len(spare) else None
+
+    def finish(self, rollout: PendingRollout) -> list[SampledGroup]:
+        """Waits for all engines, and returns the groups of this rank's prompts. A dead engine's task is done again."""
         while True:
+            started = time.perf_counter()
             with self.progress.phase("generate", 0):
-                lost = self.ranks.each(partial(self._wait_for, rollout))
+                lost = self.ranks.each(partial(_wait_for, rollout))
+                seconds = time.perf_counter() - started
             if not gather_all(self.ranks, lost):
                 break
             self._is_ready = False
-            self.submit(rollout, lost, version)
+            self.get_ready()
+            for engine in lost:
+                rollout.tasks[engine] = task = rollout.tasks[engine].again()
+                self._owned[engine].assign(task)
         if self._plan.is_shared:
             self._sleep()
-        return list(rollout.tasks.values())
+        shares = [task.future.result() for task in rollout.tasks.values()]
+        log_time_spent(
+            self.progress, seconds, gather_all(self.ranks, [each.time_spent for each in shares if each.groups])
+        )
+        senders = [rank for rank, count in enumerate(rollout.counts) for _ in range(count)]
+        by_sender: dict[int, dict[int, SampledGroup]] = defaultdict(dict)
+        for position, group in itertools.chain(*(share.groups.items() for share in shares)):
+            by_sender[senders[position]][position] = group
+        received = {
+            position: group for part in self.ranks.exchange(by_sender).values() for position, group in part.items()
+        }
+        groups = [received[position] for position in sorted(received)]
+        set_decoder(groups, self.pretrained.tokenizer)
+        return groups
+
+    @property
+    def _handles(self) -> list[Handle]:
+        return [self._owned[engine].handle for engine in sorted(self._owned)]
 
     def _sleep(self) -> None:
         """Has the engines give their GPUs' memory back to the trainer, until they next get weights."""
         self._is_ready = False
-        self.ranks.each(lambda: call_live_engines(list(self._owned.values()), "sleep"))
+        self.ranks.each(lambda: call_live_engines(self._handles, "sleep"))
 
-    def _wait_for(self, rollout: PendingRollout) -> list[int]:
-        """Returns the numbers of this rank's engines that were lost before they finished."""
-        return [engine for engine, task in rollout.tasks.items() if not self._survives(task.handle, task.future)]
+    def get_ready(self) -> None:
+        """Starts the engines that are missing and sends the weights. Responses that are under way go on with those.
 
-    def _survives(self, handle: Handle, call: Future[Any]) -> bool:
-        """Waits for a call, and notes it if the engine is lost. Any other error is raised."""
-        try:
-            call.result()
-        except WorkerLostError as failure:
-            self._failures.setdefault(handle, failure)
-            return False
-        return True
-
-    def _get_ready(self) -> None:
-        """Starts the engines that are missing and sends the weights.
-
-        The ranks first wait for their engines over gloo, so that no GPU collective has to wait for a long generation.
+        The ranks first wait for their engines over gloo, so that no GPU collective has to wait for a busy engine.
         """
         if self._is_ready:
             return
@@ -147,15 +161,18 @@ class EnginePool:
             torch.cuda.empty_cache()
             for cause in gather_all(self.ranks, self.ranks.each(self._remove_lost)):
                 log.warning("%s\nIt is restarted, and its work is done again.", cause)
-            has_new = any(self.ranks.gather(self._start_missing))
+            rooms = gather_all(self.ranks, self.ranks.each(self._start_missing))
+            self._capacity = min(rooms, default=self._capacity)
             if self._policy is not None:
-                if has_new:
+                if rooms:
                     self._shut_down_sender()
                     self._sender = self.settings.build_weight_sender(
-                        self._plan, self._policy, [self._owned[engine] for engine in sorted(self._owned)], self.ranks
+                        self._plan, self._policy, self._handles, self.ranks
                     )
                 assert self._sender is not None
                 self._sender.send_weights()
+        for connection in self._owned.values():
+            connection.resume(self.version)
         self._is_ready = True
 
     def _place(self) -> EnginePlan:
@@ -183,33 +200,36 @@ class EnginePool:
         return EnginePlan(gpus, self.dtype, self.is_shared, share, is_tied, address)
 
     def _remove_lost(self) -> list[str]:
-        """Waits until this rank's engines are all idle, ends those that have failed, and returns the causes."""
+        """Pauses this rank's engines, ends those that have failed, and returns the causes."""
         causes = []
-        for engine, handle in list(self._owned.items()):
-            self._survives(handle, handle.submit("ping"))
-            if handle in self._failures:
-                with closing(self._owned.pop(engine)):
-                    close_workers([handle])  # one that raised an exception still lives
-                if len(self._failures) > self.settings.max_restarts:
-                    raise UserError(
-                        f"{self._failures[handle]}\ngenerator.max_restarts={self.settings.max_restarts} is used up."
-                    )
-                causes.append(str(self._failures[handle]))
+        for engine, connection in list(self._owned.items()):
+            connection.pause(when_idle=self.is_deterministic)
+            if failure := connection.failure or connection.handle.submit("room").exception():
+                if not isinstance(failure, WorkerLostError):
+                    raise failure
+                connection.fail(failure)
+                with closing(self._owned.pop(engine).handle):
+                    close_workers([connection.handle])  # one that raised an exception still lives
+                self._restarts += 1
+                if self._restarts > self.settings.max_restarts:
+                    raise UserError(f"{failure}\ngenerator.max_restarts={self.settings.max_restarts} is used up.")
+                causes.append(str(failure))
         return causes
 
-    def _start_missing(self) -> bool:
-        """Starts those of this rank's engines that aren't running, and says whether there were any."""
+    def _start_missing(self) -> list[int]:
+        """Starts those of this rank's engines that aren't running, and returns the room that each of them has."""
         new = {
-            engine: make_handle()
+            engine: EngineConnection(make_handle(), self._stop_file)
             for engine, (owner, make_handle) in enumerate(self._places)
             if owner == self.ranks.index and engine not in self._owned
         }
         self._owned |= new
-        starts = {handle: handle.start(partial(self.build_worker, self._plan)) for handle in new.values()}
-        for handle, started in starts.items():
+        starts = {each: each.handle.start(partial(self.build_worker, self._plan)) for each in new.values()}
+        for connection, started in starts.items():
             started.result()
-            self._started.add(handle)
-        return bool(new)
+            self._started.add(connection.handle)
+            connection.room = connection.handle.submit("room").result()
+        return [connection.room for connection in new.values()]
 
     def _shut_down_sender(self) -> None:
         if self._sender is not None:
@@ -217,7 +237,9 @@ class EnginePool:
 
     def close(self) -> None:
         """Closes each engine's environments and rewards, and then ends its process whatever has come of that."""
-        handles, self._owned = list(self._owned.values()), {}
+        for connection in self._owned.values():
+            connection.fail(UserError("The run has ended."))
+        handles, self._owned = self._handles, {}
         with ExitStack() as ending:
             ending.callback(self._stop_file.unlink, missing_ok=True)
             for handle in handles:
@@ -226,3 +248,11 @@ class EnginePool:
             with suppress(OSError):  # a full disk may be why the run ends
                 self._stop_file.touch()
                 close_workers([handle for handle in handles if handle in self._started])
+
+
+def _wait_for(rollout: PendingRollout) -> list[int]:
+    """Returns the numbers of this rank's engines that were lost before they finished. Any other error is raised."""
+    for future in as_completed(task.future for task in rollout.tasks.values()):
+        with suppress(WorkerLostError):
+            future.result()
+    return [engine for engine, task in rollout.tasks.items() if task.future.exception()]

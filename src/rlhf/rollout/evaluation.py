@@ -36,13 +36,16 @@ class EvalSettings(Settings):
                 "model's context. Lower it, or data.max_prompt_tokens."
             )
 
-    def pass_rates(self, rewards: Sequence[float | None]) -> Metrics:
-        """Returns pass@k for k = 1, 2, 4 and so on: the chance that k of a prompt's responses include a pass."""
-        n = self.samples
-        passes = [reward is not None and reward >= self.pass_reward for reward in rewards]
-        failures = [n - sum(passes[start : start + n]) for start in range(0, len(passes), n)]
-        return {
-            f"pass@{k}": statistics.fmean(1 - math.comb(failed, k) / math.comb(n, k) for failed in failures)
-            for k in sorted({n, *(1 << power for power in range(n.bit_length()))})
-            if n > 1
-        }
+    def pass_rates(self, groups: Sequence[Sequence[float | None]]) -> Metrics:
+        """Returns pass@k for k = 1, 2, 4 and so on: the chance that k of a prompt's responses include a pass.
+
+        A prompt counts only if it has k responses, which it may not if episodes have failed.
+        """
+        counts = [(len(each), sum(reward is None or reward < self.pass_reward for reward in each)) for each in groups]
+
+        def rate(k: int) -> float | None:
+            chances = [1 - math.comb(wrong, k) / math.comb(n, k) for n, wrong in counts if n >= k]
+            return statistics.fmean(chances) if chances else None
+
+        sizes = sorted({self.samples, *(1 << power for power in range(self.samples.bit_length()))})
+        return {f"pass@{k}": rate(k) for k in sizes if self.samples > 1}

@@ -8,10 +8,12 @@ from typing import Any
 from rlhf.data.chat import PromptFormat
 from rlhf.data.conversations import with_last_question
 from rlhf.data.shapes.prompts import with_content
+from rlhf.errors import UserError
+from rlhf.rollout.orders import Rollout
 from rlhf.rollout.sampler import SeedPath
-from rlhf.rollout.source import RolloutSource, score_responses
+from rlhf.rollout.source import RolloutSource, score_groups
 from rlhf.shares import gather_on_first, locate
-from rlhf.types import Branch, Chat, Group, Line, Metrics, Prompt, Response, Scores, StepInfo
+from rlhf.types import Branch, Chat, Group, Line, Metrics, Prompt, SampledGroup, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +69,9 @@ class ConditionOnReward:
     def __call__(self, group: Group) -> list[tuple[Group, Line]]:
         chosen = []
         for reward, branch in _rewarded(group):
+            if len(branch.sequences) > 1:
+                raise UserError("Conditional SFT rewrites a prompt, which it can't in an episode of several sequences.")
+            branch.sequences = ()  # it follows another prompt now
             branch.record["prompt"] = content = self._stated(branch.record["prompt"], reward)
             chosen.append((Group(self.form.encode([self.form.render(content, "")])[0], [branch]), branch.record))
         return chosen
@@ -93,11 +98,12 @@ class RoundSource(RolloutSource):
 
     def _roll_out(
         self, prompts: dict[int, Prompt], samples: int, path: SeedPath, step_info: StepInfo, sampling: Mapping[str, Any]
-    ) -> tuple[list[Response], Scores]:
+    ) -> tuple[list[SampledGroup], Scores]:
         """Under conditional SFT, the model sees the wanted reward in its prompt, and the rewards don't."""
         if not isinstance(self.select, ConditionOnReward):
             return super()._roll_out(prompts, samples, path, step_info, sampling)
         conditioned = {key: self.select.with_target(prompt) for key, prompt in prompts.items()}
-        sampled, plain = self.sampler.sample(conditioned, samples, path, sampling), list(prompts.values())
-        responses = [replace(response, prompt=plain[index // samples]) for index, response in enumerate(sampled)]
-        return responses, score_responses(responses, self.reward, step_info, self.ranks, self.sampler.progress)
+        sampled = self.sampler.sample(conditioned, samples, path, Rollout(sampling))
+        for group, plain in zip(sampled, prompts.values(), strict=True):
+            group.responses = [replace(response, prompt=plain) for response in group.responses]
+        return sampled, score_groups(sampled, self.reward, step_info, self.ranks, self.sampler.progress)

@@ -1,21 +1,29 @@
 """Turns each rank's prompts into responses, either in the rank itself or on engines."""
 
 import itertools
+import logging
 import statistics
+import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rlhf.data.chat import PromptFormat
+from rlhf.environments.base import EnvironmentSettings
+from rlhf.errors import UserError
 from rlhf.protocols import ColocatedGenerator, Progress, Ranks, WeightProvider
 from rlhf.rollout.engine_pool import EnginePool
-from rlhf.rollout.worker import Generated, RolloutWorker, SeededPrompt, responses_of
+from rlhf.rollout.orders import Order, Rollout, SeededPrompt, log_time_spent
+from rlhf.rollout.settings import RolloutSettings
+from rlhf.rollout.worker import RolloutWorker
 from rlhf.seeds import derive_seed
 from rlhf.shares import gather_all
-from rlhf.types import Metrics, Prompt, Response
+from rlhf.types import Metrics, Prompt, Response, SampledGroup, responses_in
 
+log = logging.getLogger(__name__)
+
+FAILED = "environment/failed"
 SeedPath = tuple[int | str, ...]  # names one rollout of a run, such as ("rollout", step)
 
 
@@ -25,22 +33,48 @@ class Sampler(ABC):
 
     has_own_weights: ClassVar[bool]  # as opposed to using the trainer's
 
+    settings: RolloutSettings
     form: PromptFormat
     ranks: Ranks
     progress: Progress
     seed: int
 
     def sample(
-        self, prompts: Mapping[Any, Prompt], samples: int, path: SeedPath, sampling: Mapping[str, Any]
-    ) -> list[Response]:
-        """Returns `samples` responses to each of this rank's prompts, in order. All ranks call this together.
-
-        `sampling` holds the settings that differ from the training's.
-        """
+        self, prompts: Mapping[Any, Prompt], samples: int, path: SeedPath, rollout: Rollout
+    ) -> list[SampledGroup]:
+        """Returns a group of `samples` responses for each of this rank's prompts. All ranks call this together."""
         if not any(self.ranks.gather(lambda: bool(prompts))):
             return []
-        seeded = self.with_seeds(prompts, samples, path)
-        return responses_of(seeded, self._complete(seeded, sampling), self.form.tokenizer)
+        return self.checked(self._complete(self.with_seeds(prompts, samples, path), rollout))
+
+    def checked(self, groups: list[SampledGroup]) -> list[SampledGroup]:
+        """Warns of all ranks' failed episodes, and stops the run if they are too many."""
+        environment = self.settings.environment
+        if not isinstance(environment, EnvironmentSettings):
+            return groups
+        counts = gather_all(
+            self.ranks, [(len(each.failures), len(each.responses), each.failures[:1]) for each in groups]
+        )
+        if failed := sum(count for count, _, _ in counts):
+            total, first = failed + sum(count for _, count, _ in counts), next(why[0] for *_, why in counts if why)
+
+            def judge() -> None:
+                if failed / total > environment.max_failed_share:
+                    raise UserError(
+                        f"{failed} of {total} episodes failed, which is more than environment.max_failed_share="
+                        f"{environment.max_failed_share:g} allows. The first: {first}"
+                    )
+                log.warning("%d of %d episodes failed, and are left out. The first: %s", failed, total, first)
+
+            self.ranks.first(judge)
+        return groups
+
+    def metrics(self, groups: Sequence[SampledGroup]) -> Metrics:
+        """Measures all ranks' groups together."""
+        metrics = response_metrics(responses_in(groups), self.ranks)
+        if self.settings.has_episodes:
+            metrics[FAILED] = sum(gather_all(self.ranks, [len(group.failures) for group in groups]))
+        return metrics
 
     def with_seeds(self, prompts: Mapping[Any, Prompt], samples: int, path: SeedPath) -> list[SeededPrompt]:
         """Derives each response's seed from `path` and its prompt's key, so it is the same on whichever rank."""
@@ -50,7 +84,7 @@ class Sampler(ABC):
         ]
 
     @abstractmethod
-    def _complete(self, prompts: list[SeededPrompt], sampling: Mapping[str, Any]) -> list[Generated]: ...
+    def _complete(self, prompts: list[SeededPrompt], rollout: Rollout) -> list[SampledGroup]: ...
 
     @abstractmethod
     def load_weights(self, policy: WeightProvider) -> None: ...
@@ -68,10 +102,18 @@ class ColocatedSampler(Sampler):
     generator: ColocatedGenerator
     worker: RolloutWorker
 
-    def _complete(self, prompts: list[SeededPrompt], sampling: Mapping[str, Any]) -> list[Generated]:
-        tokens = sum(len(seeds) for _, seeds in prompts) * sampling.get("max_new_tokens", self.worker.max_new_tokens)
-        with self.progress.phase("generate", tokens) as advance, self.generator.awake():
-            return self.ranks.each(lambda: self.worker.complete(prompts, sampling, advance))
+    def _complete(self, prompts: list[SeededPrompt], rollout: Rollout) -> list[SampledGroup]:
+        limit = rollout.sampling.get("max_new_tokens", self.settings.generator.max_new_tokens)
+        order = Order(rollout, dict(enumerate(prompts)), is_last=True)
+        with (
+            self.progress.phase("generate", limit * sum(len(seeds) for _, seeds in prompts)) as advance,
+            self.generator.awake(),
+        ):
+            started = time.perf_counter()
+            share = self.ranks.each(lambda: self.worker.complete(order, advance))
+            seconds = time.perf_counter() - started
+        log_time_spent(self.progress, seconds, [share.time_spent])
+        return list(share.groups.values())
 
     def load_weights(self, policy: WeightProvider) -> None:
         self.generator.load_weights(policy)
@@ -88,12 +130,8 @@ class EngineSampler(Sampler):
 
     pool: EnginePool
 
-    def _complete(self, prompts: list[SeededPrompt], sampling: Mapping[str, Any]) -> list[Generated]:
-        by_sender: dict[int, list[Generated]] = defaultdict(list)
-        for task in self.pool.finish(self.pool.start("complete", prompts, sampling)):
-            for sender, generated in zip(task.senders, task.future.result(), strict=True):
-                by_sender[sender].append(generated)
-        return list(itertools.chain.from_iterable(self.ranks.exchange(by_sender).values()))
+    def _complete(self, prompts: list[SeededPrompt], rollout: Rollout) -> list[SampledGroup]:
+        return self.pool.finish(self.pool.start(rollout, prompts))
 
     def load_weights(self, policy: WeightProvider) -> None:
         self.pool.load_weights(policy)

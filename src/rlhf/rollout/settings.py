@@ -9,7 +9,13 @@ import torch
 
 from rlhf.data.chat import PromptFormat
 from rlhf.data.settings import DataSettings
-from rlhf.environments.base import EnvironmentSettings, NoEnvironment
+from rlhf.environments.agent import AgentPlayer
+from rlhf.environments.base import AgentProgram, EnvironmentSettings, NoEnvironment
+from rlhf.environments.chat_completions import ChatCompletions
+from rlhf.environments.contexts import ContextBuilder
+from rlhf.environments.observations import ObservationEncoder
+from rlhf.environments.players import EnvironmentPlayer, Player
+from rlhf.environments.runner import EnvironmentRunner
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.hub import ANSWERS
@@ -27,6 +33,7 @@ class RolloutSettings:
     rewards: Mapping[str, RewardSettings]
     generator: GeneratorSettings
     environment: EnvironmentSettings | NoEnvironment
+    deterministic: bool
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[Any, Any]]:
         """Sends the Hub's answers along with the settings, so that a worker uses the same commits as the ranks."""
@@ -60,9 +67,17 @@ class RolloutSettings:
         form, environment = self.prompt_format(), self.environment
         if not isinstance(environment, EnvironmentSettings):
             return None, form
-        factory = environment.build(form, self.generator)
-        form = form.with_arguments(factory.template_arguments)
-        return EpisodeRunner(environment, factory, form, self.eos_token_ids, self.pretrained.context_length), form
+        built, runner = environment.build(form, self.generator), EnvironmentRunner(environment.timeout_seconds)
+        eos_token_ids, context_length = self.eos_token_ids, self.pretrained.context_length
+        player: Player
+        if isinstance(built, AgentProgram):
+            chats = ChatCompletions(environment, form, self.generator, eos_token_ids, context_length)
+            player = AgentPlayer(built, chats, runner)
+        else:
+            form = form.with_arguments(built.template_arguments)
+            contexts = ContextBuilder(form, ObservationEncoder(form, eos_token_ids), context_length)
+            player = EnvironmentPlayer(environment, built, contexts, runner)
+        return EpisodeRunner(environment, player, runner), form
 
     def reward_context(self, device: torch.device) -> RewardContext:
         return RewardContext(self.generator.max_new_tokens, device, self.pretrained.tokenizer, self.has_episodes)

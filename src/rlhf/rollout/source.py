@@ -1,5 +1,6 @@
 """The source of training groups for online algorithms: it takes prompts, samples responses and scores them."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +14,10 @@ from rlhf.data.records import Records
 from rlhf.objectives.advantages import is_constant
 from rlhf.protocols import Learner, LossEvaluator, Progress, Ranks, Rewards, Rows, Workload
 from rlhf.rollout.evaluation import EvalSettings
-from rlhf.rollout.sampler import Sampler, SeedPath, episode_columns, response_metrics
+from rlhf.rollout.orders import Rollout
+from rlhf.rollout.sampler import FAILED, Sampler, SeedPath, episode_columns
 from rlhf.shares import even_out, gather_all, locate, redistribute, share_range
-from rlhf.types import Branch, Example, Group, Metrics, Prompt, Response, RolloutSize, Scores, StepInfo
+from rlhf.types import Branch, Example, Group, Metrics, Prompt, Response, RolloutSize, SampledGroup, Scores, StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -58,13 +60,13 @@ class RolloutSource:
         self.sampler.load_weights(policy)
 
     def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
-        responses, scores = self._next_batch(("rollout", step_info.done), step_info)
-        groups, metrics = self._groups_of(responses, scores), scores.metrics | response_metrics(responses, self.ranks)
+        sampled, scores = self._next_batch(("rollout", step_info.done), step_info)
+        groups, metrics = _groups_of(sampled, scores), scores.metrics | self.sampler.metrics(sampled)
         if self.resample_rounds:
-            return self._resample(groups, metrics, step_info)
+            return self._resample(groups, locate(self.ranks, len(sampled))[1], metrics, step_info)
         return even_out(self.ranks, groups), metrics
 
-    def _next_batch(self, path: SeedPath, step_info: StepInfo) -> tuple[list[Response], Scores]:
+    def _next_batch(self, path: SeedPath, step_info: StepInfo) -> tuple[list[SampledGroup], Scores]:
         """Samples and scores the next batch of the training data, and returns this rank's share."""
         prompts = self._own_prompts(self.prompts.train, self.order.take())
         return self._roll_out(prompts, self.group_size, path, step_info, {})
@@ -76,23 +78,18 @@ class RolloutSource:
 
     def _roll_out(
         self, prompts: dict[int, Prompt], samples: int, path: SeedPath, step_info: StepInfo, sampling: Mapping[str, Any]
-    ) -> tuple[list[Response], Scores]:
-        responses = self.sampler.sample(prompts, samples, path, sampling)
-        return responses, score_responses(responses, self.reward, step_info, self.ranks, self.sampler.progress)
+    ) -> tuple[list[SampledGroup], Scores]:
+        sampled = self.sampler.sample(prompts, samples, path, Rollout(sampling, step_info))
+        return sampled, score_groups(sampled, self.reward, step_info, self.ranks, self.sampler.progress)
 
-    def _groups_of(self, responses: Sequence[Response], scores: Scores) -> list[Group]:
-        branches = [_branch_of(response, scores, index) for index, response in enumerate(responses)]
-        return [
-            Group(responses[start].prompt.token_ids, branches[start : start + self.group_size])
-            for start in range(0, len(branches), self.group_size)
-        ]
-
-    def _resample(self, first: list[Group], metrics: Metrics, step_info: StepInfo) -> tuple[list[Group], Metrics]:
+    def _resample(
+        self, first: list[Group], wanted: int, metrics: Metrics, step_info: StepInfo
+    ) -> tuple[list[Group], Metrics]:
         """Draws further batches until enough groups teach something, and keeps the earliest of those.
 
         Totals such as `response_tokens` cover all batches. Means stay those of the first, which no filter has skewed.
         """
-        wanted, groups = locate(self.ranks, len(first))[1], first
+        groups = first
         kept: dict[int, Group] = {}  # by their positions in the step
         kept_count = drawn_count = 0
         for attempt in range(self.resample_rounds + 1):
@@ -103,9 +100,9 @@ class RolloutSource:
             drawn_count += locate(self.ranks, len(groups))[1]
             if kept_count == wanted or attempt == self.resample_rounds:
                 break
-            responses, scores = self._next_batch(("resampling", step_info.done, attempt), step_info)
-            groups, more = self._groups_of(responses, scores), scores.metrics | response_metrics(responses, self.ranks)
-            totals = [*scores.counts, "response_tokens"]
+            sampled, scores = self._next_batch(("resampling", step_info.done, attempt), step_info)
+            groups, more = _groups_of(sampled, scores), scores.metrics | self.sampler.metrics(sampled)
+            totals = [name for name in (*scores.counts, "response_tokens", FAILED) if name in more]
             metrics |= {name: (metrics.get(name) or 0) + (more[name] or 0) for name in totals}
         own = redistribute(self.ranks, kept, kept_count) if kept_count else even_out(self.ranks, first)
         return own, metrics | {"drawn_groups": drawn_count, "kept_groups": kept_count}
@@ -121,32 +118,42 @@ class RolloutSource:
         for prefix, records in self.prompts.eval.items():
             prompts, settings = self._own_prompts(records, range(len(records))), self.evaluation
             # The same seeds at every evaluation, so that a change comes from the weights alone.
-            responses, scores = self._roll_out(prompts, settings.samples, (prefix,), step_info, settings.sampling)
-            pass_rates = settings.pass_rates(gather_all(self.ranks, scores.values))
-            found = scores.metrics | pass_rates | response_metrics(responses, self.ranks)
+            sampled, scores = self._roll_out(prompts, settings.samples, (prefix,), step_info, settings.sampling)
+            rewards = [part.values for part in scores.split([len(group.responses) for group in sampled])]
+            found = (
+                scores.metrics | settings.pass_rates(gather_all(self.ranks, rewards)) | self.sampler.metrics(sampled)
+            )
             metrics |= {prefix + name: value for name, value in found.items()}
         return metrics
 
 
-def score_responses(
-    responses: Sequence[Response], reward: Rewards, step_info: StepInfo, ranks: Ranks, progress: Progress
+def score_groups(
+    groups: Sequence[SampledGroup], reward: Rewards, step_info: StepInfo, ranks: Ranks, progress: Progress
 ) -> Scores:
     """Scores this rank's responses under a progress bar. All ranks call this together."""
     with progress.phase("reward", 1) as advance:
-        scores = reward.score(responses, step_info)
+        scores = reward.score_groups(groups, step_info)
         advance(1)
-    warn_of_unscored(scores, ranks)
-    return scores
-
-
-def warn_of_unscored(scores: Scores, ranks: Ranks) -> None:
     if unscored := scores.counts.get("unscored"):
         _, total = locate(ranks, len(scores.values))
         log.warning("Every reward gave None for %d of %d responses, which are left out.", unscored, total)
+    return scores
 
 
 def rollout_size(prompts: Records[Any], samples: int, new_tokens: int | None = None) -> RolloutSize:
     return RolloutSize(len(prompts), samples, int(prompts.lengths.max()), new_tokens)
+
+
+def _groups_of(sampled: Sequence[SampledGroup], scores: Scores) -> list[Group]:
+    """Returns the groups to train on. One whose episodes have all failed is left out."""
+    indices = itertools.count()
+    return [
+        Group(
+            group.responses[0].prompt.token_ids, [_branch_of(each, scores, next(indices)) for each in group.responses]
+        )
+        for group in sampled
+        if group.responses
+    ]
 
 
 def _branch_of(response: Response, scores: Scores, index: int) -> Branch:
@@ -166,4 +173,5 @@ def _branch_of(response: Response, scores: Scores, index: int) -> Branch:
         record=record,
         mask=None if completion.episode is None else completion.episode.mask,
         early_rewards=scores.early[index] if scores.early else None,
+        sequences=() if completion.episode is None else completion.episode.sequences,
     )

@@ -18,11 +18,11 @@ from rlhf.models.runner import LocalRunner
 from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import ModelRunner, ParallelModel, Ranks, Rewards, TrainedModel
 from rlhf.rewards.base import RewardContext, RewardSettings
-from rlhf.rewards.weighted import WeightedRewards
+from rlhf.rewards.weighted import RewardWorker, WeightedRewards
 from rlhf.rollout.engine_pool import EnginePool
 from rlhf.rollout.sampler import ColocatedSampler, EngineSampler, Sampler
 from rlhf.rollout.settings import RolloutSettings
-from rlhf.rollout.worker import RolloutWorker, build_engine_worker
+from rlhf.rollout.worker import EngineWorker, RolloutWorker
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.train.job import Job
 from rlhf.train.remote import ModelWorker, ModelWorkerSettings, RemoteModel, RemoteRewards, RemoteRewardWorker
@@ -38,25 +38,32 @@ class Placement(RunContext):
     cleanup: ExitStack
     _built_rewards: list[Rewards] = field(default_factory=list)
 
-    def build_sampler(self, engine_rewards: Mapping[str, RewardSettings] | None = None) -> Sampler:
+    def build_sampler(self, rewards: Rewards | None, runs_ahead: bool = False) -> Sampler:
         episodes, form = self.episodes_and_format()
         generator = self.generator.build_colocated(form.tokenizer, self.eos_token_ids)
+        scorer = RewardWorker({}, self.reward_context(self.ranks.device))
+        if isinstance(rewards, WeightedRewards) and (runs_ahead or not isinstance(rewards, RemoteRewards)):
+            scorer = rewards.worker
         sampler: Sampler
         if generator is not None and not self.job.engines_are_apart:
-            worker = RolloutWorker(generator, episodes, form.tokenizer, self.generator.max_new_tokens)
-            sampler = ColocatedSampler(form, self.ranks, self.progress, self.seed, generator, worker)
+            worker = RolloutWorker(self, generator, episodes, scorer)
+            sampler = ColocatedSampler(self, form, self.ranks, self.progress, self.seed, generator, worker)
         else:
+            # Unless engines run ahead, users' functions and reward models stay in the trainer's processes.
+            sent = {name: entry for name, entry in scorer.entries.items() if runs_ahead or entry.waits}
             pool = EnginePool(
                 self.generator,
                 self.pretrained,
                 self.compute_dtype,
                 is_shared=not self.job.engines_are_apart,
-                build_worker=partial(build_engine_worker, self._settings_to_send(engine_rewards or {})),
+                is_deterministic=self.deterministic,
+                has_episodes=self.has_episodes,
+                build_worker=partial(EngineWorker, self._settings_to_send(sent)),
                 resources=partial(self.job.cluster.resources, self.ranks),
                 ranks=self.ranks,
                 progress=self.progress,
             )
-            sampler = EngineSampler(form, self.ranks, self.progress, self.seed, pool)
+            sampler = EngineSampler(self, form, self.ranks, self.progress, self.seed, pool)
         return self.cleanup.enter_context(closing(sampler))
 
     def build_rewards(self, entries: Mapping[str, RewardSettings], has_tokens: bool = True) -> Rewards:
@@ -103,7 +110,7 @@ class Placement(RunContext):
         return self.cleanup.enter_context(closing(WorkerGroup(role, handles, self.ranks)))
 
     def _settings_to_send(self, rewards: Mapping[str, RewardSettings]) -> RolloutSettings:
-        return RolloutSettings(self.model, self.data, rewards, self.generator, self.environment)
+        return RolloutSettings(self.model, self.data, rewards, self.generator, self.environment, self.deterministic)
 
 
 @dataclass(frozen=True)

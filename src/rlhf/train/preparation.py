@@ -39,6 +39,7 @@ def build_context(
         rewards=job.reward,
         generator=generator or ranks.each(lambda: job.generator.chosen(ranks.device)),
         environment=job.environment,
+        deterministic=job.deterministic,
         evaluation=job.eval,
         ranks=ranks,
         strategy=strategy.build(ranks, job.optimizer),

@@ -41,6 +41,10 @@ class ProgressDisplay:
     def phase_times(self) -> Metrics:
         return {f"time/{name}": seconds for name, seconds in self._seconds.items()}
 
+    def reassign(self, seconds: float, source: str, target: str) -> None:
+        self._seconds[source] -= seconds
+        self._seconds[target] += seconds
+
     @contextmanager
     def phase(self, name: str, total: int) -> Iterator[ProgressCallback]:
         started, title = time.perf_counter(), f"{self._title}: {name}".removeprefix(": ")

@@ -3,7 +3,6 @@
 The workers run the same code as the trainer would. The classes here only carry each rank's share there and back.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -33,7 +32,7 @@ from rlhf.train.progress import ProgressDisplay
 from rlhf.train.runtime import deterministic_algorithms
 from rlhf.train.settings import TrainSettings
 from rlhf.train.update import Trainer
-from rlhf.types import Group, Response, Scores, StepInfo, T, UpdateResult
+from rlhf.types import Group, Response, SampledGroup, Scores, StepInfo, T, UpdateResult, responses_in
 
 
 @dataclass(frozen=True)
@@ -174,13 +173,13 @@ class RemoteRewardWorker(_Inbox[list[Response]]):
 
     def score(self, step_info: StepInfo) -> None:
         received = self._take_received()
-        responses = [replace(response, decode=self._decode) for _, group in received for response in group]
-        raw, start = self._rewards.score(responses, step_info), 0
-        for sender, count in Counter(sender for sender, group in received for _ in group).items():
-            # The totals cover all of these responses, so they go to only one of the senders.
-            parts = {name: scores.part(start, start + count) for name, scores in raw.items()}
-            self._results[sender] = {name: replace(part, counts={}) if start else part for name, part in parts.items()}
-            start += count
+        groups = [SampledGroup([replace(each, decode=self._decode) for each in group]) for _, group in received]
+        sizes = Counter(sender for sender, group in received for _ in group)
+        parts = {
+            name: scores.split([*sizes.values()]) for name, scores in self._rewards.score(groups, step_info).items()
+        }
+        for number, sender in enumerate(sizes):
+            self._results[sender] = {name: each[number] for name, each in parts.items()}
 
 
 class RemoteRewards(WeightedRewards):
@@ -199,7 +198,10 @@ class RemoteRewards(WeightedRewards):
     def load(self) -> None:
         self._workers = self._start_workers()
 
-    def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
-        sent = [replace(response, decode=None) for response in responses]  # it would take the tokenizer along
-        groups = [list(group) for _, group in itertools.groupby(sent, lambda each: id(each.prompt.token_ids))]
-        return self.combine(_compute(self._workers, self._ranks, groups, "score", step_info), responses)
+    def score_groups(self, groups: Sequence[SampledGroup], step_info: StepInfo) -> Scores:
+        groups = [group for group in groups if group.responses]
+        if any(self._ranks.gather(lambda: any(group.scores for group in groups))):  # by engines that run ahead
+            return self.combine([group.scores for group in groups], responses_in(groups))
+        # `decode` would take the tokenizer along.
+        sent = [[replace(response, decode=None) for response in group.responses] for group in groups]
+        return self.combine(_compute(self._workers, self._ranks, sent, "score", step_info), responses_in(groups))

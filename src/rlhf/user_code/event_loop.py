@@ -6,10 +6,11 @@ which waits for the helper and passes on a time-out or Ctrl-C by cancelling the 
 
 import asyncio
 import queue
+import selectors
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, Generic
 
@@ -27,18 +28,30 @@ class EventLoop:
     def __init__(self) -> None:
         self._runner = _new_runner()
         self._helper: _HelperThread | None = None
+        self._in_use = threading.Lock()
+        self._task: asyncio.Task[Any] | None = None
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Returns a task that goes on whenever `run` is running something."""
+        return self._runner.get_loop().create_task(coroutine)
 
     def run(self, coroutine: Coroutine[Any, Any, T], watchdog: Watchdog | None = None) -> T:
         """Returns the coroutine's result. If the watchdog or a signal raises first, the coroutine is cancelled."""
-        loop = self._runner.get_loop()
-        task = loop.create_task(coroutine)
-        work = partial(self._outside_any_loop, partial(loop.run_until_complete, task))
-        try:
-            result: T = watchdog.watch(work) if watchdog else work()
-            return result
-        finally:
-            if not task.done():
-                self._cancel(task)
+        with self._taken_over():
+            task = self._task = self.start(coroutine)
+            work = partial(self._outside_any_loop, partial(task.get_loop().run_until_complete, task))
+            try:
+                result: T = watchdog.watch(work) if watchdog else work()
+                return result
+            finally:
+                if not task.done():
+                    self._cancel(task)
+
+    def _taken_over(self) -> AbstractContextManager[object]:
+        """Returns the loop's lock, after cancelling what another thread runs on it. That happens only as a run ends."""
+        if self._in_use.locked() and self._task is not None:
+            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+        return self._in_use
 
     def _cancel(self, task: asyncio.Task[Any]) -> None:
         """Cancels a task, and gives it a moment to clean up."""
@@ -55,7 +68,8 @@ class EventLoop:
                 self._runner, self._helper = _new_runner(), None
 
     def close(self) -> None:
-        self._outside_any_loop(self._runner.close)
+        with self._taken_over():
+            self._outside_any_loop(self._runner.close)
         if self._helper is not None:
             self._helper.calls.put(None)
             self._helper = None
@@ -74,7 +88,45 @@ class EventLoop:
 
 def _new_runner() -> asyncio.Runner:
     """Returns a runner that leaves the thread's current loop alone, as one does when it is given a factory."""
-    return asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    return asyncio.Runner(loop_factory=_Loop)
+
+
+class _Selector(selectors.DefaultSelector):
+    """A selector that sets `idle` in place of waiting. A loop asks its selector to wait only if nothing is ready."""
+
+    idle: asyncio.Future[None] | None = None
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout == 0 or self.idle is None or self.idle.done():
+            return super().select(timeout)
+        if not (events := super().select(0)):
+            self.idle.set_result(None)
+        return events
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """An event loop that can tell when it is idle, and that passes on what a signal's handler raises in a callback."""
+
+    def __init__(self) -> None:
+        self.selector = _Selector()
+        super().__init__(self.selector)
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if "handle" in context and error is not None and not isinstance(error, Exception | asyncio.CancelledError):
+            raise error
+        super().call_exception_handler(context)
+
+
+async def until_idle(seconds: float | None) -> None:
+    """Waits until every task of an `EventLoop` is waiting for something, but no longer than `seconds`."""
+    loop = asyncio.get_running_loop()
+    assert isinstance(loop, _Loop)
+    loop.selector.idle = loop.create_future()
+    try:
+        await asyncio.wait([loop.selector.idle], timeout=seconds)
+    finally:
+        loop.selector.idle = None
 
 
 class ThreadCall(Generic[T]):

@@ -5,10 +5,12 @@ a handler raises on any other thread, and many functions would turn that excepti
 SIGVTALRM, so that SIGALRM stays free for them.
 """
 
+import asyncio
 import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from rlhf.types import T
 
@@ -26,10 +28,12 @@ class Watchdog:
     """Raises `WatchdogTimeout` in the main thread when `seconds` pass without a restart. None is no limit.
 
     `interruptions` counts how often it has raised, which tells the caller of code that swallowed the exception.
+    `interrupted` is the task that it last raised in, if any.
     """
 
     def __init__(self, seconds: float | None) -> None:
         self.interruptions = 0
+        self.interrupted: asyncio.Task[object] | None = None
         self._seconds = seconds
         self._is_armed = False
         self._deadline = 0.0
@@ -66,4 +70,6 @@ class Watchdog:
         if self._is_armed and time.monotonic() >= self._deadline:
             self._deadline = time.monotonic() + _REPEAT_SECONDS
             self.interruptions += 1
+            with suppress(RuntimeError):  # no event loop is running
+                self.interrupted = asyncio.current_task()
             raise WatchdogTimeout

@@ -13,7 +13,7 @@ from pydantic import Field
 from tenacity import AsyncRetrying, RetryCallState, retry_if_result, stop_after_attempt
 
 from rlhf.errors import UserError
-from rlhf.rewards.base import RewardSettings
+from rlhf.rewards.base import NothingScoredError, RewardSettings
 from rlhf.rewards.external.results import Batch, ResponseScore, Result, RetryableFailure, RewardFailure, ServerBusy
 from rlhf.types import Metrics, Scores, T
 from rlhf.user_code.event_loop import EventLoop, gather_or_cancel
@@ -152,9 +152,9 @@ class RewardCaller:
             self._raise_unless_fallback(failure)
         return results
 
-    def _raise_unless_fallback(self, failure: RewardFailure) -> None:
+    def _raise_unless_fallback(self, failure: RewardFailure, kind: type[UserError] = UserError) -> None:
         if self._fallback is None:
-            raise UserError(
+            raise kind(
                 f"{self.title} {failure}\nTo go on in spite of failures, set reward.{self._name}.fallback."
             ) from failure
 
@@ -166,8 +166,8 @@ class RewardCaller:
         failures = [each for each in results if isinstance(each, RewardFailure)]
         self._has_scored |= len(failures) < len(results)
         if failures:
-            if not self._has_scored:  # then the fault lies in the settings, and not in a few responses
-                self._raise_unless_fallback(failures[0])
+            if not self._has_scored:
+                self._raise_unless_fallback(failures[0], NothingScoredError)
             substitute = "no score" if self._fallback is None else "the fallback"
             log.warning(
                 "%d of %d responses get %s, because %s %s",
@@ -181,12 +181,13 @@ class RewardCaller:
             prefix + name: [score.columns.get(name) for score in scores]
             for name in dict.fromkeys(name for score in scores for name in score.columns)
         }
-        metrics: Metrics = {
-            prefix + name: statistics.mean(score.metrics[name] for score in scores if name in score.metrics)
+        terms = {
+            prefix + name: [score.metrics.get(name) for score in scores]
             for name in dict.fromkeys(name for score in scores for name in score.metrics)
         }
+        metrics: Metrics = {name: statistics.mean(x for x in each if x is not None) for name, each in terms.items()}
         counts = {f"{prefix}fallbacks": len(failures)} if failures or self._fallback is not None else {}
-        return Scores([score.value for score in scores], columns, metrics, counts)
+        return Scores([score.value for score in scores], columns, metrics, counts, terms=terms)
 
     def close(self) -> None:
         self._loop.close()

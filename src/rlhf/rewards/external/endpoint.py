@@ -29,6 +29,7 @@ class EndpointSettings(ExternalRewardSettings):
 
     operational = ExternalRewardSettings.operational | {"url", "api_key_env", "retries", "concurrency"}
     is_cheap = False
+    waits = True
 
     api_key_env: str | None
     retries: NonNegativeInt

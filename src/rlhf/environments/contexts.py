@@ -1,0 +1,157 @@
+"""Builds what the model reads at each turn of an episode, and gathers the turns into the sequences that are trained.
+
+A context usually continues the one before, so an episode is one sequence. A new sequence begins when the history is
+replaced, or when the chat template drops the reasoning of an earlier turn.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from rlhf.agent import Observation, Verbatim
+from rlhf.data.chat import PromptFormat, detokenize
+from rlhf.environments.observations import ObservationEncoder, SampledText, as_messages
+from rlhf.errors import UserError
+from rlhf.reasoning import TAGS, split_reasoning, tag_left_open
+from rlhf.types import Chat, Completion, Episode, Prompt, StopReason, TokenSequence
+
+REASONING = "reasoning_content"  # the key under which a message may hold its reasoning apart
+_MARK = "rlhf-reasoned"
+CLOSING_TAG = re.compile("|".join(map(re.escape, TAGS.values())))
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that the model has read and written in one conversation, up to some point."""
+
+    token_ids: list[int]
+    text: str  # of its opening
+    chat: Chat | None  # the messages that it stands for. None if the chat template didn't make all of it
+    room: int  # for more tokens
+    open_tag: str  # of the reasoning that it ends in
+    reasonings: int = 0  # the number of turns whose reasoning it holds
+    ending: StopReason | None = None  # of the model's turn, if it ends in one
+    observed: Sequence[int] = ()  # the tokens of the observation, if it ends in one
+
+
+@dataclass(frozen=True)
+class ContextBuilder:
+    """Makes each context from the one before. `max_tokens` limits what follows an opening."""
+
+    form: PromptFormat
+    encoder: ObservationEncoder
+    context_length: int | None
+
+    def of_prompt(self, prompt: Prompt, max_tokens: int) -> Context:
+        chat = None
+        with suppress(UserError):  # a row with tools or template arguments of its own can't be rendered again
+            if self.form.template and self.form.apply(as_messages(prompt.content), "") == prompt.text:
+                chat = as_messages(prompt.content)
+        return Context(prompt.token_ids, prompt.text, chat, max_tokens, tag_left_open(prompt.text))
+
+    def opening(self, content: Observation, max_tokens: int, origin: str, is_trusted: bool = False) -> Context:
+        """Starts a conversation. A special token that is spelt in it stays text, unless it `is_trusted`."""
+        is_bare = isinstance(content, Verbatim) or self.form.template is None or self.form.is_formatted(content)
+        chat = None if is_bare else as_messages(content)
+        if chat is None or is_trusted:
+            text = str(content) if isinstance(content, Verbatim) else self.form.render(content, origin)
+            (token_ids,) = self.form.encode([text])
+        else:
+            token_ids, text = self.encoder.whole(chat, origin)
+        room = min(max_tokens, self.context_length - len(token_ids)) if self.context_length else max_tokens
+        return Context(token_ids, text, chat, room, tag_left_open(text), self._reasonings_shown(chat or []) or 0)
+
+    def after_turn(self, context: Context, turn: Completion, message: dict[str, Any] | None = None) -> Context:
+        """Appends a turn of the model's. `message` is how a chat holds it, which by default is as its plain text."""
+        text = detokenize(self.form.tokenizer, turn.spoken_ids, keep_special_tokens=True)
+        message = message or {"role": "assistant", "content": SampledText.of(context.open_tag + text, turn.spoken_ids)}
+        return replace(
+            context,
+            token_ids=context.token_ids + turn.token_ids.tolist(),
+            chat=context.chat and [*context.chat, message],
+            room=context.room - len(turn.token_ids),
+            open_tag=split_reasoning(text, context.open_tag).open_tag,
+            reasonings=context.reasonings + (_marked(message) is not message),
+            ending=turn.stop_reason,
+            observed=(),
+        )
+
+    def after_observation(self, context: Context, observation: Observation, origin: str) -> Context:
+        """Appends an observation to the model's turn. The result has no room left if the observation doesn't fit."""
+        between = self.encoder(observation, is_closed=context.ending == "eos")
+        # An observation with no template round it, such as a search's result, may fall within the reasoning.
+        is_inline = isinstance(observation, Verbatim) or self.form.template is None
+        chat = None if is_inline or context.chat is None else [*context.chat, *as_messages(observation)]
+        room = context.room - len(between)
+        shown = self._reasonings_shown(chat) if chat and context.reasonings else None
+        if chat and shown is not None and shown < context.reasonings:
+            return replace(self.opening(chat, room, origin), observed=between)
+        text = detokenize(self.form.tokenizer, between, keep_special_tokens=True)
+        open_tag = tag_left_open(text, context.open_tag if is_inline and context.ending != "eos" else "")
+        token_ids = context.token_ids + between
+        return replace(
+            context, token_ids=token_ids, chat=chat, room=room, open_tag=open_tag, ending=None, observed=between
+        )
+
+    def _reasonings_shown(self, chat: Chat) -> int | None:
+        """Returns how many turns' reasoning the template writes, or None if it refuses the chat."""
+        if (marked := list(map(_marked, chat))) == chat:
+            return 0
+        with suppress(UserError):
+            return self.form.apply(marked, "").count(_MARK)
+        return None
+
+
+def _marked(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns a turn of the model's with a mark in its reasoning, and any message without reasoning as it is."""
+    if message["role"] != "assistant":
+        return message
+    if message.get(REASONING):
+        return message | {REASONING: _MARK}
+    content, count = CLOSING_TAG.subn(rf"{_MARK}\g<0>", message["content"] or "", count=1)
+    return message | {"content": content} if count else message
+
+
+@dataclass
+class Transcript:
+    """An episode as it is played: each of the model's turns with the context that it was sampled in."""
+
+    turns: list[tuple[Context, Completion]] = field(default_factory=list)
+    messages: Chat = field(default_factory=list)  # those turns and what came between them, for rewards and logs
+    reward: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    opening: tuple[str | Chat, str] | None = None  # the content and text that took the prompt's place
+    ending: StopReason = "length"
+
+    def completion(self, shared: int) -> Completion:
+        """Returns the finished episode, whose first `shared` tokens are its group's prompt."""
+        drafts: list[_Draft] = []
+        for context, turn in self.turns:
+            continued = (each for each in drafts if context.token_ids[: len(each.ids)] == each.ids)
+            if (draft := max(continued, key=lambda each: len(each.ids), default=None)) is None:
+                start, observed = (len(context.token_ids), context.observed) if drafts else (shared, ())
+                drafts.append(draft := _Draft(start, observed))
+            draft.mask += [False] * (len(context.token_ids) - len(draft.ids)) + [True] * len(turn.token_ids)
+            draft.ids = context.token_ids + turn.token_ids.tolist()
+            draft.logprobs += turn.logprobs.tolist()
+        token_ids = [token for each in drafts for token in (*each.observed, *each.ids[each.start :])]
+        mask = [flag for each in drafts for flag in [False] * len(each.observed) + each.mask[each.start :]]
+        sequences = [TokenSequence(np.array(each.ids, np.int32), np.array(each.mask)) for each in drafts]
+        open_tag = self.turns[-1][0].open_tag
+        episode = Episode(mask, self.messages, self.reward, self.metrics, self.opening, open_tag, sequences)
+        return Completion(token_ids, [each for draft in drafts for each in draft.logprobs], self.ending, episode)
+
+
+@dataclass
+class _Draft:
+    """A sequence that turns may still continue. The completion lists `observed`, and then its ids from `start` on."""
+
+    start: int
+    observed: Sequence[int]
+    ids: list[int] = field(default_factory=list)
+    mask: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)

@@ -1,0 +1,215 @@
+"""Plays one episode with an `Environment`: the model takes a turn, the environment answers, and so on."""
+
+import asyncio
+import copy
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from rlhf.agent import Environment, Observation, Step, Task, Verbatim
+from rlhf.data.chat import detokenize, reply_text
+from rlhf.environments.base import EnvironmentFactory, EnvironmentSettings
+from rlhf.environments.contexts import Context, ContextBuilder, Transcript
+from rlhf.environments.observations import as_messages
+from rlhf.environments.runner import USES_THREADS, EnvironmentRunner, call_user_code, requested_keywords
+from rlhf.errors import UserError
+from rlhf.reasoning import split_reasoning
+from rlhf.rewards.external.results import finite_number
+from rlhf.seeds import derive_seed
+from rlhf.types import Chat, Completion, Prompt
+
+log = logging.getLogger(__name__)
+
+# Samples a turn for each seed, from a context's ids, the seeds, a limit on tokens, and stop texts or None.
+Generate = Callable[[list[int], list[int], int, Sequence[str] | None], Awaitable[list[Completion]]]
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    """What one episode starts from. `max_tokens` limits what follows an opening."""
+
+    prompt: Prompt
+    seed: int
+    group_seed: int
+    max_tokens: int
+    generate: Generate
+
+    def task(self) -> Task:
+        """Returns the row as users' code sees it, in a copy that the code may change."""
+        content, label, columns = copy.deepcopy((self.prompt.content, self.prompt.label, self.prompt.columns))
+        return Task(content, self.prompt.text, label, columns, self.group_seed % 2**32)
+
+
+class Player(Protocol):
+    """Plays the episodes of one kind of environment. Whatever goes wrong in an episode is raised as a `UserError`."""
+
+    async def play(self, spec: EpisodeSpec) -> Transcript: ...
+
+    async def wait_for_cleanup(self) -> None:
+        """Waits until the episodes that were cancelled have released what they held."""
+
+    def close(self) -> None: ...
+
+
+class EnvironmentPlayer:
+    """Plays each episode with an environment of its own, which is closed however the episode ends."""
+
+    def __init__(
+        self,
+        settings: EnvironmentSettings,
+        factory: EnvironmentFactory,
+        contexts: ContextBuilder,
+        runner: EnvironmentRunner,
+    ) -> None:
+        self._settings = settings
+        self._factory = factory
+        self._contexts = contexts
+        self._runner = runner
+        self._closing: set[asyncio.Task[UserError | None]] = set()
+
+    async def play(self, spec: EpisodeSpec) -> Transcript:
+        USES_THREADS.set(self._settings.concurrency > 1)
+        origin = spec.prompt.origin
+        # Making and closing it are tasks of their own, so that no cancellation leaves an environment open.
+        making = asyncio.create_task(self._call("reset", origin, partial(call_user_code, self._factory.create)))
+        try:
+            transcript = await self._take_turns(await asyncio.shield(making), spec)
+        except BaseException as cause:
+            closing = self._start_closing(making, origin)
+            closing.add_done_callback(_warn_of_failure)  # the first failure is the one that is reported
+            if isinstance(cause, Exception):
+                await asyncio.shield(closing)
+            raise
+        if failure := await asyncio.shield(self._start_closing(making, origin)):
+            raise failure
+        return transcript
+
+    async def _take_turns(self, environment: Environment, spec: EpisodeSpec) -> Transcript:
+        transcript, origin, stop = Transcript(reward=0.0), spec.prompt.origin, None
+        context = await self._reset(environment, spec, transcript)
+        for number in range(self._settings.max_turns):
+            limit = min(context.room, self._settings.max_turn_tokens or context.room)
+            seed = derive_seed(spec.seed, number) if number else spec.seed
+            (turn,) = await spec.generate(context.token_ids, [seed], limit, stop)
+            step = await self._step(environment, context, turn, transcript, origin)
+            if step.done:
+                transcript.ending = turn.stop_reason
+                break
+            context, messages = self._next_context(self._contexts.after_turn(context, turn), step, spec)
+            if context.room < 1 or number + 1 == self._settings.max_turns:
+                break
+            transcript.messages += messages
+            stop = None if step.stop is None else (step.stop,) if isinstance(step.stop, str) else tuple(step.stop)
+        return transcript
+
+    async def _reset(self, environment: Environment, spec: EpisodeSpec, transcript: Transcript) -> Context:
+        origin = spec.prompt.origin
+        opening = await self._call("reset", origin, partial(call_user_code, environment.reset, spec.task()))
+        if opening is None:
+            return self._contexts.of_prompt(spec.prompt, spec.max_tokens)
+        opening = _checked(opening, "reset gave the observation", origin)
+        context = self._contexts.opening(opening, spec.max_tokens, origin, is_trusted=True)
+        transcript.opening = str(opening) if isinstance(opening, str) else opening, context.text
+        if not context.token_ids or context.room < 1:
+            raise UserError(
+                f"{origin}: the environment's reset gave {len(context.token_ids)} tokens. Give at least one, and "
+                "fewer than the model's context."
+            )
+        return context
+
+    async def _step(
+        self, environment: Environment, context: Context, turn: Completion, transcript: Transcript, origin: str
+    ) -> Step:
+        """Gives the model's turn to the environment, and records the turn and what it has earned."""
+        tokenizer = self._contexts.form.tokenizer
+        text, action = reply_text(tokenizer, turn.spoken_ids), detokenize(tokenizer, turn.spoken_ids, True)
+        transcript.turns.append((context, turn))
+        transcript.messages.append({"role": "assistant", "content": text})
+        # The last is for `environment=tools`, which splits the turn round its calls.
+        offered = split_reasoning(text, context.open_tag).by_name() | {"_open_tag": context.open_tag}
+        work = partial(call_user_code, environment.step, action, **requested_keywords(environment.step, offered))
+        if not isinstance(step := await self._call("step", origin, work), Step):
+            raise UserError(f"{origin}: the environment's step returned {step!r:.80}. Return a Step.")
+        record_step(transcript, step, f"{origin}: the environment's step")
+        return step
+
+    def _next_context(self, context: Context, step: Step, spec: EpisodeSpec) -> tuple[Context, Chat]:
+        """Returns what the model reads after a step, and the messages in it that are new."""
+        origin = spec.prompt.origin
+        observation = _checked(step.observation, "step gave the observation", origin)
+        if any(message["role"] == "assistant" for message in as_messages(observation)):
+            raise UserError(f"{origin}: an observation can't be the assistant's. Give it another role.")
+        if step.history is None:
+            return self._contexts.after_observation(context, observation, origin), as_messages(observation)
+        history = _checked(step.history, "step gave the history", origin)
+        if isinstance(history, str) and (isinstance(history, Verbatim) or self._contexts.form.template is None):
+            history = Verbatim(history + "\n".join(message["content"] for message in as_messages(observation)))
+        elif observation:
+            history = [*as_messages(history), *as_messages(observation)]
+        context = self._contexts.opening(history, spec.max_tokens, origin)
+        if not context.token_ids:
+            raise UserError(f"{origin}: the environment's step gave a history of no tokens. Give at least one.")
+        return context, after_last_turn(as_messages(history))
+
+    def _call(self, method: str, origin: str, work: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
+        return self._runner.call(f"The environment's {method}", origin, lambda _: work())
+
+    def _start_closing(self, making: asyncio.Task[Environment], origin: str) -> asyncio.Task[UserError | None]:
+        async def close() -> UserError | None:
+            await asyncio.wait([making])
+            if not making.cancelled() and making.exception() is None:
+                try:
+                    await self._call("close", origin, partial(call_user_code, making.result().close))
+                except UserError as error:
+                    return error
+            return None
+
+        self._closing.add(closing := asyncio.create_task(close()))
+        closing.add_done_callback(self._closing.discard)
+        return closing
+
+    async def wait_for_cleanup(self) -> None:
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    def close(self) -> None:
+        """Does nothing, since each environment is closed with its episode."""
+
+
+def _warn_of_failure(closing: asyncio.Task[UserError | None]) -> None:
+    if not closing.cancelled() and closing.exception() is None and closing.result():
+        log.warning("%s", closing.result())
+
+
+def after_last_turn(chat: Chat) -> Chat:
+    """Returns the messages that follow the assistant's last one."""
+    last = max((place for place, message in enumerate(chat) if message["role"] == "assistant"), default=-1)
+    return chat[last + 1 :]
+
+
+def record_step(transcript: Transcript, step: Step, giver: str) -> None:
+    """Adds a step's reward and metrics to its episode's. `giver` begins the error for one that is no number."""
+
+    def number(value: object, name: str) -> float:
+        if (found := finite_number(value)) is None:
+            raise UserError(f"{giver} gave {value!r:.60} as {name}. Give a finite number.")
+        return found
+
+    transcript.reward = (transcript.reward or 0.0) + number(step.reward, "reward")
+    transcript.metrics = {**transcript.metrics, **{str(name): number(v, name) for name, v in step.metrics.items()}}
+
+
+def _checked(observation: Observation, what: str, origin: str) -> Observation:
+    """Returns a copy of what an environment has given, which it may go on to change, if that is text or messages."""
+
+    def is_message(item: object) -> bool:
+        return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+
+    is_chat = isinstance(observation, list) and observation and all(map(is_message, observation))
+    if not (is_chat or isinstance(observation, str)):
+        raise UserError(
+            f"{origin}: the environment's {what} {observation!r:.80}. "
+            'Give text, or a list of {"role": text, "content": text} messages.'
+        )
+    return copy.deepcopy(observation)
