@@ -1,12 +1,15 @@
+import collections
 import itertools
+import re
 import signal
 
 import pytest
 
 from rlhf.generators.hf import HFGenerator
 from support import tiny
+from support.episodes import ONE_STEP, THINKING, assert_gradient_of_sequences, shown, teach
 from support.layouts import layouts
-from support.online_oracle import Oracle
+from support.online_oracle import Oracle, flat, load
 from support.replay import ADAM
 from support.runs import read_jsonl, write_jsonl
 
@@ -82,10 +85,15 @@ def test_a_plain_path_model_masks_them_too(runner):
     Oracle(reduction="responses").check(run, folder)
 
 
-def test_episodes_resume_exactly_whatever_the_concurrency(runner):
-    whole = runner.train(*playing(runner, GUESSING, "train.steps=2"), name="whole")
-    runner.train(*playing(runner, GUESSING, "train.steps=1"))
-    runner.train(*playing(runner, GUESSING, "environment.concurrency=1")).assert_same_run(whole)
+def test_deterministic_episodes_resume_exactly_whatever_the_timing(runner):
+    source = "import random, time\n" + GUESSING.replace("async def", "def").replace(
+        "self.left -= 1", "self.left -= 1; time.sleep(random.random() / 50)"
+    )
+    settings = playing(runner, source, "deterministic=true", "environment.concurrency=6")
+    whole = runner.train(*settings, name="whole")
+    runner.train(*settings, "train.steps=1")
+    runner.train(*settings).assert_same_run(whole)
+    runner.train(*playing(runner, source, "environment.concurrency=3"), name="timed").assert_close_run(whole)
     assert "environment.max_turns: 8 -> 3" in runner.error(*playing(runner, GUESSING, "environment.max_turns=3"))
 
 
@@ -253,13 +261,13 @@ def test_environments_are_closed_after_a_signal(runner, number, step, concurrenc
     source = CLOSING.format(close="", step=step.format(int(number)))
     launch = runner.start(*playing(runner, source, f"environment.concurrency={concurrency}"))
     assert launch.wait() == 128 + number, launch.err
-    assert closings(runner) == 16
+    assert closings(runner) == concurrency
     assert "Traceback" not in launch.err
 
 
 def test_an_environment_that_fails_to_close_keeps_no_other_open(runner):
     source = CLOSING.format(close="1 / 0", step="def step(self, action): return Step(done=True)")
-    assert "close failed for" in runner.error(*playing(runner, source, "environment.concurrency=1"))
+    assert "close failed for" in runner.error(*playing(runner, source))
     assert closings(runner) == 16
 
 
@@ -268,8 +276,124 @@ def test_mistakes_are_named(runner):
     assert "has no method step" in runner.error(*playing(runner, "class Game(Environment): pass"))
     assert "kwargs don't fit" in runner.error(*playing(runner, ENDLESS, "environment.kwargs.level=1"))
     assert "needs episodes" in runner.error("reward=environment")
-    assert "needs environment=custom" in runner.error("environment.path=game.py:Game")
+    assert "or environment=custom" in runner.error("environment.path=game.py:Game")
     hot = OPENRLHF.replace('.stop = list("0123456789")', ".temperature = 2")
     assert "Set generator.temperature" in runner.error(*playing(runner, hot, name="AgentExecutor"))
     runner.train(*playing(runner, GUESSING, "reward=math", "train.steps=1"), name="math")
     assert "The environment's rewards are left out" in runner.err
+
+
+def test_an_episode_waits_for_no_other_and_its_group_is_scored_when_it_ends(runner):
+    source = """
+import threading
+scored = threading.Event()
+class Game(Environment):
+    def reset(self, task): self.is_slow, self.left = task.label == 0, 3
+    def step(self, action):
+        self.left -= 1
+        return Step("more", not self.is_slow or scored.wait(60), self.left == 0)
+def score(completions):
+    scored.set()
+    return [0] * len(completions)
+"""
+    rewards = ["reward=[environment,function]", f"reward.function.path={runner.path}/game.py:score"]
+    run = runner.train(
+        *playing(runner, source, *rewards, "train.steps=1", "train.batch_size=10", "algorithm.group_size=2")
+    )
+    assert [sample["reward"] for sample in run.samples()] == [3] * 20
+    assert {"time/environment", "time/generate"} < read_jsonl(run.path / "metrics.jsonl")[0].keys()
+
+
+def test_concurrency_caps_the_environments_that_are_open(runner):
+    source = """
+alive = set()
+class Game(Environment):
+    def __init__(self): alive.add(self)
+    def step(self, action): return Step(reward=len(alive), done=True)
+    def close(self): alive.remove(self)
+"""
+    run = runner.train(*playing(runner, source, "train.steps=1", "environment.concurrency=3", "deterministic=true"))
+    assert max(sample["reward"] for sample in run.samples()) == 3
+
+
+FLAKY = """
+import asyncio, itertools
+numbers = itertools.count()
+class Game(Environment):
+    async def reset(self, task):
+        self.fails = task.label == 0 or (task.label % 2 and next(numbers) % 4 == 0)
+        self.hangs = task.label == 1
+    async def step(self, action):
+        if self.fails:
+            await asyncio.sleep(60) if self.hangs else 1 / 0
+        return Step(reward=sum(map(ord, action)) % 5, done=True)
+"""
+
+
+@layouts("single", "fsdp")
+def test_failed_episodes_are_counted_and_left_out_of_loss_and_baseline(runner, model_folder, layout):
+    settings = [*ONE_STEP, *layout, "train.batch_size=10", "environment.timeout_seconds=1", "deterministic=true"]
+    settings += [f"data.eval={runner.data}", "eval.samples=2", "environment.max_failed_share=0.5"]
+    run = (runner.train if layout == ["strategy=single"] else runner.launch)(*playing(runner, FLAKY, *settings))
+    assert collections.Counter(sample["label"] for sample in run.samples()) == {n: 4 - n % 2 for n in range(1, 10)}
+    assert run.steps()[0]["environment/failed"] == 4 + 5
+    assert run.lines()[0]["eval/environment/failed"] > 2
+    assert "9 of 40 episodes failed, and are left out" in runner.err
+    assert_gradient_of_sequences(run, model_folder)
+
+
+def test_too_many_failures_stop_the_run_and_generate_writes_their_cause(runner):
+    settings = playing(runner, FLAKY.replace("task.label == 1", "False"), "train.batch_size=10")
+    assert "more than environment.max_failed_share=0.2" in runner.error(*settings, "environment.max_failed_share=0.2")
+    run = runner.train(*settings, "environment.max_failed_share=0.5", "algorithm=generate", name="outputs")
+    first = read_jsonl(run.path / "outputs.jsonl")[0]
+    assert first["completion"] is None
+    assert "ZeroDivisionError" in first["failure"]
+
+
+def test_a_step_in_which_all_episodes_fail_changes_nothing(runner, model_folder):
+    source = "class Game(Environment):\n    def step(self, action): 1 / 0"
+    run = runner.train(*playing(runner, source, "environment.max_failed_share=1", f"data.eval={runner.data}"))
+    assert [line["environment/failed"] for line in run.steps()] == [16, 16]
+    assert flat(load(run.path / "model")).equal(flat(load(model_folder)))
+
+
+SUMMARISING = """
+class Game(Environment):
+    turn = 0
+    def step(self, action):
+        self.turn += 1
+        history = [{"role": "user", "content": "In short </s>"}] if self.turn == 2 else None
+        return Step(f"{self.turn}!", sum(map(ord, action)) % 5, self.turn == 4, history=history)
+"""
+
+
+@layouts("single", "fsdp context")
+def test_a_step_may_replace_the_history(runner, model_folder, layout):
+    settings = [*ONE_STEP, *layout, "generator.max_new_tokens=16"]  # which a new history has afresh
+    run = (runner.train if layout == ["strategy=single"] else runner.launch)(*playing(runner, SUMMARISING, *settings))
+    for sample in run.samples():
+        first, second = shown(sample)
+        assert first.startswith(f"<s><|user|>{sample['prompt']}</s><|assistant|>{{")
+        assert second.startswith("<s><|user|>In short </s></s><|user|>2!</s><|assistant|>{")
+        assert "<|user|>3!</s><|assistant|>{" in second
+        assert sample["sequences"][1]["ids"][:15].count(tiny.EOS) == 0
+    assert_gradient_of_sequences(run, model_folder)
+
+
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_each_turn_is_trained_in_the_context_that_a_template_with_reasoning_gave_it(runner, role):
+    first = "<|user|>Hi</s><|assistant|>{<think>hm</think>A</s>}"
+    then = "<|user|>And?</s><|assistant|>{<think>so</think>B</s>}"
+    expected = [first + then] if role == "tool" else [first, "<|user|>Hi</s><|assistant|>A</s>" + then]
+    folder = teach(runner.path / "start", THINKING, [re.sub("[{}]", "", text) for text in expected])
+    source = f"""
+class Game(Environment):
+    def step(self, action): return Step([{{"role": "{role}", "content": "And?"}}], done=action.endswith("B"))
+"""
+    data = write_jsonl(runner.path / "row.jsonl", [{"prompt": "Hi"}])
+    settings = [f"model.path={folder}", f"data.train={data}", "generator.top_k=1", "generator.eos_token_ids=2"]
+    settings += ["generator.max_new_tokens=60", "environment.max_turn_tokens=30", "train.batch_size=1", "train.steps=1"]
+    run = runner.train(*playing(runner, source, *settings))
+    assert shown(run.samples()[0]) == [f"<s>{text}" for text in expected]
+    assert run.steps()[0]["sampler_gap"] < 1e-4

@@ -2,32 +2,19 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 
 from rlhf.data.chat import PromptFormat
 from rlhf.environments.observations import ObservationEncoder
 from rlhf.environments.tool_calls import parser_for
 from rlhf.errors import UserError
 from support import tiny
+from support.episodes import ARGUMENTS, NAME, TAGGED_JSON, call, teach, template
 from support.online_oracle import Oracle
 from support.replay import ADAM
 from support.runs import write_jsonl
 
 CALCULATOR = Path(__file__).parents[2] / "examples" / "calculator.py"
-NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
 PAIRS = "{% for k, v in c.function.arguments.items() %}"
-TAGGED_JSON = f'<c>{{"name": "{NAME}", "arguments": {ARGUMENTS}}}</c>'
-
-
-def template(call, most=9):
-    return (
-        "{{ bos_token }}{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}"
-        "{{ '<|assistant|>' if m.role == 'assistant' else '<|user|>' }}{{ '=' if m.role == 'tool' }}{{ m.content }}"
-        f"{{% for c in m.tool_calls or [] %}}{{{{ raise_exception('too many') if loop.index > {most} }}}}{call}"
-        "{% endfor %}{{ eos_token }}{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
-    )
-
-
 TYPES = {
     "s": {"type": "string"},
     "n": {"type": "integer"},
@@ -167,10 +154,6 @@ def test_a_tokenizers_own_parser_comes_first():
     assert parse("<do>{</do>", "<|assistant|>") == parse("Hello", "<|assistant|>") == []
 
 
-def call(name, arguments):
-    return f'<c>{{"name": "{name}", "arguments": {arguments}}}</c>'
-
-
 # What a model is taught to say first to each prompt, and what the tools must answer.
 SCRIPTS = {
     "A": (call("calculate", '{"expression": "6*7"}') + call("half", '{"n": "9"}'), ["42", '{"half": 4.5}']),
@@ -184,18 +167,8 @@ SCRIPTS = {
 
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("taught"), tiny.tokenizer(template(TAGGED_JSON))
-    network = tiny.network("llama", hidden_size=64, initializer_range=0.05)
     texts = [f"[calculate][half]<|user|>{prompt}</s><|assistant|>{turn}</s>" for prompt, (turn, _) in SCRIPTS.items()]
-    batch = tokenizer(texts, padding=True, return_tensors="pt")
-    adam = torch.optim.Adam(network.parameters(), lr=5e-3, betas=(0.9, 0.95))
-    for _ in range(150):
-        adam.zero_grad()
-        network(batch.input_ids, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
-        adam.step()
-    network.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return teach(tmp_path_factory.mktemp("taught"), template(TAGGED_JSON), texts)
 
 
 def test_a_model_calls_functions_and_reads_their_results(runner, taught):
