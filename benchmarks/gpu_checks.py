@@ -128,7 +128,7 @@ def _attention() -> Iterator[Case]:
 def _decoding() -> Iterator[Case]:
     lengths, steps = [300, 1, 41], 140
     prompts = [(_random(length, 2, 128), _random(length, 2, 128)) for length in lengths]
-    layout = RowLayout.of(lengths, [2, 1, 3], GPU)
+    layout = RowLayout.of(lengths, [0, 0, 1, 2, 2, 2], GPU)
     drawn = [_random(steps, 6, heads, 128) for heads in (12, 2, 2)]
     for variant, changes in _VARIANTS.items():
         options, rows = AttentionOptions(0.1, **changes), []
@@ -137,14 +137,14 @@ def _decoding() -> Iterator[Case]:
             places = torch.arange(len(key), device=GPU)
             rows.append(_plain_attention(drawn[0][:, row], key, value, places[-steps:, None] - places, options))
         for backend in installed("triton"):
-            cache = LayerCache([(key.to(BF16), value.to(BF16)) for key, value in prompts], 6, steps)
+            cache = LayerCache.of([(key.to(BF16), value.to(BF16)) for key, value in prompts], 6, steps)
             found = [
                 shared_prompt_attention(
                     *(states[step].to(BF16) for states in drawn),
                     *(
                         cache,
                         layout,
-                        CacheLength(step, torch.tensor(step, device=GPU)),
+                        CacheLength(torch.full((6,), step, device=GPU), step, is_even=True),
                         replace(options, backend=backend),
                     ),
                 )

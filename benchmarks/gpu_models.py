@@ -1,6 +1,7 @@
 """Times a whole GRPO update and a rollout, beside padded transformers on the same weights."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -21,9 +22,8 @@ from gpu_measures import (
 )
 from transformers import Qwen2ForCausalLM
 
-from rlhf.generators.decode_loop import DecodeBatch, decode
-from rlhf.generators.decoders import SharedPromptDecoder
-from rlhf.generators.prepacked import prepacked_weights
+from rlhf.config.command_line import plan
+from rlhf.config.validation import validate
 from rlhf.kernels.backends import PREFERRED, REFERENCE
 from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import FastPaths, LanguageModel
@@ -128,13 +128,14 @@ def _time_update(shape: str, peak: float) -> None:
         report(name, is_recomputed, result)
 
 
-@torch.no_grad()
 def _our_rollout(model: LanguageModel, requests: list[Request]) -> None:
-    sampling = SimpleNamespace(temperature=1.0, top_p=1.0, top_k=None)
-    with model.autocast(), prepacked_weights(model):
-        decoder = SharedPromptDecoder(model, requests, ROLLOUT_TOKENS)
-        batch = DecodeBatch(decoder, [seed for request in requests for seed in request.seeds], sampling)
-        decode(batch, ROLLOUT_TOKENS, stop_reason=lambda *_: None, advance=lambda _: None)
+    (composition,) = plan([f"generator.max_new_tokens={ROLLOUT_TOKENS}", "generator=hf"])
+    generator = validate(composition).generator.build_colocated(None, [])
+    generator.load_weights(SimpleNamespace(replica=partial(nullcontext, model)))
+    with generator.awake():
+        generator.submit(requests)
+        while generator.is_busy:
+            generator.step(bool)
 
 
 def time_rollout(shapes: list[str], _: float) -> None:

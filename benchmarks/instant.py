@@ -39,8 +39,12 @@ def answer_at_once(length: Callable[[random.Random], int]) -> None:
         token_ids = [1000 + (seed + n) % 1000 for n in range(length(random.Random(seed)))]
         return Completion(token_ids, [-1 / token for token in token_ids], "length")
 
-    def generate(generator, requests, *_):
-        return [list(map(completion, request.seeds)) for request in requests]
+    def submit(generator, requests):
+        generator._rows |= dict.fromkeys(requests)
+
+    def step(generator, _):
+        requests, generator._rows = generator._rows, {}
+        return [(request, list(map(completion, request.seeds))) for request in requests]
 
     def run(loop, run_loop=TrainingLoop.run):
         """Replaces the forward pass only now, since the probe at start-up has to see the real model."""
@@ -53,4 +57,4 @@ def answer_at_once(length: Callable[[random.Random], int]) -> None:
         model.forward = forward
         run_loop(loop)
 
-    HFGenerator.generate, TrainingLoop.run = generate, run
+    HFGenerator.submit, HFGenerator.step, TrainingLoop.run = submit, step, run

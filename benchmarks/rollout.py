@@ -50,7 +50,16 @@ def in_rlhf(prompts: Prompts, repeats: int) -> list[float]:
     requests = [Request(ids, list(range(n * GROUP_SIZE, (n + 1) * GROUP_SIZE))) for n, ids in enumerate(prompts)]
     with retain_freed_memory(torch.device("cpu")):
         engine = job.generator.build_engine(EnginePlan(0, torch.float32, False, 1, None, ""), Pretrained(job.model), [])
-        return timed(lambda: sum(len(c.token_ids) for cs in engine.generate(requests, bool) for c in cs), repeats)
+
+        def rollout() -> int:
+            engine.submit(requests)
+            ended = []
+            while engine.is_busy:
+                ended += engine.step(bool)
+            engine.clear_cache()
+            return sum(len(completion.token_ids) for _, group in ended for completion in group)
+
+        return timed(rollout, repeats)
 
 
 def in_transformers(prompts: Prompts, repeats: int) -> list[float]:

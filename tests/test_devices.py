@@ -1,14 +1,10 @@
 """Steps on the meta device, which stands in for a GPU: it isn't the default device, and its values can't be read."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlhf.generators.decode_loop import DecodeBatch
-from rlhf.generators.decoders import SharedPromptDecoder
 from rlhf.kernels.backends import Kernels
 from rlhf.models.packing import pack
 from rlhf.objectives.kl import KLTerm, k3
@@ -16,6 +12,7 @@ from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.types import Request, branches_of
 from support import tiny
 from support.comparison import some_groups
+from support.generation import started_batch
 
 pytestmark = pytest.mark.kernels
 
@@ -56,8 +53,5 @@ def test_an_update_makes_every_tensor_on_the_models_device(family, attention):
 def test_drawing_tokens_reads_no_value_and_stays_on_the_device(family):
     model, requests = tiny.language_model(family).to(META), [Request([5] * 20, [1, 2]), Request([6], [3])]
     with OneDevice():
-        decode_batch = DecodeBatch(
-            SharedPromptDecoder(model, requests, 9), [1, 2, 3], SimpleNamespace(temperature=1, top_p=0.9, top_k=5)
-        )
-        tokens, logprobs = decode_batch.draw(4)
-    assert (tokens.shape, tokens.device, logprobs.device) == ((3, 4), META, META)
+        tokens, logprobs = started_batch(model, requests, 9, top_p=0.9, top_k=5).draw()
+    assert (tokens.shape, tokens.device, logprobs.device) == ((3, 8), META, META)

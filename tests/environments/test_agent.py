@@ -237,7 +237,7 @@ def test_a_template_without_tools_gets_them_as_text(runner):
     tools = [{"type": "function", "function": {"name": "half", "parameters": {}}}]
     turn = '<tool_call>{"name":"half","arguments":{"n":9}}</tool_call>'
     text = f"<|user|><tools>\n{json.dumps(tools[0])}\n</tools>\n\nHi</s><|assistant|>Sure. {turn}</s>"
-    text += "<|user|><tool_response>\n4.5\n</tool_response></s><|assistant|>6</s>"
+    text += "<|tool|>4.5</s><|assistant|>6</s>"
     folder = teach(runner.path / "start", tiny.TEMPLATE, [text])
     source = re.sub("TOOLS = .*", f"TOOLS = {tools}", BY_HAND)
     settings = [f"model.path={folder}", one_row(runner), "generator.top_k=1", "train.batch_size=1", "train.steps=1"]

@@ -283,6 +283,9 @@ def test_mistakes_are_named(runner):
     assert "The environment's rewards are left out" in runner.err
 
 
+ALL_ROWS = ["train.batch_size=10", "train.sample_groups=10"]
+
+
 def test_an_episode_waits_for_no_other_and_its_group_is_scored_when_it_ends(runner):
     source = """
 import threading
@@ -297,9 +300,7 @@ def score(completions):
     return [0] * len(completions)
 """
     rewards = ["reward=[environment,function]", f"reward.function.path={runner.path}/game.py:score"]
-    run = runner.train(
-        *playing(runner, source, *rewards, "train.steps=1", "train.batch_size=10", "algorithm.group_size=2")
-    )
+    run = runner.train(*playing(runner, source, *rewards, *ALL_ROWS, "train.steps=1", "algorithm.group_size=2"))
     assert [sample["reward"] for sample in run.samples()] == [3] * 20
     assert {"time/environment", "time/generate"} < read_jsonl(run.path / "metrics.jsonl")[0].keys()
 
@@ -332,7 +333,7 @@ class Game(Environment):
 
 @layouts("single", "fsdp")
 def test_failed_episodes_are_counted_and_left_out_of_loss_and_baseline(runner, model_folder, layout):
-    settings = [*ONE_STEP, *layout, "train.batch_size=10", "environment.timeout_seconds=1", "deterministic=true"]
+    settings = [*ONE_STEP, *layout, *ALL_ROWS, "environment.timeout_seconds=1", "deterministic=true"]
     settings += [f"data.eval={runner.data}", "eval.samples=2", "environment.max_failed_share=0.5"]
     run = (runner.train if layout == ["strategy=single"] else runner.launch)(*playing(runner, FLAKY, *settings))
     assert collections.Counter(sample["label"] for sample in run.samples()) == {n: 4 - n % 2 for n in range(1, 10)}
@@ -351,10 +352,22 @@ def test_too_many_failures_stop_the_run_and_generate_writes_their_cause(runner):
     assert "ZeroDivisionError" in first["failure"]
 
 
-def test_a_step_in_which_all_episodes_fail_changes_nothing(runner, model_folder):
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "algorithm=grpo",
+        "algorithm=ppo",
+        "algorithm=dapo",
+        "algorithm=reinforce_pp algorithm.kl.coef=0.1",
+        "algorithm=rejection_sampling",
+        "algorithm=iterative_dpo",
+    ],
+)
+def test_a_step_in_which_all_episodes_fail_changes_nothing(runner, model_folder, extra):
     source = "class Game(Environment):\n    def step(self, action): 1 / 0"
-    run = runner.train(*playing(runner, source, "environment.max_failed_share=1", f"data.eval={runner.data}"))
-    assert [line["environment/failed"] for line in run.steps()] == [16, 16]
+    settings = ["environment.max_failed_share=1", f"data.eval={runner.data}", *extra.split()]
+    run = runner.train(*playing(runner, source, *settings))
+    assert [line["environment/failed"] >= 16 for line in run.steps()] == [True, True]
     assert flat(load(run.path / "model")).equal(flat(load(model_folder)))
 
 

@@ -1,7 +1,5 @@
 import itertools
 import random
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,56 +8,17 @@ from rlhf.errors import UserError
 from rlhf.generators import decode_loop, decoders
 from rlhf.generators.decode_loop import DecodeBatch
 from rlhf.generators.decoders import SharedPromptDecoder
-from rlhf.generators.hf import HFGeneratorSettings
 from rlhf.kernels.backends import Kernels
 from rlhf.models.packing import pack
 from rlhf.types import Branch, Group, Request
 from support import oracle, tiny
+from support.generation import EOS_IDS, finish, generate, generator_of
 from support.memory import TensorShapes
-
-DEFAULTS = {
-    "max_new_tokens": 20,
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": None,
-    "stop": [],
-    "eos_token_ids": None,
-    "placement": "auto",
-    "engines": None,
-    "max_restarts": 0,
-    "max_gap": None,
-    "max_rows": 256,
-    "max_cache_tokens": 65536,
-}
-# Enough of them that rows end at many different times.
-EOS_IDS = list(range(60, 68))
 
 
 def requests(lengths=(30, 1, 9, 17), rows=4):
     draw = random.Random(0)
     return [Request(draw.choices(range(5, 60), k=n), [draw.getrandbits(63) for _ in range(rows)]) for n in lengths]
-
-
-@contextmanager
-def generator_of(model, eos_ids=EOS_IDS, **changes):
-    generator = HFGeneratorSettings(**DEFAULTS | changes).build_colocated(tiny.tokenizer(), eos_ids)
-    generator.load_weights(SimpleNamespace(replica=lambda: nullcontext(model)))
-    with generator.awake():
-        yield generator
-
-
-def finish(generator, asked, advance=lambda _: None):
-    generator.submit(asked)
-    ended = {}
-    while generator.is_busy:
-        ended |= generator.step(advance)
-    return ended
-
-
-def generate(model, asked, eos_ids=EOS_IDS, advance=lambda _: None, **changes):
-    with generator_of(model, eos_ids, **changes) as generator:
-        ended = finish(generator, asked, advance)
-    return [ended[request] for request in asked]
 
 
 def ids_of(groups):

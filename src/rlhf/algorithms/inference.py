@@ -218,7 +218,9 @@ def line_of(prompt: Prompt, results: Line) -> Line:
     An input column moves to `input/` if it bears a result's name, or told of a completion that is now replaced.
     """
     line = dict(prompt.columns)
-    outdated = ("reward", "turns", "finished", _OPEN_TAG) if "completion" in results else ("reward",)
+    outdated = ["reward", "turns", "finished", _OPEN_TAG] if "completion" in results else ["reward"]
+    if "completion" in results and line.get("completion", "") is None:
+        outdated.append("failure")
     for name in dict.fromkeys([*results, *(name for name in line if name.split("/")[0] in outdated)]):
         free = name
         while free in line:

@@ -98,6 +98,8 @@ class ConstantGroups:
 
     def __call__(self, groups: Sequence[Group]) -> Metrics:
         constant = gather_all(self._ranks, [is_constant([b.reward for b in group.branches]) for group in groups])
+        if not constant:  # every episode has failed
+            return {"constant_groups": None}
         self._steps = self._steps + 1 if all(constant) else 0
         if self._steps == _CONSTANT_STEPS_BEFORE_WARNING:
             log.warning("For %d steps every group's rewards were equal. %s", self._steps, self._likely_cause(groups))

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ from rlhf.environments.base import EnvironmentFactory, EnvironmentSettings
 from rlhf.environments.contexts import Context, ContextBuilder, Transcript
 from rlhf.environments.observations import as_messages
 from rlhf.environments.runner import USES_THREADS, EnvironmentRunner, call_user_code, requested_keywords
-from rlhf.errors import UserError
+from rlhf.errors import UserError, first_line
 from rlhf.reasoning import split_reasoning
 from rlhf.rewards.external.results import finite_number
 from rlhf.seeds import derive_seed
@@ -68,6 +68,8 @@ class EnvironmentPlayer:
         self._contexts = contexts
         self._runner = runner
         self._closing: set[asyncio.Task[UserError | None]] = set()
+        self._fatal: UserError | None = None  # the failure that ends the run
+        self._has_warned = False
 
     async def play(self, spec: EpisodeSpec) -> Transcript:
         USES_THREADS.set(self._settings.concurrency > 1)
@@ -77,8 +79,10 @@ class EnvironmentPlayer:
         try:
             transcript = await self._take_turns(await asyncio.shield(making), spec)
         except BaseException as cause:
+            if isinstance(cause, UserError) and not self._settings.max_failed_share:
+                self._fatal = cause
             closing = self._start_closing(making, origin)
-            closing.add_done_callback(_warn_of_failure)  # the first failure is the one that is reported
+            closing.add_done_callback(self._warn_of_failure)  # the first failure is the one that is reported
             if isinstance(cause, Exception):
                 await asyncio.shield(closing)
             raise
@@ -153,8 +157,11 @@ class EnvironmentPlayer:
             raise UserError(f"{origin}: the environment's step gave a history of no tokens. Give at least one.")
         return context, after_last_turn(as_messages(history))
 
-    def _call(self, method: str, origin: str, work: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
-        return self._runner.call(f"The environment's {method}", origin, lambda _: work())
+    async def _call(self, method: str, origin: str, work: Callable[[], Awaitable[Any]]) -> Any:
+        # Code that blocks the loop would otherwise time out in one episode after another before any is cancelled.
+        if self._fatal and method != "close":
+            raise self._fatal
+        return await self._runner.call(f"The environment's {method}", origin, lambda _: work())
 
     def _start_closing(self, making: asyncio.Task[Environment], origin: str) -> asyncio.Task[UserError | None]:
         async def close() -> UserError | None:
@@ -170,16 +177,16 @@ class EnvironmentPlayer:
         closing.add_done_callback(self._closing.discard)
         return closing
 
+    def _warn_of_failure(self, closing: asyncio.Task[UserError | None]) -> None:
+        if not (self._has_warned or closing.cancelled() or closing.exception()) and (error := closing.result()):
+            self._has_warned = True
+            log.warning("An environment wasn't closed: %s", first_line(error.__cause__ or error))
+
     async def wait_for_cleanup(self) -> None:
         await asyncio.gather(*self._closing, return_exceptions=True)
 
     def close(self) -> None:
         """Does nothing, since each environment is closed with its episode."""
-
-
-def _warn_of_failure(closing: asyncio.Task[UserError | None]) -> None:
-    if not closing.cancelled() and closing.exception() is None and closing.result():
-        log.warning("%s", closing.result())
 
 
 def after_last_turn(chat: Chat) -> Chat:

@@ -217,9 +217,12 @@ def _generation_phases(plan: Plan, policy: Pretrained, resident: Parts, rewards:
 def _hf_cache(plan: Plan, generator: HFGeneratorSettings, size: ModelSize, rollout: RolloutSize) -> Parts:
     """Returns the KV cache and logits of the largest batch that `generator=hf` decodes. A prompt is cached once."""
     new_tokens = rollout.new_tokens or generator.max_new_tokens
-    rows = min(generator.max_rows, math.ceil(rollout.prompts / plan.processes) * rollout.samples)
+    responses = math.ceil(rollout.prompts / plan.processes) * rollout.samples
+    rows, whole = min(generator.max_rows, responses), rollout.prompt_tokens + new_tokens
     wanted = math.ceil(rows / rollout.samples) * rollout.prompt_tokens + rows * new_tokens
-    tokens = max(min(wanted, generator.max_cache_tokens), rollout.prompt_tokens + new_tokens)
+    if plan.has_episodes:  # each row continues a context of its own, and finished turns are kept
+        wanted = rows * whole + responses * whole
+    tokens = max(min(wanted, generator.max_cache_tokens), whole)
     logits = _LOGIT_COPIES * _FP32 * math.ceil(rows * tokens / wanted) * size.head / size.width
     return {"KV cache": plan.dtype.itemsize * size.cached_per_token * tokens, "activations": logits}
 

@@ -40,6 +40,7 @@ class Plan:
     requirements: Requirements | None  # None where nothing is trained
     reward_models: Mapping[str, RewardModel]
     generator: GeneratorSettings
+    has_episodes: bool
     engines_are_apart: bool
     is_asynchronous: bool  # if so, each engine holds the reward models too
     batch_size: int

@@ -53,6 +53,7 @@ def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Har
             if isinstance(entry, ModelRewardSettings)
         },
         generator=context.generator,
+        has_episodes=context.has_episodes,
         engines_are_apart=job.engines_are_apart,
         is_asynchronous=isinstance(algorithm, AlgorithmSettings) and algorithm.is_asynchronous,
         batch_size=job.train.batch_size,
