@@ -11,7 +11,7 @@ from transformers import Qwen2Config
 from rlhf.generators.base import EnginePlan
 from rlhf.models.pretrained import Pretrained
 from support import tiny
-from support.engines import NO_SYNC, dying, lay_fuses
+from support.engines import NO_SYNC, assert_responses_go_on_under_new_weights, dying, lay_fuses
 from support.online_oracle import Oracle
 from support.replay import ADAM, replay
 from support.settings import job
@@ -62,6 +62,11 @@ def test_without_the_sync_the_run_stops(runner):
     assert launch.wait() == 1
     assert "its weights are stale or wrong" in launch.err
     assert len(runner.folder().steps()) == 1
+
+
+def test_new_weights_do_not_wait_for_responses_under_way(runner):
+    settings = [*ADAM, "generator=vllm", "generator.engines=1", "generator.options.max_num_seqs=16"]
+    assert_responses_go_on_under_new_weights(runner, start(runner, "llama"), *settings)
 
 
 def test_episodes_on_a_ray_actor_apart_from_the_trainer_survive_its_death(runner):

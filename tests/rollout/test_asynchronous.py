@@ -2,7 +2,7 @@ import collections
 
 import pytest
 
-from support.engines import QUICK
+from support.engines import QUICK, assert_responses_go_on_under_new_weights
 from support.layouts import case
 from support.online_oracle import Oracle
 from support.replay import ADAM
@@ -22,11 +22,15 @@ def versions(run):
 )
 def test_stale_samples_are_weighted_by_the_version_that_drew_them(runner, model_folder, layout, correction):
     settings = [f"algorithm.correction={correction}", "algorithm.correction_range=[0.8,1.2]", "train.steps=4"]
-    run = runner.launch(*LOOSE, *settings, *layout, "algorithm.max_staleness=2", before=QUICK)
-    assert versions(run) == [[0], [0], [0], [2]]
-    assert [line["staleness"] for line in run.steps()] == [0, 1, 2, 1]
+    run = runner.launch(*LOOSE, *settings, *layout, "algorithm.max_staleness=2", "deterministic=true", before=QUICK)
+    assert versions(run) == [[0], [0], [0], [1]]
+    assert [line["staleness"] for line in run.steps()] == [0, 1, 2, 2]
     assert 0 < run.steps()[1]["correction_fraction"] < 1
     Oracle(correction=(correction, 0.8, 1.2)).check(run, model_folder)
+
+
+def test_new_weights_do_not_wait_for_responses_under_way(runner, model_folder):
+    assert_responses_go_on_under_new_weights(runner, model_folder, *ADAM, "generator.max_rows=16", before=QUICK)
 
 
 WAITS_FOR_THE_NEXT_BATCH = """
@@ -56,7 +60,8 @@ def test_each_prompt_is_trained_on_once_across_a_stop(runner):
     assert runner.start(*settings, before=QUICK + stops).wait() == 143
     run = runner.launch(*settings, before=QUICK)
     assert collections.Counter(sample["label"] for sample in run.samples()) == dict.fromkeys(range(10), 4)
-    assert versions(run) == [[0], [0], [2], [2], [2]]
+    assert versions(run)[:3] == [[0], [0], [2]]
+    assert min(min(each) for each in versions(run)[2:]) == 2
 
 
 def test_resampling_never_uses_a_batch_that_is_too_stale(runner):

@@ -1,3 +1,4 @@
+import collections
 import os
 import signal
 
@@ -58,7 +59,7 @@ def test_a_killed_engine_costs_no_sample(runner, staleness):
         f"algorithm.max_staleness={staleness}",
         "train.steps=3",
     ]
-    settings += ["generator.max_gap=null"] if staleness else []
+    settings += ["generator.max_gap=null"] if staleness else ["deterministic=true"]
     whole = runner.launch(*settings, name="whole", before=QUICK)
     lay_fuses(runner, whole.samples()[16]["label"])
     run = runner.launch(*settings, before=QUICK)
@@ -80,6 +81,36 @@ def test_restarts_are_bounded_and_an_error_in_an_engine_is_the_runs(runner):
     assert launch.wait() == 1
     assert 'reward.py", line 1' in launch.err
     assert "restarted" not in launch.err
+
+
+ONE_SLOW_GROUP = """
+import asyncio, contextlib, os, pathlib
+from rlhf.agent import Environment, Step
+
+class Game(Environment):
+    async def reset(self, task):
+        with contextlib.suppress(FileExistsError):
+            os.symlink(str(task.label), "slow")
+        self.is_slow = os.readlink("slow") == str(task.label)
+
+    async def step(self, action):
+        open("ended", "a").write("" if self.is_slow else ".")
+        while self.is_slow and len(pathlib.Path("ended").read_text()) < 18:
+            await asyncio.sleep(0.01)
+        return Step(reward=os.getpid(), done=True)
+"""
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_work_goes_to_the_engine_that_has_room(runner, processes):
+    (runner.path / "game.py").write_text(ONE_SLOW_GROUP)
+    game = ["environment=custom", f"environment.path={runner.path}/game.py:Game", "reward=environment", OWN]
+    sizes = ["environment.concurrency=2", "algorithm.group_size=2", "train.batch_size=10", "train.sample_groups=10"]
+    run = runner.launch(
+        *game, *sizes, "generator.engines=2", f"cluster.processes={processes}", "train.steps=1", before=QUICK
+    )
+    assert sorted(collections.Counter(sample["reward"] for sample in run.samples()).values()) == [2, 18]
+    assert sorted(sample["label"] for sample in run.samples()) == sorted(2 * list(range(10)))
 
 
 def test_each_engines_worker_is_closed_at_the_end(runner):

@@ -1,8 +1,12 @@
 import itertools
+from contextlib import closing
 
 import pytest
 
+from rlhf.generators.hf import HFGenerator
 from rlhf.rollout.evaluation import EvalSettings
+from support.processes import wait_until
+from support.servers import Server
 
 # Only prompts whose answer is a multiple of 3 give a group of unequal rewards.
 PICKY = "def score(completions, answer): return [n % 2 if a % 3 == 0 else 1 for n, a in enumerate(answer)]"
@@ -89,3 +93,20 @@ def test_evaluation_has_its_own_sampling_and_leaves_training_alone(runner):
     assert greedy["eval/held/pass@1"] == greedy["eval/held/pass@4"]
     assert (sampled["eval/held/response_length"], greedy["eval/held/response_length"]) == (6, 9)
     assert "leaves 233 tokens" in runner.error(*common, "eval.max_new_tokens=250", name="long")
+
+
+def test_a_reward_server_scores_groups_while_others_are_generated_and_changes_nothing_by_that(runner, monkeypatch):
+    def lengths(seen):
+        return {"rewards": [sum(map(ord, query)) % 7 for query in seen.body["query"]]}
+
+    def patient(generator, advance, step=HFGenerator.step):
+        wait_until(lambda: len(generator._rows) == 4 or server.seen)
+        return step(generator, advance)
+
+    with closing(Server(lengths)) as server:
+        settings = ["reward=remote", f"reward.remote.url={server.url}", "generator.max_rows=4"]
+        at_the_end = runner.train(*settings, "deterministic=true", name="late")
+        server.seen.clear()
+        monkeypatch.setattr(HFGenerator, "step", patient)
+        runner.train(*settings).assert_same_run(at_the_end)
+    assert sum(len(seen.body["query"]) for seen in server.seen) == 2 * 16

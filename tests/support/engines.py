@@ -1,5 +1,12 @@
 """What tests of engines share."""
 
+import json
+
+import torch
+
+from support import oracle
+from support.online_oracle import load
+
 # Engines start as forks, with the imports done, and a tiny model takes several buckets.
 QUICK = """
 from rlhf.cluster import handles
@@ -81,3 +88,55 @@ def tidy(runner, on_step="", on_disconnect=""):
 
 def notes(runner, *names):
     return [len(path.read_text()) if (path := runner.path / name).exists() else 0 for name in names]
+
+
+# A reward, and so loaded in the engine. The second batch stops after a few tokens, until the first step's weights come.
+_STALLING = """
+import json, time
+from rlhf.rollout.scheduler import Scheduler
+from rlhf.rollout.worker import EngineWorker
+from rlhf.train.update import Trainer
+
+versions, steps, work, step, update = [], [], EngineWorker.work, Scheduler.step, Trainer.update
+
+def noting(worker, stop_file, orders, version):
+    versions.append(version)
+    return work(worker, stop_file, orders, version)
+
+def stalling(scheduler, advance):
+    steps.extend(steps[:1])
+    time.sleep(0.01) if len(steps) > 4 and versions[-1] == versions[0] else step(scheduler, advance)
+
+def writing(trainer, groups, *others):
+    logprobs = [branch.per_token["sampler_logprobs"].tolist() for group in groups for branch in group.branches]
+    json.dump(logprobs, open("logprobs.json", "w"))
+    return update(trainer, groups, *others)
+
+EngineWorker.work, Scheduler.step, Trainer.update = noting, stalling, writing
+
+def score(completions):
+    steps.append(1)
+    return [sum(map(ord, text)) % 5 for text in completions]
+"""
+
+
+def assert_responses_go_on_under_new_weights(runner, start, *settings, before=""):
+    """The settings must have the engine decode 16 responses at a time."""
+    runner.set_reward(_STALLING)
+    given = ["algorithm.max_staleness=1", "generator.max_new_tokens=12", "generator.eos_token_ids=[]", "train.steps=2"]
+    given += ["checkpoint.every=1", "generator.max_gap=null", f"model.path={start}"]
+    run = runner.launch(*settings, *given, before=before)
+    old, new, state = load(start), load(start), run.state(step=1)
+    for name, weight in new.named_parameters():
+        weight.data = state[f"weight/network.{name}"]
+    for sample, found in zip(run.samples()[16:], json.loads((runner.path / "logprobs.json").read_text()), strict=True):
+        is_old, is_new = (
+            oracle.logprobs(each, sample["prompt_ids"], sample["completion_ids"]).isclose(
+                torch.tensor(found), atol=2e-4
+            )
+            for each in (old, new)
+        )
+        early = int(is_old.cumprod(0).sum())
+        assert 0 < early < 12
+        assert is_new[early:].all()
+        assert sample["version"] == 0

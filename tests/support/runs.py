@@ -56,9 +56,9 @@ class Folder:
     def checkpoints(self):
         return sorted(path.name for path in (self.path / "checkpoints").glob("*"))
 
-    def state(self):
-        """The last checkpoint's tensors, read by torch alone."""
-        folder = self.path / f"checkpoints/step-{self.steps()[-1]['step']}/state"
+    def state(self, step=None):
+        """A checkpoint's tensors, by default the last one's, read by torch alone."""
+        folder = self.path / f"checkpoints/step-{step or self.steps()[-1]['step']}/state"
         entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         tensors = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries.items()}
         with warnings.catch_warnings(action="ignore"):
