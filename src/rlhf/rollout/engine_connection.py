@@ -105,12 +105,11 @@ class EngineConnection:
                 self.fail(error)
 
     def _orders(self) -> list[Order]:
-        """Returns what the engine has room for, from its oldest task on."""
-        orders, room = [], self.room
+        """Returns what the engine has room for. It gets from one task a call, so that the oldest is first in line."""
         for _, task in sorted(self._tasks.items()):
             if not task.is_sent:
-                orders.append(order := task.next_order(room))
-                room -= sum(len(seeds) for _, seeds in order.prompts.values())
-            if task.take_spare is None or not task.is_sent:
+                order = task.next_order(self.room)
+                return [order] if order.prompts or order.is_last else []
+            if task.take_spare is None:
                 break
-        return [order for order in orders if order.prompts or order.is_last]
+        return []
