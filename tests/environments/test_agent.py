@@ -1,7 +1,9 @@
 """Agents that use the real `openai` client, and OpenAI's agent framework."""
 
 import json
+import os
 import re
+from contextlib import closing
 
 import pytest
 
@@ -9,6 +11,7 @@ from support import tiny
 from support.episodes import ONE_STEP, TAGGED_JSON, THINKING, assert_gradient_of_sequences, call, shown, teach, template
 from support.layouts import case
 from support.runs import read_jsonl, write_jsonl
+from support.servers import Server
 
 pytestmark = pytest.mark.agents
 
@@ -171,6 +174,14 @@ def test_a_failing_agent_stops_the_run(runner, ending, expected):
     message = runner.error(*agent(runner, FAILING.format(ending), *settings))
     assert expected in message
     assert "environment.max_failed_share" in message
+
+
+def test_calls_do_not_go_to_the_machines_proxy(runner, monkeypatch):
+    with closing(Server(502)) as proxy:
+        for name, value in {"http_proxy": proxy.url, "no_proxy": "example.org"}.items():
+            monkeypatch.setenv(name, value)
+        runner.train(*agent(runner, FAILING.format("return 1"), "train.steps=1"))
+    assert (proxy.seen, os.environ["no_proxy"]) == ([], "example.org,127.0.0.1")  # noqa: SIM112
 
 
 def test_mistakes_are_named(runner):

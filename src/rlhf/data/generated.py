@@ -9,6 +9,14 @@ Splits = dict[str, list[dict[str, Any]]]
 
 _HELD_OUT_PAIRS = 50
 
+_PRODUCTS, _HELD_OUT_PRODUCTS = 2100, 100
+_PRODUCT_QUESTIONS = (
+    "What is {} times {}?",
+    "Find the product of {} and {}.",
+    "A box holds {} nails. How many nails are in {} boxes?",
+    "A hall has {} rows of {} seats. How many seats is that?",
+)
+
 _LEADS = (
     *("I saw this movie last night, and", "We went to the cinema on Friday, and", "After reading the book, I thought"),
     *("To be honest,", "In this sequel,", "For a film from the nineties,", "I had heard a lot about it, but"),
@@ -33,6 +41,14 @@ def addition() -> Splits:
     random.Random(0).shuffle(pairs)
     rows = [{"prompt": f"What is {a} + {b}?", "label": a + b} for pair in pairs for a, b in (pair, pair[::-1])]
     return {"train": rows[2 * _HELD_OUT_PAIRS :], "test": rows[: 2 * _HELD_OUT_PAIRS]}
+
+
+def multiplication() -> Splits:
+    """Returns products of two different three-digit numbers. A held-out pair is not trained on in either order."""
+    draw = random.Random(0)
+    pairs = [draw.sample(pair, 2) for pair in draw.sample(list(combinations(range(100, 1000), 2)), _PRODUCTS)]
+    rows = [{"prompt": draw.choice(_PRODUCT_QUESTIONS).format(a, b), "label": a * b} for a, b in pairs]
+    return {"train": rows[_HELD_OUT_PRODUCTS:], "test": rows[:_HELD_OUT_PRODUCTS]}
 
 
 def review_openings() -> Splits:
@@ -64,5 +80,5 @@ def reviews() -> Splits:
 
 
 TASKS: dict[str, Callable[[], Splits]] = {
-    task.__name__: task for task in (addition, review_openings, review_pairs, reviews)
+    task.__name__: task for task in (addition, multiplication, review_openings, review_pairs, reviews)
 }

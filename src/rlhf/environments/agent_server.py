@@ -1,6 +1,7 @@
 """The HTTP server that agents call. It listens on loopback, and gives a request to the episode whose key it bears."""
 
 import json
+import os
 import secrets
 import sys
 import threading
@@ -9,10 +10,12 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
 from typing import Any
+from urllib.request import getproxies_environment
 
 from rlhf.agent import LLM
 from rlhf.environments.openai_api import MODEL, ApiError, ChatRequest, Json, stream_chunks
 
+_HOST = "127.0.0.1"
 _MAX_BODY_BYTES = 1 << 25
 
 
@@ -22,7 +25,8 @@ class AgentServer(ThreadingHTTPServer):
     request_queue_size = 1024
 
     def __init__(self) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__((_HOST, 0), _Handler)
+        _bypass_proxies()
         self.episodes: dict[str, Callable[[ChatRequest], Json]] = {}  # by their keys
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -35,7 +39,7 @@ class AgentServer(ThreadingHTTPServer):
         """Gives an episode a key, which is valid within the block."""
         self.episodes[key := f"sk-{secrets.token_hex(16)}"] = answer
         try:
-            yield LLM(f"http://127.0.0.1:{self.server_address[1]}/v1", key, MODEL)
+            yield LLM(f"http://{_HOST}:{self.server_address[1]}/v1", key, MODEL)
         finally:
             del self.episodes[key]
 
@@ -46,6 +50,14 @@ class AgentServer(ThreadingHTTPServer):
     def close(self) -> None:
         self.shutdown()
         self.server_close()
+
+
+def _bypass_proxies() -> None:
+    """Keeps agents' clients from sending their calls to a proxy, which has a loopback of its own."""
+    proxies = getproxies_environment()
+    exempt = [host.strip() for host in proxies.get("no", "").split(",") if host.strip()]
+    if {"http", "all"} & proxies.keys() and not {"*", _HOST} & {*exempt}:
+        os.environ["no_proxy"] = ",".join([*exempt, _HOST])  # noqa: SIM112
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,0 +1,2 @@
+train: generated:multiplication
+eval: generated:multiplication
