@@ -44,7 +44,7 @@ class GenerateSettings(InferenceSettings):
         reward = context.build_rewards(context.rewards) if context.rewards else None
         sampler = inference_sampler(context, reward)
         shape = Prompts(sampler.form, context.data, None, context.pretrained.vocabulary_size)
-        prompts, fingerprint = load_every_row(shape, context.progress)
+        prompts, fingerprint = load_every_row(shape, context.progress, context.environment)
         limit = prompt_limit(context) or int(prompts.lengths.max())
         fitting = _fitting(prompts, limit)
         if reward is not None:

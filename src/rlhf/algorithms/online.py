@@ -44,7 +44,7 @@ def rollout_source(
     reward = context.build_rewards(entries)
     sampler = context.build_sampler(reward, runs_ahead=max_staleness > 0)
     shape = Prompts(sampler.form, context.data, prompt_limit(context, added_tokens), context.pretrained.vocabulary_size)
-    prompts = load_datasets(shape, context.progress)
+    prompts = load_datasets(shape, context.progress, environment=context.environment)
     for prompt_set in (prompts.train, *prompts.eval.values()):
         reward.check(list(prompt_set.evenly_spaced(MOST_CHECKED)))
     longest = int(prompts.train.lengths.max()) + added_tokens + context.generator.max_new_tokens

@@ -41,7 +41,7 @@ class Composition:
         if missing := [key for key, value in leaves(self.values) if value == "???"]:
             raise UserError(f"{' and '.join(missing)} must be set. Add --help to this command to see how.")
         for name, entry in self.values["reward"].items():
-            if entry["kind"] in _OWN_REWARDS and self.data_is_default:
+            if entry["kind"] in _OWN_REWARDS and self.data_is_default and self.choices["data"] != "environment":
                 raise UserError(
                     f"reward.{name} is your own, so it needs your own data: add data.train=FILE, "
                     f"or data={self.choices['data']} if that is what it scores."

@@ -12,7 +12,7 @@ from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
 from rlhf.data.settings import ColumnSettings, DataSettings, Sources, SourceSettings
 from rlhf.data.shapes.base import Shape
-from rlhf.data.sources import DataSource
+from rlhf.data.sources import OF_ENVIRONMENT, DataSource, HasRows
 from rlhf.errors import UserError
 from rlhf.protocols import Progress
 from rlhf.types import T
@@ -45,14 +45,22 @@ class Datasets(Generic[T]):
         return self.train[np.concatenate([order.at(step) for step in range(steps)])].longest_first()
 
 
-def load_datasets(shape: Shape[T], progress: Progress, key: str = "data.train") -> Datasets[T]:
-    """Loads `data.train` and `data.eval` in this shape, and splits off `data.holdout`."""
+def load_datasets(
+    shape: Shape[T], progress: Progress, key: str = "data.train", environment: object = None
+) -> Datasets[T]:
+    """Loads `data.train` and `data.eval` in this shape, and splits off `data.holdout`.
+
+    `environment` is the settings of the run's environment, whose own data those keys may name.
+    """
     settings = shape.settings
-    parts, fingerprint = _load(shape, progress, key, settings.train)
+    parts, fingerprint = _load(shape, progress, key, settings.train, environment)
     named = settings.eval if isinstance(settings.eval, dict) else {"": settings.eval} if settings.eval else {}
+    if settings.eval == f"{OF_ENVIRONMENT}eval" and isinstance(environment, HasRows) and not environment.rows("eval"):
+        log.info("data.eval: the environment has no data to evaluate on. data.holdout would split some off.")
+        named = {}
     held_out, given = {}, {}
     for name, sources in named.items():
-        own, _ = _load(shape, progress, eval_key := f"data.eval.{name}".rstrip("."), sources, is_eval=True)
+        own, _ = _load(shape, progress, eval_key := f"data.eval.{name}".rstrip("."), sources, environment, is_eval=True)
         given[eval_key] = held_out[f"eval/{name}/" if name else "eval/"] = Records.joined(own)[: settings.eval_rows]
     if settings.holdout is not None:
         is_held = _held_out(whole := Records.joined(parts), settings.holdout)
@@ -68,16 +76,22 @@ def load_datasets(shape: Shape[T], progress: Progress, key: str = "data.train") 
     return Datasets(train, held_out, fingerprint, blend)
 
 
-def load_every_row(shape: Shape[T], progress: Progress) -> tuple[Records[T], str]:
+def load_every_row(shape: Shape[T], progress: Progress, environment: object = None) -> tuple[Records[T], str]:
     """Loads `data.train` in file order and allows no bad row, for jobs that write one output line for each row."""
     if unused := [key for key in ("weights", "holdout") if getattr(shape.settings, key) is not None]:
         raise UserError(f"data.{unused[0]} would go unused: this algorithm goes through every row once. Drop it.")
-    parts, fingerprint = _load(shape, progress, "data.train", shape.settings.train, is_strict=True)
+    parts, fingerprint = _load(shape, progress, "data.train", shape.settings.train, environment, is_strict=True)
     return Records.joined(parts), fingerprint
 
 
 def _load(
-    shape: Shape[T], progress: Progress, key: str, sources: Sources, is_eval: bool = False, is_strict: bool = False
+    shape: Shape[T],
+    progress: Progress,
+    key: str,
+    sources: Sources,
+    environment: object,
+    is_eval: bool = False,
+    is_strict: bool = False,
 ) -> tuple[list[Records[T]], str]:
     """Returns the records of each of these sources, and one fingerprint of them all."""
     settings, loaded = shape.settings, []
@@ -85,7 +99,7 @@ def _load(
         own = SourceSettings(path=entry) if isinstance(entry, str) else entry
         named = settings.columns.model_copy(update=own.columns.model_dump(exclude_none=True))
         max_rows = settings.eval_rows if is_eval else None
-        source = _source(key, own, settings, named, is_eval)
+        source = replace(_source(key, own, settings, named, is_eval), environment=environment)
         loaded.append(CachedSource(source, named, shape, progress, max_rows, is_strict).load())
     return [records for records, _ in loaded], "; ".join(fingerprint for _, fingerprint in loaded)
 

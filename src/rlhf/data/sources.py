@@ -1,13 +1,14 @@
-"""Turns a location into rows: a file, a glob, a folder, the Hub, ModelScope or a generated task."""
+"""Turns a location into rows: a file, a glob, a folder, the Hub, ModelScope, a generated task or an environment."""
 
 import glob
 import hashlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 from rlhf.data.column_names import MAIN_NAMES, plain_name
 from rlhf.data.generated import TASKS
@@ -19,12 +20,21 @@ from rlhf.data.readers.rows import ReadOptions, Row, no_splits_error
 from rlhf.errors import UserError, first_line, missing_file
 from rlhf.modelscope import MODELSCOPE, modelscope_folder
 
-__all__ = ["DataSource", "Row"]
+__all__ = ["OF_ENVIRONMENT", "DataSource", "HasRows", "Row"]
 
+OF_ENVIRONMENT = "environment:"
 _GENERATED = "generated:"
 _WITH_SPLITS = ("xlsx", "json", "jsonl", "ndjson")  # a workbook has sheets, and a JSON object may hold several lists
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 _OTHER_FILE = re.compile(r".*\.(gz|zst|zip|xls[bm]?|ods|pkl)", re.IGNORECASE)
+
+
+@runtime_checkable
+class HasRows(Protocol):
+    """The settings of an environment with data of its own, which `environment:train` and `environment:eval` name."""
+
+    def rows(self, split: str) -> Sequence[dict[str, Any]]:
+        """Returns the rows of `train` or `eval`. There may be none to evaluate on."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +51,11 @@ class DataSource:
     delimiter: str | None = None
     header: tuple[str, ...] | None = None
     named_columns: tuple[str, ...] = ()  # those that data.columns names for a prompt, chat, text or chosen reply
+    environment: object = field(default=None, compare=False)  # the settings of the run's environment
 
     def rows(self) -> Iterator[Row]:
         """Yields the rows one at a time, from the start at each call."""
-        rows = self._generated() if self.location.startswith(_GENERATED) else self._stored()
+        rows = self._stored() if (made := self._made()) is None else made
         if (first := next(rows, None)) is None:
             raise UserError(f"{self.key}: {self.location} has no rows.")
         yield first
@@ -52,9 +63,10 @@ class DataSource:
 
     def digest(self) -> str:
         """Returns a hash that changes whenever the rows would, without parsing any file."""
-        digest = hashlib.sha256(repr(astuple(self)[1:]).encode())
-        if self.location.startswith(_GENERATED):
-            digest.update(repr(list(self._generated())).encode())
+        described = tuple(getattr(self, each.name) for each in fields(self)[1:] if each.compare)
+        digest = hashlib.sha256(repr(described).encode())
+        if (made := self._made()) is not None:
+            digest.update(repr(list(made)).encode())
             return digest.hexdigest()
         for file in self._files():
             with self._naming_errors(file.name):
@@ -63,6 +75,23 @@ class DataSource:
                         contents = part.version or hashlib.file_digest(stream, "sha256").hexdigest()
                     digest.update(repr((part.name, contents)).encode())
         return digest.hexdigest()
+
+    def _made(self) -> Iterator[Row] | None:
+        """Returns the rows of a source that code makes, or None for one that is stored in files."""
+        if self.location.startswith(OF_ENVIRONMENT):
+            return self._of_environment()
+        return self._generated() if self.location.startswith(_GENERATED) else None
+
+    def _of_environment(self) -> Iterator[Row]:
+        split = self.location.removeprefix(OF_ENVIRONMENT)
+        if not isinstance(self.environment, HasRows):
+            raise UserError(
+                f"{self.key}: {self.location} needs an environment with data of its own. "
+                "Add environment=verifiers or environment=openenv, or give other data."
+            )
+        if split not in ("train", "eval"):
+            raise UserError(f"{self.key}: there is no {self.location}. Give environment:train or environment:eval.")
+        return (Row(f"{self.location}, row {n}", values) for n, values in enumerate(self.environment.rows(split), 1))
 
     def _generated(self) -> Iterator[Row]:
         task, split = self.location.removeprefix(_GENERATED), self.split or self.default_split

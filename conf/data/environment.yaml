@@ -1,0 +1,2 @@
+train: environment:train
+eval: environment:eval
