@@ -75,3 +75,13 @@ def tag_left_open(prompt: str, open_tag: str = "") -> str:
     if earlier:
         return split_reasoning(turn).open_tag if turn.lstrip().startswith(tuple(TAGS)) else ""
     return open_tag and split_reasoning(turn, open_tag).open_tag
+
+
+def with_open_tag(prompt: str, open_tag: str) -> str:
+    """Returns an episode's prompt as if it ended in the reasoning that a later turn begins in, or in none.
+
+    A template may open the reasoning after a user's message and not after a tool's, or the other way round.
+    """
+    if (own := tag_left_open(prompt)) == open_tag:
+        return prompt
+    return (prompt.rpartition(own)[0] if own else prompt) + open_tag

@@ -17,7 +17,7 @@ from rlhf.environments.runner import call_user_code
 from rlhf.environments.tool_calls import Parser, parser_for
 from rlhf.errors import UserError, first_line
 from rlhf.generators.base import SamplingSettings
-from rlhf.reasoning import tag_left_open
+from rlhf.reasoning import with_open_tag
 from rlhf.user_code.loading import load_callable
 
 
@@ -73,13 +73,9 @@ class _ToolEnvironment(Environment):
         self._prompt = task.text
 
     async def step(self, action: str, _open_tag: str = "") -> Step:
-        # A template may open the reasoning after a user's message and not after a tool's, or the other way round.
-        prompt, first_tag = self._prompt, tag_left_open(self._prompt)
-        if _open_tag != first_tag:
-            prompt = (prompt.rpartition(first_tag)[0] if first_tag else prompt) + _open_tag
         results = [
             {"role": "tool", "name": each.name, "content": await self._call_tool(each)}
-            for each in self._parse(action, prompt)
+            for each in self._parse(action, with_open_tag(self._prompt, _open_tag))
         ]
         return Step(results, done=not results, metrics=self._counts)
 
