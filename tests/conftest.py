@@ -29,8 +29,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_runtest_setup(item):
     if bool(item.get_closest_marker("gpu")) != ON_GPU:
         pytest.skip("RLHF_TEST_GPU=1 runs the tests marked gpu, and no others")
-    looks_far = any(map(item.get_closest_marker, ("vllm", "ray", "slurm", "monitoring")))
-    if looks_far and "RLHF_TEST_ISOLATED" not in os.environ:
+    looking_far = "vllm", "ray", "slurm", "monitoring", "openenv", "verifiers", "verifiers_classic"
+    if any(map(item.get_closest_marker, looking_far)) and "RLHF_TEST_ISOLATED" not in os.environ:
         pytest.skip("these look past loopback unless they run under tests/support/isolated")
     if item.get_closest_marker("kernels"):
         prepare_for_liger()

@@ -26,6 +26,8 @@ NEEDED = {
     "environment=tools": ["environment.tools=a.py:b"],
     "environment=agent": ["environment.path=a.py:b", "data=gsm8k"],
     "environment=custom": ["environment.path=a.py:B", "data=gsm8k"],
+    "environment=openenv": ["environment.url=http://127.0.0.1:1"],
+    "environment=verifiers": ["environment.id=a"],
     "reward=judge": ["reward.judge.url=http://127.0.0.1:1", "reward.judge.prompt_file=a.txt", "data=gsm8k"],
 }
 
