@@ -123,15 +123,16 @@ def thinker(runner, monkeypatch):
     tiny.network("llama", vocab_size=len(tokenizer)).save_pretrained(runner.path / "thinker")
     tokenizer.save_pretrained(runner.path / "thinker")
 
-    def generate(self, requests, advance, changes=None):
-        def reply(request):
-            letter = [each for each in tokenizer.decode(request.prompt_ids) if each in REPLIES][-1]
-            ids = [*tokenizer.encode(REPLIES[letter], add_special_tokens=False), tiny.EOS]
-            return Completion(ids, [-1.0] * len(ids), "eos")
+    def reply(request):
+        letter = [each for each in tokenizer.decode(request.prompt_ids) if each in REPLIES][-1]
+        ids = [*tokenizer.encode(REPLIES[letter], add_special_tokens=False), tiny.EOS]
+        return Completion(ids, [-1.0] * len(ids), "eos")
 
-        return [[reply(request) for _ in request.seeds] for request in requests]
+    def step(self, advance):
+        requests, self._rows, self._waiting = self._rows, {}, []
+        return [(request, [reply(request) for _ in request.seeds]) for request in requests]
 
-    monkeypatch.setattr(HFGenerator, "generate", generate)
+    monkeypatch.setattr(HFGenerator, "step", step)
 
     def settings(*prompts):
         data = write_jsonl(runner.path / "thoughts.jsonl", [{"prompt": each, "answer": 7} for each in prompts])

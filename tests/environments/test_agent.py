@@ -149,6 +149,11 @@ async def solve(task, llm):
     run = runner.train(*agent(runner, source, "generator.max_new_tokens=20", "train.steps=1", "train.batch_size=1"))
     assert {(sample["reward"], sample["finished"]) for sample in run.samples()} == {(None, False)}
     assert (run.steps()[0]["unscored"], run.steps()[0]["environment/failed"]) == (4, 0)
+    faulty = (
+        source.replace("    while True:", "    with pytest.raises(openai.BadRequestError):\n      while True:")
+        + "    1 / 0"
+    )
+    assert "ZeroDivisionError" in runner.error(*agent(runner, faulty, "generator.max_new_tokens=20"), name="faulty")
 
 
 FAILING = """
@@ -181,7 +186,7 @@ def test_calls_do_not_go_to_the_machines_proxy(runner, monkeypatch):
         for name, value in {"http_proxy": proxy.url, "no_proxy": "example.org"}.items():
             monkeypatch.setenv(name, value)
         runner.train(*agent(runner, FAILING.format("return 1"), "train.steps=1"))
-    assert (proxy.seen, os.environ["no_proxy"]) == ([], "example.org,127.0.0.1")  # noqa: SIM112
+    assert (proxy.seen, os.environ["no_proxy"]) == ([], "example.org,127.0.0.1")
 
 
 def test_mistakes_are_named(runner):

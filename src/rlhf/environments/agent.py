@@ -132,9 +132,13 @@ class AgentPlayer:
             try:
                 with closing(_Calls(conversations)) as calls, self._server.serving(calls.answer_from_thread) as llm:
                     return await self._thread.solve(spec.task(), llm)
-            except Exception:
+            except Exception as error:
                 # An agent that gives up at one of our limits has only been cut off.
-                if conversations.hit_a_limit and conversations.transcript().turns:
+                if (
+                    conversations.refusal
+                    and conversations.refusal.has_caused(error)
+                    and conversations.transcript().turns
+                ):
                     return None
                 raise
 

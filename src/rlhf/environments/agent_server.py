@@ -57,7 +57,7 @@ def _bypass_proxies() -> None:
     proxies = getproxies_environment()
     exempt = [host.strip() for host in proxies.get("no", "").split(",") if host.strip()]
     if {"http", "all"} & proxies.keys() and not {"*", _HOST} & {*exempt}:
-        os.environ["no_proxy"] = ",".join([*exempt, _HOST])  # noqa: SIM112
+        os.environ["no_proxy"] = ",".join([*exempt, _HOST])
 
 
 class _Handler(BaseHTTPRequestHandler):

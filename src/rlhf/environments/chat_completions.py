@@ -95,10 +95,10 @@ class _Reply:
 
 
 class Conversations:
-    """The calls of one episode. `hit_a_limit` says that the latest was refused for want of turns or tokens."""
+    """The calls of one episode. `refusal` is the answer to the latest, if that wanted more turns or tokens."""
 
     def __init__(self, shared: ChatCompletions, spec: EpisodeSpec) -> None:
-        self.hit_a_limit = False
+        self.refusal: ApiError | None = None
         self._shared = shared
         self._spec = spec
         self._replies: list[_Reply] = []
@@ -114,7 +114,9 @@ class Conversations:
             context = self._context_of(chat, key, form)
         except UserError as error:
             raise ApiError(str(error), "invalid_value", "messages") from error
-        self._check_limits(context)
+        self.refusal = self._refusal_at_a_limit(context)
+        if self.refusal:
+            raise self.refusal
         # Seeds follow from what is asked, since calls that are made together arrive in any order.
         self._calls[asked := derive_seed(*context.token_ids)] += 1
         seed, answered = derive_seed(self._spec.seed, asked, self._calls[asked]), len(self._turns)
@@ -150,20 +152,19 @@ class Conversations:
         ]
         return form.contexts.opening(rewrite(chat, form.tools), self._spec.max_tokens, origin)
 
-    def _check_limits(self, context: Context) -> None:
+    def _refusal_at_a_limit(self, context: Context) -> ApiError | None:
         max_turns, tokens = self._shared.settings.max_turns, len(context.token_ids)
-        self.hit_a_limit = True
         if self._calls.total() >= max_turns:
-            raise ApiError(f"This episode has used up its environment.max_turns={max_turns}.", "max_turns_exceeded")
+            return ApiError(f"This episode has used up its environment.max_turns={max_turns}.", "max_turns_exceeded")
         if context.room < 1:
-            raise ApiError(
+            return ApiError(
                 f"This model's maximum context length is {tokens + context.room} tokens, and your messages resulted in "
                 f"{tokens} tokens, which leaves none for a reply. Shorten them. A conversation may outgrow its "
                 "opening by generator.max_new_tokens, within the model's own context.",
                 "context_length_exceeded",
                 "messages",
             )
-        self.hit_a_limit = False
+        return None
 
     def _choice(
         self, request: ChatRequest, chat: Chat, key: str, form: _Format, context: Context, turn: Completion, seed: int
@@ -207,7 +208,7 @@ class Conversations:
         """Returns the turns in the order of the calls. Calls that overlapped are ordered by their seeds."""
         turns = sorted(self._turns, key=lambda turn: turn[0])
         messages = [message for *_, own in turns for message in own][len(turns[0][3]) - 1 :] if turns else []
-        ending = turns[-1][2].stop_reason if turns and not self.hit_a_limit else "length"
+        ending = turns[-1][2].stop_reason if turns and not self.refusal else "length"
         return Transcript([(context, turn) for _, context, turn, _ in turns], messages, ending=ending)
 
 

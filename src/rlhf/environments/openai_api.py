@@ -1,6 +1,7 @@
 """The wire format of OpenAI's chat completions: what a request may hold, and how replies and errors are written."""
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,13 @@ class ApiError(Exception):
         self.status = status
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def has_caused(self, error: BaseException) -> bool:
+        """Says whether a client raised `error` for this refusal. Clients' exceptions tell its message or its status."""
+        if str(self) in str(error) or re.search(rf"\b{self.status}\b", str(error)):
+            return True
+        inner = error.exceptions if isinstance(error, BaseExceptionGroup) else filter(None, [error.__cause__])
+        return any(map(self.has_caused, inner))
 
 
 class _TextPart(BaseModel):
