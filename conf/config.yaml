@@ -126,7 +126,7 @@ memory:
 
 dry_run: false  # check everything, show the data and estimate the memory, but load no weights and submit nothing
 seed: 0  # decides the order of the data and every sample
-deterministic: false  # use only reproducible kernels, which on a GPU are slower
+deterministic: false  # use only reproducible kernels, and batch episodes whatever their timing; slower on a GPU and with episodes
 sweep_metric: null  # whose last value a job returns to a sweeper; null: the first that is logged of eval/reward, eval/loss, reward and loss
 output_dir: null  # null: hydra.run.dir, a new dated folder under outputs/. The same command with the same folder resumes
 
