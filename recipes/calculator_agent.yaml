@@ -16,7 +16,7 @@ reward:
 generator:
   max_new_tokens: 96
 train:
-  steps: 20
+  steps: 40
   batch_size: 4
 optimizer:
   lr: 1.0e-5

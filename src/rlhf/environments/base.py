@@ -18,6 +18,8 @@ from rlhf.user_code.watchdog import MAX_TIMEOUT_SECONDS
 class NoEnvironment(Settings):
     """The settings of a run without an environment, in which each response is a single turn."""
 
+    operational: ClassVar[frozenset[str]] = frozenset()
+
 
 @dataclass(frozen=True)
 class EnvironmentFactory:

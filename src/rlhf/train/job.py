@@ -101,7 +101,7 @@ class Job(Settings):
             "reward": {
                 name: type(entry).model_fields.keys() - entry.operational for name, entry in self.reward.items()
             },
-            "environment": type(self.environment).model_fields.keys() - EnvironmentSettings.operational,
+            "environment": type(self.environment).model_fields.keys() - self.environment.operational,
             **dict.fromkeys(("algorithm", "optimizer", "seed"), True),
         }
         if isinstance(self.algorithm, InferenceSettings):
