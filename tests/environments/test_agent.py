@@ -156,6 +156,29 @@ async def solve(task, llm):
     assert "ZeroDivisionError" in runner.error(*agent(runner, faulty, "generator.max_new_tokens=20"), name="faulty")
 
 
+def test_a_call_that_the_agent_cancels_is_not_trained_on(runner):
+    source = """
+from rlhf.rollout.scheduler import Scheduler
+
+async def solve(task, llm):
+    client = client_of(llm, openai.AsyncOpenAI)
+    ask = lambda tokens: client.chat.completions.create(model="", messages=[user("Hi")], max_tokens=tokens)
+    with pytest.MonkeyPatch.context() as patch:
+        steps = []
+        patch.setattr(Scheduler, "step", lambda *_: steps.append(time.sleep(0.01)))
+        unwanted = asyncio.create_task(ask(5))
+        while not steps:
+            await asyncio.sleep(0.01)
+        unwanted.cancel()
+        await asyncio.wait([unwanted])
+    await ask(20)
+    return 1
+"""
+    run = runner.train(*agent(runner, source, *ALONE, one_row(runner), "generator.eos_token_ids=[]"))
+    (line,) = run.lines()
+    assert (line["environment/turns"], line["response_tokens"]) == (1, 20)
+
+
 FAILING = """
 keys = []
 async def solve(task, llm):

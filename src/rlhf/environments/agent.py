@@ -4,10 +4,11 @@ import asyncio
 import copy
 import inspect
 import logging
+import socket
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import CancelledError, Future, wait
-from contextlib import AsyncExitStack, ExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -167,9 +168,9 @@ class _Calls:
         self._running: set[asyncio.Task[Any]] = set()
         self._is_open = True
 
-    def answer_from_thread(self, request: ChatRequest) -> Json:
+    def answer_from_thread(self, request: ChatRequest, connection: socket.socket) -> Json:
         try:
-            return asyncio.run_coroutine_threadsafe(self._answer(request), self._loop).result()
+            return asyncio.run_coroutine_threadsafe(self._answer(request, connection), self._loop).result()
         except ApiError:
             raise
         except CancelledError:
@@ -177,14 +178,24 @@ class _Calls:
         except Exception as error:
             raise ApiError(f"The call failed: {error!r}", status=500) from error
 
-    async def _answer(self, request: ChatRequest) -> Json:
+    async def _answer(self, request: ChatRequest, connection: socket.socket) -> Json:
         if not self._is_open or (task := asyncio.current_task()) is None:
             raise asyncio.CancelledError
         self._running.add(task)
+        self._loop.add_reader(connection, self._cancel_if_closed, task, connection)
         try:
             return await self._conversations.answer(request)
         finally:
+            self._loop.remove_reader(connection)
             self._running.discard(task)
+
+    def _cancel_if_closed(self, task: asyncio.Task[Any], connection: socket.socket) -> None:
+        """Drops a call whose client has hung up, since a reply that no agent has read mustn't share its reward."""
+        self._loop.remove_reader(connection)
+        with suppress(OSError):
+            if connection.recv(1, socket.MSG_PEEK):  # its next request
+                return
+        task.cancel()
 
     def close(self) -> None:
         """Drops the calls that the agent hasn't waited for."""

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socket import socket
 from socketserver import TCPServer
 from typing import Any
 from urllib.request import getproxies_environment
@@ -18,6 +19,8 @@ from rlhf.environments.openai_api import MODEL, ApiError, ChatRequest, Json, str
 _HOST = "127.0.0.1"
 _MAX_BODY_BYTES = 1 << 25
 
+Answer = Callable[[ChatRequest, socket], Json]  # takes a request, and the connection that it came on
+
 
 class AgentServer(ThreadingHTTPServer):
     """Serves in threads of its own, so that it answers whether an agent's client blocks or not."""
@@ -27,7 +30,7 @@ class AgentServer(ThreadingHTTPServer):
     def __init__(self) -> None:
         super().__init__((_HOST, 0), _Handler)
         _bypass_proxies()
-        self.episodes: dict[str, Callable[[ChatRequest], Json]] = {}  # by their keys
+        self.episodes: dict[str, Answer] = {}  # by their keys
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def server_bind(self) -> None:
@@ -35,7 +38,7 @@ class AgentServer(ThreadingHTTPServer):
         TCPServer.server_bind(self)
 
     @contextmanager
-    def serving(self, answer: Callable[[ChatRequest], Json]) -> Iterator[LLM]:
+    def serving(self, answer: Answer) -> Iterator[LLM]:
         """Gives an episode a key, which is valid within the block."""
         self.episodes[key := f"sk-{secrets.token_hex(16)}"] = answer
         try:
@@ -78,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(200, json.dumps({"object": "list", "data": [model]}))
             elif (self.command, path) == ("POST", "/v1/chat/completions"):
                 request = ChatRequest.parse(body)
-                self._send_reply(request, answer(request))
+                self._send_reply(request, answer(request, self.connection))
             else:
                 raise ApiError(f"There is no {path}. Use chat completions: POST /v1/chat/completions.", status=404)
         except ApiError as error:
