@@ -156,6 +156,19 @@ async def solve(task, llm):
     assert "ZeroDivisionError" in runner.error(*agent(runner, faulty, "generator.max_new_tokens=20"), name="faulty")
 
 
+def test_an_agent_is_cut_off_by_a_refusal_that_another_call_has_followed(runner):
+    source = """
+def solve(task, llm):
+    ask = lambda text: client_of(llm).chat.completions.create(model="", messages=[user(text)], stop=list("aeiou"))
+    try:
+        ask("x" * 300)
+    finally:  # as if it had been made at the same time, and had come second
+        assert ask("Hi").choices[0].finish_reason == "stop"
+"""
+    (line,) = read_jsonl(runner.train(*agent(runner, source, *ALONE, one_row(runner))).path / "outputs.jsonl")
+    assert (line["reward"], line["finished"]) == (None, False)
+
+
 def test_a_call_that_the_agent_cancels_is_not_trained_on(runner):
     source = """
 from rlhf.rollout.scheduler import Scheduler

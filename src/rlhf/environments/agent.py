@@ -134,12 +134,7 @@ class AgentPlayer:
                 with closing(_Calls(conversations)) as calls, self._server.serving(calls.answer_from_thread) as llm:
                     return await self._thread.solve(spec.task(), llm)
             except Exception as error:
-                # An agent that gives up at one of our limits has only been cut off.
-                if (
-                    conversations.refusal
-                    and conversations.refusal.has_caused(error)
-                    and conversations.transcript().turns
-                ):
+                if conversations.cut_off_by(error):
                     return None
                 raise
 

@@ -95,12 +95,13 @@ class _Reply:
 
 
 class Conversations:
-    """The calls of one episode. `refusal` is the answer to the latest, if that wanted more turns or tokens."""
+    """The calls of one episode."""
 
     def __init__(self, shared: ChatCompletions, spec: EpisodeSpec) -> None:
-        self.refusal: ApiError | None = None
         self._shared = shared
         self._spec = spec
+        self._refusals: list[ApiError] = []  # of calls that wanted more turns or tokens
+        self._is_at_limit = False  # whether the latest call was one of those
         self._replies: list[_Reply] = []
         self._calls = Counter[int]()  # by a hash of their contexts
         self._turns: list[tuple[tuple[int, int, int], Context, Completion, Chat]] = []
@@ -114,9 +115,11 @@ class Conversations:
             context = self._context_of(chat, key, form)
         except UserError as error:
             raise ApiError(str(error), "invalid_value", "messages") from error
-        self.refusal = self._refusal_at_a_limit(context)
-        if self.refusal:
-            raise self.refusal
+        refusal = self._refusal_at_a_limit(context)
+        self._is_at_limit = refusal is not None
+        if refusal is not None:
+            self._refusals.append(refusal)
+            raise refusal
         # Seeds follow from what is asked, since calls that are made together arrive in any order.
         self._calls[asked := derive_seed(*context.token_ids)] += 1
         seed, answered = derive_seed(self._spec.seed, asked, self._calls[asked]), len(self._turns)
@@ -204,11 +207,17 @@ class Conversations:
             text = text.replace(detokenize(tokenizer, [token], keep_special_tokens=True), "")
         return text
 
+    def cut_off_by(self, error: BaseException) -> bool:
+        """Ends the episode as unfinished if the agent's `error` is a refusal that it let through, and says so."""
+        latest = self._refusals[-1] if self._is_at_limit else None
+        self._is_at_limit = any(each.has_caused(error, each is latest) for each in self._refusals)
+        return self._is_at_limit and bool(self._turns)
+
     def transcript(self) -> Transcript:
         """Returns the turns in the order of the calls. Calls that overlapped are ordered by their seeds."""
         turns = sorted(self._turns, key=lambda turn: turn[0])
         messages = [message for *_, own in turns for message in own][len(turns[0][3]) - 1 :] if turns else []
-        ending = turns[-1][2].stop_reason if turns and not self.refusal else "length"
+        ending = turns[-1][2].stop_reason if turns and not self._is_at_limit else "length"
         return Transcript([(context, turn) for _, context, turn, _ in turns], messages, ending=ending)
 
 

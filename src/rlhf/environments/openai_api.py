@@ -28,12 +28,15 @@ class ApiError(Exception):
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
-    def has_caused(self, error: BaseException) -> bool:
-        """Says whether a client raised `error` for this refusal. Clients' exceptions tell its message or its status."""
-        if str(self) in str(error) or re.search(rf"\b{self.status}\b", str(error)):
+    def has_caused(self, error: BaseException, is_latest: bool) -> bool:
+        """Says whether a client raised `error` for this refusal. Clients' exceptions tell its message or its status.
+
+        Many errors have the same status, so that counts only for the answer to an agent's latest call.
+        """
+        if str(self) in str(error) or (is_latest and re.search(rf"\b{self.status}\b", str(error))):
             return True
         inner = error.exceptions if isinstance(error, BaseExceptionGroup) else filter(None, [error.__cause__])
-        return any(map(self.has_caused, inner))
+        return any(self.has_caused(each, is_latest) for each in inner)
 
 
 class _TextPart(BaseModel):
