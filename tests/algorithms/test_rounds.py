@@ -76,10 +76,8 @@ def test_rejection_sampling_imitates_the_best_of_each_prompt(runner, model_folde
 
 
 def test_conditional_sft_asks_for_one_reward_and_learns_each_response_after_its_own(runner, model_folder, monkeypatch):
-    requests, generate = [], HFGenerator.generate
-    monkeypatch.setattr(
-        HFGenerator, "generate", lambda own, given, *more: requests.extend(given) or generate(own, given, *more)
-    )
+    requests, submit = [], HFGenerator.submit
+    monkeypatch.setattr(HFGenerator, "submit", lambda own, given: requests.extend(given) or submit(own, given))
     runner.set_reward(RECORDING.format(reward=DIGITS))
     run = runner.train("algorithm=rejection_sampling", *LOOP, "algorithm.condition_on=5", "train.sample_groups=16")
     prompts = [prompt for step in (1, 2, 3) for prompt in drawn(runner, step)]
