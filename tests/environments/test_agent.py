@@ -217,6 +217,25 @@ def test_a_failing_agent_stops_the_run(runner, ending, expected):
     assert "environment.max_failed_share" in message
 
 
+def test_a_plain_agent_gets_to_clean_up_when_the_run_ends_early(runner):
+    source = """
+import threading
+both = threading.Barrier(2)
+
+def solve(task, llm):
+    client = client_of(llm)
+    assert both.wait(), "One of the two fails"
+    with pytest.raises(openai.AuthenticationError):
+        while True:
+            client.chat.completions.create(model="", messages=[user("Hi")], max_tokens=1)
+    time.sleep(2)
+    note("cleaned up")
+"""
+    settings = ["train.batch_size=1", "algorithm.group_size=2", "environment.max_turns=10000"]
+    assert "One of the two fails" in runner.error(*agent(runner, source, *settings))
+    assert read_jsonl(runner.path / "notes.jsonl") == ["cleaned up"]
+
+
 def test_calls_do_not_go_to_the_machines_proxy(runner, monkeypatch):
     with closing(Server(502)) as proxy:
         for name, value in {"http_proxy": proxy.url, "no_proxy": "example.org"}.items():

@@ -6,11 +6,11 @@ import inspect
 import logging
 import socket
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from rlhf.agent import LLM, Step, Task
@@ -25,6 +25,7 @@ from rlhf.environments.runner import CLOSING_SECONDS, EnvironmentRunner, TimeLim
 from rlhf.errors import UserError, first_line
 from rlhf.generators.base import SamplingSettings
 from rlhf.types import Completion
+from rlhf.user_code.event_loop import ThreadCall
 from rlhf.user_code.loading import load_callable
 
 log = logging.getLogger(__name__)
@@ -47,9 +48,22 @@ class AgentSettings(EnvironmentSettings):
             ) from error
 
         async def with_kwargs(task: Task, llm: LLM) -> Any:
-            return await call_user_code(solve, task, llm, **copy.deepcopy(self.kwargs))
+            work = partial(solve, task, llm, **copy.deepcopy(self.kwargs))
+            result = work() if inspect.iscoroutinefunction(solve) else await _to_its_end_in_a_thread(work)
+            return await result if inspect.isawaitable(result) else result
 
         return AgentProgram(with_kwargs)
+
+
+async def _to_its_end_in_a_thread(work: Callable[[], Any]) -> Any:
+    """Waits for a plain agent even if it is cancelled, so that a run which is ending lets the agent clean up."""
+    call = ThreadCall(work).start_thread()
+    ended = asyncio.wrap_future(call.future)
+    try:
+        await asyncio.wait([ended])
+    finally:
+        await asyncio.wait([ended])
+    return call.result()
 
 
 class _ProgramThread:
