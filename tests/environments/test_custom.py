@@ -45,6 +45,22 @@ def spoken(turn):
     return "".join(tiny.TOKENS[token] for token in (turn[:-1] if turn[-1] in EOS_IDS else turn))
 
 
+def test_openings_that_differ_within_a_group_are_no_part_of_a_responses_length(runner):
+    source = """
+class Game(Environment):
+    numbers = iter(range(100))
+
+    def reset(self, task):
+        return f"{next(self.numbers)} is the time, and a long task follows."
+
+    def step(self, action):
+        return Step(done=True)
+"""
+    run = runner.train(*playing(runner, source, "reward=output_length", "train.steps=1"))
+    assert all(len(sample["completion_ids"]) > 40 for sample in run.samples())
+    assert [sample["reward"] for sample in run.samples()] == [sum(s["completion_mask"]) / 40 for s in run.samples()]
+
+
 def test_an_episode_is_the_sampled_ids_with_observations_in_the_template_between(runner):
     run = runner.train(*playing(runner, GUESSING), "train.steps=1", "train.batch_size=8")
     assert {len(sample["turns"]) for sample in run.samples()} == {1, 3, 5}

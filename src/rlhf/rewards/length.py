@@ -12,6 +12,12 @@ from rlhf.rewards.base import BaseReward, RewardContext, RewardSettings
 from rlhf.types import Completion, Response, Scores, StepInfo
 
 
+def _length(completion: Completion) -> int:
+    """Counts from the first sampled token. Before it comes the part of an opening that its group doesn't share."""
+    mask = completion.episode.mask if completion.episode else []  # also empty for an episode that is read from a file
+    return len(completion.token_ids) - (mask.index(True) if mask else 0)
+
+
 class LengthRule(BaseReward):
     """A reward that is a formula of a completion's tokens, and never reads its text."""
 
@@ -34,7 +40,7 @@ class LengthPenaltySettings(RewardSettings):
             raise UserError(
                 f"reward.{name}.buffer_tokens={buffer} is above generator.max_new_tokens={limit}. Lower it."
             )
-        return LengthRule(lambda completion: max(-1.0, min(0.0, (limit - buffer - len(completion.token_ids)) / buffer)))
+        return LengthRule(lambda completion: max(-1.0, min(0.0, (limit - buffer - _length(completion)) / buffer)))
 
 
 class BadEndingSettings(RewardSettings):
@@ -58,7 +64,7 @@ class ShortResponseSettings(RewardSettings):
                 f"reward.{name}.threshold_tokens={self.threshold_tokens} makes every response short, since "
                 f"generator.max_new_tokens={limit}. Lower it."
             )
-        return LengthRule(lambda completion: -1.0 if len(completion.token_ids) <= self.threshold_tokens else 0.0)
+        return LengthRule(lambda completion: -1.0 if _length(completion) <= self.threshold_tokens else 0.0)
 
 
 class OutputLengthSettings(RewardSettings):
@@ -66,4 +72,4 @@ class OutputLengthSettings(RewardSettings):
 
     def build(self, name: str, context: RewardContext) -> LengthRule:
         limit = context.require_token_limit(name)
-        return LengthRule(lambda completion: len(completion.token_ids) / limit)
+        return LengthRule(lambda completion: _length(completion) / limit)
