@@ -61,6 +61,37 @@ class Game(Environment):
     assert [sample["reward"] for sample in run.samples()] == [sum(s["completion_mask"]) / 40 for s in run.samples()]
 
 
+def test_a_reward_that_holds_up_the_event_loop_times_out_no_environment(runner):
+    runner.set_reward("""
+import pathlib, time
+
+def score(completions):
+    if not (scored := pathlib.Path("scored")).exists():
+        time.sleep(2.5)
+        scored.touch()
+    return [1] * len(completions)
+""")
+    source = """
+import asyncio, os
+
+class Game(Environment):
+    seeds = []
+
+    async def reset(self, task):
+        self.seeds.append(task.seed)
+        self.is_first = task.seed == self.seeds[0]
+
+    async def step(self, action):
+        while not (self.is_first or os.path.exists("scored")):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.2)
+        return Step(done=True)
+"""
+    limits = ["environment.timeout_seconds=2", "environment.max_failed_share=1"]
+    run = runner.train(*playing(runner, source, "reward=function", "train.steps=1", *limits))
+    assert (run.steps()[0]["environment/failed"], len(run.samples())) == (0, 16)
+
+
 def test_an_episode_is_the_sampled_ids_with_observations_in_the_template_between(runner):
     run = runner.train(*playing(runner, GUESSING), "train.steps=1", "train.batch_size=8")
     assert {len(sample["turns"]) for sample in run.samples()} == {1, 3, 5}

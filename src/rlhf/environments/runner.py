@@ -40,10 +40,14 @@ def requested_keywords(function: Callable[..., Any], offered: Mapping[str, T]) -
 
 
 class TimeLimit:
-    """Cancels the block of an `async with` after `seconds`, and raises TimeoutError there. None is no limit."""
+    """Cancels the block of an `async with` after `seconds`, and raises TimeoutError there. None is no limit.
 
-    def __init__(self, seconds: float | None) -> None:
+    `stalled` gives a running total of the seconds that don't count.
+    """
+
+    def __init__(self, seconds: float | None, stalled: Callable[[], float]) -> None:
         self._seconds = seconds
+        self._stalled = stalled
         self._timeout = asyncio.timeout(None)
         self._timer: asyncio.TimerHandle | None = None
         self._suspensions = 1  # outside the block too
@@ -79,24 +83,33 @@ class TimeLimit:
     def _resume(self) -> None:
         self._suspensions -= 1
         if self._seconds is not None and not self._suspensions and not self.has_expired:
-            loop = asyncio.get_running_loop()
-            # The loop stands still while we generate, so an answer that came in time may not have been seen yet.
-            self._timer = loop.call_later(self._seconds, lambda: self._timeout.reschedule(loop.time() + _LAST_CHANCE))
+            self._expire_at(asyncio.get_running_loop().time() - self._stalled() + self._seconds)
+
+    def _expire_at(self, deadline: float) -> None:
+        """Waits for a deadline on a clock that leaves out the stalls."""
+        loop = asyncio.get_running_loop()
+        if (left := deadline + self._stalled() - loop.time()) > 0:
+            self._timer = loop.call_later(left, self._expire_at, deadline)
+        else:  # the loop stands still while we generate, so an answer that came in time may not have been seen yet
+            self._timeout.reschedule(loop.time() + _LAST_CHANCE)
 
 
 class EnvironmentRunner:
     """Puts a time limit on each call of the user's code, and turns what it raises into an error that names the row.
 
-    Whoever runs the event loop does so under `watchdog`, which interrupts a call that blocks the loop.
+    Whoever runs the event loop does so under `watchdog`, which interrupts a call that blocks the loop. They add to
+    `stalled_seconds` when they have kept the loop standing for long, since async code could do nothing meanwhile.
     """
 
     def __init__(self, timeout_seconds: float | None) -> None:
         self.timeout_seconds = timeout_seconds
+        self.stalled_seconds = 0.0
         self.watchdog = Watchdog(timeout_seconds and timeout_seconds + _GRACE_SECONDS)
 
     async def call(self, what: str, origin: str, work: Callable[[TimeLimit], Awaitable[T]]) -> T:
         """Returns what `work` does. `what` is the subject of any error, such as "The environment's step"."""
-        limit, task, watchdog = TimeLimit(self.timeout_seconds), asyncio.current_task(), self.watchdog
+        limit = TimeLimit(self.timeout_seconds, lambda: self.stalled_seconds)
+        task, watchdog = asyncio.current_task(), self.watchdog
         assert task is not None
         watchdog.restart()
         try:

@@ -64,6 +64,7 @@ class RolloutWorker:
         self._episodes = episodes
         self._rewards = rewards
         self._loop = EventLoop()
+        self._loop_stopped_at = time.monotonic()
         self._wake_up: asyncio.Future[None] | None = None
         is_paced = settings.deterministic and episodes is not None
         # An agent may make any number of calls at once, so nothing tells when all have come.
@@ -128,6 +129,8 @@ class RolloutWorker:
             await until_idle(_SLICE_SECONDS if self._episodes else None)
 
         runner = self._episodes.runner if self._episodes else None
+        if runner is not None:
+            runner.stalled_seconds += max(0, time.monotonic() - self._loop_stopped_at - _SLICE_SECONDS)
         is_playing = runner is not None and self._unfinished > 0
         with self._timed("environment" if is_playing else "reward" if should_wait else "generate"):
             try:
@@ -135,6 +138,7 @@ class RolloutWorker:
             except WatchdogTimeout:
                 assert runner is not None
                 raise runner.timeout_error("The environment", "a row") from None
+        self._loop_stopped_at = time.monotonic()
         if self._failure is not None:
             raise self._failure
 
