@@ -1,15 +1,12 @@
 """Rewards and environments that are called while an event loop runs on the same thread, as in a notebook's cell."""
 
 import asyncio
-import signal
+import re
 import threading
-import time
 from contextlib import closing
-from functools import partial
 
 import pytest
 
-from rlhf.environments.runner import EnvironmentRunner, call_user_code
 from rlhf.errors import UserError
 from rlhf.rewards.external import caller
 from rlhf.user_code import event_loop
@@ -73,70 +70,57 @@ def test_a_blocking_coroutine_behind_a_plain_function_holds_up_no_later_call(sco
     assert in_a_cell(lambda: scored(RESPONSES, function=entry)).values == [1, -2, 1]
 
 
-def interrupt():
-    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+GAME = """
+import asyncio, signal, threading, time
+from rlhf.agent import Environment
+
+def note(text): print(text, file=open("notes", "a"), flush=True)
+def interrupt(): signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+class Game(Environment):
+    def close(self): note("closed")
+
+    {} step(self, action):
+        try:
+            {}
+        finally:
+            note("ended")
+"""
 
 
-async def waits(seen):
-    try:
-        interrupt()
-        await asyncio.sleep(1000)
-    finally:
-        seen.append("ended")
+def play_in_a_cell(runner, kind, step, *more):
+    """Returns the exit status of a run whose episodes go one at a time, and what its environments have noted."""
+    (runner.path / "game.py").write_text(GAME.format(kind, step))
+    game = ["environment=custom", "environment.path=game.py:Game", "environment.concurrency=1", "reward=environment"]
+    status = in_a_cell(lambda: runner.main(runner.arguments(*game, *more)))
+    return status, notes.read_text().split() if (notes := runner.path / "notes").exists() else []
 
 
-async def blocks(seen):
-    interrupt()
-    time.sleep(1000)
+@pytest.mark.parametrize(
+    ("kind", "wait", "expected"),
+    [
+        ("async def", "await asyncio.sleep", ["ended"]),
+        ("def", "time.sleep", ["ended"]),
+        ("async def", "time.sleep", []),
+    ],
+)
+def test_ctrl_c_ends_a_step_and_the_environment_can_still_be_closed(runner, kind, wait, expected):
+    assert play_in_a_cell(runner, kind, f"interrupt(); {wait}(1000)") == (130, [*expected, "closed"])
 
 
-def plain(seen):
-    try:
-        interrupt()
-        time.sleep(1000)
-    finally:
-        seen.append("ended")
+def test_ctrl_c_is_seen_though_it_does_not_end_the_wait_of_the_main_thread(runner):
+    # The signal is raised on the helper, so the main thread's wait isn't broken off.
+    step = "await asyncio.sleep(0.05); signal.raise_signal(signal.SIGINT); await asyncio.sleep(20); note('went on')"
+    assert play_in_a_cell(runner, "async def", step) == (130, ["ended", "closed"])
 
 
-@pytest.mark.parametrize(("step", "expected"), [(waits, ["ended"]), (plain, ["ended"]), (blocks, [])])
-def test_ctrl_c_ends_a_step_and_the_environment_can_still_be_closed(step, expected):
-    def play():
-        with closing(EnvironmentRunner(1, None)) as runner:
-            with pytest.raises(KeyboardInterrupt):
-                runner.run_all("step", [("row", partial(call_user_code, step, seen))])
-            runner.run_all("close", [("row", partial(call_user_code, seen.append, "closed"))])
-
-    seen = []
-    in_a_cell(play)
-    assert seen == [*expected, "closed"]
+def test_plain_steps_that_go_one_at_a_time_keep_the_main_thread_and_their_time_limit(runner):
+    step = "note(threading.current_thread().name); time.sleep(1000)"
+    found = play_in_a_cell(runner, "def", step, "environment.timeout_seconds=0.3")
+    assert found == (1, ["MainThread", "ended", "closed"])
+    assert re.search(r"step gave no answer within 0\.3 s for \S+data.jsonl, line \d", runner.err)
 
 
-def test_ctrl_c_is_seen_though_it_does_not_end_the_wait_of_the_main_thread():
-    async def step():
-        await asyncio.sleep(0.05)
-        signal.raise_signal(signal.SIGINT)  # on the helper, so the main thread's wait isn't broken off
-        await asyncio.sleep(20)
-        seen.append("went on")
-
-    def play():
-        with closing(EnvironmentRunner(1, None)) as runner, pytest.raises(KeyboardInterrupt):
-            runner.run_all("step", [("row", step)])
-
-    seen = []
-    in_a_cell(play)
-    assert seen == []
-
-
-def test_plain_steps_that_go_one_at_a_time_keep_the_main_thread_and_their_time_limit():
-    def step():
-        threads.append(threading.current_thread())
-        time.sleep(1000)
-
-    def play():
-        with closing(EnvironmentRunner(1, 0.3)) as runner:
-            runner.run_all("step", [("row 7", partial(call_user_code, step))])
-
-    threads = []
-    with pytest.raises(UserError, match=r"no answer within 0\.3 s for row 7"):
-        in_a_cell(play)
-    assert threads == [threading.main_thread()]
+def test_an_async_step_that_blocks_times_out_and_is_closed(runner):
+    assert play_in_a_cell(runner, "async def", "time.sleep(1000)", "environment.timeout_seconds=0.3") == (1, ["closed"])
+    assert "no answer within 0.3 s" in runner.err

@@ -67,6 +67,7 @@ class EnvironmentPlayer:
         self._factory = factory
         self._contexts = contexts
         self._runner = runner
+        self._open: dict[asyncio.Task[Environment], str] = {}  # the origins, by the tasks that make the environments
         self._closing: set[asyncio.Task[UserError | None]] = set()
         self._fatal: UserError | None = None  # the failure that ends the run
         self._has_warned = False
@@ -76,6 +77,7 @@ class EnvironmentPlayer:
         origin = spec.prompt.origin
         # Making and closing it are tasks of their own, so that no cancellation leaves an environment open.
         making = asyncio.create_task(self._call("reset", origin, partial(call_user_code, self._factory.create)))
+        self._open[making] = origin
         try:
             transcript = await self._take_turns(await asyncio.shield(making), spec)
         except BaseException as cause:
@@ -165,8 +167,9 @@ class EnvironmentPlayer:
 
     def _start_closing(self, making: asyncio.Task[Environment], origin: str) -> asyncio.Task[UserError | None]:
         async def close() -> UserError | None:
-            await asyncio.wait([making])
-            if not making.cancelled() and making.exception() is None:
+            if not making.done():
+                await asyncio.wait([making])
+            if self._open.pop(making, None) is not None and not making.cancelled() and making.exception() is None:
                 try:
                     await self._call("close", origin, partial(call_user_code, making.result().close))
                 except UserError as error:
@@ -183,7 +186,13 @@ class EnvironmentPlayer:
             log.warning("An environment wasn't closed: %s", first_line(error.__cause__ or error))
 
     async def wait_for_cleanup(self) -> None:
-        await asyncio.gather(*self._closing, return_exceptions=True)
+        """Also closes the environments of a loop that was left behind, as a notebook's is if code blocks it."""
+        USES_THREADS.set(self._settings.concurrency > 1)
+        loop = asyncio.get_running_loop()
+        for making, origin in list(self._open.items()):
+            if making.get_loop() is not loop and making.done():
+                self._start_closing(making, origin).add_done_callback(self._warn_of_failure)
+        await asyncio.gather(*(each for each in self._closing if each.get_loop() is loop), return_exceptions=True)
 
     def close(self) -> None:
         """Does nothing, since each environment is closed with its episode."""

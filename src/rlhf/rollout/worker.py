@@ -224,9 +224,11 @@ class RolloutWorker:
         self._shares.clear()
 
         async def cancel(episodes: EpisodeRunner | None) -> None:
-            for task in tasks:
+            # Code that blocks the loop may have made us leave it behind, with its tasks.
+            own = [task for task in tasks if task.get_loop() is asyncio.get_running_loop()]
+            for task in own:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*own, return_exceptions=True)
             if episodes is not None:
                 await episodes.player.wait_for_cleanup()
 
@@ -234,7 +236,7 @@ class RolloutWorker:
         limit = CLOSING_SECONDS if is_stopping else seconds and 2 * seconds + CLOSING_SECONDS
         try:
             self._loop.run(cancel(self._episodes), Watchdog(limit))
-        except (WatchdogTimeout, ValueError):  # the latter if code that blocks the loop has made us leave it behind
+        except WatchdogTimeout:
             log.warning("Some environments weren't closed in time.")
 
     def close(self) -> None:
