@@ -146,7 +146,7 @@ def test_bad_settings(scored, changes, message):
 def test_a_run_sends_special_tokens_and_resumes_against_another_server(runner, server, model_folder, monkeypatch):
     monkeypatch.setenv("RLHF_REWARD_TOKEN", KEY)
     first, second = server(lengths, 503), server(lengths)
-    settings = ["reward=remote", "generator.max_new_tokens=30"]
+    settings = ["reward=remote", "generator.max_new_tokens=30", "deterministic=true"]  # so a step is one request
     assert "HTTP 503" in runner.error(*settings, f"reward.remote.url={first.url}")
     samples = runner.train(*settings, f"reward.remote.url={second.url}", "reward.remote.batch_size=5").samples()
     assert "Resuming after step 1" in runner.err
