@@ -8,7 +8,6 @@ from typing import Any
 from rlhf.data.chat import PromptFormat
 from rlhf.data.conversations import with_last_question
 from rlhf.data.shapes.prompts import with_content
-from rlhf.errors import UserError
 from rlhf.rollout.orders import Rollout
 from rlhf.rollout.sampler import SeedPath
 from rlhf.rollout.source import RolloutSource, score_groups
@@ -69,9 +68,6 @@ class ConditionOnReward:
     def __call__(self, group: Group) -> list[tuple[Group, Line]]:
         chosen = []
         for reward, branch in _rewarded(group):
-            if len(branch.sequences) > 1:
-                raise UserError("Conditional SFT rewrites a prompt, which it can't in an episode of several sequences.")
-            branch.sequences = ()  # it follows another prompt now
             branch.record["prompt"] = content = self._stated(branch.record["prompt"], reward)
             chosen.append((Group(self.form.encode([self.form.render(content, "")])[0], [branch]), branch.record))
         return chosen
