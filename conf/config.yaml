@@ -19,11 +19,13 @@ model:
   revision: null  # Hub branch, tag or commit
   save_dtype: fp32  # of the exported model/: fp32, bf16, or original (the type that the model came in)
   gradient_checkpointing: auto  # true, false, or selective (recompute all but matrix products); auto: true, but on a CPU only in passes too long to keep
+  balance_loss_coef: 0.0  # weight of the loss that evens out the load on a mixture's experts
   kernels:  # auto: the first named that can run here and agrees with the model's own forward pass; else torch
     head: auto  # log-probs and entropy: triton, torch or liger
     attention: auto  # over packed rows: flash_attn, varlen (torch's own flash attention) or torch
     layers: auto  # RMSNorm, RoPE and SwiGLU: liger (for a GPU), cpu or torch
     decoding: auto  # the HF generator's attention: triton, which allows CUDA graphs, or torch
+    recurrence: auto  # recurrent and convolutional layers: installed (flash-linear-attention, mamba-ssm, causal-conv1d) or torch
   lora:
     rank: 0  # 0 trains every weight; above 0, only a LoRA adapter of this rank
     alpha: 32  # the adapter's output is scaled by alpha / rank
@@ -85,6 +87,7 @@ generator:
   engines: null  # how many, of vLLM or placed on their own; null: as many as their GPUs hold, or without GPUs one a process
   max_restarts: 3  # of a rank's engines, after they die
   max_gap: auto  # an engine's sampler_gap above this stops the run; auto: 0.01 in fp32, 0.2 in bf16, 0.5 when running ahead
+  replay_routing: false  # a mixture of experts is trained with the experts that the sampler took for each token
 
 eval:
   samples: 1  # responses to each held-out prompt; above 1, pass@k is logged too

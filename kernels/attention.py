@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from .attention_cpu import Block, block_attention
+from .attention_sinks import varlen_with_sinks
 
 LARGE_MASK_ELEMENTS = 1 << 22
 # benchmarks/gpu.py runs on whatever torch a GPU machine has, and older ones take grouped heads unasked.
@@ -23,12 +24,16 @@ _GROUPED_HEADS: dict[str, Any] = (
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """The settings of one layer's attention. A window counts the query's own token."""
+    """The settings of one layer's attention. A window counts the query's own token.
+
+    `sinks` has a score for each head, which takes part in the softmax like that of a key whose value is zero.
+    """
 
     scale: float
     window: int | None = None
     softcap: float | None = None
     backend: str = "torch"
+    sinks: Tensor | None = None
 
     def suits_cpu_kernel(self, key: Tensor, value: Tensor, most_keys: int) -> bool:
         """Tells whether torch's fused CPU kernel, which has no soft cap or window, can compute this attention."""
@@ -38,18 +43,26 @@ class AttentionOptions:
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 
+    def softmax(self, scores: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Returns each key's share. Viewed as `shape`, the sinks broadcast against the scores."""
+        if self.sinks is None:
+            return scores.softmax(-1)
+        return (scores - scores.logsumexp(-1, keepdim=True).logaddexp(self.sinks.float().view(shape))).exp()
+
 
 @dataclass(frozen=True)
 class Segments:
     """Runs of queries that tile the row, each with the indices of its keys.
 
     A segment's keys are a whole sequence so far, in order, and its queries are the last of them. This is the layout of
-    a variable-length flash-attention call, whose causal mask is also aligned to the end.
+    a variable-length flash-attention call, whose causal mask is also aligned to the end. `follows` has the index
+    of the key before each segment's first query.
     """
 
     query_lengths: list[int]
     key_lengths: list[int]
     key_indices: Tensor
+    follows: list[int] = field(default_factory=list)
     _masks: dict[tuple[int, int, int | None, torch.dtype], Tensor] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -98,7 +111,7 @@ def segment_attention(
         return [part.transpose(0, 1)[None] for part in states.split(lengths)]
 
     if options.backend == "torch" and options.suits_cpu_kernel(key, value, max(segments.key_lengths)):
-        return block_attention(query, key, value, segments.blocks, options.scale)
+        return block_attention(query, key, value, segments.blocks, options.scale, options.sinks)
     # One gather, then splits: indexing per segment would make a row-sized gradient for each.
     key, value = (states.index_select(0, segments.key_indices) for states in (key, value))
     if options.backend != "torch":
@@ -118,9 +131,13 @@ def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments
     if options.backend == "varlen":
         if options.softcap is not None:
             raise NotImplementedError("it has no soft cap, as flash-attn has")
+        if options.sinks is not None:
+            return varlen_with_sinks(query, key, value, options.sinks, segments.bounds, options.scale, window)
         attended = varlen_attn(
             query, key, value, *segments.bounds, scale=options.scale, window_size=window, **_GROUPED_HEADS
         )
+    elif options.sinks is not None:
+        raise NotImplementedError("it has no attention sinks, as varlen has")
     else:
         from flash_attn import flash_attn_varlen_func
 
@@ -144,17 +161,18 @@ def _attend_one_segment(
     window = options.window if options.window is not None and options.window < keys else None
     # A long response's mask would grow with its square. Queries of zeros in the prompt's place need none.
     is_long = queries * keys > LARGE_MASK_ELEMENTS and 4 * queries >= keys
-    if (queries == keys or is_long) and window is None and options.softcap is None:
+    is_fused = options.softcap is None and options.sinks is None
+    if (queries == keys or is_long) and window is None and is_fused:
         square = F.pad(query, (0, 0, keys - queries, 0)) if queries < keys else query
         attended = F.scaled_dot_product_attention(
             square, key, value, is_causal=True, scale=options.scale, enable_gqa=True
         )
         return attended[:, :, keys - queries :] if queries < keys else attended
     mask = segments.mask(queries, keys, window, value.dtype)
-    if options.softcap is not None or query.device.type != "cpu":
+    if not is_fused or query.device.type != "cpu":
         # Only the CPU's fused kernel takes grouped heads together with a mask.
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
-    if options.softcap is None:
+    if is_fused:
         return F.scaled_dot_product_attention(query, key, value, mask, scale=options.scale, enable_gqa=True)
     scores = options.cap((query @ key.mT).float() * options.scale) + mask
-    return scores.softmax(-1).to(value.dtype) @ value
+    return options.softmax(scores, (-1, 1, 1)).to(value.dtype) @ value

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .attention_sinks import sinks_gradient, with_sinks
+
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
@@ -35,6 +37,9 @@ class PartialAttention(NamedTuple):
         """Runs torch's fused kernel, which takes it for granted that the last dimensions are contiguous."""
         return PartialAttention(*_forward(query, key, value, scale=scale, **masking))
 
+    def joined(self, other: "PartialAttention") -> "PartialAttention":
+        return PartialAttention(self.merged(other), self.logsumexp.logaddexp(other.logsumexp))
+
     def merged(self, other: "PartialAttention") -> Tensor:
         """Returns the attention over the keys of both, in fp32."""
         return self.attended.float().lerp(
@@ -42,9 +47,11 @@ class PartialAttention(NamedTuple):
         )
 
 
-def block_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float) -> Tensor:
+def block_attention(
+    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float, sinks: Tensor | None = None
+) -> Tensor:
     """Attends block by block, on [tokens, heads, width]. The causal blocks must come first, and tile the row."""
-    attended: Tensor = _BlockAttention.apply(query, key, value, blocks, scale)  # type: ignore[no-untyped-call]
+    attended: Tensor = _BlockAttention.apply(query, key, value, blocks, scale, sinks)  # type: ignore[no-untyped-call]
     return attended
 
 
@@ -62,7 +69,15 @@ class _BlockAttention(torch.autograd.Function):
     """Runs the fused kernel on each block, and merges the blocks of a query by their log-sum-exps."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float) -> Tensor:
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        blocks: Sequence[Block],
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         query, key, value = (states.contiguous() for states in (query, key, value))
         result = torch.empty_like(query, dtype=torch.float32)
         (q, k, v), attended = _by_head(query, key, value), _by_head(result, key, value)[0]
@@ -71,11 +86,13 @@ class _BlockAttention(torch.autograd.Function):
             queries, keys = block
             part = PartialAttention.of(q[:, :, queries], k[:, :, keys], v[:, :, keys], scale, is_causal=block.is_causal)
             if not block.is_causal:
-                earlier = PartialAttention(attended[:, :, queries], logsumexp[:, :, queries])
-                part = PartialAttention(earlier.merged(part), earlier.logsumexp.logaddexp(part.logsumexp))
+                part = PartialAttention(attended[:, :, queries], logsumexp[:, :, queries]).joined(part)
             attended[:, :, queries], logsumexp[:, :, queries] = part
+        if sinks is not None:
+            result, by_token = with_sinks(result, logsumexp.flatten(0, 1).T, sinks)
+            logsumexp = by_token.T.contiguous().view_as(logsumexp)
         result = result.to(query.dtype)
-        ctx.save_for_backward(query, key, value, result, logsumexp)
+        ctx.save_for_backward(query, key, value, result, logsumexp, sinks)
         ctx.blocks, ctx.scale = blocks, scale
         return result
 
@@ -83,7 +100,7 @@ class _BlockAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         """Sums the blocks' gradients. Given the whole result and log-sum-exp, the kernel returns one block's share."""
-        query, key, value, result, logsumexp = ctx.saved_tensors
+        query, key, value, result, logsumexp, sinks = ctx.saved_tensors
         q, k, v = _by_head(query, key, value)
         output_grad, attended = (_by_head(states.contiguous(), key, value)[0] for states in (gradient, result))
         totals = [torch.zeros_like(states, dtype=torch.float32) for states in (query, key, value)]
@@ -95,4 +112,5 @@ class _BlockAttention(torch.autograd.Function):
             query_grad[:, :, queries].add_(dq)
             key_grad[:, 0, keys].add_(dk.sum(1))
             value_grad[:, 0, keys].add_(dv.sum(1))
-        return *(total.to(query.dtype) for total in totals), None, None
+        of_sinks = None if sinks is None else sinks_gradient(gradient, result, logsumexp.flatten(0, 1).T, sinks)
+        return *(total.to(query.dtype) for total in totals), None, None, of_sinks

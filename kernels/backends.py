@@ -9,7 +9,13 @@ import torch
 REFERENCE = "torch"
 
 # Best first. Liger's head is slower than the reference, since entropy costs it a pass of its own.
-PREFERRED = {"head": ["triton"], "attention": ["flash_attn", "varlen"], "layers": ["liger"], "decoding": ["triton"]}
+PREFERRED = {
+    "head": ["triton"],
+    "attention": ["flash_attn", "varlen"],
+    "layers": ["liger"],
+    "decoding": ["triton"],
+    "recurrence": ["installed"],
+}
 PREFERRED_ON_CPU = {"layers": ["cpu"]}
 
 _PACKAGES = {
@@ -27,6 +33,7 @@ class Kernels:
     attention: str = REFERENCE
     layers: str = REFERENCE
     decoding: str = REFERENCE
+    recurrence: str = REFERENCE
 
     def __str__(self) -> str:
         return " ".join(f"{part}={backend}" for part, backend in vars(self).items())

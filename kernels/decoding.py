@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .attention import AttentionOptions
 from .attention_cpu import PartialAttention
+from .attention_sinks import with_sinks
 from .kv_cache import CacheLength, LayerCache, RowLayout
 
 
@@ -37,7 +38,11 @@ def shared_prompt_attention(
             layout.by_prompt(query), prompt_keys, prompt_values, options.scale, attn_mask=layout.padding
         )
         on_own = PartialAttention.of(query, own_keys, own_values, options.scale, attn_mask=written.padding)
-        return on_own.merged(PartialAttention(*map(layout.by_row, on_prompt))).to(value.dtype).flatten(1, 2)
+        on_prompt = PartialAttention(*map(layout.by_row, on_prompt))
+        if options.sinks is None:
+            return on_own.merged(on_prompt).to(value.dtype).flatten(1, 2)
+        attended, logsumexp = (each.flatten(1, 2) for each in on_own.joined(on_prompt))
+        return with_sinks(attended, logsumexp, options.sinks)[0].to(value.dtype)
     query = query * options.scale
     prompt_scores = layout.by_row(options.cap((layout.by_prompt(query) @ prompt_keys.mT).float()) + layout.padding)
     own_scores = options.cap((query @ own_keys.mT).float())
@@ -45,5 +50,5 @@ def shared_prompt_attention(
     if options.window is not None:
         columns = torch.arange(-longest, written.most + 1, device=key.device)
         scores.masked_fill_(written.of_rows[:, None, None, None] - columns >= options.window, -torch.inf)
-    shares = scores.softmax(-1).to(own_values.dtype).split(lengths, dim=-1)
+    shares = options.softmax(scores, (*query.shape[1:3], 1)).to(own_values.dtype).split(lengths, dim=-1)
     return torch.flatten(layout.by_row(layout.by_prompt(shares[0]) @ prompt_values) + shares[1] @ own_values, 1, 2)

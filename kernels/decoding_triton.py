@@ -49,8 +49,8 @@ def append_and_attend(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, prompt_keys: tl.tensor, prompt_values: tl.tensor,
     own_keys: tl.tensor, own_values: tl.tensor, prompts: tl.tensor, prompt_lengths: tl.tensor, written: tl.tensor,
     result: tl.tensor, longest: tl.tensor, capacity: tl.tensor, scale: tl.tensor, window: tl.tensor, cap: tl.tensor,
-    GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, HEADS: tl.constexpr, DEPTH: tl.constexpr,
-    VALUE_DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
+    sinks: tl.tensor, GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, HEADS: tl.constexpr,
+    DEPTH: tl.constexpr, VALUE_DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Caches the new key and value, and attends over the prompt's keys and the row's own.
 
@@ -84,6 +84,9 @@ def append_and_attend(
     peak, mass, mixed = _accumulate(
         queries, own_keys, own_values, own_start, count, peak, mass, mixed, scale, cap, WIDTH, VALUE_WIDTH, COLUMNS
     )
+    if sinks is not None:
+        own_heads = tl.arange(0, HEADS)
+        mass += tl.exp(tl.load(sinks + key_head * GROUP + own_heads, own_heads < GROUP, 0.0).to(tl.float32) - peak)
     tl.store(
         result + (own * GROUP + head) * VALUE_WIDTH + value_depth[None, :],
         (mixed / mass[:, None]).to(result.dtype.element_ty),
@@ -117,6 +120,7 @@ def attend(
             *(query.contiguous(), key.contiguous(), value.contiguous(), *cache.prompts, *cache.own),
             *(layout.prompt, layout.prompt_length, written, result, cache.prompts[0].shape[2], cache.own[0].shape[2]),
             *(float(options.scale), options.window, None if options.softcap is None else float(options.softcap)),
+            options.sinks,
             **shapes(heads // key_heads, width, value_width, query.dtype),
         )
     return result

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
 from rlhf.kernels.head import Head
+from rlhf.kernels.recurrence import Recur, RecurrencePlan
 from rlhf.reasoning import Split, split_reasoning, tag_left_open
 
 Chat = list[dict[str, Any]]
@@ -93,16 +95,23 @@ class Episode:
 class Completion:
     """The tokens that followed a prompt, including the EOS token or stop text that ended them.
 
-    `logprobs` has an entry for each sampled token, so an episode's observations have none.
+    `logprobs` has an entry for each sampled token, so an episode's observations have none. So has `routes`, which
+    is [tokens, layers, top k]: the experts that computed the token's logits, or -1 for the first token of a turn.
     """
 
     def __init__(
-        self, token_ids: ArrayLike, logprobs: ArrayLike, stop_reason: StopReason, episode: Episode | None = None
+        self,
+        token_ids: ArrayLike,
+        logprobs: ArrayLike,
+        stop_reason: StopReason,
+        episode: Episode | None = None,
+        routes: ArrayLike | None = None,
     ) -> None:
         self.token_ids: NDArray[np.int32] = np.asarray(token_ids, np.int32)
         self.logprobs: NDArray[np.float32] = np.asarray(logprobs, np.float32)
         self.stop_reason = stop_reason
         self.episode = episode
+        self.routes: NDArray[np.int16] | None = None if routes is None else np.asarray(routes, np.int16)
 
     @property
     def finished(self) -> bool:
@@ -323,8 +332,18 @@ class PackedBatch:
     # Takes the fused head's place. It is given the head's input, the head and the targets.
     read_head: Callable[[Tensor, Head, Tensor], tuple[Tensor, Tensor]] | None = None
 
+    routes: Tensor | None = None  # the experts that the sampler took for each token of the row, as in `Completion`
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         return segment_attention(query, key, value, self.segments, options)
+
+    def mix(self, _: object, layer: Recur, row: Tensor) -> Tensor:
+        """Runs a recurrent layer over the row."""
+        return self._recurrence.apply(layer, row, {})[0]
+
+    @cached_property
+    def _recurrence(self) -> RecurrencePlan:
+        return RecurrencePlan(self.segments.query_lengths, self.segments.follows, self.input_ids.device)
 
     @property
     def response_lengths(self) -> list[int]:

@@ -17,7 +17,9 @@ def test_training_equals_the_oracle_however_it_is_split(runner, model_folder, mi
     replay(run, model_folder)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2 with soft caps", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "gemma2 with soft caps", "lfm2, a convolutional hybrid", "llama with dynamic rope"]
+)
 def test_kl_and_temperature_equal_the_oracle(runner, family):
     folder = tiny.save(family, runner.path / "start")
     run = runner.train(

@@ -46,7 +46,9 @@ def test_it_equals_the_oracle(runner, model_folder, layout, critic):
     oracle(critic).check(run, model_folder)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "phi with a head bias", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "phi with a head bias", "lfm2, a convolutional hybrid", "llama with dynamic rope"]
+)
 def test_other_families_with_a_discount_and_a_warm_up(runner, family):
     folder = tiny.save(family, runner.path / "start")
     run = runner.train(*PPO, f"model.path={folder}", "algorithm.gamma=0.8", "algorithm.critic.warmup_steps=1")

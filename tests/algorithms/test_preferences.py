@@ -41,7 +41,7 @@ def test_kto_equals_the_oracle(runner, model_folder, settings):
     check(run, load(model_folder), Unpaired(load(model_folder), (0.5, 1.5)), LABELLED, LABELLED[:5])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize("family", ["gpt2", "lfm2, a convolutional hybrid", "llama with dynamic rope"])
 def test_dropout_is_off_and_the_plain_path_agrees(runner, family):
     folder = tiny.save(family, runner.path / "start")
     run = runner.learn("dpo", f"model.path={folder}")

@@ -13,7 +13,7 @@ from support.offline import CHATS
 from support.offline_oracle import Imitation, check
 from support.online_oracle import load
 
-HYBRID = "lfm2, a convolutional hybrid"
+PLAIN = "llama with dynamic rope"
 
 
 @pytest.mark.parametrize(("turns", "tokens"), [("all", 1), ("all", 10_000), ("last", 60)])
@@ -24,7 +24,7 @@ def test_sft_equals_the_oracle_however_it_is_split(runner, model_folder, turns, 
 
 
 def test_sft_on_the_plain_path(runner):
-    folder = tiny.save(HYBRID, runner.path / "start")
+    folder = tiny.save(PLAIN, runner.path / "start")
     check(runner.learn("sft", f"model.path={folder}"), load(folder), Imitation(), CHATS, CHATS[:5])
 
 
@@ -39,7 +39,7 @@ def test_a_base_model_is_saved_to_stop_where_its_new_template_ends_a_turn(runner
     [
         ("llama", "qwen2", {"hidden_size": 64, "vocab_size": 128}, 1),
         ("phi with a head bias", "gemma2 with soft caps", {}, 120),
-        ("gemma2 with soft caps", HYBRID, {}, 10_000),
+        ("gemma2 with soft caps", PLAIN, {}, 10_000),
     ],
 )
 def test_distill_equals_the_oracle(runner, student, teacher, changes, tokens):

@@ -59,7 +59,12 @@ async def solve(task, llm):
 
 @pytest.mark.parametrize(
     ("layout", "family"),
-    [case("single", "llama"), case("fsdp", "mistral with a window"), case("fsdp", "lfm2, a convolutional hybrid")],
+    [
+        case("single", "llama"),
+        case("fsdp", "mistral with a window"),
+        case("fsdp", "qwen3_5, with a delta rule"),
+        case("fsdp", "llama with dynamic rope"),
+    ],
 )
 def test_the_gradient_of_an_agent_that_rewrites_its_history_is_that_of_its_sequences(runner, layout, family):
     folder = tiny.save(family, runner.path / "start")

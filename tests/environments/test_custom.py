@@ -127,7 +127,7 @@ def test_observations_are_in_no_loss_and_no_return(runner, model_folder, layout)
 
 
 def test_a_plain_path_model_masks_them_too(runner):
-    folder = tiny.save("lfm2, a convolutional hybrid", runner.path / "start")
+    folder = tiny.save("llama with dynamic rope", runner.path / "start")
     run = runner.train(*playing(runner, GUESSING, *ADAM, f"model.path={folder}", "algorithm.reduction=responses"))
     Oracle(reduction="responses").check(run, folder)
 

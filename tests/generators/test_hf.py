@@ -45,7 +45,7 @@ def test_logprobs_equal_the_trainers(family):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["mistral with a window", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize("family", ["mistral with a window", "lfm2, a convolutional hybrid", "llama with dynamic rope"])
 @pytest.mark.parametrize("limits", [{"max_rows": 1}, {"max_rows": 3}, {"max_rows": 9}, {"max_cache_tokens": 90}])
 def test_waves_change_no_completion(family, limits):
     model = tiny.language_model(family)
@@ -104,7 +104,7 @@ def test_broken_weights_are_an_error_rather_than_samples():
         generate(model, requests())
 
 
-@pytest.mark.parametrize("family", ["mistral with a window", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize("family", ["mistral with a window", "lfm2, a convolutional hybrid", "llama with dynamic rope"])
 def test_looking_at_the_tokens_only_now_and_then_changes_no_completion(family, monkeypatch):
     """As on a GPU, where rows that have ended run on meanwhile."""
     model, reported = tiny.language_model(family), []
@@ -154,12 +154,20 @@ def test_turns_that_join_a_running_batch_get_the_plain_models_logprobs(family, c
     assert_plain_logprobs(family, played)
 
 
-def test_each_token_of_an_episode_is_computed_once():
-    fed = count_fed(model := tiny.language_model("llama"))
+@pytest.mark.parametrize("family", ["llama", "qwen3_5, with a delta rule"])
+def test_each_token_of_an_episode_is_computed_once(family):
+    fed = count_fed(model := tiny.language_model(family))
     with generator_of(model) as generator:
         played = play(generator)
     last_turns = [(r.prompt_ids + c.token_ids.tolist())[:-1] for r, c in played if r.seeds[0] >= 12]
     assert sum(fed) == sum(map(len, last_turns)) - 2 * (21 + 6)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5, with a delta rule", "mamba2, without attention"])
+def test_a_row_that_ran_on_past_its_end_leaves_no_recurrent_state_behind(family, monkeypatch):
+    monkeypatch.setattr(DecodeBatch, "steps_per_sync", 4)
+    with generator_of(tiny.language_model(family)) as generator:
+        assert_plain_logprobs(family, play(generator))
 
 
 def test_the_batch_and_the_prefix_cache_stay_within_their_bound(monkeypatch):
@@ -181,7 +189,7 @@ def test_a_system_prompt_is_computed_once_though_its_requests_join_one_by_one():
     assert sum(fed) == 50 + 5
 
 
-@pytest.mark.parametrize("family", ["qwen3", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize("family", ["qwen3", "lfm2, a convolutional hybrid", "llama with dynamic rope"])
 def test_responses_go_on_under_new_weights_with_each_tokens_own_logprob(family):
     model, (request,) = tiny.language_model(family), requests([9])
     old, new = tiny.network(family), tiny.network(family)
@@ -213,13 +221,14 @@ def test_an_aborted_request_is_dropped_whether_it_runs_or_waits():
 
 
 @pytest.mark.kernels
-def test_a_graph_is_replayed_only_on_the_memory_that_it_was_captured_on(monkeypatch):
+@pytest.mark.parametrize("family", ["mistral with a window", "qwen3_5, with a delta rule"])
+def test_a_graph_is_replayed_only_on_the_memory_that_it_was_captured_on(monkeypatch, family):
     """The stand-in for a CUDA graph checks the addresses that a real one would have recorded."""
     graphs, attend = [], decoders.shared_prompt_attention
 
     class Graph:
-        def __call__(self, step):
-            used.clear()
+        def __call__(self, step, overwritten):
+            used[:] = overwritten
             result = step()
             if self not in graphs:
                 graphs.append(self)
@@ -237,6 +246,6 @@ def test_a_graph_is_replayed_only_on_the_memory_that_it_was_captured_on(monkeypa
     monkeypatch.setattr(decode_loop, "CudaGraphRunner", Graph)
     monkeypatch.setattr(DecodeBatch, "steps_per_sync", 3)
     monkeypatch.setattr(SharedPromptDecoder, "is_replayable", property(lambda _: True, lambda *_: None), raising=False)
-    with generator_of(tiny.language_model("mistral with a window", Kernels(decoding="triton"))) as generator:
-        assert_plain_logprobs("mistral with a window", play(generator, episodes=4, turns=2))
+    with generator_of(tiny.language_model(family, Kernels(decoding="triton"))) as generator:
+        assert_plain_logprobs(family, play(generator, episodes=4, turns=2))
     assert max(graph.replays for graph in graphs) > 6

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
+from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import Kernels
 from rlhf.models.packing import pack
 from rlhf.types import Branch, Group
@@ -17,7 +18,7 @@ from support.memory import TensorShapes
 
 pytestmark = pytest.mark.kernels
 
-CAPPED = "gemma2 with soft caps"
+CAPPED, SINKS = "gemma2 with soft caps", "gpt_oss, a moe with sinks"
 # A CPU has no variable-length kernel, so a run is made to take the stand-in.
 WITH_FLASH_ATTN = """
 import sys
@@ -33,11 +34,18 @@ spec.choose_kernels = lambda *_: Kernels(attention="flash_attn")
 def stand_ins(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", varlen)
     monkeypatch.setattr("rlhf.kernels.attention.varlen_attn", varlen.varlen_attn)
+    monkeypatch.setattr("rlhf.kernels.attention_sinks._forward", varlen.forward_operator)
+    monkeypatch.setattr("rlhf.kernels.attention_sinks._backward", varlen.backward_operator)
 
 
 @pytest.mark.parametrize(
     ("backend", "family"),
-    [(b, family) for b in ("flash_attn", "varlen") for family in tiny.PACKED if (b, family) != ("varlen", CAPPED)],
+    [
+        (b, family)
+        for b in ("flash_attn", "varlen")
+        for family in tiny.PACKED
+        if (b, family) not in [("varlen", CAPPED), ("flash_attn", SINKS)]
+    ],
 )
 def test_one_call_reproduces_the_models_forward_and_gradient(stand_ins, backend, family):
     assert_equals_oracle(tiny.language_model(family, Kernels(attention=backend)), tiny.network(family))
@@ -52,6 +60,19 @@ def test_the_stand_in_has_torchs_keywords_and_defaults():
 def test_torchs_call_never_drops_a_soft_cap(stand_ins):
     with pytest.raises(NotImplementedError, match="soft cap"):
         tiny.language_model(CAPPED, Kernels(attention="varlen"))(pack(some_groups(), CPU), 1.0)
+
+
+def test_flash_attn_never_drops_the_sinks(stand_ins):
+    with pytest.raises(NotImplementedError, match="sinks"):
+        tiny.language_model(SINKS, Kernels(attention="flash_attn"))(pack(some_groups(), CPU), 1.0)
+
+
+def test_torchs_real_operators_take_the_arguments_for_sinks():
+    meta = torch.device("meta")
+    inputs = [torch.empty(size, device=meta, requires_grad=True) for size in ((9, 4, 8), (9, 2, 8), (9, 2, 8), 4)]
+    options = AttentionOptions(0.3, 5, backend="varlen", sinks=inputs[3])
+    attended = pack([Group([1] * 4, [Branch([1] * 3), Branch([1] * 4)])], meta).attend(*inputs[:3], options)
+    assert [each.shape for each in torch.autograd.grad(attended.sum(), inputs)] == [each.shape for each in inputs]
 
 
 def test_torchs_real_call_takes_the_arguments_and_no_tensor_grows_with_the_square():

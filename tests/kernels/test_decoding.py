@@ -14,7 +14,9 @@ def plain(query, keys, values, options):
     scores = torch.einsum("hw,khw->hk", query, keys) * options.scale
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
-    return torch.einsum("hk,khw->hw", scores.softmax(-1), values)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks[:, None]], dim=1)
+    return torch.einsum("hk,khw->hw", scores.softmax(-1)[:, : len(keys)], values)
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.kernels)])
@@ -26,12 +28,16 @@ def plain(query, keys, values, options):
     widths=st.sampled_from([(8, 8), (24, 40), (64, 64)]),
     window=st.sampled_from([None, 1, 5, 140]),
     softcap=st.sampled_from([None, 1.5]),
+    has_sinks=st.booleans(),
 )
-def test_two_steps_equal_attention_over_each_whole_sequence(backend, prompts, earlier, group, widths, window, softcap):
+def test_two_steps_equal_attention_over_each_whole_sequence(
+    backend, prompts, earlier, group, widths, window, softcap, has_sinks
+):
     torch.manual_seed(0)
     lengths, slots = map(list, zip(*prompts, strict=True))
     rows = [prompt for prompt, count in enumerate(slots) for _ in range(count)]
-    options, layout = AttentionOptions(0.3, window, softcap, backend), RowLayout.of(lengths, rows, torch.device("cpu"))
+    options = AttentionOptions(0.3, window, softcap, backend, 3 * torch.randn(2 * group) if has_sinks else None)
+    layout = RowLayout.of(lengths, rows, torch.device("cpu"))
     shared, earlier = [tuple(torch.randn(n, 2, width) for width in widths) for n in lengths], earlier[: len(rows)]
     own = [torch.randn(len(rows), max(earlier) + 2, 2, width) for width in widths]
     cache = LayerCache.of(shared, len(rows), 1)

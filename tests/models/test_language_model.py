@@ -63,7 +63,9 @@ def test_llama4s_chunks_and_its_scale_by_place_in_the_row_get_the_plain_path(spa
     assert_equals_oracle(model, tiny.network("llama4"), limits=[70])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2_moe with a window", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "qwen2_moe with a window", *tiny.RECURRENT, "llama with dynamic rope"]
+)
 @pytest.mark.parametrize("wanted", [True, "selective"])
 def test_gradient_checkpointing_recomputes_and_changes_nothing(family, wanted):
     def bytes_kept_for_backward():
@@ -90,7 +92,7 @@ def test_a_cpu_recomputes_only_in_a_long_pass(monkeypatch):
     assert_equals_oracle(model, tiny.network("llama"))
 
 
-@pytest.mark.parametrize(("family", "expected"), [("llama", "long"), ("lfm2, a convolutional hybrid", "selective")])
+@pytest.mark.parametrize(("family", "expected"), [("llama", "long"), ("llama with dynamic rope", "selective")])
 def test_the_plain_path_always_recomputes_since_its_layers_see_one_sequence(runner, family, expected, monkeypatch):
     asked = []
     monkeypatch.setattr("rlhf.models.spec.choose_recomputation", lambda _, wanted: asked.append(wanted))
@@ -133,7 +135,7 @@ def test_entropy_equals_the_oracle():
     torch.testing.assert_close(tiny.language_model("llama")(pack([group], CPU), TEMPERATURE).entropy, expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize("family", ["llama", "llama with dynamic rope"])
 def test_no_pass_holds_logits_for_all_tokens(family):
     model, batch = tiny.language_model(family, vocab_size=40_000), pack(some_groups(), CPU)
     with TensorShapes() as shapes:
@@ -142,7 +144,8 @@ def test_no_pass_holds_logits_for_all_tokens(family):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "gpt2", "gemma2 with soft caps", "qwen2_moe with a window", "lfm2, a convolutional hybrid"]
+    "family",
+    ["qwen3", "gpt2", "gemma2 with soft caps", "qwen2_moe with a window", *tiny.RECURRENT, "llama with dynamic rope"],
 )
 def test_bf16_compute_stays_close_and_leaves_fp32_gradients(family):
     network = tiny.network(family)

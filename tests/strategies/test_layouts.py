@@ -43,7 +43,7 @@ def test_every_layout_gives_the_run_of_one_process(runner, layout):
     ("layout", "family"),
     [
         *(case("fsdp", family) for family in tiny.FAMILIES),
-        *(case("fsdp context", family) for family in tiny.PACKED),
+        *(case("fsdp context", family) for family in tiny.PACKED if family not in tiny.RECURRENT),
         *(case("zero3", family) for family in tiny.FAMILIES),
         *(case(name, family) for name in ("ddp", "zero2") for family in ("qwen2_moe with a window", *tiny.PLAIN)),
     ],
@@ -146,8 +146,9 @@ Pretrained.load_network, Trainer.update = read, checked
 
 
 @pytest.mark.ranks
-def test_context_parallelism_refuses_a_model_on_the_plain_path(runner):
-    folder = tiny.save("lfm2, a convolutional hybrid", runner.path / "start")
+@pytest.mark.parametrize("family", ["llama with dynamic rope", "lfm2, a convolutional hybrid"])
+def test_context_parallelism_refuses_the_plain_path_and_recurrent_layers(runner, family):
+    folder = tiny.save(family, runner.path / "start")
     launch = runner.start(f"model.path={folder}", "cluster.processes=2", "strategy.context_parallel=2")
     assert launch.wait() == 1
     assert launch.err.count("strategy.context_parallel needs packed attention") == 1

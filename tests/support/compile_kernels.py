@@ -41,8 +41,14 @@ def decoding(architecture):
     for dtype, (group, width, is_bare) in itertools.product(NAMES, [(7, 64, True), (4, 128, True), (2, 256, False)]):
         types = dict.fromkeys([*kernel.arg_names[:7], "result"], f"*{NAMES[dtype]}")
         types |= dict.fromkeys(["prompts", "prompt_lengths", "written"], "*i64")
-        types |= dict.fromkeys(["longest", "capacity", "window"], "i32") | {"scale": "fp32", "cap": "fp32"}
-        constants = decoding_triton.shapes(group, width, width, dtype) | dict.fromkeys(["window", "cap"] * is_bare)
+        types |= dict.fromkeys(["longest", "capacity", "window"], "i32") | {
+            "scale": "fp32",
+            "cap": "fp32",
+            "sinks": "*fp32",
+        }
+        constants = decoding_triton.shapes(group, width, width, dtype) | dict.fromkeys(
+            ["window", "cap", "sinks"] * is_bare
+        )
         yield f"decoding {NAMES[dtype]} {width}", shared_memory(kernel, types, constants, architecture)
 
 

@@ -71,6 +71,8 @@ class Folder:
         for ours, theirs in zip(self.lines(), other.lines(), strict=True):
             assert ours.pop("sampler_gap", 0) < 1e-4
             theirs.pop("sampler_gap", None)
+            for name in [name for name in ours if name.endswith("train_tokens")]:  # they depend on the split
+                del ours[name], theirs[name]
             ours, theirs = ({k: math.nan if v is None else v for k, v in line.items()} for line in (ours, theirs))
             assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6, nan_ok=True)
         ours, theirs = self.state(), other.state()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from rlhf.kernels.backends import Kernels
 from rlhf.models.language_model import LanguageModel
@@ -32,6 +32,16 @@ _SIZES = {
 }
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_DELTA_RULE = _SIZES | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
 
 PACKED = {
     "llama": ("llama", _SIZES | {"tie_word_embeddings": True}),
@@ -56,9 +66,20 @@ PACKED = {
     "cohere with a logit scale": ("cohere", _SIZES | {"logit_scale": 0.25}),
     "granite with a logit divisor": ("granite", _SIZES | {"logits_scaling": 4.0, "attention_multiplier": 0.5}),
     "phi with a head bias": ("phi", _SIZES),
+    "lfm2, a convolutional hybrid": ("lfm2", _SIZES | {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_5, with a delta rule": ("qwen3_5_text", _DELTA_RULE),
+    "granitemoehybrid, with mamba": (
+        "granitemoehybrid",
+        _SIZES
+        | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 16}
+        | {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    ),
+    "gpt_oss, a moe with sinks": (
+        "gpt_oss",
+        _SIZES | _MIXED | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": _ROPE},
+    ),
 }
 PLAIN = {
-    "lfm2, a convolutional hybrid": ("lfm2", _SIZES | {"layer_types": ["conv", "full_attention"]}),
     "llama with dynamic rope": (
         "llama",
         _SIZES | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
@@ -66,16 +87,47 @@ PLAIN = {
     "bloom, with attention of its own": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
 }
 FAMILIES = PACKED | PLAIN
+RECURRENT = [name for name in PACKED if name.startswith(("lfm2", "qwen3_5", "granitemoehybrid"))]
+# These add no new kind of layer, so only some tests take them.
+OTHERS = {
+    "qwen3_next": ("qwen3_next", _DELTA_RULE | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "qwen3_moe": ("qwen3_moe", _SIZES | _EXPERTS | {"head_dim": 8}),
+    "nemotron_h": (
+        "nemotron_h",
+        {name: size for name, size in _SIZES.items() if name != "num_hidden_layers"}
+        | {"layers_block_type": ["mamba", "moe", "attention", "mlp"], "head_dim": 8, "chunk_size": 8}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2}
+        | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+    ),
+    "mamba2, without attention": (
+        "mamba2",
+        {"hidden_size": 32, "num_hidden_layers": 2, "num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 1}
+        | {"chunk_size": 8},
+    ),
+}
+# With the settings of their text and of their vision tower.
+MULTIMODAL = {
+    "qwen3_5 with vision": ("qwen3_5", _DELTA_RULE, _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}),
+    "gemma3 with vision": (
+        "gemma3",
+        _SIZES | _MIXED | {"head_dim": 8},
+        _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 64},
+    ),
+}
 
 
 def network(family, seed=0, **changes):
     """With eager attention, which applies a soft cap in every release of transformers."""
-    model_type, settings = FAMILIES[family]
+    model_type, settings, *vision = (FAMILIES | OTHERS | MULTIMODAL)[family]
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(model_type, **_IDS | settings | changes)
-    built = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    settings = _IDS | settings | changes
+    config = AutoConfig.for_model(
+        model_type, **{"text_config": settings, "vision_config": vision[0]} if vision else settings
+    )
+    kind = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+    built = kind.from_config(config, attn_implementation="eager").eval()
     for name, weight in built.named_parameters():
-        if name.endswith("bias"):
+        if name.endswith(("bias", "sinks")):
             torch.nn.init.normal_(weight, std=0.2)
     return built
 

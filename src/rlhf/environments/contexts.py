@@ -137,13 +137,17 @@ class Transcript:
                 drafts.append(draft := _Draft(start, observed))
             draft.mask += [False] * (len(context.token_ids) - len(draft.ids)) + [True] * len(turn.token_ids)
             draft.ids = context.token_ids + turn.token_ids.tolist()
-            draft.logprobs += turn.logprobs.tolist()
+            draft.turns.append(turn)
         token_ids = [token for each in drafts for token in (*each.observed, *each.ids[each.start :])]
         mask = [flag for each in drafts for flag in [False] * len(each.observed) + each.mask[each.start :]]
         sequences = [TokenSequence(np.array(each.ids, np.int32), np.array(each.mask)) for each in drafts]
         open_tag = self.turns[-1][0].open_tag
         episode = Episode(mask, self.messages, self.reward, self.metrics, self.opening, open_tag, sequences)
-        return Completion(token_ids, [each for draft in drafts for each in draft.logprobs], self.ending, episode)
+        turns = [turn for draft in drafts for turn in draft.turns]
+        logprobs, routes = [turn.logprobs for turn in turns], [each.routes for each in turns if each.routes is not None]
+        return Completion(
+            token_ids, np.concatenate(logprobs), self.ending, episode, np.concatenate(routes) if routes else None
+        )
 
 
 @dataclass
@@ -154,4 +158,4 @@ class _Draft:
     observed: Sequence[int]
     ids: list[int] = field(default_factory=list)
     mask: list[bool] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    turns: list[Completion] = field(default_factory=list)

@@ -48,6 +48,7 @@ class GeneratorSettings(SamplingSettings):
     engines: PositiveInt | None
     max_restarts: NonNegativeInt
     max_gap: PositiveFloat | Literal["auto"] | None
+    replay_routing: bool = False
 
     def chosen(self, device: torch.device) -> "GeneratorSettings":
         """Returns the settings of the backend to use on this device, which resolves `generator=auto`."""

@@ -3,7 +3,7 @@
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
@@ -19,18 +19,24 @@ T = TypeVar("T")
 class CudaGraphRunner(Generic[T]):
     """Captures a step as a CUDA graph at its first call, and replays it from then on.
 
-    The step must be safe to repeat, and must read everything that changes from tensors that stay in place.
+    The step must read everything that changes from tensors that stay in place.
     """
 
     def __init__(self) -> None:
         self._has_tried = False
         self._captured: tuple[torch.cuda.CUDAGraph, T] | None = None
 
-    def __call__(self, step: Callable[[], T]) -> T:
-        """Runs the step, and returns its result, which the next call overwrites."""
+    def __call__(self, step: Callable[[], T], overwritten: Sequence[torch.Tensor] = ()) -> T:
+        """Runs the step, and returns its result, which the next call overwrites.
+
+        Capturing takes a trial run. The step must be safe to repeat once the `overwritten` tensors are put back.
+        """
         if not self._has_tried:
             self._has_tried = True
+            copies = [each.clone() for each in overwritten]
             self._captured = _capture(step)
+            for each, copy in zip(overwritten, copies, strict=True):
+                each.copy_(copy)
         if self._captured is None:
             return step()
         graph, result = self._captured

@@ -1,6 +1,8 @@
 """The decoding batch of `generator=hf`, which samples its rows token by token while others join and leave."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from rlhf.generators.cuda_graphs import CudaGraphRunner
 from rlhf.generators.decoders import Decoder, Row
 from rlhf.generators.sampling import Sampling, sample
 from rlhf.kernels.kv_cache import CacheLength
+from rlhf.models.routing import Routing
 
 # Reading tokens makes the host wait for the device, so a GPU takes several steps between reads. Rows that end meanwhile
 # run on, and what they draw is dropped.
@@ -17,27 +20,36 @@ _MIN_ROWS_TO_SHRINK = 32
 _GRAPH_ROWS_MULTIPLE = 8
 
 
+class Drawn(NamedTuple):
+    """Tokens and log-probs as [rows, tokens], and if asked for, their routes as [rows, tokens, layers, top k]."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    routes: Tensor | None = None
+
+
 class DecodeBatch:
     """The responses that are decoded together, one a row. Drawing tokens never waits for the device.
 
     The caller appends what is drawn to the rows. They are the truth, and the device gets their numbers anew whenever
-    a row has joined or left.
+    a row has joined or left. With `routing`, the experts that are chosen in each step are drawn along.
     """
 
-    def __init__(self, decoder: Decoder, device: torch.device) -> None:
+    def __init__(self, decoder: Decoder, device: torch.device, routing: Routing | None = None) -> None:
+        self._routing = routing
         self.rows: list[Row] = []
         self._decoder = decoder
         self._device = device
         self._state = torch.empty(6, 0, dtype=torch.int64, device=device)  # a column for each row; see `_load`
         self._has_changed = False
         self._sampling: Sampling | None = None
-        self._graph: CudaGraphRunner[tuple[Tensor, Tensor]] = CudaGraphRunner()
+        self._graph: CudaGraphRunner[list[Tensor]] = CudaGraphRunner()
 
     @property
     def steps_per_sync(self) -> int:
         return 1 if self._device.type == "cpu" else _GPU_STEPS_PER_SYNC
 
-    def admit(self, rows: Sequence[Row], sampling: Sampling) -> tuple[Tensor, Tensor]:
+    def admit(self, rows: Sequence[Row], sampling: Sampling) -> Drawn:
         """Adds rows, and returns a token and its log-prob for each, as [rows, 1]. A batch has one kind of sampling."""
         if sampling != self._sampling:
             self._sampling, self._graph = sampling, CudaGraphRunner()
@@ -45,7 +57,7 @@ class DecodeBatch:
         seeds, drawn = torch.tensor([(row.seed, len(row.token_ids)) for row in rows], device=self._device).T
         self.rows, self._has_changed = [*self.rows, *rows], True
         tokens, logprobs = sample(logits, seeds, drawn, sampling)
-        return tokens[:, None], logprobs[:, None]
+        return Drawn(tokens[:, None], logprobs[:, None])
 
     def drop_ended(self) -> None:
         """Removes the rows that have a stop reason. The last ones move into the gaps, so only those are copied."""
@@ -56,8 +68,8 @@ class DecodeBatch:
             self._decoder.keep(self.rows, indices)
             self.rows, self._has_changed = [self.rows[index] for index in indices], True
 
-    def draw(self) -> tuple[Tensor, Tensor]:
-        """Samples the next few tokens of every row, and returns them and their log-probs as [rows, tokens]."""
+    def draw(self) -> Drawn:
+        """Samples the next few tokens of every row."""
         count = min(self.steps_per_sync, max(row.limit - len(row.token_ids) for row in self.rows))
         if self._has_changed:
             self._load()
@@ -65,8 +77,7 @@ class DecodeBatch:
             self._graph = CudaGraphRunner()
         self._has_changed, written = False, {row.written for row in self.rows}
         drawn = [self._next(CacheLength(self._state[2], max(written) + n, len(written) == 1)) for n in range(count)]
-        tokens, logprobs = (torch.stack(each, 1)[: len(self.rows)] for each in zip(*drawn, strict=True))
-        return tokens, logprobs
+        return Drawn(*(torch.stack(each, 1)[: len(self.rows)] for each in zip(*drawn, strict=True)))
 
     def _load(self) -> None:
         """Copies the rows' numbers to the device, into the same memory if there are as many columns as before."""
@@ -88,15 +99,16 @@ class DecodeBatch:
         suits = live <= size and (2 * live > size or size < _MIN_ROWS_TO_SHRINK)
         return size if suits else live + -live % _GRAPH_ROWS_MULTIPLE
 
-    def _next(self, written: CacheLength) -> tuple[Tensor, Tensor]:
-        def step() -> tuple[Tensor, Tensor]:
+    def _next(self, written: CacheLength) -> list[Tensor]:
+        def step() -> list[Tensor]:
             tokens, seeds, _, drawn, positions, last_positions = self._state
             assert self._sampling is not None
-            # A row that has ended may run on beside others, but not past the end of the model's context.
-            logits = self._decoder.step(tokens, positions.minimum(last_positions), written)
-            return sample(logits, seeds, drawn, self._sampling)
+            with self._routing.recording() if self._routing else nullcontext([]) as passes:
+                # A row that has ended may run on beside others, but not past the end of the model's context.
+                logits = self._decoder.step(tokens, positions.minimum(last_positions), written)
+            return [*sample(logits, seeds, drawn, self._sampling), *(each.chosen for each in passes)]
 
-        tokens, logprobs = self._graph(step) if self._decoder.is_replayable else step()
-        self._state[0] = tokens
+        results = self._graph(step, self._decoder.overwritten) if self._decoder.is_replayable else step()
+        self._state[0] = results[0]
         self._state[2:5] += 1
-        return tokens.clone(), logprobs.clone()
+        return [each.clone() for each in results]

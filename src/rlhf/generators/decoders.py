@@ -13,11 +13,12 @@ from transformers import Cache
 
 from rlhf.generators.prefill import Prefiller
 from rlhf.generators.prefix_cache import PrefixCache
+from rlhf.generators.recurrent_states import RowStates
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import REFERENCE
 from rlhf.kernels.decoding import shared_prompt_attention
 from rlhf.kernels.kv_cache import CacheLength, CacheShape, LayerCache, RowLayout
-from rlhf.models.language_model import LanguageModel, packed_inputs
+from rlhf.models.language_model import LanguageModel
 from rlhf.models.packing import Integers
 from rlhf.types import Request, StopReason
 
@@ -44,7 +45,9 @@ class Row:
     prefix: Prefix
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    routes: dict[int, Integers] = field(default_factory=dict)  # by the numbers of the tokens that have one
     stop_reason: StopReason | None = None
+    has_run_on: bool = False  # past its end, beside other rows
 
     @property
     def max_own_tokens(self) -> int:
@@ -62,6 +65,10 @@ class Decoder(Protocol):
 
     is_replayable: bool  # a step launches the same kernels on the same memory, however many tokens are written
 
+    @property
+    def overwritten(self) -> Sequence[Tensor]:
+        """The tensors that a step both reads and changes. Apart from those, repeating a step does no harm."""
+
     def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
         """Computes each new prefix once, and returns the first logits of the rows that join the batch."""
 
@@ -78,8 +85,8 @@ class Decoder(Protocol):
 class SharedPromptDecoder:
     """A decoder that caches each prompt's keys and values once, however many responses continue it.
 
-    Rows may join at any step. What the batch leaves of `max_tokens` goes to the prefix cache. Repeating a step does no
-    harm, so a step can be captured as a CUDA graph.
+    Rows may join at any step. What the batch leaves of `max_tokens` goes to the prefix cache. Of recurrent layers,
+    each row gets a copy of the state that its prompt ended in.
     """
 
     def __init__(self, model: LanguageModel, max_tokens: int) -> None:
@@ -88,11 +95,16 @@ class SharedPromptDecoder:
         self._kernels = model.paths.kernels
         self._device = model.network.device
         self.is_replayable = self._device.type == "cuda" and self._kernels.decoding != REFERENCE
-        self._prefixes = PrefixCache()
+        self._prefixes = PrefixCache(model.is_recurrent)
+        self._recurrent = RowStates()
         self._prefiller = Prefiller(model, self._prefixes)
         self._layers: list[LayerCache] = []
         self._shape = CacheShape(0, 0, 0, 0)
         self._layout: RowLayout | None = None  # None once the cache has moved
+
+    @property
+    def overwritten(self) -> Sequence[Tensor]:
+        return self._recurrent.tensors
 
     def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
         prefixes, taken = list(dict.fromkeys(row.prefix for row in joining)), {row.prefix.number for row in running}
@@ -100,14 +112,18 @@ class SharedPromptDecoder:
             prefix.number = number
         self._reserve([*running, *joining], len(running) + len(joining), steps=1)
         outputs = {}
-        for index, (states, output) in self._prefiller([prefix.token_ids for prefix in prefixes]):
+        for index, (states, recurrent, output) in self._prefiller([prefix.token_ids for prefix in prefixes]):
             prefix = prefixes[index]
             self._write_prompt(prefix, states)
             outputs[prefix] = output = output.clone()
-            if prefix.keep:
-                whole = output if prefix.keep == len(prefix.token_ids) else None
-                missing = partial(self._prompt_states, prefix, stop=prefix.keep)
-                self._prefixes.add(prefix.token_ids[: prefix.keep], missing, whole, is_spare=True)
+            if recurrent:
+                own = [place for place, row in enumerate(joining, len(running)) if row.prefix is prefix]
+                self._recurrent.write(own, recurrent, self._shape.rows)
+            missing = partial(self._prompt_states, prefix, stop=prefix.keep)
+            if prefix.keep == len(prefix.token_ids):
+                self._prefixes.add(prefix.token_ids, missing, recurrent, output, is_spare=True)
+            elif prefix.keep and not recurrent:
+                self._prefixes.add(prefix.token_ids[: prefix.keep], missing, {}, None, is_spare=True)
         self._prefixes.shrink(self._max_tokens - self._shape.tokens)
         logits = self._model.logits(torch.stack([outputs[prefix] for prefix in prefixes]))
         indices = {prefix: index for index, prefix in enumerate(prefixes)}
@@ -136,13 +152,16 @@ class SharedPromptDecoder:
         self._shape, self._layout = shape, None
         for layer in self._layers:
             layer.resize(shape)
+        self._recurrent.resize(shape.rows)
 
     def keep(self, rows: Sequence[Row], indices: list[int]) -> None:
         for index in sorted({*range(len(rows))} - {*indices}):
             if (row := rows[index]).request.keeps_cache:
                 token_ids = np.array(row.request.prompt_ids + row.token_ids)[: len(row.prefix.token_ids) + row.written]
-                self._prefixes.add(token_ids, partial(self._row_states, row, index), None, is_spare=False)
+                recurrent = {} if row.has_run_on else self._recurrent.read(index)
+                self._prefixes.add(token_ids, partial(self._row_states, row, index), recurrent, None, is_spare=False)
         self._prefixes.shrink(self._max_tokens - self._shape.tokens)
+        self._recurrent.keep(indices)
         if moves := [(new, old) for new, old in enumerate(indices) if new != old and rows[old].written]:
             (new, old), most = torch.tensor(moves, device=self._device).T, max(rows[old].written for _, old in moves)
             for states in (states for layer in self._layers for states in layer.own):
@@ -185,7 +204,9 @@ class SharedPromptDecoder:
             return shared_prompt_attention(query, key, value, next(layers), layout, written, options)
 
         rows = torch.arange(len(tokens), device=self._device)
-        states = self._model.states(rows, **packed_inputs(tokens, positions, attend, self._kernels.decoding))[0]
+        states = self._model.packed_states(
+            rows, tokens, positions, attend, self._recurrent.step, self._kernels.decoding
+        )
         return self._model.logits(states)
 
 
@@ -201,6 +222,7 @@ class TransformersCacheDecoder:
     """
 
     is_replayable = False
+    overwritten: Sequence[Tensor] = ()
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model

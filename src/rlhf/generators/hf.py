@@ -9,12 +9,11 @@ from functools import partial
 import numpy as np
 import torch
 from pydantic import PositiveInt
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.errors import UserError
 from rlhf.generators.base import EnginePlan, GeneratorSettings, stop_reason
-from rlhf.generators.decode_loop import DecodeBatch
+from rlhf.generators.decode_loop import DecodeBatch, Drawn
 from rlhf.generators.decoders import Prefix, Row, SharedPromptDecoder, TransformersCacheDecoder
 from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.transfer import HostMemorySender, unpack_bucket
@@ -126,22 +125,23 @@ class HFGenerator:
             stepped = joining = self._take_joining(batch.rows)
             if joining:
                 sampling = self._settings.model_copy(update=joining[0].request.sampling)
-                self._record(joining, *batch.admit(joining, sampling), advance)
+                self._record(joining, batch.admit(joining, sampling), advance)
                 batch.drop_ended()
             if batch.rows:
                 stepped = [*joining, *batch.rows]
-                self._record(batch.rows, *batch.draw(), advance)
+                self._record(batch.rows, batch.draw(), advance)
                 batch.drop_ended()
         touched = dict.fromkeys(row.request for row in stepped if row.stop_reason)
         ended = [request for request in touched if all(row.stop_reason for row in self._rows[request])]
-        return [(request, list(map(_completion, self._rows.pop(request)))) for request in ended]
+        return [(request, list(map(self._completion, self._rows.pop(request)))) for request in ended]
 
     def _new_batch(self) -> DecodeBatch:
         model = self._model
         self._prepared.enter_context(unwrapped(model.network))
         self._prepared.enter_context(prepacked_weights(model))
         if model.paths.packed_attention:
-            return DecodeBatch(SharedPromptDecoder(model, self._settings.max_cache_tokens), model.network.device)
+            decoder = SharedPromptDecoder(model, self._settings.max_cache_tokens)
+            return DecodeBatch(decoder, model.network.device, model.routing if self._settings.replay_routing else None)
         return DecodeBatch(TransformersCacheDecoder(model), model.network.device)
 
     def _take_joining(self, running: list[Row]) -> list[Row]:
@@ -167,10 +167,12 @@ class HFGenerator:
         tokens += len(rows) * max(row.max_own_tokens for row in rows)
         return tokens <= self._batch_tokens(rows) and rows[0].request.sampling == rows[-1].request.sampling
 
-    def _record(self, rows: Sequence[Row], tokens: Tensor, logprobs: Tensor, advance: ProgressCallback) -> None:
+    def _record(self, rows: Sequence[Row], step: Drawn, advance: ProgressCallback) -> None:
         """Appends the tokens that were drawn to each row, until it ends."""
         progress = 0
-        for row, drawn, sampled in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+        for row, routes in zip(rows, () if step.routes is None else step.routes.short().cpu().numpy(), strict=False):
+            row.routes |= dict(enumerate(routes, len(row.token_ids)))
+        for row, drawn, sampled in zip(rows, step.tokens.tolist(), step.logprobs.tolist(), strict=True):
             stop, before = self._settings.stop if row.request.stop is None else row.request.stop, len(row.token_ids)
             for token, logprob in zip(drawn, sampled, strict=True):
                 if not math.isfinite(logprob):
@@ -183,6 +185,7 @@ class HFGenerator:
                 row.stop_reason = reason or ("length" if len(row.token_ids) == row.limit else None)
                 if row.stop_reason:
                     break
+            row.has_run_on = len(row.token_ids) < before + len(drawn)
             progress += (row.limit if row.stop_reason else len(row.token_ids)) - before
         advance(progress)
 
@@ -199,10 +202,13 @@ class HFGenerator:
         self._batch = None
         self._prepared.close()
 
-
-def _completion(row: Row) -> Completion:
-    assert row.stop_reason is not None
-    return Completion(row.token_ids, row.logprobs, row.stop_reason)
+    def _completion(self, row: Row) -> Completion:
+        assert row.stop_reason is not None
+        routes = None
+        if self._settings.replay_routing:
+            unknown = np.full((len(self._model.routing.layers), self._model.routing.top_k), -1)
+            routes = [row.routes.get(number, unknown) for number in range(len(row.token_ids))]
+        return Completion(row.token_ids, row.logprobs, row.stop_reason, routes=routes)
 
 
 class HFEngine(HFGenerator):

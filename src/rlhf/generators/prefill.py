@@ -5,15 +5,17 @@ Outside the decoding batch, a token's keys and values of all layers lie side by 
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rlhf.generators.prefix_cache import PrefixCache
+from rlhf.generators.prefix_cache import Cached, PrefixCache, RecurrentStates
 from rlhf.kernels.attention import AttentionOptions, segment_attention
-from rlhf.models.language_model import LanguageModel, packed_inputs
+from rlhf.kernels.recurrence import Recur, RecurrencePlan, joined
+from rlhf.models.language_model import LanguageModel
 from rlhf.models.packing import FEWEST_SHARED, Integers, RowBuilder, shared_ids
 
 _ROW_TOKENS = 2048
@@ -21,9 +23,10 @@ _CACHED_PER_COMPUTED = 8  # cached tokens are copied for a pass, and this many c
 
 
 class Prefilled(NamedTuple):
-    """A prompt's states, in consecutive parts of [tokens, width], and the model's output at its last token."""
+    """A prompt's states, in consecutive parts of [tokens, width], and what the model has at its last token."""
 
     states: list[Tensor]
+    recurrent: RecurrentStates
     output: Tensor
 
 
@@ -33,7 +36,8 @@ class _Pending(NamedTuple):
     number: int
     token_ids: Integers
     known: int
-    cached: list[Tensor]
+    cached: Cached
+    outside: int  # how many of the known tokens aren't in the row
 
 
 class Prefiller:
@@ -49,37 +53,40 @@ class Prefiller:
         row: list[_Pending] = []
         size = 0
         for number, token_ids in enumerate(prompts):
-            pending, output = self._pending(number, token_ids, row)
-            if output is None and row and size + _size(pending) > _ROW_TOKENS:
+            pending = self._pending(number, token_ids, row)
+            if pending.cached.output is None and row and size + _size(pending) > _ROW_TOKENS:
                 yield from self._compute(row)
                 row, size = [], 0
-                pending, output = self._pending(number, token_ids, row)
-            if output is None:
+                pending = self._pending(number, token_ids, row)
+            if (output := pending.cached.output) is None:
                 row.append(pending)
                 size += _size(pending)
             else:
-                yield number, Prefilled([torch.cat(pending.cached)], output)
+                yield number, Prefilled([torch.cat(pending.cached.parts)], pending.cached.recurrent, output)
         yield from self._compute(row) if row else ()
 
-    def _pending(self, number: int, token_ids: Integers, row: list[_Pending]) -> tuple[_Pending, Tensor | None]:
-        """Finds out what of a prompt is known, if it joins this row. If all is, its output is returned too."""
-        cached, output = self._cache.find(token_ids)
-        known, shared = sum(map(len, cached)), shared_ids(token_ids[:-1], row[-1].token_ids) if row else 0
-        if shared >= max(known, FEWEST_SHARED):
-            return _Pending(number, token_ids, shared, []), None
-        return _Pending(number, token_ids, known, cached), output
+    def _pending(self, number: int, token_ids: Integers, row: list[_Pending]) -> _Pending:
+        """Finds out what of a prompt is known, if it joins this row."""
+        cached = self._cache.find(token_ids)
+        known, shared = sum(map(len, cached.parts)), shared_ids(token_ids[:-1], row[-1].token_ids) if row else 0
+        # A recurrent layer has no state for the middle of what was cached.
+        if shared >= max(known, FEWEST_SHARED) and not (self._model.is_recurrent and shared < row[-1].outside):
+            return _Pending(number, token_ids, shared, Cached([], {}, None), min(shared, row[-1].outside))
+        return _Pending(number, token_ids, known, cached, known)
 
     def _compute(self, row: list[_Pending]) -> Iterator[tuple[int, Prefilled]]:
         """Runs one pass. The keys that it attends to are those of its own tokens, followed by the cached ones."""
         builder, places = RowBuilder(), list[Integers]([np.arange(0)])
         next_cached = sum(len(each.token_ids) - each.known for each in row)
+        given: dict[int, RecurrentStates] = {}  # by the places that they follow
         for each in row:
             context = places[-1][: each.known]
-            if each.cached:
+            if each.cached.parts:
                 context = np.arange(next_cached, next_cached := next_cached + each.known)
+                given[next_cached - 1] = each.cached.recurrent
             places.append(builder.add(each.token_ids[each.known :], context))
         input_ids, position_ids, segments = builder.tensors(self._model.network.device)
-        cached = [part for each in row for part in each.cached]
+        cached = [part for each in row for part in each.cached.parts]
         past = torch.cat(cached) if cached else None
         past_by_layer, computed = iter(() if past is None else self.by_layer(past)), list[Tensor]()
 
@@ -89,14 +96,24 @@ class Prefiller:
                 key, value = map(torch.cat, zip((key, value), next(past_by_layer), strict=True))
             return segment_attention(query, key, value, segments, options)
 
-        inputs = packed_inputs(input_ids, position_ids, attend, self._model.paths.kernels.attention)
-        last = torch.tensor([each[-1] for each in places[1:]]).to(input_ids.device, non_blocking=True)
-        outputs = self._model.states(last, **inputs)[0]
+        ends = {int(each[-1]): RecurrentStates() for each in places[1:]}
+        plan = cache(lambda: RecurrencePlan(segments.query_lengths, segments.follows, input_ids.device, ends.keys()))
+
+        def mix(module: nn.Module, layer: Recur, inputs: Tensor) -> Tensor:
+            result, states = plan().apply(layer, inputs, {place: each[module] for place, each in given.items()})
+            for place, own in ends.items():
+                own[module] = joined([states[place]])
+            return result
+
+        last = torch.tensor(list(ends)).to(input_ids.device, non_blocking=True)
+        outputs = self._model.packed_states(last, input_ids, position_ids, attend, mix)
+        if not computed:  # a model without attention gets a stand-in, which spares the caches a case
+            computed += [outputs.new_zeros(len(input_ids), 1, 1)] * 2
         self.shapes = [states.shape[1:] for states in computed]
         new = torch.cat([states.flatten(1) for states in computed], dim=1)
         computed.clear()
         for each, own, output in zip(row, places[1:], outputs, strict=True):
-            yield each.number, Prefilled(list(_runs(own, new, past)), output)
+            yield each.number, Prefilled(list(_runs(own, new, past)), ends[int(own[-1])], output)
 
     def by_layer(self, states: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Views states as each layer's keys and values, which are [tokens, heads, width]."""
@@ -106,7 +123,7 @@ class Prefiller:
 
 
 def _size(pending: _Pending) -> int:
-    return len(pending.token_ids) - pending.known + sum(map(len, pending.cached)) // _CACHED_PER_COMPUTED
+    return len(pending.token_ids) - pending.known + sum(map(len, pending.cached.parts)) // _CACHED_PER_COMPUTED
 
 
 def _runs(places: Integers, new: Tensor, past: Tensor | None) -> Iterator[Tensor]:

@@ -85,6 +85,8 @@ class VLLMSettings(GeneratorSettings):
             arguments |= {"gpu_memory_utilization": plan.memory_share, "enable_sleep_mode": plan.is_shared}
         else:
             arguments |= {"enforce_eager": True}
+        if self.replay_routing:
+            arguments |= {"enable_return_routed_experts": True}
         if plan.gpus > 1 and expandable_segments_variable(os.environ):
             arguments |= {"disable_custom_all_reduce": True}  # it shares buffers by CUDA IPC, which rejects such memory
         if backend := self.transfer_backend(plan.gpus > 0, plan.is_shared):

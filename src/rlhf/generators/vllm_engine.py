@@ -4,18 +4,21 @@ We step vLLM's engine ourselves, as its `AsyncLLM` does in a process of its own.
 the same, but which step they join doesn't depend on timing, so a synchronous run can be repeated.
 """
 
+import copy
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from rlhf.errors import UserError, did_you_mean
-from rlhf.generators.base import SamplingSettings, stop_reason
+from rlhf.generators.base import GeneratorSettings, SamplingSettings, stop_reason
 from rlhf.models.pretrained import Pretrained
+from rlhf.models.routing import Routing
 from rlhf.protocols import ProgressCallback
 from rlhf.types import Completion, Request, WeightBucket
 
@@ -32,7 +35,7 @@ class VLLMEngine:
 
     def __init__(
         self,
-        settings: SamplingSettings,
+        settings: GeneratorSettings,
         arguments: Mapping[str, Any],
         pretrained: Pretrained,
         eos_token_ids: Sequence[int],
@@ -40,6 +43,9 @@ class VLLMEngine:
         self._settings = settings
         self._tokenizer = pretrained.tokenizer
         self._eos_token_ids = frozenset(eos_token_ids)
+        self._routed_layers = (
+            Routing(pretrained.meta_network(copy.deepcopy(pretrained.config))).layers if settings.replay_routing else []
+        )
         check_arguments(arguments)
         self._llm = LLM(**arguments)
         self.on_workers("temper_logits", settings.temperature)
@@ -112,7 +118,11 @@ class VLLMEngine:
                 f"vLLM cut a response off after {len(token_ids)} tokens, with a prompt of {len(request.prompt_ids)}: "
                 "its cache holds no more.\nRaise generator.tensor_parallel, or lower generator.max_new_tokens."
             )
-        return Completion(token_ids, logprobs, reason or "length")
+        routes = None
+        if self._routed_layers:  # vLLM gives a row for each token that it has read, and a column for every layer
+            routes = sampled.routed_experts[-len(token_ids) :, self._routed_layers].astype(np.int16)
+            routes[0] = -1
+        return Completion(token_ids, logprobs, reason or "length", routes=routes)
 
     def on_workers(self, method: str, *args: Any) -> None:
         """Calls a method of vLLM's worker, or of our `WorkerExtension`, on each of the engine's GPUs."""

@@ -41,6 +41,7 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     dropout: float = 0.0,
     is_causal: bool | None = None,
     **others: Any,
@@ -53,7 +54,7 @@ def _attention(
     if unknown := sorted(name for name, given in others.items() if given is not None and name not in _IRRELEVANT):
         raise UnsupportedAttention(f"its attention takes {', '.join(unknown)}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = AttentionOptions(scale, sliding_window or _configured_window(module), softcap, attention_backend)
+    options = AttentionOptions(scale, sliding_window or _configured_window(module), softcap, attention_backend, s_aux)
     # Under autocast, rotary embeddings and norms leave queries and keys in fp32.
     dtype = compute_dtype(value)
     query, key, value = (states.transpose(1, 2).flatten(0, 1).to(dtype) for states in (query, key, value))

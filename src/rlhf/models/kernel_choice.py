@@ -15,14 +15,16 @@ from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import PREFERRED, PREFERRED_ON_CPU, REFERENCE, Kernels, why_unavailable
 from rlhf.kernels.decoding import shared_prompt_attention
 from rlhf.kernels.kv_cache import CacheLength, LayerCache, RowLayout
+from rlhf.kernels.recurrence import Recur
 from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION
-from rlhf.models.language_model import FastPaths, LanguageModel, packed_inputs
+from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.layer_kernels import has_layer_kernels, look_alikes, set_layer_kernels
 from rlhf.models.packing import pack
 from rlhf.models.peft_layers import vocabulary_layers
 from rlhf.models.probe import probe_groups
 from rlhf.models.proxy_models import first_layers, shrink_biases, shrink_logits, with_short_windows
+from rlhf.models.recurrent_layers import has_recurrence_kernels
 from rlhf.types import Group
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: rounding.TOLERANCE, torch.bfloat16: 1e-2}
 _PLAIN = FastPaths(packed_attention=False, fused_head=None)
 _TEMPERATURE = 0.7
+_STEP_TOLERANCE = 0.05  # of a recurrent layer's output. Its kernels round to bf16 or tf32 in any precision
 _SHAPES = [(37, [3]), (70, [20, 131])]  # lengths of prompts and of their branches, beyond a kernel's tile
 
 
@@ -90,6 +93,8 @@ def _is_needed(network: PreTrainedModel, paths: FastPaths, part: str, backend: s
     """Tells whether the model would ever call this part's kernel."""
     if part == "layers":
         return has_layer_kernels(network, backend)
+    if part == "recurrence":
+        return has_recurrence_kernels(network)
     return paths.fused_head is not None if part == "head" else paths.packed_attention
 
 
@@ -113,6 +118,8 @@ class _KernelTest:
                 error = _distance(name, found, expected[name])
                 if not (error <= _TOLERANCE[self._dtype] or error <= (allowed := self._allowed[name])):
                     return f"{name} differ from the model's own by {error:.2g}, where {allowed:.2g} is allowed"
+            if part == "recurrence" and self._paths.packed_attention:
+                return self._find_step_fault(replace(self._paths, kernels=kernels))
         except Exception as reason:
             return first_line(reason).rstrip(".")
         finally:
@@ -175,6 +182,21 @@ class _KernelTest:
         return results | ({"the norms' and biases' gradients": torch.cat(rest)} if rest else {})
 
     @torch.no_grad()
+    def _find_step_fault(self, paths: FastPaths) -> str | None:
+        """Has each recurrent layer take a row's last token as a decoding step, for which it has other kernels."""
+        batch, model, errors = pack(self._groups[:1], self._device), self._model(paths, self._dtype), []
+
+        def mix(_: object, layer: Recur, row: Tensor) -> Tensor:
+            whole, stepped = layer(row[None], None)[0], layer(row[None, -1:], layer(row[None, :-1], None)[1])[0]
+            errors.append(rounding.relative_error(stepped, whole[:, -1:]))
+            return whole[0]
+
+        with model.autocast():
+            model.packed_states(batch.predictors[:1], batch.input_ids, batch.position_ids, batch.attend, mix)
+        wrong = [error for error in errors if not error <= _STEP_TOLERANCE]
+        return f"a decoding step differs from the whole sequence by {wrong[0]:.2g}" if wrong else None
+
+    @torch.no_grad()
     def _find_decoding_fault(self, backend: str) -> str | None:
         """Decodes a packed row's last token again in each layer, and compares with attention over its sequence."""
         batch, wrong = pack(self._groups, self._device), []
@@ -203,7 +225,7 @@ class _KernelTest:
 
         model = self._model(self._paths, self._dtype)
         with model.autocast():
-            model.states(batch.predictors[:1], **packed_inputs(batch.input_ids, batch.position_ids, attend))
+            model.packed_states(batch.predictors[:1], batch.input_ids, batch.position_ids, attend, batch.mix, REFERENCE)
         return f"it differs from attention over the whole sequence by {wrong[0]:.2g}" if wrong else None
 
 

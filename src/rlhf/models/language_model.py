@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlhf.kernels.backends import REFERENCE, Kernels
+from rlhf.kernels.backends import Kernels
 from rlhf.kernels.head import Head, LogitTransform
 from rlhf.kernels.logprobs import fused_logprobs
 from rlhf.models.attention import Attend
 from rlhf.models.layer_kernels import set_layer_kernels
 from rlhf.models.peft_layers import lora_layers, original, switch_adapter, weight_and_bias
 from rlhf.models.recompute import recompute
+from rlhf.models.recurrent_layers import Mix, MixingCache, recurrent_layers, set_recurrence_kernels
+from rlhf.models.routing import Routing
 from rlhf.protocols import Model
 from rlhf.types import PackedBatch, Recomputation, TokenScores
 
@@ -54,6 +56,11 @@ class LanguageModel(Model):
         self.value_head = value_head
         self.compute_dtype = compute_dtype
         self._selects_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
+        self.routing = Routing(network)
+        self.replays_routing = False  # whether it takes the experts that a batch names, as only the policy should
+        self.is_recurrent = bool(recurrent_layers(network))
+        takes = inspect.signature(network.base_model.forward).parameters
+        self._cache_argument = "cache_params" if "cache_params" in takes else "past_key_values"
         self.eval()  # first, since layers are compared with their kernels in the mode that they will run in
         self.set_paths(paths)
 
@@ -61,6 +68,7 @@ class LanguageModel(Model):
         """Chooses the paths that later passes take, and puts their layer kernels into the network."""
         self.paths = paths
         set_layer_kernels(self.network, paths.kernels.layers)
+        set_recurrence_kernels(self.network, paths.kernels.recurrence)
 
     @property
     def is_tied(self) -> bool:
@@ -91,9 +99,11 @@ class LanguageModel(Model):
     @contextmanager
     def adapter_off(self) -> Iterator[None]:
         switch_adapter(self, is_on=False)
+        replays, self.replays_routing = self.replays_routing, False
         try:
             yield
         finally:
+            self.replays_routing = replays
             switch_adapter(self, is_on=True)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -108,8 +118,10 @@ class LanguageModel(Model):
     def forward(self, batch: PackedBatch, temperature: float) -> TokenScores:
         with self.autocast():
             if self.paths.packed_attention:
-                inputs = packed_inputs(batch.input_ids, batch.position_ids, batch.attend, self.paths.kernels.attention)
-                states = self.states(batch.predictors, **inputs)[0]
+                row = batch.input_ids, batch.position_ids, batch.attend, batch.mix
+                states = self.packed_states(
+                    batch.predictors, *row, routes=batch.routes if self.replays_routing else None
+                )
             else:
                 states = self.states_one_by_one(batch)
             zeros = states.new_zeros(len(states), dtype=torch.float32)
@@ -136,6 +148,32 @@ class LanguageModel(Model):
         entropy = -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
         return logprobs.gather(1, targets[:, None]).squeeze(1), entropy
 
+    def packed_states(
+        self,
+        places: Tensor,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        attend: Attend,
+        mix: Mix,
+        backend: str = "",
+        routes: Tensor | None = None,
+    ) -> Tensor:
+        """Computes `states` at some places of one packed row. `attend` and `mix` say which tokens see which."""
+        inputs: dict[str, Any] = {"input_ids": input_ids[None], "position_ids": position_ids[None], "use_cache": False}
+        inputs |= {"attend": attend, "attention_backend": backend or self.paths.kernels.attention}
+        if self.is_recurrent:
+            inputs[self._cache_argument] = MixingCache(mix)
+        self.routing.routes = routes
+        return self.states(places, **inputs)[0]
+
+    def tokens_computed(self, batch: PackedBatch) -> int:
+        """Returns how many tokens a forward pass over the batch computes."""
+        if self.paths.packed_attention:
+            return len(batch.input_ids)
+        return sum(
+            len(ids) - 1 for group in batch.groups for each in group.branches for ids, _ in group.sequences(each)
+        )
+
     def states_one_by_one(self, batch: PackedBatch) -> Tensor:
         """Computes `states` for a batch without packed attention, with a forward pass for each sequence."""
         device = batch.input_ids.device
@@ -147,7 +185,7 @@ class LanguageModel(Model):
                 states.append(self.states(positions, input_ids=input_ids, use_cache=False)[0])
         # A sharded model gathers its weights in each pass, so all ranks must make equally many.
         while len(states) < batch.least_sequences:
-            states.append(self.states(positions.new_zeros(1), input_ids=input_ids[:, :2], use_cache=False)[0, :0])
+            states.append(self.states(positions[:0], input_ids=input_ids[:, :2], use_cache=False)[0])
         return torch.cat(states)
 
     def states(self, positions: Tensor, **inputs: Any) -> Tensor:
@@ -161,21 +199,18 @@ class LanguageModel(Model):
         """Returns what `states` does and also the network's whole output, which holds its key-value cache."""
         if self.paths.fused_head is not None:
             output = self.network.base_model(**inputs)
-            return output.last_hidden_state[:, positions], output
-        if self._selects_logits:
+            states = output.last_hidden_state[:, positions]
+        elif self._selects_logits:
             output = self.network(**inputs, logits_to_keep=positions)
-            return output.logits, output
-        output = self.network(**inputs)
-        return output.logits[:, positions], output
+            states = output.logits
+        else:
+            output = self.network(**inputs)
+            states = output.logits[:, positions]
+        self.routing.end_pass(positions)
+        return states, output
 
     def logits(self, states: Tensor) -> Tensor:
         """Turns the result of `states` into fp32 logits over the whole vocabulary, for a generator to sample from."""
         if self.paths.fused_head is None:
             return states.float()
         return self.paths.fused_head.apply_(self.network.get_output_embeddings()(states).float())
-
-
-def packed_inputs(input_ids: Tensor, position_ids: Tensor, attend: Attend, backend: str = REFERENCE) -> dict[str, Any]:
-    """Returns the arguments that run a network on one packed row, with `attend` as its attention."""
-    row = {"input_ids": input_ids[None], "position_ids": position_ids[None]}
-    return row | {"use_cache": False, "attend": attend, "attention_backend": backend}

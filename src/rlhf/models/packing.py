@@ -13,10 +13,12 @@ import torch
 from numpy.typing import NDArray
 
 from rlhf.kernels.attention import Segments
+from rlhf.kernels.recurrence import NOWHERE
 from rlhf.types import Branch, Group, PackedBatch, branches_of, shared_length
 
 Integers = NDArray[np.integer]
 
+ROUTES = "routes"  # the name of a completion's routes among its branch's `per_token`
 FEWEST_SHARED = 4  # tokens; fewer don't pay for what attention then has to do
 _ROW_PER_REPEATED_TOKEN = 16
 
@@ -146,6 +148,7 @@ class RowBuilder:
     def __init__(self) -> None:
         self.length = 0
         self._input_ids, self._position_ids, self._key_indices = (list[Integers]() for _ in range(3))
+        self._follows: list[int] = []
 
     def add(self, tokens: Integers, context: Integers) -> Integers:
         """Appends tokens that continue those at the places `context`, and returns the places of the whole sequence."""
@@ -155,12 +158,13 @@ class RowBuilder:
             self._input_ids.append(tokens)
             self._position_ids.append(np.arange(len(context), len(places)))
             self._key_indices.append(places)
+            self._follows.append(int(context[-1]) if len(context) else NOWHERE)
         return places
 
     def tensors(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, Segments]:
         """Returns the row's token ids, positions and segments."""
         lengths = list(map(len, self._input_ids)), list(map(len, self._key_indices))
-        segments = Segments(*lengths, _tensor(self._key_indices, device))
+        segments = Segments(*lengths, _tensor(self._key_indices, device), self._follows)
         return _tensor(self._input_ids, device), _tensor(self._position_ids, device), segments
 
 
@@ -186,7 +190,20 @@ def pack(groups: Sequence[Group], device: torch.device) -> PackedBatch:
             # Without a prompt the first token is no target, so the mask drops the -1.
             predictors.append(branch.of_targets(np.concatenate([prompt[-1:] if len(prompt) else [-1], own])))
     targets: list[Integers] = [branch.targets for branch in branches_of(groups)]
-    return PackedBatch(list(groups), *row.tensors(device), _tensor(targets, device), _tensor(predictors, device))
+    tensors = *row.tensors(device), _tensor(targets, device), _tensor(predictors, device)
+    return PackedBatch(list(groups), *tensors, routes=_routes(branches_of(groups), predictors, row.length, device))
+
+
+def _routes(
+    branches: Sequence[Branch], predictors: list[Integers], length: int, device: torch.device
+) -> torch.Tensor | None:
+    """Returns the experts that the sampler took at each place of a row, if it has told them."""
+    if not branches or any(ROUTES not in branch.per_token for branch in branches):
+        return None
+    by_target = np.concatenate([branch.per_token[ROUTES].numpy() for branch in branches])
+    is_known, routes = by_target[:, 0, 0] >= 0, np.full((length, *by_target.shape[1:]), -1, np.int16)
+    routes[np.concatenate(predictors)[is_known]] = by_target[is_known]
+    return torch.from_numpy(routes).to(device, non_blocking=True)
 
 
 def _add_episodes(row: RowBuilder, group: Group, prompt: Integers) -> list[Integers]:

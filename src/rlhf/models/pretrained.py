@@ -42,6 +42,7 @@ class KernelSettings(Settings):
     attention: Literal["auto", "torch", "varlen", "flash_attn"]
     layers: Literal["auto", "torch", "liger", "cpu"]
     decoding: Literal["auto", "torch", "triton"]
+    recurrence: Literal["auto", "torch", "installed"] = "auto"
 
 
 class ModelSettings(Settings):
@@ -53,11 +54,12 @@ class ModelSettings(Settings):
     kernels: KernelSettings
     lora: LoraSettings
     save_dtype: SaveDtype = "fp32"
+    balance_loss_coef: float = Field(0, ge=0)
 
     def frozen(self) -> Self:
         """Returns the settings of a copy that isn't trained, and so needs no adapter or gradient checkpointing."""
         whole = self.lora.model_copy(update={"rank": 0, "quantize": False})
-        return self.model_copy(update={"lora": whole, "gradient_checkpointing": False})
+        return self.model_copy(update={"lora": whole, "gradient_checkpointing": False, "balance_loss_coef": 0})
 
 
 def stated_dtype(config: PreTrainedConfig) -> torch.dtype | None:

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.errors import first_line
+from rlhf.errors import UserError, first_line
+from rlhf.kernels.backends import REFERENCE
 from rlhf.kernels.head import LogitTransform
 from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
-from rlhf.models.language_model import FastPaths, LanguageModel, packed_inputs
+from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.packing import pack
 from rlhf.models.proxy_models import with_short_windows
 from rlhf.models.recompute import EditedInPlace
+from rlhf.models.recurrent_layers import set_recurrence_kernels
 from rlhf.types import Branch, Group, Recomputation
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ class _Mismatch(Exception):
 def choose_paths(network: PreTrainedModel) -> FastPaths:
     """Probes an fp32 model, leaves it set to the attention that it can use, and warns of each fallback."""
     transform = None
+    set_recurrence_kernels(network, REFERENCE)
     # Any exception means the same as a mismatch: the model's code doesn't expect to be called this way.
     try:
         transform = _measure_head(network)
@@ -58,6 +61,17 @@ def choose_recomputation(model: LanguageModel, wanted: Recomputation) -> None:
         except EditedInPlace as reason:
             log.warning("Recomputing whole layers, since this model can't be selective: %s.", first_line(reason))
             model.set_recomputation(True)
+
+
+@torch.no_grad()
+def expect_routers(model: LanguageModel, key: str) -> None:
+    """Refuses the setting `key` unless the model's routers tell their scores and their choices."""
+    with model.routing.recording() as passes:
+        model(pack(probe_groups(model.network)[:1], model.network.device), 1.0)
+    if not passes:
+        raise UserError(
+            f"{key} is for a mixture of experts, and this model has no routers that we can read. Remove it."
+        )
 
 
 @torch.no_grad()
@@ -131,8 +145,7 @@ def _check_attention(network: PreTrainedModel, transform: LogitTransform | None)
     batch = pack(groups, network.device)
     model = LanguageModel(network, FastPaths(packed_attention=True, fused_head=transform))
     with _packed_attention(network), _embeddings_as_leaf(network) as embeddings, torch.enable_grad():
-        inputs = packed_inputs(batch.input_ids, batch.position_ids, batch.attend)
-        found = model.states(batch.predictors, **inputs)[0]
+        found = model.packed_states(batch.predictors, batch.input_ids, batch.position_ids, batch.attend, batch.mix)
         # A weak recurrent layer can hide inside any tolerance, but not from a gradient that must be exactly zero.
         last_group = found[len(groups[0].branches[0].token_ids) :]
         (influence,) = torch.autograd.grad(last_group.sin().sum(), embeddings[0])

@@ -18,8 +18,9 @@ from rlhf.models.lora import compute_quantized_in
 from rlhf.models.lora_warnings import warn_of_frozen_experts, warn_of_unlearnt_tokens
 from rlhf.models.peft_layers import original
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.probe import choose_paths, choose_recomputation
+from rlhf.models.probe import choose_paths, choose_recomputation, expect_routers
 from rlhf.models.recompute import recomputation_for
+from rlhf.models.recurrent_layers import recurrent_layers
 from rlhf.models.value_head import ValueHead
 from rlhf.protocols import Ranks
 from rlhf.seeds import derive_seed
@@ -56,6 +57,7 @@ class LanguageModelSpec:
     context_parallel: int = 1
     heads: Heads = "tokens"
     added_targets: Mapping[int, str] = field(default_factory=dict)  # see `AlgorithmSettings.added_targets`
+    replays_routing: bool = False
 
     @property
     def _predicts_tokens(self) -> bool:
@@ -104,8 +106,14 @@ class LanguageModelSpec:
         """Adds the LoRA adapter if there is one, and a value head beside or in place of the language-model head."""
         if (lora := self.pretrained.settings.lora).rank:
             lora.add_adapter(network, lora.parts(network), derive_seed(self.seed, "lora"))
+        model = LanguageModel(network, paths, compute_dtype, self._value_head(network, paths))
+        model.replays_routing = self.replays_routing
+        return model
+
+    def _value_head(self, network: PreTrainedModel, paths: FastPaths) -> ValueHead | None:
+        """Makes the value head if there is one, and takes the language-model head off if that isn't needed."""
         if self.heads == "tokens":
-            return LanguageModel(network, paths, compute_dtype)
+            return None
         if paths.fused_head is None:
             raise UserError(
                 f"{self.pretrained.key}.path: a critic or scorer reads the input of a model's head, but that of "
@@ -116,7 +124,7 @@ class LanguageModelSpec:
         )
         if not self._predicts_tokens:
             network.set_output_embeddings(torch.nn.Identity())
-        return LanguageModel(network, paths, compute_dtype, value_head)
+        return value_head
 
     def _load_and_probe(
         self, device: torch.device, destination: torch.device, compute_dtype: torch.dtype
@@ -133,11 +141,21 @@ class LanguageModelSpec:
         paths = choose_paths(network)
         if self.context_parallel > 1 and not paths.packed_attention:
             raise UserError(f"strategy.context_parallel needs packed attention, which {settings.path} can't use.")
+        if self.context_parallel > 1 and recurrent_layers(network):
+            raise UserError(
+                f"strategy.context_parallel needs packed attention alone, and {settings.path} has recurrent layers too."
+            )
         kernels = choose_kernels(network, paths, candidates, destination, compute_dtype)
         if settings.lora.rank and self.heads != "values":  # a critic would repeat the policy's warnings
             warn_of_frozen_experts(network, settings.lora)
             warn_of_unlearnt_tokens(network, settings.lora, self.added_targets)
         model = self._with_adapter_and_heads(network, paths, compute_dtype)
+        if settings.balance_loss_coef:
+            expect_routers(model, "model.balance_loss_coef")
+        if self.replays_routing:
+            expect_routers(model, "generator.replay_routing")
+            if not paths.packed_attention:
+                raise UserError(f"generator.replay_routing needs packed attention, which {settings.path} can't use.")
         if not self._predicts_tokens:
             assert isinstance(model.value_head, ValueHead)
             start = model.value_head.load_pretrained(

@@ -11,6 +11,7 @@ import torch
 from rlhf.data.loading import Datasets
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
+from rlhf.models.packing import ROUTES
 from rlhf.objectives.advantages import is_constant
 from rlhf.protocols import Learner, LossEvaluator, Progress, Ranks, Rewards, Rows, Workload
 from rlhf.rollout.evaluation import EvalSettings
@@ -166,10 +167,11 @@ def _branch_of(response: Response, scores: Scores, index: int) -> Branch:
         "finished": completion.finished,
         **episode_columns(response),
     }
+    per_token = {"sampler_logprobs": completion.logprobs, ROUTES: completion.routes}
     return Branch(
         completion.token_ids,
         reward=scores.values[index],
-        per_token={"sampler_logprobs": torch.tensor(completion.logprobs)},
+        per_token={name: torch.tensor(each) for name, each in per_token.items() if each is not None},
         record=record,
         mask=None if completion.episode is None else completion.episode.mask,
         early_rewards=scores.early[index] if scores.early else None,

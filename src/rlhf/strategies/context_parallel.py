@@ -6,7 +6,7 @@ kernels need no change.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ def context_parallel_forward(
         targets=batch.targets[is_own],
         predictors=batch.predictors[is_own] // size,
         read_head=batch.read_head,
+        routes=None if batch.routes is None else _padded(batch.routes, 0, size)[context_rank::size],
         group=group,
     )
     outputs = forward(shard)
@@ -68,6 +69,9 @@ class _BatchShard(PackedBatch):
         copies = next((n for n in range(1, most) if most % n == 0 and key_heads * n % size == 0), most)
         if copies > 1:
             key, value = (states.repeat_interleave(copies, dim=1) for states in (key, value))
+        if options.sinks is not None:
+            own = _padded(options.sinks, 0, size).view(size, -1)[self.group.rank()]
+            options = replace(options, sinks=own)
         attended = super().attend(self._shard_heads(query), self._shard_heads(key), self._shard_heads(value), options)
         return self._shard_tokens(attended)[:, :heads]
 

@@ -110,7 +110,14 @@ def _train(
     # The models.
     ranks.note(LOADING)
     added_targets = ranks.first(lambda: settings.added_targets(context, source))
-    spec = LanguageModelSpec(context.pretrained, job.seed, strategy.ranks_per_sequence, settings.heads, added_targets)
+    spec = LanguageModelSpec(
+        context.pretrained,
+        job.seed,
+        strategy.ranks_per_sequence,
+        settings.heads,
+        added_targets,
+        job.generator.replay_routing,
+    )
     policy = cleanup.enter_context(closing(context.strategy.train(spec)))
     if resumed is not None:
         source.order.restore(resumed.source)
@@ -126,7 +133,9 @@ def _train(
         steps=steps,
         source=source,
         algorithm=algorithm,
-        trainer=Trainer(policy, algorithm, job.optimizer, context.planner, job.seed, progress),
+        trainer=Trainer(
+            policy, algorithm, job.optimizer, context.planner, job.seed, progress, job.model.balance_loss_coef
+        ),
         folder=folder,
         checkpoints=checkpoints,
         loggers=loggers,

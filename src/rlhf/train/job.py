@@ -94,9 +94,9 @@ class Job(Settings):
     def identity(self, fingerprint: str) -> dict[str, Any]:
         """Returns the settings that decide what is learnt, with the data's fingerprint. A resume may change others."""
         shaping: dict[str, Any] = {
-            "model": {"path", "revision", *(["lora"] if self.model.lora.rank else [])},
+            "model": {"path", "revision", "balance_loss_coef", *(["lora"] if self.model.lora.rank else [])},
             "data": {name for name in DataSettings.model_fields if not name.startswith("eval")} - self.data.operational,
-            "generator": set(SamplingSettings.model_fields if self._generates else ()),
+            "generator": {*SamplingSettings.model_fields, "replay_routing"} if self._generates else set(),
             "train": {"batch_size"},
             "reward": {
                 name: type(entry).model_fields.keys() - entry.operational for name, entry in self.reward.items()

@@ -16,15 +16,19 @@ from dataclasses import dataclass, replace
 import torch
 
 from rlhf.algorithms.base import Algorithm
+from rlhf.models.language_model import LanguageModel
 from rlhf.models.micro_batches import MicroBatch, MicroBatchPlanner, branches_to_compute
 from rlhf.models.packing import select
 from rlhf.protocols import Learner, Objective, Progress, ProgressCallback, Ranks
 from rlhf.seeds import derive_seed
 from rlhf.shares import gather_all, locate, sum_over_ranks
 from rlhf.strategies.optimizer import OptimizerSettings
+from rlhf.train.expert_load import BALANCE_LOSS, ExpertLoad
 from rlhf.types import Branch, Group, Metrics, StepInfo, UpdateResult, branches_of
 
 log = logging.getLogger(__name__)
+
+_TOKENS = "train_tokens"
 
 
 @dataclass(frozen=True)
@@ -48,16 +52,25 @@ class Trainer:
     planner: MicroBatchPlanner
     seed: int
     progress: Progress
+    balance_loss_coef: float = 0.0
 
     @property
     def ranks(self) -> Ranks:
         return self.planner.ranks
 
+    @property
+    def _model(self) -> LanguageModel:
+        model, _ = self.learner.parts()
+        assert isinstance(model, LanguageModel)
+        return model
+
     def update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> UpdateResult:
         """Makes the step's updates, for `epochs` epochs unless the algorithm stops early."""
         algorithm, results = self.algorithm, list[dict[str, float]]()
         per_step = algorithm.update_epochs * algorithm.mini_batches
-        needed = branches_to_compute(algorithm.objective, self.ranks, branches_of(groups))
+        needed = branches_of(groups)
+        if not self.balance_loss_coef:
+            needed = branches_to_compute(algorithm.objective, self.ranks, needed)
         terms_in_all = epochs * algorithm.mini_batches * (1 + len(algorithm.auxiliary_losses))
         with self.progress.phase("update", terms_in_all) as advance:
             for epoch in range(epochs):
@@ -72,6 +85,8 @@ class Trainer:
                     break
         skipped = sum(not math.isfinite(result["grad_norm"]) for result in results)
         metrics = _means(results) | {"lr": results[-1]["lr"]} if results else {}
+        if results:
+            metrics[_TOKENS] = round(sum(result[_TOKENS] for result in results))
         return UpdateResult(metrics, len(results) - skipped, skipped, epoch + 1)
 
     def _mini_batches(
@@ -126,21 +141,44 @@ class Trainer:
 
     def _step(self, terms: Sequence[_LossTerm], lr: float, advance: ProgressCallback) -> dict[str, float]:
         """Runs forward and backward over the terms' micro-batches, and then the optimizer. Returns the metrics."""
-        own: dict[str, torch.Tensor | float] = defaultdict(float, loss=0.0)
+        own: dict[str, torch.Tensor | float] = defaultdict(float, {"loss": 0.0, _TOKENS: 0})
+        load, balance_weights = ExpertLoad(), self._balance_weights(terms[0])
         for term in terms:
             for micro_batch, batch in self.planner.batches(term.micro_batches, advance):
-                sums = term.objective(self.learner, batch)
+                with self._model.routing.recording() as passes:
+                    sums = term.objective(self.learner, batch)
                 loss = sums["loss"].value.float() / term.counts[sums["loss"].per]
+                if term is terms[0] and not micro_batch.is_filler:
+                    load.add(passes)
+                    if balance_weights is not None:
+                        loss = loss + sum((balance_weights * each.probability_sums).sum() for each in passes)
                 self.learner.backward(loss * (0 if micro_batch.is_filler else term.weight))
                 if micro_batch.is_reported:
+                    own[_TOKENS] += self._model.tokens_computed(batch)
                     for name, total in sums.items():
                         own[term.prefix + name] += total.value.detach() / term.counts[total.per]
         means = sum_over_ranks(self.ranks, {name: float(value) for name, value in own.items()})
         means["loss"] = sum(term.weight * means[f"{term.prefix}loss"] for term in terms)
+        if self._model.routing.layers:
+            means |= load.metrics(self.ranks)
+            means["loss"] += self.balance_loss_coef * means.get(BALANCE_LOSS, 0)
         if (check := self.algorithm.check) is not None:
             self.ranks.first(lambda: check(dict(means)))
         self.ranks.hold_interruptions()
         return means | {"grad_norm": self.learner.step(lr), "lr": lr}
+
+    @torch.no_grad()
+    def _balance_weights(self, term: _LossTerm) -> torch.Tensor | None:
+        """Returns the balance loss's weights on the routers' probabilities, which take a forward pass of their own."""
+        if not self.balance_loss_coef:
+            return None
+        load = ExpertLoad()
+        for micro_batch, batch in self.planner.batches(term.micro_batches, lambda _: None):
+            with self._model.routing.recording() as passes:
+                self.learner(batch, 1.0)
+            load.add([] if micro_batch.is_filler else passes)
+        weights = load.loss_weights(self.ranks)
+        return None if weights is None else self.balance_loss_coef * weights
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Sequence[Group]]) -> Metrics:
@@ -177,7 +215,7 @@ def update_models(policy: Trainer, groups: Sequence[Group], step_info: StepInfo)
     pending = pending or {name: model.start_update(groups, step_info, result.epochs) for name, model in others.items()}
     results = {"": result} | {f"{name}/": wait() for name, wait in pending.items()}
 
-    metrics: Metrics = {} if result.metrics else {"loss": 0.0, "lr": 0.0, "grad_norm": 0.0}
+    metrics: Metrics = {} if result.metrics else {"loss": 0.0, "lr": 0.0, "grad_norm": 0.0, _TOKENS: 0}
     if result.epochs < epochs:
         metrics["skipped_epochs"] = epochs - result.epochs
     metrics |= {prefix + name: value for prefix, each in results.items() for name, value in each.metrics.items()}

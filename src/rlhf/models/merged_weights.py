@@ -1,0 +1,43 @@
+"""Computes weights with their adapter merged in, and leaves the model as it is."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.models.peft_layers import ADAPTER_NAME, lora_layers, original, token_row_layers
+
+# In peft's names: the adapter's own tensors and the originals of trained copies; and what peft inserts in a name.
+OF_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_|original_module\.)")
+WRAPPING = re.compile(rf"\.(token_adapter|base_layer|modules_to_save\.{ADAPTER_NAME})(?=\.)")
+
+Gather = Callable[[Tensor], Tensor]  # returns the whole of a weight that may be sharded
+
+
+def adapted_weights(network: nn.Module) -> dict[int, Callable[[Gather], Tensor]]:
+    """Returns, by the `id` of each weight that the adapter changes, a function that computes the merged weight."""
+    linears = {id(layer.base_layer.weight): partial(_with_lora, layer) for layer in lora_layers(network).values()}
+    rows = {id(original(layer).weight): partial(_with_rows, layer) for layer in token_row_layers(network).values()}
+    return {**linears, **rows}
+
+
+def _with_lora(layer: Any, gathered: Gather) -> Tensor:
+    """Returns a linear layer's weight in fp32, with the product of its LoRA matrices added."""
+    parts = layer.base_layer, layer.lora_A[ADAPTER_NAME], layer.lora_B[ADAPTER_NAME]
+    base, down, up = (gathered(part.weight) for part in parts)
+    if (quantization := getattr(layer.base_layer.weight, "quant_state", None)) is not None:
+        from bitsandbytes.functional import dequantize_4bit
+
+        base = dequantize_4bit(base.data, quantization)
+    change: Tensor = up.float() @ down.float() * layer.scaling[ADAPTER_NAME]
+    return base.float() + (change.T if layer.fan_in_fan_out else change)
+
+
+def _with_rows(layer: Any, gathered: Gather) -> Tensor:
+    """Returns embeddings or a head with the trained rows in place. peft calls them a delta, but they replace rows."""
+    base, rows = gathered(original(layer).weight), gathered(layer.token_adapter.trainable_tokens_delta[ADAPTER_NAME])
+    indices = torch.tensor(layer.token_adapter.token_indices[ADAPTER_NAME], device=base.device)
+    return base.index_copy(0, indices, rows.to(base))

@@ -1,0 +1,156 @@
+"""Lets a model's recurrent and convolutional layers run on packed rows, and on our own states in decoding.
+
+There is no code for any one family. All such layers in transformers keep their state in the cache that the model is
+given. We give it a `MixingCache`, on seeing which a layer hands itself and its input to that cache's `mix`. That then
+calls the layer's own code as often as it likes, each time with a cache that holds the state to start from.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache
+
+from rlhf.kernels.backends import REFERENCE
+from rlhf.kernels.recurrence import Recur, State
+
+# Computes a layer's output for a row of [tokens, width]. It gets the layer's module, and its code as a function.
+Mix = Callable[[nn.Module, Recur, Tensor], Tensor]
+
+_STATE_UPDATES = {"update_conv_state", "update_recurrent_state"}
+
+
+class MixingCache(Cache):
+    """A cache that keeps nothing. It only carries `mix` to the recurrent layers, also when they are recomputed."""
+
+    def __init__(self, mix: Mix) -> None:
+        super().__init__(layers=[])
+        self.mix = mix
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+    def has_previous_state(self, *_: Any, **__: Any) -> bool:
+        return False
+
+
+class _StateCache:
+    """Stands in for transformers' cache in one call of one layer.
+
+    The real one copies each new state into the old one's memory, which would cut the gradient and spoil a shared state.
+    """
+
+    record_past = False
+
+    def __init__(self, state: State | None) -> None:
+        self._has_state = state is not None
+        self.conv_states, self.recurrent_states = (
+            {key[1]: each for key, each in (state or {}).items() if key[0] == kind} for kind in ("conv", "recurrent")
+        )
+
+    @property
+    def state(self) -> State:
+        kinds = {"conv": self.conv_states, "recurrent": self.recurrent_states}
+        return {(kind, index): each for kind, states in kinds.items() for index, each in states.items()}
+
+    @property
+    def layers(self) -> "_StateCache":
+        return self
+
+    def __getitem__(self, layer_idx: int) -> "_StateCache":
+        return self
+
+    def has_previous_state(self, *_: Any, **__: Any) -> bool:
+        return self._has_state
+
+    def update_conv_state(
+        self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, conv_kernel_size: int | None = None
+    ) -> Tensor:
+        """Returns a convolution's inputs, [sequences, channels, tokens], with the last earlier ones before them."""
+        if (earlier := self.conv_states.get(state_idx)) is None:
+            size = conv_kernel_size or conv_states.shape[-1]
+            whole = F.pad(conv_states, (max(0, size - conv_states.shape[-1]), 0))
+        else:
+            size, whole = earlier.shape[-1], torch.cat([earlier, conv_states], dim=-1)
+        self.conv_states[state_idx] = whole[..., -size:].contiguous()
+        return whole
+
+    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
+        self.recurrent_states[state_idx] = recurrent_states
+        return recurrent_states
+
+
+def recurrent_layers(network: nn.Module) -> list[nn.Module]:
+    """Returns the modules whose own code keeps a recurrent or convolutional state in the cache."""
+    return [module for module in network.modules() if _keeps_state(type(module))]
+
+
+@functools.cache
+def _keeps_state(kind: type) -> bool:
+    methods = (
+        inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)
+    )
+    return any(_STATE_UPDATES.intersection(method.__code__.co_names) for method in methods)
+
+
+def set_recurrence_kernels(network: nn.Module, backend: str) -> None:
+    """Has the recurrent layers heed a `MixingCache`, and use torch or else the kernels that transformers has found."""
+    for layer in recurrent_layers(network):
+        layer.forward = functools.partial(_forward, layer, backend)
+
+
+def _forward(layer: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _torch_functions_only(type(layer), backend == REFERENCE):
+            return type(layer).forward(layer, *args, **kwargs)
+
+    names = _parameter_names(type(layer))
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if (cache := next((name for name, each in given.items() if isinstance(each, MixingCache)), None)) is None:
+        return call(*args, **kwargs)
+
+    def recur(inputs: Tensor, state: State | None) -> tuple[Tensor, State]:
+        own = _StateCache(state)
+        return call(**given | {names[0]: inputs, cache: own}), own.state
+
+    return given[cache].mix(layer, recur, given[names[0]].squeeze(0))[None]
+
+
+@functools.cache
+def _parameter_names(kind: type[nn.Module]) -> list[str]:
+    return list(inspect.signature(kind.forward).parameters)[1:]
+
+
+def has_recurrence_kernels(network: nn.Module) -> bool:
+    """Tells whether transformers has found a package with a kernel for any of the model's recurrent layers."""
+    choices = (each for layer in recurrent_layers(network) for each in _function_choices(type(layer)).values())
+    return any(each["is_new_implementation"] for each in choices)
+
+
+@functools.cache
+def _function_choices(kind: type[nn.Module]) -> dict[str, Any]:
+    """Returns, by name, what transformers chose from for each function of a layer's file that may have a kernel."""
+    found = {}
+    for name, function in inspect.unwrap(kind.forward).__globals__.items():
+        if isinstance(function, nn.Module):  # as which the package `kernels` wraps a function
+            function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+        if inspect.isfunction(function) and "torch_function" in function.__code__.co_freevars:
+            found[name] = inspect.getclosurevars(function).nonlocals
+    return found
+
+
+@contextmanager
+def _torch_functions_only(kind: type[nn.Module], is_wanted: bool) -> Iterator[None]:
+    """Puts the torch functions into a layer's file. transformers would call an installed GPU kernel even on a CPU."""
+    names, choices = inspect.unwrap(kind.forward).__globals__, _function_choices(kind) if is_wanted else {}
+    before = {name: names[name] for name in choices}
+    names.update({name: each["torch_function"] for name, each in choices.items()})
+    try:
+        yield
+    finally:
+        names.update(before)
