@@ -191,6 +191,13 @@ def benchmark(session: nox.Session) -> None:
 
 
 @nox.session
+def families(session: nox.Session) -> None:
+    """Holds every causal family of transformers to its own plain code, and writes docs/model-families.md."""
+    install(session)
+    session.run("python", "docs/write_families.py", *session.posargs)
+
+
+@nox.session
 def rollout(session: nox.Session) -> None:
     """A rollout here, in transformers and in vLLM's build for CPUs. It needs iproute2."""
     install_with_vllm(session)

@@ -97,7 +97,10 @@ def main() -> None:
     parser.add_argument("--trl-steps", type=int, default=2, help="likewise")
     parser.add_argument("--workloads", nargs="+", choices=list(TRL_MICRO_BATCHES), default=list(TRL_MICRO_BATCHES))
     parser.add_argument("--trl-micro-batch", nargs="*", type=int, help="sequences a pass")
+    parser.add_argument("--hybrid", metavar="FOLDER", help="write a random hybrid model there, and train that")
     options = parser.parse_args()
+    if options.hybrid:
+        workloads.use_hybrid(options.hybrid)
     problems = workloads.problems(options.data)
     for workload in options.workloads:
         print(f"{workload} prompts, on {os.cpu_count()} cores", flush=True)

@@ -8,7 +8,8 @@ import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_VARIABLE = "BENCHMARK_MODEL"  # tells the sides' processes of another model
+MODEL = os.environ.get(MODEL_VARIABLE, "HuggingFaceTB/SmolLM2-135M-Instruct")
 PROMPTS = 4
 GROUP_SIZE = 8
 MAX_NEW_TOKENS = 64
@@ -39,6 +40,22 @@ def problems(file: str | None) -> list[dict[str, str]]:
         return [row.values for row in source.rows() if not row.fault]
     except UserError as error:
         sys.exit(str(error))
+
+
+def use_hybrid(folder: str) -> None:
+    """Replaces the model by one of 105M random weights, in Qwen3.5's architecture and the proportions of its 0.8B."""
+    global MODEL
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    sizes = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 16, "vocab_size": len(tokenizer)}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
+    config = Qwen3_5TextConfig(**sizes, **heads, tie_word_embeddings=True, eos_token_id=tokenizer.eos_token_id)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    MODEL = os.environ[MODEL_VARIABLE] = folder
 
 
 def chats(problems: list[dict[str, str]], workload: str, count: int = PROMPTS) -> list[Chat]:

@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import random
 import sys
+import tempfile
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,15 +17,18 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rlhf.config.command_line import plan
 from rlhf.config.validation import validate
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.packing import pack
-from rlhf.models.probe import choose_paths
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.spec import LanguageModelSpec
 from rlhf.types import Branch, Group, Request
 
 PAGE = Path(__file__).with_name("model-families.md")
@@ -34,7 +38,7 @@ SHAPES = [(30, [25, 1, 14]), (1, [20, 2]), (70, [40, 7, 3])]
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model n_embd n_embed embedding_size word_embed_proj_dim embedding_dim lru_width emb_dim dim "
-    "input_embedding_size output_embedding_size attention_hidden_size",
+    "input_embedding_size output_embedding_size",
     48: "intermediate_size ffn_dim n_inner d_inner dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size mlp_intermediate_size prefix_dense_intermediate_size",
     16: "head_dim d_head kv_channels v_head_dim kv_lora_rank q_lora_rank moe_intermediate_size global_head_dim "
@@ -48,12 +52,13 @@ SIZES = {
     "num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads n_mamba_heads index_n_heads "
     "swa_num_attention_heads swa_num_key_value_heads num_hidden_layers n_layer n_layers num_layers decoder_layers "
     "encoder_layers",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts depth zero_expert_num o_groups",
+    2: "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts depth zero_expert_num o_groups",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
     WINDOW: "sliding_window sliding_window_size attention_chunk_size attention_window_size window_size",
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
+NEEDED = {"num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts"}  # even if None by default
 # What doesn't follow from the sizes above.
 _MAMBA = {"mamba_d_head": 32}
 OWN_SETTINGS: dict[str, dict[str, Any]] = {
@@ -64,6 +69,13 @@ OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"head_dim": 32},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "dots1": {"n_shared_experts": 1},
+    "zamba2": {"hybrid_layer_ids": [1, 3], "kv_channels": 16, "num_query_groups": 4},
+    **{
+        family: {"global_head_dim": 32, "num_kv_shared_layers": 2}
+        for family in ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
+    },
 }
 
 
@@ -72,9 +84,9 @@ def shrunk(config: PreTrainedConfig, own: dict[str, Any]) -> PreTrainedConfig:
     values, layers = config.to_dict(), getattr(config, "num_hidden_layers", None)
     changes: dict[str, Any] = {"is_decoder": True} if "is_decoder" in values else {}
     for name, value in values.items():
-        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+        if name in config.sub_configs and isinstance(part := getattr(config, name), PreTrainedConfig):
             changes[name] = shrunk(part, own if part is config.get_text_config() else {})
-        elif name in SIZE_OF and (type(value) is int or (value is None and name == "num_key_value_heads")):
+        elif name in SIZE_OF and (type(value) is int or (value is None and name in NEEDED)):
             changes[name] = SIZE_OF[name]
         elif name.endswith("token_id") and value is not None:
             changes[name] = 1 if name in ("pad_token_id", "bos_token_id", "eos_token_id") else VOCABULARY
@@ -83,7 +95,21 @@ def shrunk(config: PreTrainedConfig, own: dict[str, Any]) -> PreTrainedConfig:
             changes[name] = [SIZE_OF[name]] * 4 if name in SIZE_OF else (kinds * 4)[:4]
         elif name == "initializer_range":
             changes[name] = 0.1
+    if "qk_rope_head_dim" in values and "head_dim" in values:
+        changes["head_dim"] = SIZE_OF["qk_rope_head_dim"]
     return type(config)(**changes | (own if config is config.get_text_config() else {}))
+
+
+def loaded(plain: Any) -> LanguageModel:
+    """Saves a model, and loads it as a run does."""
+    with tempfile.TemporaryDirectory() as folder:
+        plain.save_pretrained(folder)
+        words = Tokenizer(BPE({chr(token): token for token in range(VOCABULARY)}, []))
+        PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+        settings = validate(*plan([f"model.path={folder}"])).model
+        pretrained = Pretrained(settings)
+        assert pretrained.size.parameters
+        return LanguageModelSpec(pretrained).load(torch.device("cpu"), torch.float32)
 
 
 def logprobs(network: Any, prompt: list[int], response: list[int]) -> torch.Tensor:
@@ -93,13 +119,13 @@ def logprobs(network: Any, prompt: list[int], response: list[int]) -> torch.Tens
 
 def gradient(network: torch.nn.Module, values: torch.Tensor) -> torch.Tensor:
     loss = (values * torch.arange(len(values)).cos()).sum()
-    weights = [weight for weight in network.parameters() if weight.requires_grad]
-    return torch.cat([each.flatten() for each in torch.autograd.grad(loss, weights, materialize_grads=True)])
+    loss.backward()
+    return torch.cat([weight.grad.flatten() for weight in network.parameters() if weight.grad is not None])
 
 
 def sampler_gap(model: LanguageModel, plain: Any, prompts: list[list[int]]) -> float:
     settings = validate(*plan(["generator=hf", "generator.max_new_tokens=20"])).generator
-    generator = settings.build_colocated(None, range(3, 9))
+    generator = settings.build_colocated(None, range(1, 7))
     generator.load_weights(SimpleNamespace(replica=lambda: nullcontext(model)))
     with generator.awake(), torch.no_grad():
         generator.submit([Request(prompt, [1, 2]) for prompt in prompts])
@@ -127,16 +153,22 @@ def cells(family: str) -> list[str] | None:
         pairs = [(group.prompt_ids, each.token_ids.tolist()) for group in groups for each in group.branches]
         expected = gradient(plain, torch.cat([logprobs(plain, *pair) for pair in pairs]))
         assert expected.isfinite().all()
+        assert type(plain.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     except Exception:
         logging.getLogger(__name__).debug("%s doesn't build", family, exc_info=True)
         return None
     reasons: list[str] = []
-    logging.getLogger("rlhf.models.probe").addFilter(lambda record: reasons.append(str(record.args[0])))
-    network = copy.deepcopy(plain)
+    logging.getLogger("rlhf.models.probe").addFilter(
+        lambda record: reasons.extend(record.args if record.msg.startswith("Using") else [])
+    )
+    logging.getLogger("rlhf.generators.decoders").addFilter(lambda _: reasons.append("it decodes without its cache"))
     try:
-        model = LanguageModel(network, choose_paths(network))
+        model = loaded(plain)
     except UserError as error:
-        return ["Refused", "", "", first_line(error)]
+        if "isn't causal" not in str(error):
+            raise
+        return ["Refused", "", "", "it isn't causal"]
+    network = model.network
     found = gradient(network, model(pack(groups, torch.device("cpu")), 1.0).logprobs)
     if not (error := float((found - expected).norm() / expected.norm())) < TOLERANCE:
         raise ArithmeticError(f"the gradient is off by {error:.2g}")
@@ -148,11 +180,12 @@ def cells(family: str) -> list[str] | None:
     path = (
         ("Packed, with forked states" if model.is_recurrent else "Packed") if model.paths.packed_attention else "Plain"
     )
-    return [path, "Plain" if model.paths.fused_head is None else "Fused", sampler, "; ".join(reasons)[:160]]
+    return [path, "Plain" if model.paths.fused_head is None else "Fused", sampler, "; ".join(reasons)]
 
 
 def main(families: list[str]) -> None:
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     logging.basicConfig(level=logging.WARNING)

@@ -41,3 +41,18 @@ def test_the_plain_path_counts_each_prompt_for_each_response(runner):
     )
     tokens = sum(len(sample["prompt_ids"] + sample["completion_ids"]) - 1 for sample in run.samples())
     assert sum(line["train_tokens"] for line in run.steps()) == tokens
+
+
+def test_a_model_that_sees_later_tokens_is_refused(runner, monkeypatch):
+    monkeypatch.setitem(tiny.OTHERS, "bert", ("bert", tiny.FAMILIES["qwen2"][1] | {"pad_token_id": 0}))
+    assert "isn't causal" in runner.error(f"model.path={tiny.save('bert', runner.path / 'encoder')}")
+    run = runner.train(f"model.path={tiny.save('bert', runner.path / 'decoder', is_decoder=True)}")
+    assert run.steps()[0]["sampler_gap"] < 1e-4
+
+
+def test_a_model_whose_cache_cannot_be_copied_decodes_without_it(runner, monkeypatch):
+    sizes = tiny.FAMILIES["qwen2"][1] | {"head_dim": 8, "num_local_experts": 2}
+    monkeypatch.setitem(tiny.OTHERS, "minimax", ("minimax", sizes))
+    run = runner.train(f"model.path={tiny.save('minimax', runner.path / 'start')}")
+    assert runner.err.count("Generating without this model's cache") == 1
+    assert max(line["sampler_gap"] for line in run.steps()) < 1e-4

@@ -35,9 +35,9 @@ def test_auto_takes_what_is_installed_on_a_gpu_and_our_own_layers_on_a_cpu(monke
         return [each.backends for each in kernel_candidates(AUTO, torch.device(device), dtype).values()]
 
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "liger_kernel" else name)
-    assert backends("cuda", torch.bfloat16) == [["triton"], ["flash_attn", "varlen"], [], ["triton"]]
-    assert backends("cuda", torch.float32) == [["triton"], [], [], ["triton"]]
-    assert backends("cpu", torch.bfloat16) == [[], [], ["cpu"], []]
+    assert backends("cuda", torch.bfloat16) == [["triton"], ["flash_attn", "varlen"], [], ["triton"], ["installed"]]
+    assert backends("cuda", torch.float32) == [["triton"], [], [], ["triton"], ["installed"]]
+    assert backends("cpu", torch.bfloat16) == [[], [], ["cpu"], [], []]
 
 
 @pytest.mark.parametrize(

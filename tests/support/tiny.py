@@ -99,6 +99,13 @@ OTHERS = {
         | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2}
         | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
     ),
+    "gemma4, which shares keys among layers": (
+        "gemma4_text",
+        _SIZES
+        | {"num_hidden_layers": 4, "layer_types": 2 * _MIXED["layer_types"], "sliding_window": WINDOW}
+        | {"head_dim": 8, "global_head_dim": 16, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8}
+        | {"vocab_size_per_layer_input": len(TOKENS)},
+    ),
     "mamba2, without attention": (
         "mamba2",
         {"hidden_size": 32, "num_hidden_layers": 2, "num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 1}

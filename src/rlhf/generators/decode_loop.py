@@ -1,7 +1,7 @@
 """The decoding batch of `generator=hf`, which samples its rows token by token while others join and leave."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -103,7 +103,8 @@ class DecodeBatch:
         def step() -> list[Tensor]:
             tokens, seeds, _, drawn, positions, last_positions = self._state
             assert self._sampling is not None
-            with self._routing.recording() if self._routing else nullcontext([]) as passes:
+            with ExitStack() as recording:
+                passes = recording.enter_context(self._routing.recording()) if self._routing else []
                 # A row that has ended may run on beside others, but not past the end of the model's context.
                 logits = self._decoder.step(tokens, positions.minimum(last_positions), written)
             return [*sample(logits, seeds, drawn, self._sampling), *(each.chosen for each in passes)]

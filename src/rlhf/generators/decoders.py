@@ -1,6 +1,7 @@
 """Two ways to get next-token logits for a batch of rows: with a KV cache that shares prompts, or the model's own."""
 
 import itertools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from rlhf.errors import first_line
 from rlhf.generators.prefill import Prefiller
 from rlhf.generators.prefix_cache import PrefixCache
 from rlhf.generators.recurrent_states import RowStates
@@ -20,10 +22,15 @@ from rlhf.kernels.decoding import shared_prompt_attention
 from rlhf.kernels.kv_cache import CacheLength, CacheShape, LayerCache, RowLayout
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.packing import Integers
+from rlhf.models.probe import probe_groups
+from rlhf.models.rounding import relative_error
 from rlhf.types import Request, StopReason
+
+log = logging.getLogger(__name__)
 
 _FIRST_ROW_TOKENS = 64
 _HEADROOM = 1.25
+_CACHE_TOLERANCE = 0.1  # far beyond the rounding of bf16
 
 
 @dataclass(eq=False)
@@ -224,8 +231,9 @@ class TransformersCacheDecoder:
     is_replayable = False
     overwritten: Sequence[Tensor] = ()
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, uses_cache: bool) -> None:
         self._model = model
+        self._uses_cache = uses_cache
 
     def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
         assert not running
@@ -251,8 +259,33 @@ class TransformersCacheDecoder:
     def _forward(self) -> Tensor:
         # A model that returns no standard cache is given the whole sequence again.
         unseen = self._sequences[:, -1:] if self._cache else self._sequences
-        inputs: dict[str, Any] = {"input_ids": unseen, "use_cache": True, **self._cache}
+        inputs: dict[str, Any] = {"input_ids": unseen, "use_cache": self._uses_cache, **self._cache}
         states, output = self._model.run(unseen.new_tensor([unseen.shape[1] - 1]), **inputs)
         # The cache goes back in under the name it came out with, which varies by family and release.
         self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
         return self._model.logits(states[:, 0])
+
+
+def own_cache_works(model: LanguageModel) -> bool:
+    """Tells whether the model's own cache gives the right logits when rows are copied and dropped."""
+    prefix = Prefix(np.array(probe_groups(model.network)[0].prompt_ids))
+    rows, tokens = (
+        [Row(Request([], []), 0, 0, prefix)] * 3,
+        torch.tensor(prefix.token_ids[:3], device=model.network.device),
+    )
+
+    def logits(uses_cache: bool) -> Tensor:
+        decoder = TransformersCacheDecoder(model, uses_cache)
+        decoder.prefill([], rows)
+        decoder.step(tokens, tokens, CacheLength(tokens, 0, is_even=True))
+        decoder.keep(rows, [2, 0])
+        return decoder.step(tokens[:2], tokens[:2], CacheLength(tokens[:2], 1, is_even=True))
+
+    try:
+        if relative_error(logits(uses_cache=True), logits(uses_cache=False)) <= _CACHE_TOLERANCE:
+            return True
+        reason = "it changes the logits"
+    except Exception as error:
+        reason = first_line(error)
+    log.warning("Generating without this model's cache, which is far slower: %s.", reason.rstrip("."))
+    return False

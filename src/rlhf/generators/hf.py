@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.errors import UserError
 from rlhf.generators.base import EnginePlan, GeneratorSettings, stop_reason
 from rlhf.generators.decode_loop import DecodeBatch, Drawn
-from rlhf.generators.decoders import Prefix, Row, SharedPromptDecoder, TransformersCacheDecoder
+from rlhf.generators.decoders import Prefix, Row, SharedPromptDecoder, TransformersCacheDecoder, own_cache_works
 from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.transfer import HostMemorySender, unpack_bucket
 from rlhf.models.full_weights import named_full_weights
@@ -142,7 +142,11 @@ class HFGenerator:
         if model.paths.packed_attention:
             decoder = SharedPromptDecoder(model, self._settings.max_cache_tokens)
             return DecodeBatch(decoder, model.network.device, model.routing if self._settings.replay_routing else None)
-        return DecodeBatch(TransformersCacheDecoder(model), model.network.device)
+        return DecodeBatch(TransformersCacheDecoder(model, self._own_cache_works), model.network.device)
+
+    @cached_property
+    def _own_cache_works(self) -> bool:
+        return own_cache_works(self._model)
 
     def _take_joining(self, running: list[Row]) -> list[Row]:
         """Takes rows from the head of the queue, as many as fit within `max_rows` and `max_cache_tokens`."""

@@ -1,5 +1,6 @@
 """Chooses each kernel's backend by trying it on the device that will run it, against the model's own forward pass."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -84,6 +85,9 @@ def choose_kernels(
                 raise UserError(f"model.kernels.{part}={backend} can't be used: {fault}. Choose auto.")
             if is_needed:
                 log.warning("Not using model.kernels.%s=%s: %s.", part, backend, fault)
+    if device.type != "cpu":  # a proxy's routers and recurrent layers are in reference cycles, with their weights
+        del test
+        gc.collect()
     if chosen.layers != REFERENCE and (kept := look_alikes(network)):
         log.info("These layers keep their own code, since no kernel is known to match it: %s.", ", ".join(kept))
     return chosen

@@ -27,6 +27,8 @@ from rlhf.types import Branch, Group, Recomputation
 
 log = logging.getLogger(__name__)
 
+_CAUSAL_TOKENS = 18
+
 
 class _Mismatch(Exception):
     """A fast path doesn't compute what the model's own forward pass does."""
@@ -40,14 +42,37 @@ def choose_paths(network: PreTrainedModel) -> FastPaths:
     try:
         transform = _measure_head(network)
     except Exception as reason:
-        log.warning("Using the model's own head, which holds full logits: %s.", first_line(reason))
+        log.warning("Using the model's own head, which holds full logits: %s.", _told(reason))
     try:
         _check_attention(network, transform)
     except Exception as reason:
-        log.warning("Using plain attention, which is slower and repeats each prompt: %s.", first_line(reason))
+        log.warning("Using plain attention, which is slower and repeats each prompt: %s.", _told(reason))
         return FastPaths(packed_attention=False, fused_head=transform)
     network.set_attn_implementation(IMPLEMENTATION)
     return FastPaths(packed_attention=True, fused_head=transform)
+
+
+def _told(reason: Exception) -> str:
+    is_ours = isinstance(reason, _Mismatch | UnsupportedAttention)
+    return first_line(reason) if is_ours else f"its code fails when it is called our way ({first_line(reason)})"
+
+
+@torch.no_grad()
+def expect_causal(network: PreTrainedModel, name: str) -> None:
+    """Refuses a model whose output at a token depends on later ones. Packed attention has shown that it doesn't."""
+    input_ids = torch.tensor([probe_groups(network, [(_CAUSAL_TOKENS, [])])[0].prompt_ids], device=network.device)
+
+    def logits(tokens: int) -> Tensor:
+        found: Tensor = network(input_ids=input_ids[:, :tokens], use_cache=False).logits[:, : _CAUSAL_TOKENS // 3]
+        return found
+
+    try:
+        _expect_close(logits(_CAUSAL_TOKENS), lambda: logits(_CAUSAL_TOKENS // 3), network, "")
+    except _Mismatch:
+        raise UserError(
+            f"{name} isn't causal: what it predicts depends on later tokens, so its log-probs would be wrong.\n"
+            "Give a causal language model. An encoder such as BERT needs is_decoder in its config.json."
+        ) from None
 
 
 def choose_recomputation(model: LanguageModel, wanted: Recomputation) -> None:

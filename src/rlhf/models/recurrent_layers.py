@@ -85,13 +85,14 @@ class _StateCache:
         return recurrent_states
 
 
-def recurrent_layers(network: nn.Module) -> list[nn.Module]:
+def recurrent_layers(network: nn.Module) -> list[Any]:
     """Returns the modules whose own code keeps a recurrent or convolutional state in the cache."""
-    return [module for module in network.modules() if _keeps_state(type(module))]
+    modules: Iterator[Any] = network.modules()
+    return [module for module in modules if _keeps_state(module.__class__)]
 
 
 @functools.cache
-def _keeps_state(kind: type) -> bool:
+def _keeps_state(kind: Any) -> bool:
     methods = (
         inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)
     )
@@ -104,12 +105,12 @@ def set_recurrence_kernels(network: nn.Module, backend: str) -> None:
         layer.forward = functools.partial(_forward, layer, backend)
 
 
-def _forward(layer: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _torch_functions_only(type(layer), backend == REFERENCE):
-            return type(layer).forward(layer, *args, **kwargs)
+        with _torch_functions_only(layer.__class__, backend == REFERENCE):
+            return layer.__class__.forward(layer, *args, **kwargs)
 
-    names = _parameter_names(type(layer))
+    names = _parameter_names(layer.__class__)
     given = dict(zip(names, args, strict=False)) | kwargs
     if (cache := next((name for name, each in given.items() if isinstance(each, MixingCache)), None)) is None:
         return call(*args, **kwargs)
@@ -122,18 +123,18 @@ def _forward(layer: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> An
 
 
 @functools.cache
-def _parameter_names(kind: type[nn.Module]) -> list[str]:
+def _parameter_names(kind: Any) -> list[str]:
     return list(inspect.signature(kind.forward).parameters)[1:]
 
 
 def has_recurrence_kernels(network: nn.Module) -> bool:
     """Tells whether transformers has found a package with a kernel for any of the model's recurrent layers."""
-    choices = (each for layer in recurrent_layers(network) for each in _function_choices(type(layer)).values())
+    choices = (each for layer in recurrent_layers(network) for each in _function_choices(layer.__class__).values())
     return any(each["is_new_implementation"] for each in choices)
 
 
 @functools.cache
-def _function_choices(kind: type[nn.Module]) -> dict[str, Any]:
+def _function_choices(kind: Any) -> dict[str, Any]:
     """Returns, by name, what transformers chose from for each function of a layer's file that may have a kernel."""
     found = {}
     for name, function in inspect.unwrap(kind.forward).__globals__.items():
@@ -145,7 +146,7 @@ def _function_choices(kind: type[nn.Module]) -> dict[str, Any]:
 
 
 @contextmanager
-def _torch_functions_only(kind: type[nn.Module], is_wanted: bool) -> Iterator[None]:
+def _torch_functions_only(kind: Any, is_wanted: bool) -> Iterator[None]:
     """Puts the torch functions into a layer's file. transformers would call an installed GPU kernel even on a CPU."""
     names, choices = inspect.unwrap(kind.forward).__globals__, _function_choices(kind) if is_wanted else {}
     before = {name: names[name] for name in choices}

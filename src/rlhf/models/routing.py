@@ -48,7 +48,7 @@ class Routing:
                 routers = [each for each in block.modules() if hasattr(each, "top_k") and each is not block]
                 routers = [each for each in routers if each not in {*experts()}] if count else []
                 for router in routers:
-                    self.top_k = int(router.top_k)  # type: ignore[arg-type]
+                    self.top_k = int(router.top_k)
                     router.forward = partial(self._route, router, len(self.layers), count)
                 self.layers += map(int, re.findall(r"\.(\d+)\b", name)[-1:] if routers else [])
 

@@ -70,5 +70,7 @@ def _adapter_per_rank(network: PreTrainedModel, lora: LoraSettings) -> float:
 
 def _config_value(config: Any, name: str) -> int:
     """Returns a number from the configuration: 0 if it is absent, and the greatest where layers differ."""
+    if name in (getattr(config, "per_layer_attributes", None) or ()):
+        return max(_config_value(layer, name) for layer in config.per_layer_config)
     value = getattr(config, name, None) or 0
     return int(max(value) if isinstance(value, list | tuple) else value)

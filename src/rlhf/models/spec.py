@@ -18,7 +18,7 @@ from rlhf.models.lora import compute_quantized_in
 from rlhf.models.lora_warnings import warn_of_frozen_experts, warn_of_unlearnt_tokens
 from rlhf.models.peft_layers import original
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.probe import choose_paths, choose_recomputation, expect_routers
+from rlhf.models.probe import choose_paths, choose_recomputation, expect_causal, expect_routers
 from rlhf.models.recompute import recomputation_for
 from rlhf.models.recurrent_layers import recurrent_layers
 from rlhf.models.value_head import ValueHead
@@ -139,6 +139,8 @@ class LanguageModelSpec:
         if settings.lora.quantize:
             compute_quantized_in(network, torch.float32)
         paths = choose_paths(network)
+        if not paths.packed_attention and self.heads != "scores":  # a score is read at the last token alone
+            expect_causal(network, f"{self.pretrained.key}.path: {settings.path}")
         if self.context_parallel > 1 and not paths.packed_attention:
             raise UserError(f"strategy.context_parallel needs packed attention, which {settings.path} can't use.")
         if self.context_parallel > 1 and recurrent_layers(network):
