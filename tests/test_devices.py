@@ -53,5 +53,5 @@ def test_an_update_makes_every_tensor_on_the_models_device(family, attention):
 def test_drawing_tokens_reads_no_value_and_stays_on_the_device(family):
     model, requests = tiny.language_model(family).to(META), [Request([5] * 20, [1, 2]), Request([6], [3])]
     with OneDevice():
-        tokens, logprobs = started_batch(model, requests, 9, top_p=0.9, top_k=5).draw()
+        tokens, logprobs, _ = started_batch(model, requests, 9, top_p=0.9, top_k=5).draw()
     assert (tokens.shape, tokens.device, logprobs.device) == ((3, 8), META, META)
