@@ -1,4 +1,4 @@
-"""The kernels that transformers finds in other packages, for which stand-ins are installed here."""
+"""Mamba's settings, and the kernels that transformers finds in other packages, for which there are stand-ins here."""
 
 import functools
 import inspect
@@ -14,8 +14,10 @@ from rlhf.kernels.backends import Kernels
 from rlhf.models import recurrent_layers
 from rlhf.models.kernel_choice import Candidates, choose_kernels
 from rlhf.models.probe import choose_paths
+from rlhf.types import Request
 from support import tiny
 from support.comparison import CPU, assert_equals_oracle
+from support.generation import generate
 
 FAMILY = "qwen3_5, with a delta rule"
 
@@ -66,3 +68,23 @@ def test_a_kernel_that_mishandles_its_first_state_is_refused(install, caplog, na
     )
     assert chosen() == "torch"
     assert reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "bias"),
+    [
+        ("nemotron_h", {}, -9),
+        ("mamba2, without attention", {"time_step_limit": (0.0, 0.1)}, 1),
+        ("granitemoehybrid, with mamba", {"time_step_limit": (0.5, 1.0)}, 0),
+    ],
+)
+def test_decoding_keeps_to_the_limits_of_a_time_step(family, changes, bias):
+    model, plain = tiny.language_model(family, **changes), tiny.network(family, **changes)
+    for layer in recurrent_layers.recurrent_layers(torch.nn.ModuleList([model, plain])):
+        layer.dt_bias.data.fill_(bias)
+        layer.D.data.fill_(0.1)  # so that the state counts
+    prompt = list(range(20, 29))
+    ((completion,),) = generate(model, [Request(prompt, [1])], eos_ids=[])
+    ids = torch.tensor(prompt + completion.token_ids.tolist())
+    logprobs = plain(ids[None], use_cache=False).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+    assert completion.logprobs.tolist() == pytest.approx(logprobs[len(prompt) - 1 :, 0].tolist(), abs=1e-4)

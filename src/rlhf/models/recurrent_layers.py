@@ -7,6 +7,7 @@ calls the layer's own code as often as it likes, each time with a cache that hol
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,7 @@ from rlhf.kernels.recurrence import Recur, State
 Mix = Callable[[nn.Module, Recur, Tensor], Tensor]
 
 _STATE_UPDATES = {"update_conv_state", "update_recurrent_state"}
+_MAMBA_STEP = "mamba2_selective_state_update"
 
 
 class MixingCache(Cache):
@@ -107,7 +109,7 @@ def set_recurrence_kernels(network: nn.Module, backend: str) -> None:
 
 def _forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _torch_functions_only(layer.__class__, backend == REFERENCE):
+        with _torch_functions_only(layer.__class__, backend == REFERENCE), _limited_time_steps(layer):
             return layer.__class__.forward(layer, *args, **kwargs)
 
     names = _parameter_names(layer.__class__)
@@ -155,3 +157,26 @@ def _torch_functions_only(kind: Any, is_wanted: bool) -> Iterator[None]:
         yield
     finally:
         names.update(before)
+
+
+@contextmanager
+def _limited_time_steps(layer: Any) -> Iterator[None]:
+    """Holds a Mamba layer's decoding step to its `time_step_limit`, which transformers applies only to sequences."""
+    names = inspect.unwrap(layer.__class__.forward).__globals__
+    limits = tuple(getattr(layer, "time_step_limit", None) or (0, math.inf))
+    if limits == (0, math.inf) or (step := names.get(_MAMBA_STEP)) is None:
+        yield
+        return
+    # The step takes the softplus of dt + dt_bias, so the limits go through its inverse.
+    least, most = (each + math.log(-math.expm1(-each)) if each > 0 else -math.inf for each in limits)
+
+    def limited(state: Tensor, inputs: Tensor, dt: Tensor, *args: Any, dt_bias: Tensor, **kwargs: Any) -> Any:
+        bias = dt_bias[..., :1].float()  # a head has one of each, which the kernel tells by a stride of 0
+        within = dt[..., :1].float().clamp(least - bias, most - bias).expand_as(dt)
+        return step(state, inputs, within, *args, dt_bias=dt_bias, **kwargs)
+
+    names[_MAMBA_STEP] = limited
+    try:
+        yield
+    finally:
+        names[_MAMBA_STEP] = step
