@@ -13,8 +13,9 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from rlhf.kernels.backends import Kernels
 from rlhf.models import recurrent_layers
 from rlhf.models.kernel_choice import Candidates, choose_kernels
+from rlhf.models.packing import pack
 from rlhf.models.probe import choose_paths
-from rlhf.types import Request
+from rlhf.types import Branch, Group, Request
 from support import tiny
 from support.comparison import CPU, assert_equals_oracle
 from support.generation import generate
@@ -88,3 +89,17 @@ def test_decoding_keeps_to_the_limits_of_a_time_step(family, changes, bias):
     ids = torch.tensor(prompt + completion.token_ids.tolist())
     logprobs = plain(ids[None], use_cache=False).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
     assert completion.logprobs.tolist() == pytest.approx(logprobs[len(prompt) - 1 :, 0].tolist(), abs=1e-4)
+
+
+def test_short_responses_are_not_padded_to_whole_chunks():
+    family, batch = "granitemoehybrid, with mamba", pack([Group([9] * 7, [Branch([n] * 4) for n in range(8)])], CPU)
+
+    def saved_elements(model):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.numel()), lambda _: None):
+            model(batch, 1.0)
+        return sum(sizes)
+
+    model = tiny.language_model(family, mamba_chunk_size=256)
+    assert saved_elements(model) <= saved_elements(tiny.language_model(family, mamba_chunk_size=8))
+    assert_equals_oracle(model, tiny.network(family, mamba_chunk_size=256), limits=[70])

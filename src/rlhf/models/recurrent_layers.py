@@ -9,7 +9,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -119,7 +119,8 @@ def _forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
 
     def recur(inputs: Tensor, state: State | None) -> tuple[Tensor, State]:
         own = _StateCache(state)
-        return call(**given | {names[0]: inputs, cache: own}), own.state
+        with _short_chunks(layer, inputs.shape[1]) if backend == REFERENCE else nullcontext():
+            return call(**given | {names[0]: inputs, cache: own}), own.state
 
     return given[cache].mix(layer, recur, given[names[0]].squeeze(0))[None]
 
@@ -180,3 +181,17 @@ def _limited_time_steps(layer: Any) -> Iterator[None]:
         yield
     finally:
         names[_MAMBA_STEP] = step
+
+
+@contextmanager
+def _short_chunks(layer: Any, tokens: int) -> Iterator[None]:
+    """Keeps a layer from padding each short run to a whole chunk, whose memory in torch is the square of its length."""
+    size = getattr(layer, "chunk_size", 0)
+    if size <= tokens:
+        yield
+        return
+    layer.chunk_size = tokens
+    try:
+        yield
+    finally:
+        layer.chunk_size = size
