@@ -18,6 +18,9 @@ from rlhf.settings import Settings
 if TYPE_CHECKING:
     from peft import PeftModel
 
+# peft refuses to adapt `out_proj` in these families, since Mamba's fused kernel would read past the adapter.
+_MAMBA_FAMILIES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+
 
 @dataclass(frozen=True)
 class TrainedParts:
@@ -87,8 +90,12 @@ class LoraSettings(Settings):
             for name, module in network.named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module is not network.get_output_embeddings()
         ]
+        is_mamba = network.config.model_type in _MAMBA_FAMILIES
+        refused = {name for name in linears if is_mamba and _ends_with(name, "out_proj")}
         if self.target_modules is None:
-            return linears
+            return [name for name in linears if name not in refused]
+        if any(_ends_with(name, target) for name in refused for target in self.target_modules):
+            raise UserError("model.lora.target_modules: peft can't adapt a Mamba layer's out_proj. Leave it out.")
         for name in vocabulary_layers(network):
             if given := [target for target in self.target_modules if _ends_with(name, target)]:
                 raise UserError(
