@@ -109,3 +109,13 @@ def test_replay_closes_the_gap_that_routing_opens(runner, layout, extra):
 @pytest.mark.parametrize("setting", ["generator.replay_routing=true", "model.balance_loss_coef=0.1"])
 def test_a_dense_model_refuses_them(runner, setting):
     assert "is for a mixture of experts" in runner.error(setting)
+
+
+@pytest.mark.parametrize("setting", ["algorithm.mini_batches=2", "algorithm.update_epochs=2"])
+def test_the_balance_loss_takes_responses_without_an_advantage_in_several_updates(runner, setting):
+    runner.set_reward("def score(completions): return [0.0] * len(completions)")
+    folder = tiny.save("qwen3_moe", runner.path / "start")
+    (line,) = runner.train(*ONE_STEP, f"model.path={folder}", "model.balance_loss_coef=0.5", setting).steps()
+    assert line["loss"] == pytest.approx(0.5 * line["experts/balance_loss"])
+    assert line["grad_norm"] > 0
+    assert line["sampler_gap"] < 1e-4

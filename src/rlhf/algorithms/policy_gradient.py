@@ -149,6 +149,8 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
             return [*annotators, old, advantages]
         if objective.on_policy:
             return [*annotators, advantages]
+        if context.pretrained.settings.balance_loss_coef:  # the update computes every branch
+            return [*annotators, advantages, old]
         return [*annotators, advantages, replace(old, chosen=partial(branches_to_compute, objective, context.ranks))]
 
     @property
