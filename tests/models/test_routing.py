@@ -119,3 +119,10 @@ def test_the_balance_loss_takes_responses_without_an_advantage_in_several_update
     assert line["loss"] == pytest.approx(0.5 * line["experts/balance_loss"])
     assert line["grad_norm"] > 0
     assert line["sampler_gap"] < 1e-4
+
+
+def test_a_balanced_mixture_may_have_a_dense_critic(runner):
+    policy, critic = (tiny.save(family, runner.path / family) for family in ("qwen3_moe", "qwen2"))
+    settings = [f"model.path={policy}", f"algorithm.critic.path={critic}", "model.balance_loss_coef=0.1"]
+    (line,) = runner.train(*ONE_STEP, "algorithm=ppo", *settings).steps()
+    assert {"experts/balance_loss", "critic/loss"} <= line.keys()

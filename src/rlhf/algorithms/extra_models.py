@@ -52,7 +52,8 @@ def find_model(
 ) -> Pretrained:
     """Returns the files of the model that `key` names, and refuses one whose vocabulary isn't the policy's."""
     if path is not None or revision is not None:
-        settings = settings.model_copy(update={"path": path or settings.path, "revision": revision})
+        own = {"path": path or settings.path, "revision": revision, "balance_loss_coef": 0}
+        settings = settings.model_copy(update=own)
     other = Pretrained(settings, key)
     if other.tokenizer.get_vocab() != policy.tokenizer.get_vocab() or other.vocabulary_size < policy.vocabulary_size:
         raise UserError(
