@@ -29,7 +29,7 @@ model:
   lora:
     rank: 0  # 0 trains every weight; above 0, only a LoRA adapter of this rank
     alpha: 32  # the adapter's output is scaled by alpha / rank
-    target_modules: null  # endings of the adapted layers' names, such as [q_proj,v_proj]; null: every linear layer but the head
+    target_modules: null  # endings of the adapted layers' names, such as [q_proj,v_proj,experts]; null: the decoder's linear layers and experts
     modules_to_save: null  # endings of the names of modules that are trained whole beside the adapter, such as [embed_tokens,lm_head]
     trainable_token_indices: null  # ids of tokens whose rows of the embeddings and the head are trained, such as a new end-of-turn token's
     quantize: false  # QLoRA: the frozen linear layers are held in 4 bits

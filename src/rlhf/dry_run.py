@@ -35,7 +35,7 @@ from rlhf.train.checkpoints import Checkpoints
 from rlhf.train.inference import Outputs, Written, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.preflight import plan_disks, plan_memory
-from rlhf.train.preparation import build_context, resume_point, share_hub_answers
+from rlhf.train.preparation import build_context, resume_point, share_hub_answers, with_saved_lora_version
 from rlhf.train.progress import ProgressDisplay
 from rlhf.types import Branch, Example, Prompt, Response, Scores, StepInfo
 from rlhf.user_code.loading import forget_user_code
@@ -53,6 +53,7 @@ def dry_run(job: Job) -> None:
     ranks, faults = OneRank(RankInfo(), HashStore(), stall_minutes=math.inf), list[str]()
     hardware, generator = _hardware(job, ranks.device), job.generator
     folder = RunFolder(Path(job.output_dir).expanduser(), has_adapter=job.model.lora.rank > 0)
+    job = job.model_copy(update={"model": with_saved_lora_version(job.model, folder)})
     with _noting(faults):
         job.cluster.check()
     with _noting(faults):

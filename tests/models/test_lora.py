@@ -21,6 +21,7 @@ from support.settings import job
 
 LORA = ["model.lora.rank=4", "algorithm.kl.coef=0.3"]
 ON_A_NEWER_CPU = "import bitsandbytes.nn.modules as modules; modules.has_avx512bf16 = lambda: True"
+MIXTURES = ["qwen2_moe with a window", "gpt_oss, a moe with sinks"]
 IDS = torch.tensor([[5, 6, 7, 8, 9]])
 
 
@@ -32,7 +33,7 @@ def assert_same_logits(ours, theirs):
     torch.testing.assert_close(ours(IDS).logits, theirs(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2_moe with a window", "lfm2, a convolutional hybrid"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", *tiny.RECURRENT, *tiny.OTHERS, *MIXTURES, *tiny.MULTIMODAL])
 def test_lora_equals_plain_peft_with_the_base_as_reference(runner, family):
     folder = tiny.save(family, runner.path / "start")
     settings = [*ADAM, *LORA, f"model.path={folder}", "train.steps=3"]
@@ -47,7 +48,11 @@ def test_lora_equals_plain_peft_with_the_base_as_reference(runner, family):
     replay(run, adapted(untrained), adapted(run), reference=plain(folder), kl_coef=0.3)
     assert_same_logits(plain(run.path / "model"), adapted(run))
     assert not plain(run.path / "model")(IDS).logits.allclose(plain(folder)(IDS).logits, atol=1e-2)
+    assert_same_logits(Pretrained(job(f"model.path={run.path / 'adapter'}").model).load_network(), adapted(run))
     assert all("lora_" in key for key in run.state())
+    trained = [tensor for key, tensor in run.state().items() if key.startswith("weight/")]
+    assert all(tensor.any() for tensor in trained)
+    assert Pretrained(job(*settings).model).size.adapter_per_rank * 4 == sum(map(torch.numel, trained))
 
 
 @layouts("ddp", "fsdp on three", "fsdp context", "zero1", "zero2", "zero3", "zero3 offloaded")
@@ -167,7 +172,6 @@ def test_token_rows_and_whole_modules_train_as_in_plain_peft(runner, family, mor
     runner.train(*settings, "train.steps=1")
     run = runner.train(*settings, "train.steps=3")
     assert "fused head" in runner.err
-    assert "experts untouched" not in runner.err
     assert run.steps()[0]["kl"] == 0 < run.steps()[2]["kl"]
 
     def adapted(trained):

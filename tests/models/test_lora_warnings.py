@@ -64,14 +64,3 @@ def test_only_a_token_that_must_be_written_and_cannot_be_learnt_is_warned_of(run
     algorithm = [] if any(each.startswith("algorithm=") for each in more) else ["algorithm=sft"]
     runner.train(*algorithm, "model.path=base", "model.lora.rank=2", "train.steps=1", *more)
     assert override_in(runner.err) == ([f"model.lora.trainable_token_indices=[{indices}]"] if indices else [])
-
-
-def test_lora_says_that_it_leaves_experts_untouched(runner):
-    tiny.save("qwen2_moe with a window", runner.path / "mixture")
-    tiny.save("lfm2, a convolutional hybrid", runner.path / "hybrid")
-    settings = ["algorithm=sft", "model.lora.rank=2", "train.steps=1"]
-    runner.train(*settings, "model.path=mixture", "model.lora.modules_to_save=[norm]")
-    assert "LoRA leaves this model's experts untouched" in runner.err
-    assert override_in(runner.err) == ["model.lora.modules_to_save=[experts,norm]"]
-    runner.train(*settings, "model.path=hybrid", name="dense")
-    assert "experts" not in runner.err.replace(str(runner.path), "")

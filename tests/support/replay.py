@@ -17,13 +17,18 @@ def _module(model):
     return AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager") if is_folder else model
 
 
+def _vector(network):
+    """In the order of their names, since peft's forward pass reorders the weights of experts that it adapts."""
+    return torch.nn.utils.parameters_to_vector(weight for _, weight in sorted(network.named_parameters()))
+
+
 def replay(run, start, end=None, epochs=1, **loss_options):
     """Trains a plain model on the run's own samples, and checks each step's numbers and the final weights.
 
     `start` and `end` are the model before and after, as a module or a folder. `end` is by default the run's `model/`.
     """
     network, end = _module(start), _module(end or run.path / "model")
-    start = torch.nn.utils.parameters_to_vector(network.parameters()).detach()
+    start = _vector(network).detach()
     adam = torch.optim.AdamW(network.parameters(), lr=0.01, eps=1e-3, weight_decay=0)
     for line in run.steps():
         samples = [sample for sample in run.samples() if sample["step"] == line["step"]]
@@ -45,6 +50,5 @@ def replay(run, start, end=None, epochs=1, **loss_options):
         assert [line["loss"], line.get("kl", 0), line["grad_norm"]] == pytest.approx(means, rel=1e-4, abs=1e-6)
         assert line["response_tokens"] == sum(len(sample["completion_ids"]) for sample in samples)
         assert line["sampler_gap"] < 1e-4
-    ours = end.parameters()
-    moved, expected = (torch.nn.utils.parameters_to_vector(each) - start for each in (ours, network.parameters()))
+    moved, expected = (_vector(each) - start for each in (end, network))
     assert oracle.relative_error(moved, expected) < 1e-4

@@ -1,17 +1,21 @@
 """tests/stored/format-N.tar.gz holds a two-step run that the first release of that format wrote, with its inputs.
 
 `unbroken/` in it is the same release's run of four steps. format-1-algorithms.tar.gz, which stored/write_runs.py
-describes, holds the same for other kinds of algorithm.
+describes, holds the same for other kinds of algorithm, and format-1-lora.tar.gz for LoRA on other kinds of model.
 """
 
+import json
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from rlhf import export
+from rlhf.storage.exporting import write_model
 from rlhf.storage.manifests import FORMAT_VERSION
 from support.layouts import layouts
 from support.processes import Launch
@@ -65,3 +69,32 @@ def test_a_stored_run_of_each_kind_ends_as_its_own_release_would_have_ended_it(r
 def test_a_stored_run_of_generate_goes_on_after_its_last_row(runner):
     ours, theirs = (read_jsonl(run.path / "outputs.jsonl") for run in resumed(runner, "generate"))
     assert [(line["completion"], line["reward"]) for line in ours] == [(x["completion"], x["reward"]) for x in theirs]
+
+
+OLD_ADAPTERS = ["mixture", "named", "mamba", "gemma3", "qwen3_5"]
+ADAPTER = "adapter/adapter_model.safetensors"
+
+
+@pytest.mark.parametrize("name", OLD_ADAPTERS)
+def test_a_stored_lora_run_goes_on_adapting_the_weights_that_it_began_with(runner, name):
+    unpack("format-1-lora", runner.path)
+    for steps in (3, 4):  # the second time from a checkpoint of this release
+        assert runner.main([f"recipe={name}/config.yaml", f"train.steps={steps}"]) == 0, runner.err
+        assert f"Resuming after step {steps - 1}" in runner.err
+        assert "began under an earlier release" in runner.err
+    torch.testing.assert_close(
+        *(load_file(f"{name}{end}/{ADAPTER}") for end in ("", "-unbroken")), rtol=1e-4, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", OLD_ADAPTERS)
+def test_a_stored_lora_checkpoint_exports_as_the_adapter_that_it_is(runner, name):
+    unpack("format-1-lora", runner.path)
+    record = runner.path / name / "checkpoints/step-2/description/lora.json"
+    settings = json.loads(record.read_text())
+    record.write_text(json.dumps(settings | {"path": Path(settings["path"]).name}))  # the start has moved here
+    write_model(record.parents[1], runner.path / "out")
+    torch.testing.assert_close(load_file(f"out/{ADAPTER}"), load_file(f"{name}/{ADAPTER}"), rtol=0, atol=0)
+    start = AutoModelForCausalLM.from_pretrained(Path(settings["path"]).name, dtype=torch.float32)
+    merged = PeftModel.from_pretrained(start, f"{name}/adapter").merge_and_unload()
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("out").state_dict(), merged.state_dict())

@@ -1,4 +1,4 @@
-"""Converts linear layers' weights once a rollout to the form in which they are multiplied.
+"""Converts the weights of linear layers and experts once a rollout to the form in which they are multiplied.
 
 A decoding step has few rows, so converting a weight in every matrix product would take longer than the product.
 """
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlhf.kernels.matmul import linear_fp32, product, suits_onednn
+from rlhf.models.experts import ExpertsForward
 from rlhf.models.language_model import LanguageModel
 
 _TYPICAL_ROWS = 32
@@ -24,22 +25,31 @@ _Forward = Callable[[Tensor], Tensor]
 def prepacked_weights(model: LanguageModel) -> Iterator[None]:
     """Within the block, linear layers use weights that are cast to bf16, or laid out for oneDNN on an x86 CPU.
 
-    The copies take the memory that the gradients will need later.
+    Experts use weights that are cast too, with their adapter merged in. The copies take the memory that the
+    gradients will need later.
     """
     linears = [module for module in model.modules() if type(module) is nn.Linear]
+    forwards = _experts_forwards(model)
     if model.compute_dtype == torch.float32:
-        forwards = _onednn_forwards(model, {linear for linear in linears if suits_onednn(linear.weight)})
+        forwards.update(_onednn_forwards(model, {linear for linear in linears if suits_onednn(linear.weight)}).items())
     else:
-        forwards = {linear: _cast_forward(linear, model) for linear in linears}
-    before = {linear: vars(linear).get("forward") for linear in forwards}
+        forwards.update((linear, _cast_forward(linear, model)) for linear in linears)
+    before = {module: vars(module).get("forward") for module in forwards}
     try:
-        for linear, forward in forwards.items():
-            vars(linear)["forward"] = forward
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
         yield
     finally:
-        for linear, own in before.items():
-            vars(linear).pop("forward", None)
-            vars(linear).update({"forward": own} if own else {})
+        for module, own in before.items():
+            vars(module).pop("forward", None)
+            vars(module).update({"forward": own} if own else {})
+
+
+def _experts_forwards(model: LanguageModel) -> dict[nn.Module, Callable[..., Tensor]]:
+    """Returns a `forward` for each module of experts, with the very weights that a training pass computes."""
+    own = {module: vars(module).get("forward") for module in model.modules()}
+    with torch.no_grad(), model.autocast():
+        return {module: each.with_current_weights() for module, each in own.items() if isinstance(each, ExpertsForward)}
 
 
 def _cast_forward(linear: nn.Linear, model: LanguageModel) -> _Forward:

@@ -238,7 +238,8 @@ def _hf_weight_copy(plan: Plan, size: ModelSize) -> float:
     stored = gathered or (footprint.base if is_frozen else _FP32)
     is_copied = stored != itemsize or (plan.hardware.is_cpu and itemsize == _FP32)
     linear = size.head + (0 if plan.model.lora.quantize else size.linear)
-    return gathered * size.parameters + (itemsize * linear if is_copied else 0)
+    experts = size.experts if plan.model.lora.rank or (gathered or _FP32) != itemsize else 0  # merged, or cast
+    return gathered * size.parameters + itemsize * (experts + (linear if is_copied else 0))
 
 
 def _vllm_engine(plan: Plan, policy: Pretrained, beside: Parts) -> Parts:

@@ -22,6 +22,7 @@ from rlhf.models.pretrained import (
     ModelSettings,
     Pretrained,
     SaveDtype,
+    read_lora_settings,
     stated_dtype,
     untie,
 )
@@ -108,7 +109,7 @@ def _empty_network(config: PreTrainedConfig, names: Set[str]) -> PreTrainedModel
 
 
 def _lora_settings(record: Path) -> ModelSettings | None:
-    return ModelSettings.model_validate_json(record.read_text(encoding="utf-8")) if record.exists() else None
+    return read_lora_settings(record) if record.exists() else None
 
 
 def _load_lora_base(settings: ModelSettings, record: Path, config: PreTrainedConfig) -> PreTrainedModel:

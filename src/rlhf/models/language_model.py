@@ -16,6 +16,7 @@ from rlhf.kernels.backends import Kernels
 from rlhf.kernels.head import Head, LogitTransform
 from rlhf.kernels.logprobs import fused_logprobs
 from rlhf.models.attention import Attend
+from rlhf.models.experts import set_experts_forward
 from rlhf.models.layer_kernels import set_layer_kernels
 from rlhf.models.peft_layers import lora_layers, original, switch_adapter, weight_and_bias
 from rlhf.models.recompute import recompute
@@ -56,6 +57,7 @@ class LanguageModel(Model):
         self.value_head = value_head
         self.compute_dtype = compute_dtype
         self._selects_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
+        set_experts_forward(network)
         self.routing = Routing(network)
         self.replays_routing = False  # whether it takes the experts that a batch names, as only the policy should
         self.is_recurrent = bool(recurrent_layers(network))

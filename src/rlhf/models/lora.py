@@ -11,15 +11,13 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.errors import UserError, did_you_mean, require
+from rlhf.errors import UserError, require
+from rlhf.models.lora_targets import find_targets, matching
 from rlhf.models.peft_layers import ADAPTER_NAME, lora_layers, vocabulary_layers
 from rlhf.settings import Settings
 
 if TYPE_CHECKING:
     from peft import PeftModel
-
-# peft refuses to adapt `out_proj` in these families, since Mamba's fused kernel would read past the adapter.
-_MAMBA_FAMILIES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,7 @@ class TrainedParts:
     """What an adapter trains in one model, by the modules' full names."""
 
     linears: list[str]  # they get LoRA's two matrices
+    stacks: list[str]  # weights that hold a matrix for each expert, each of which gets two matrices too
     modules: list[str]  # they are trained whole
     layers_with_rows: list[str]  # the embeddings and the head, where the rows of `token_indices` are trained
     token_indices: list[int]
@@ -45,6 +44,9 @@ class LoraSettings(Settings):
     quantize: bool
     modules_to_save: list[str] | None = None
     trainable_token_indices: list[NonNegativeInt] | None = None
+    # No user sets this: a run keeps the version that it began with. Adapters of version 1 have no matrices on experts,
+    # and have them on any linear layer, even a vision tower's or a router.
+    version: int = Field(2, ge=1, le=2, exclude=True)
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -72,51 +74,30 @@ class LoraSettings(Settings):
         indices, size = sorted(set(self.trainable_token_indices or [])), network.config.get_text_config().vocab_size
         if indices and indices[-1] >= size:
             raise UserError(f"model.lora.trainable_token_indices: the model's ids end at {size - 1}.")
-        linears = [name for name in self._targets(network) if not _is_within(name, modules)]
-        if modules and not linears:
+        linears, stacks = (
+            [name for name in names if not _is_within(name, modules)]
+            for names in find_targets(network, self.target_modules, self.version)
+        )
+        if modules and not linears and not stacks:
             raise UserError(
                 "model.lora.modules_to_save leaves LoRA no layer. To train them all, set model.lora.rank=0."
             )
         with_rows = [name for name in layers if indices and not _is_within(name, modules)]
-        return TrainedParts(linears, modules, with_rows, indices, is_tied)
-
-    def _targets(self, network: PreTrainedModel) -> list[str]:
-        """Returns the names of the linear layers that `target_modules` selects.
-
-        The head is never adapted: it may be tied to the embeddings, and the fused head reads its weight directly.
-        """
-        linears = [
-            name
-            for name, module in network.named_modules()
-            if isinstance(module, nn.Linear | Conv1D) and module is not network.get_output_embeddings()
-        ]
-        is_mamba = network.config.model_type in _MAMBA_FAMILIES
-        refused = {name for name in linears if is_mamba and _ends_with(name, "out_proj")}
-        if self.target_modules is None:
-            return [name for name in linears if name not in refused]
-        if any(_ends_with(name, target) for name in refused for target in self.target_modules):
-            raise UserError("model.lora.target_modules: peft can't adapt a Mamba layer's out_proj. Leave it out.")
-        for name in vocabulary_layers(network):
-            if given := [target for target in self.target_modules if _ends_with(name, target)]:
-                raise UserError(
-                    f"model.lora.target_modules: no linear layer of the body is called {given[0]}. To train it, name "
-                    "it in model.lora.modules_to_save, or name tokens in model.lora.trainable_token_indices."
-                )
-        return _matching("target_modules", self.target_modules, linears, "linear layer of the body")
+        return TrainedParts(linears, stacks, modules, with_rows, indices, is_tied)
 
     def _whole_modules(self, network: PreTrainedModel) -> list[str]:
         """Returns the names of the modules that `modules_to_save` selects.
 
         A decoder layer can't be among them, since layers are what is sharded and recomputed.
         """
-        candidates = [
-            name
+        candidates = {
+            name: [name]
             for name, module in network.named_modules()
             if list(module.parameters())
             and not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
             and not any(isinstance(part, GradientCheckpointingLayer) for part in module.modules())
-        ]
-        named = _matching("modules_to_save", self.modules_to_save or [], candidates, "module that can be trained whole")
+        }
+        named = matching("modules_to_save", self.modules_to_save or [], candidates, "module that can be trained whole")
         for name in named:
             if not all(weight.is_floating_point() for weight in network.get_submodule(name).parameters()):
                 raise UserError(
@@ -143,6 +124,7 @@ class LoraSettings(Settings):
             r=self.rank,
             lora_alpha=self.alpha,  # type: ignore[arg-type]
             target_modules=parts.linears,
+            target_parameters=parts.stacks or None,
             modules_to_save=list(modules) or None,
             trainable_token_indices=rows or None,
             ensure_weight_tying=keeps_tie and bool(vocabulary_layers(network).keys() & modules),
@@ -150,7 +132,14 @@ class LoraSettings(Settings):
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            adapted = PeftModel(network, config)
+            try:
+                adapted = PeftModel(network, config)
+            except ValueError as error:
+                raise UserError(
+                    f"model.lora: peft can't adapt these layers. Name others in model.lora.target_modules.\n{error}"
+                ) from error
+        # peft shortens a long list to endings such as down_proj, which on loading it would take to mean the experts.
+        adapted.peft_config[ADAPTER_NAME].target_modules = set(parts.linears)  # type: ignore[attr-defined]
         if keeps_tie:
             _expect_still_tied(network)
         if config.ensure_weight_tying:
@@ -178,25 +167,9 @@ def _expect_still_tied(network: PreTrainedModel) -> None:
         )
 
 
-def _ends_with(name: str, ending: str) -> bool:
-    return f".{name}".endswith(f".{ending}")
-
-
 def _is_within(name: str, modules: Sequence[str]) -> bool:
     """Tells whether a module or weight is one of `modules`, or a part of one."""
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
-
-
-def _matching(key: str, endings: Sequence[str], names: Sequence[str], kind: str) -> list[str]:
-    """Returns the names that have one of the endings, each of which must match some name."""
-    for ending in endings:
-        if not any(_ends_with(name, ending) for name in names):
-            known = sorted({name.rpartition(".")[2] for name in names})
-            raise UserError(
-                f"model.lora.{key}: no {kind} is called {ending}.{did_you_mean(ending, known)} "
-                f"There are {', '.join(known)}."
-            )
-    return [name for name in names if any(_ends_with(name, ending) for ending in endings)]
 
 
 def quantization(device: torch.device) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Warns when LoRA can't reach something that the run needs to train, and gives the override that reaches it."""
 
 import logging
-import re
 from collections.abc import Mapping
 
 import torch
@@ -51,20 +50,3 @@ def _indistinct_rows(matrix: Tensor, indices: list[int]) -> list[int]:
         from_others = torch.cdist(matrix[chunk], matrix).scatter_(1, chunk[:, None], torch.inf).amin(1)
         found += chunk[torch.minimum(from_others, from_mean[chunk]) <= limit].tolist()
     return found
-
-
-def warn_of_frozen_experts(network: PreTrainedModel, lora: LoraSettings) -> None:
-    """Warns if a mixture's experts stay frozen. transformers stacks them in 3-D tensors, which aren't linear layers."""
-    parts = lora.parts(network)
-    frozen = {
-        name: weight.numel()
-        for name, weight in network.named_parameters()
-        if weight.ndim == 3 and re.search("expert|moe", name) and not parts.trains_whole(name)
-    }
-    if frozen:
-        log.warning(
-            "LoRA leaves this model's experts untouched: they hold %d%% of its weights, and aren't linear layers. To "
-            "train them in full, set 'model.lora.modules_to_save=[%s]', or model.lora.rank=0.",
-            round(100 * sum(frozen.values()) / network.num_parameters()),
-            ",".join(sorted({*(lora.modules_to_save or []), *(name.split(".")[-2] for name in frozen)})),
-        )

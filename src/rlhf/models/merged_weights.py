@@ -1,14 +1,16 @@
 """Computes weights with their adapter merged in, and leaves the model as it is."""
 
+import copy
 import re
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.peft_layers import ADAPTER_NAME, lora_layers, original, token_row_layers
+from rlhf.models.peft_layers import ADAPTER_NAME, expert_adapters, lora_layers, original, token_row_layers
 
 # In peft's names: the adapter's own tensors and the originals of trained copies; and what peft inserts in a name.
 OF_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_|original_module\.)")
@@ -19,9 +21,12 @@ Gather = Callable[[Tensor], Tensor]  # returns the whole of a weight that may be
 
 def adapted_weights(network: nn.Module) -> dict[int, Callable[[Gather], Tensor]]:
     """Returns, by the `id` of each weight that the adapter changes, a function that computes the merged weight."""
-    linears = {id(layer.base_layer.weight): partial(_with_lora, layer) for layer in lora_layers(network).values()}
+    of_experts = expert_adapters(network)
+    of_linears = [layer for name, layer in lora_layers(network).items() if name not in of_experts]
+    linears = {id(layer.base_layer.weight): partial(_with_lora, layer) for layer in of_linears}
+    stacks = {id(layer.get_param()): partial(_stack_with_lora, layer) for layer in of_experts.values()}
     rows = {id(original(layer).weight): partial(_with_rows, layer) for layer in token_row_layers(network).values()}
-    return {**linears, **rows}
+    return {**linears, **stacks, **rows}
 
 
 def _with_lora(layer: Any, gathered: Gather) -> Tensor:
@@ -34,6 +39,15 @@ def _with_lora(layer: Any, gathered: Gather) -> Tensor:
         base = dequantize_4bit(base.data, quantization)
     change: Tensor = up.float() @ down.float() * layer.scaling[ADAPTER_NAME]
     return base.float() + (change.T if layer.fan_in_fan_out else change)
+
+
+def _stack_with_lora(layer: Any, gathered: Gather) -> Tensor:
+    """Returns the experts' stacked weight in fp32, with the product of each expert's LoRA matrices added."""
+    whole = copy.copy(layer)  # peft knows how the experts are laid out in its two matrices, but not how to gather them
+    for name in ("lora_A", "lora_B"):
+        vars(whole)[name] = {ADAPTER_NAME: SimpleNamespace(weight=gathered(getattr(layer, name)[ADAPTER_NAME].weight))}
+    left, right, scaling = whole.get_delta_factors(ADAPTER_NAME)
+    return torch.baddbmm(gathered(layer.get_param()).float(), left.float(), right.float(), alpha=scaling)
 
 
 def _with_rows(layer: Any, gathered: Gather) -> Tensor:

@@ -31,6 +31,11 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
     return _instances(model, "peft.tuners.lora.LoraLayer")
 
 
+def expert_adapters(model: nn.Module) -> dict[str, Any]:
+    """Returns those of the LoRA layers that adapt a stacked weight. Each wraps the whole module of experts."""
+    return _instances(model, "peft.tuners.lora.layer.ParamWrapper")
+
+
 def copied_modules(model: nn.Module) -> dict[str, Any]:
     return _instances(model, "peft.utils.other.ModulesToSaveWrapper")
 

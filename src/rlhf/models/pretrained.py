@@ -1,6 +1,7 @@
 """The `model` settings, and the pretrained model that they name: its configuration, tokenizer and weights."""
 
 import copy
+import json
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -60,6 +61,12 @@ class ModelSettings(Settings):
         """Returns the settings of a copy that isn't trained, and so needs no adapter or gradient checkpointing."""
         whole = self.lora.model_copy(update={"rank": 0, "quantize": False})
         return self.model_copy(update={"lora": whole, "gradient_checkpointing": False, "balance_loss_coef": 0})
+
+
+def read_lora_settings(file: Path) -> ModelSettings:
+    """Reads the `model` settings in a LoRA checkpoint. Those that state no version of the adapter are of the first."""
+    saved = json.loads(file.read_text(encoding="utf-8"))
+    return ModelSettings.model_validate(saved | {"lora": {"version": 1} | saved["lora"]})
 
 
 def stated_dtype(config: PreTrainedConfig) -> torch.dtype | None:
@@ -204,8 +211,9 @@ class Pretrained:
         if self.settings.save_dtype != "fp32":
             (folder / SAVE_DTYPE_FILE).write_text(self.settings.save_dtype, encoding="utf-8")
         if self.settings.lora.rank:
-            start = self.settings.model_copy(update={"path": self.location})
-            (folder / LORA_SETTINGS_FILE).write_text(start.model_dump_json(indent=1), encoding="utf-8")
+            start = self.settings.model_copy(update={"path": self.location}).model_dump(mode="json")
+            start["lora"]["version"] = self.settings.lora.version
+            (folder / LORA_SETTINGS_FILE).write_text(json.dumps(start, indent=1), encoding="utf-8")
 
     def _generation_config(self, eos_token_ids: list[int]) -> GenerationConfig:
         """Keeps only the special ids of the original generation settings, since the rest played no part in training."""

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlhf.models.experts import stacked_weights
 from rlhf.models.lora import LoraSettings
 
 
@@ -16,6 +17,7 @@ class ModelSize:
 
     parameters: float
     linear: float  # in the body's linear layers
+    experts: float  # in the stacked weights of a mixture's experts
     active: float  # in the layers' weights that one token passes through
     head: float  # in the head, even if it is tied to the embeddings
     largest_layer: float
@@ -38,6 +40,7 @@ class ModelSize:
         return cls(
             parameters=network.num_parameters(),
             linear=sum(linear.weight.numel() for linear in linears),
+            experts=sum(network.get_parameter(name).numel() for name in stacked_weights(network)),
             active=sum(w[0].numel() * min(chosen, len(w)) if chosen and w.ndim == 3 else w.numel() for w in body),
             head=head.weight.numel(),
             largest_layer=max((sum(w.numel() for w in layer.parameters()) for layer in layers), default=0),
@@ -65,7 +68,9 @@ def _adapter_per_rank(network: PreTrainedModel, lora: LoraSettings) -> float:
     with_rows = {network.get_parameter(f"{name}.weight") for name in parts.layers_with_rows}
     others = sum(len(parts.token_indices) * matrix.shape[1] for matrix in with_rows)
     others += sum(weight.numel() for name, weight in network.named_parameters() if parts.trains_whole(name))
-    return sum(sum(network.get_parameter(f"{name}.weight").shape) for name in parts.linears) + others / (lora.rank or 1)
+    linears = sum(sum(network.get_parameter(f"{name}.weight").shape) for name in parts.linears)
+    experts = sum(len(stack) * sum(stack.shape[1:]) for stack in map(network.get_parameter, parts.stacks))
+    return linears + experts + others / (lora.rank or 1)
 
 
 def _config_value(config: Any, name: str) -> int:

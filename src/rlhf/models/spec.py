@@ -15,7 +15,7 @@ from rlhf.models.attention import IMPLEMENTATION
 from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.lora import compute_quantized_in
-from rlhf.models.lora_warnings import warn_of_frozen_experts, warn_of_unlearnt_tokens
+from rlhf.models.lora_warnings import warn_of_unlearnt_tokens
 from rlhf.models.peft_layers import original
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.probe import choose_paths, choose_recomputation, expect_causal, expect_routers
@@ -149,7 +149,6 @@ class LanguageModelSpec:
             )
         kernels = choose_kernels(network, paths, candidates, destination, compute_dtype)
         if settings.lora.rank and self.heads != "values":  # a critic would repeat the policy's warnings
-            warn_of_frozen_experts(network, settings.lora)
             warn_of_unlearnt_tokens(network, settings.lora, self.added_targets)
         model = self._with_adapter_and_heads(network, paths, compute_dtype)
         if settings.balance_loss_coef:

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from torch.distributed import PrefixStore
 
@@ -11,8 +11,10 @@ from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.hub import ANSWERS
 from rlhf.models.files import locate
+from rlhf.models.pretrained import LORA_SETTINGS_FILE, ModelSettings, read_lora_settings
 from rlhf.protocols import Ranks
 from rlhf.rewards.model import ModelRewardSettings
+from rlhf.storage.manifests import DESCRIPTION
 from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.base import StrategySettings
 from rlhf.train.checkpoints import Checkpoints, Position
@@ -53,6 +55,17 @@ def build_context(
         job=job,
         cleanup=cleanup,
     )
+
+
+def with_saved_lora_version(model: ModelSettings, folder: RunFolder) -> ModelSettings:
+    """Returns the settings with the LoRA version of the folder's checkpoints, so that the same weights are adapted."""
+    for file in folder.checkpoints.glob(f"step-*[0-9]/{DESCRIPTION}/{LORA_SETTINGS_FILE}"):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # `resume_point` reports a damaged checkpoint
+            lora = model.lora.model_copy(update={"version": read_lora_settings(file).lora.version})
+            if lora != model.lora:
+                log.info("This run began under an earlier release, so LoRA adapts only linear layers, as it did there.")
+            return model.model_copy(update={"lora": lora})
+    return model
 
 
 def resume_point(job: Job, steps: int, folder: RunFolder, checkpoints: Checkpoints) -> Position | None:
