@@ -51,10 +51,11 @@ def test_an_untied_model_with_an_adapter_on_tensor_parallel_2(runner):
     assert_in_step(runner.launch(*VLLM, *settings, f"model.path={start(runner, 'qwen2')}"))
 
 
-def test_a_mixture_of_experts(runner):
+@pytest.mark.parametrize("lora", ["", "model.lora.rank=4 model.lora.target_modules=[experts]"], ids=["whole", "lora"])
+def test_a_mixture_of_experts(runner, lora):
     sizes = {"use_sliding_window": False, "layer_types": None, "moe_intermediate_size": 64}
     folder = start(runner, "qwen2_moe with a window", shared_expert_intermediate_size=64, **sizes)
-    assert_in_step(runner.launch(*VLLM, f"model.path={folder}"))
+    assert_in_step(runner.launch(*VLLM, *lora.split(), f"model.path={folder}"))
 
 
 def test_without_the_sync_the_run_stops(runner):

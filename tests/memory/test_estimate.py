@@ -222,6 +222,19 @@ def test_generating_holds_its_linear_layers_in_the_type_it_computes_in(runner, t
     assert (loading / BILLIONS, rollout / BILLIONS) == pytest.approx((4, 2 + 2 * 0.0716), abs=0.005)
 
 
+@pytest.mark.parametrize("rank", [0, 8])
+def test_decoding_holds_a_copy_of_the_experts_only_if_it_merges_an_adapter_into_them(runner, tried, rank):
+    def copied(experts):
+        folder = runner.path / f"mixture-{experts}"
+        AutoConfig.for_model("qwen3_moe", num_hidden_layers=2, num_experts=experts).save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
+        tried(H100, f"model.path={folder}", f"model.lora.rank={rank}", "strategy.precision=fp32")
+        return gigabytes(runner.out, "copy of weights")
+
+    more = 4 * 2 * 128 * 3 * 2048 * 768 / 1e9  # bytes, layers, experts, matrices, and their sides
+    assert copied(256) - copied(128) == pytest.approx(more if rank else 0, abs=0.02)
+
+
 def test_documents_that_are_mixed_in_count(runner, tried):
     documents = write_jsonl(runner.path / "documents.jsonl", [{"input_ids": [5] * 4000}])
     given = [H100, "cluster.processes=8", f"algorithm.pretrain.data={documents}", "algorithm.pretrain.max_tokens=4000"]

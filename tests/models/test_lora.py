@@ -163,6 +163,8 @@ ROWS_AND_NORMS = f"{ROWS} model.lora.modules_to_save=[norm,input_layernorm]"
         ("gpt2", "model.lora.modules_to_save=[wte]"),
         ("lfm2, a convolutional hybrid", ROWS),
         ("qwen2_moe with a window", "model.lora.modules_to_save=[experts]"),
+        ("nemotron_h", "model.lora.modules_to_save=[out_proj]"),
+        ("qwen3_moe", "model.lora.modules_to_save=[gate]"),
     ],
 )
 def test_token_rows_and_whole_modules_train_as_in_plain_peft(runner, family, more):

@@ -74,12 +74,13 @@ def test_the_default_takes_every_stack_of_experts_and_no_convolution(family, sta
     [
         ("jamba", {"feed_forward.router", "mamba.out_proj", "mamba.dt_proj"}),
         ("phimoe", {"mlp.router"}),
+        ("deepseek_v4", {"self_attn.o_a_proj"}),
         ("lfm2", set()),
         ("qwen3_next", set()),
         ("mamba2", {"mixer.out_proj"}),
     ],
 )
-def test_the_default_leaves_out_routers_and_what_mamba_bypasses(model_type, left_out):
+def test_the_default_leaves_out_routers_and_layers_that_an_adapter_would_not_fit(model_type, left_out):
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type))
     linears = {name for name, module in network.named_modules() if isinstance(module, torch.nn.Linear)}

@@ -26,6 +26,7 @@ def find_targets(network: PreTrainedModel, endings: Sequence[str] | None, versio
     stacks = [name for name in stacked_weights(network) if version > 1 and _parent(network, name) in body]
     if endings is None:
         left_out = {name for name in linears if _is_router(network, name) or _is_bypassed_by_mamba(network, name)}
+        left_out |= {name for name in linears if hasattr(network.get_submodule(name), "n_groups")}  # peft can't group
         return [name for name in linears if version == 1 or name not in left_out], stacks
     for name in vocabulary_layers(network):
         if given := [ending for ending in endings if _ends_with(name, ending)]:
