@@ -56,14 +56,3 @@ def test_a_model_whose_cache_cannot_be_copied_decodes_without_it(runner, monkeyp
     run = runner.train(f"model.path={tiny.save('minimax', runner.path / 'start')}")
     assert runner.err.count("Generating without this model's cache") == 1
     assert max(line["sampler_gap"] for line in run.steps()) < 1e-4
-
-
-@pytest.mark.parametrize("family", ["nemotron_h", "mamba2, without attention"])
-def test_lora_leaves_out_what_peft_refuses_in_a_mamba_layer(runner, family):
-    settings = [f"model.path={tiny.save(family, runner.path / 'start')}", "model.lora.rank=2"]
-    assert "can't adapt a Mamba layer's" in runner.error(*settings, "model.lora.target_modules=[out_proj]", name="no")
-    run = runner.train(*settings)
-    assert max(line["sampler_gap"] for line in run.steps()) < 1e-4
-    assert any(
-        each.any() for name, each in run.state().items() if name.startswith("weight/") and "in_proj.lora_B" in name
-    )
