@@ -17,6 +17,7 @@ defaults:
 model:
   path: ???  # Hub name or folder
   revision: null  # Hub branch, tag or commit
+  trust_remote_code: false  # run the Python code that comes with the model, and with a reference, critic or teacher
   save_dtype: fp32  # of the exported model/: fp32, bf16, or original (the type that the model came in)
   gradient_checkpointing: auto  # true, false, or selective (recompute all but matrix products); auto: true, but on a CPU only in passes too long to keep
   balance_loss_coef: 0.0  # weight of the loss that evens out the load on a mixture's experts

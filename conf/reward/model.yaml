@@ -6,6 +6,7 @@ clip: null  # [lowest,highest] of this reward, before its weight
 normalize: false  # train on it less its mean and over its standard deviation, both of the whole step
 path: ???  # Hub name or folder
 revision: null  # Hub branch, tag or commit
+trust_remote_code: false  # run the Python code that comes with the model
 label: null  # of a classifier with several: the one whose log-odds are the reward
 probability: false  # the reward is the sigmoid of the score
 text: auto  # what the model reads: chat (in its own template), transcript (as the policy saw it), joined, plain or response

@@ -12,6 +12,7 @@ from rlhf.generators.base import EnginePlan
 from rlhf.models.pretrained import Pretrained
 from support import tiny
 from support.engines import NO_SYNC, assert_responses_go_on_under_new_weights, dying, lay_fuses
+from support.model_files import assert_same_model, published, store_in_mxfp4
 from support.online_oracle import Oracle
 from support.replay import ADAM, replay
 from support.settings import job
@@ -21,6 +22,14 @@ pytestmark = pytest.mark.vllm
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.05}  # vLLM's narrowest heads
 VLLM = [*ADAM, "generator=vllm", "generator.engines=1", "train.steps=3"]
 ENDS = list(range(10, 14))
+# vLLM's multimodal models import torchvision, which has no build for the CPU's torch on PyPI. Text never calls it.
+WITH_EMPTY_TORCHVISION = """
+import importlib.util, os, pathlib, sys
+if not importlib.util.find_spec("torchvision"):
+    pathlib.Path("stand-ins/torchvision/transforms/v2/functional").mkdir(parents=True)
+    sys.path.append(os.path.abspath("stand-ins"))
+    os.environ["PYTHONPATH"] += os.pathsep + sys.path[-1]
+"""
 
 
 def start(runner, family, **changes):
@@ -56,6 +65,32 @@ def test_a_mixture_of_experts(runner, lora):
     sizes = {"use_sliding_window": False, "layer_types": None, "moe_intermediate_size": 64}
     folder = start(runner, "qwen2_moe with a window", shared_expert_intermediate_size=64, **sizes)
     assert_in_step(runner.launch(*VLLM, *lora.split(), f"model.path={folder}"))
+
+
+def test_gpt_oss_from_mxfp4_gets_its_sinks_and_experts(runner):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 128}
+    rope |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+    store_in_mxfp4(folder := start(runner, "gpt_oss, a moe with sinks", head_dim=64, rope_parameters=rope))
+    assert_in_step(runner.launch(*VLLM, f"model.path={folder}"))
+
+
+def test_a_convolutional_hybrid(runner):
+    folder = start(runner, "lfm2, a convolutional hybrid", conv_dim=128, block_dim=128)
+    assert_in_step(runner.launch(*VLLM, f"model.path={folder}"))
+
+
+def test_a_multimodal_checkpoint_whose_text_decoder_alone_is_trained(runner):
+    """vLLM's delta rule for CPUs takes only bf16 and wide heads."""
+    sizes = SIZES | {"head_dim": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    folder = published("qwen3_5 with vision", runner.path / "start", **sizes)
+    run = runner.launch(*VLLM, "strategy.precision=bf16", f"model.path={folder}", before=WITH_EMPTY_TORCHVISION)
+    assert all(line["sampler_gap"] < 0.02 and line["grad_norm"] > 0 for line in run.steps())
+    assert_same_model(folder, run.path / "model")
+
+
+def test_routing_is_not_replayed_from_vllm_on_a_cpu(runner):
+    message = runner.error(*VLLM, "generator.replay_routing=true", f"model.path={start(runner, 'qwen3_moe')}")
+    assert "Choose generator=hf, or set generator.replay_routing=false." in message
 
 
 def test_without_the_sync_the_run_stops(runner):

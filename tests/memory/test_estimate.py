@@ -22,6 +22,19 @@ SHAPES = {  # width, inner width, layers, heads, key heads, and whether the head
     "llama8b": (4096, 14336, 32, 32, 8, False),
     "llama70b": (8192, 28672, 80, 64, 8, False),
 }
+_SIDES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+_SIDES += "num_key_value_heads", "head_dim"
+RECENT = {  # the family, the sides above, other settings, and the billions of parameters that are loaded
+    "qwen3_8b": ("qwen3", (151936, 4096, 12288, 36, 32, 8, 128), {}, 8.2),
+    "qwen3_5_4b": ("qwen3_5", (248320, 2560, 9216, 32, 16, 4, 256), {"tie_word_embeddings": True}, 4.2),
+    "qwen3_30b_a3b": ("qwen3_moe", (151936, 2048, 6144, 48, 32, 4, 128), {}, 30.5),
+    "gpt_oss_20b": (
+        "gpt_oss",
+        (201088, 2880, 2880, 24, 64, 8, 64),
+        {"num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
+        20.9,
+    ),
+}
 BILLIONS = 7.6156
 H100 = "memory.hardware=h100"
 
@@ -58,15 +71,26 @@ def gigabytes(text, part):
     return max(map(float, found[1].split())) if found else 0
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES | tiny.OTHERS | tiny.MULTIMODAL)
 def test_counts_are_those_of_the_loaded_model(family, tmp_path):
     size = Pretrained(job(f"model.path={tiny.save(family, tmp_path)}").model).size
     network = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert size.parameters == network.num_parameters()
     assert 0 < size.active < size.parameters - size.head
-    if family in tiny.PACKED:
-        layers = network(torch.tensor([[5]]), use_cache=True).past_key_values.layers
-        assert size.cached_per_token == sum(layer.keys.numel() + layer.values.numel() for layer in layers)
+    assert size.towers == sum(
+        w.numel() for name, w in network.named_parameters() if "vision" in name or "modal" in name
+    )
+    if family not in tiny.PLAIN:
+        output = network(torch.tensor([[5]]), use_cache=True)
+        layers = (output.cache_params if "cache_params" in output else output.past_key_values).layers
+
+        def held(*names):
+            parts = [getattr(layer, name, None) for layer in layers for name in names]
+            parts = [each for part in parts for each in (part.values() if isinstance(part, dict) else [part])]
+            return sum(each.numel() for each in parts if each is not None)
+
+        assert size.cached_per_token == held("keys", "values")
+        assert size.state_per_row == held("conv_states", "recurrent_states")
 
 
 @pytest.mark.parametrize(
@@ -186,6 +210,56 @@ def test_recipes_with_engines_fit_the_gpus_that_they_name(runner, tried, presets
     given += [f"reward.model.path={presets['llama8b']}"] * recipe.endswith("_ppo")
     assert runner.main([*given, "data.holdout=null"]) == 0, runner.err
     assert "may not fit" not in runner.err
+
+
+def recent(name, folder):
+    model_type, sides, settings, _ = RECENT[name]
+    settings = dict(zip(_SIDES, sides, strict=True)) | settings
+    if model_type == "qwen3_5":
+        settings = {"text_config": settings, "tie_word_embeddings": True}
+    AutoConfig.for_model(model_type, **settings).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpu", "processes"),
+    [
+        ("qwen3_8b_grpo", "h100", 8),
+        ("qwen3_5_4b_grpo_lora", "h100", 1),
+        ("qwen3_30b_a3b_grpo", "h200", 8),
+        ("gpt_oss_20b_grpo", "h100", 8),
+    ],
+)
+def test_recipes_of_recent_models_fit_the_gpus_that_they_name(runner, tried, with_vllm, recipe, gpu, processes):
+    preset = recipe.partition("_grpo")[0]
+    assert job(f"recipe={recipe}").model.path == job(f"model={preset}").model.path
+    folder = recent(preset, runner.path / "model")
+    assert Pretrained(job(f"model.path={folder}").model).size.parameters / 1e9 == pytest.approx(
+        RECENT[preset][3], abs=0.05
+    )
+    rows = write_jsonl(runner.path / "long.jsonl", [{"prompt": "7" * 500, "answer": n} for n in range(256)])
+    given = [f"recipe={recipe}", "dry_run=true", f"memory.hardware={gpu}", f"cluster.processes={processes}"]
+    given += [f"model.path={folder}", f"data.train={rows}", "data.subset=null", "data.eval=null", "data.holdout=null"]
+    assert runner.main(given) == 0, runner.err
+    assert "may not fit" not in runner.err
+
+
+def test_a_hybrid_holds_a_state_for_each_row_and_keys_only_in_its_attention_layers(runner, tried):
+    given = [H100, "memory.check=false", "generator=hf", "train.steps=3", "generator.max_new_tokens=2000"]
+    tried(*given, f"model.path={recent('qwen3_5_4b', runner.path / 'model')}")
+    token, row = 2 * 8 * 4 * 256 * 2 / 1e9, 24 * (32 * 128 * 128 + 8192 * 4) * 4 / 1e9
+    assert gigabytes(runner.out, "KV cache") == pytest.approx(token * (4 * 23 + 16 * 2000), abs=0.01)
+    assert gigabytes(runner.out, "recurrent states") == pytest.approx(16 * row, abs=0.01)
+
+
+def test_a_frozen_tower_has_no_optimizer_state(runner, tried):
+    AutoConfig.for_model("gemma3").save_pretrained(folder := runner.path / "model")
+    tiny.tokenizer().save_pretrained(folder)
+    size = Pretrained(job(f"model.path={folder}").model).size
+    tried(H100, "memory.check=false", f"model.path={folder}")
+    assert size.towers > 5e7
+    assert gigabytes(runner.out, "optimizer") == pytest.approx(8 * (size.parameters - size.towers) / 1e9, abs=0.06)
 
 
 @pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])

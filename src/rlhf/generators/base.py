@@ -91,7 +91,12 @@ class GeneratorSettings(SamplingSettings):
 
     @abstractmethod
     def build_weight_sender(
-        self, plan: "EnginePlan", policy: WeightProvider, engines: Sequence[Handle], ranks: Ranks
+        self,
+        plan: "EnginePlan",
+        policy: WeightProvider,
+        engines: Sequence[Handle],
+        ranks: Ranks,
+        pretrained: Pretrained,
     ) -> WeightSender:
         """Builds what sends the policy's weights to engines. All ranks call it together, each for its own engines."""
 

@@ -44,7 +44,7 @@ class HFGeneratorSettings(GeneratorSettings):
         return HFEngine(self, plan, pretrained, eos_token_ids)
 
     def build_weight_sender(
-        self, plan: EnginePlan, policy: WeightProvider, engines: Sequence[Handle], ranks: Ranks
+        self, plan: EnginePlan, policy: WeightProvider, engines: Sequence[Handle], ranks: Ranks, pretrained: Pretrained
     ) -> WeightSender:
         return HostMemorySender(partial(named_full_weights, policy, plan.dtype, False), engines, ranks)
 

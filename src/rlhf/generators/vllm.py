@@ -1,20 +1,25 @@
 """The settings of `generator=vllm` and `auto`. vLLM itself is imported only in the processes that use it."""
 
+import copy
 import importlib.util
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from pydantic import PositiveInt, field_validator
+from torch import Tensor
 
 from rlhf.errors import UserError, require
 from rlhf.generators.base import EnginePlan, GeneratorSettings
 from rlhf.generators.hf import HFGeneratorSettings
-from rlhf.generators.transfer import HostMemorySender, expandable_segments_variable
+from rlhf.generators.transfer import HostMemorySender, Stream, expandable_segments_variable
+from rlhf.models.file_layout import FileNames
 from rlhf.models.files import model_files
 from rlhf.models.full_weights import named_full_weights
+from rlhf.models.multimodal import is_multimodal, is_text_part
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Engine, Handle, Ranks, WeightProvider, WeightSender
 
@@ -48,6 +53,11 @@ class VLLMSettings(GeneratorSettings):
 
     def chosen(self, device: torch.device) -> GeneratorSettings:
         require("vllm", "vllm", "generator=vllm")
+        if self.replay_routing and device.type == "cpu":
+            raise UserError(
+                "generator.replay_routing: vLLM reports its routing only from its V2 model runner, which it doesn't "
+                "run on a CPU.\nChoose generator=hf, or set generator.replay_routing=false."
+            )
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         return self
 
@@ -70,6 +80,7 @@ class VLLMSettings(GeneratorSettings):
         arguments: dict[str, Any] = {
             "model": model,
             "revision": revision,
+            "trust_remote_code": pretrained.settings.trust_remote_code,
             "dtype": str(plan.dtype).removeprefix("torch."),
             "tensor_parallel_size": workers,
             "distributed_executor_backend": "mp" if workers > 1 else "uni",
@@ -80,11 +91,17 @@ class VLLMSettings(GeneratorSettings):
             "worker_extension_cls": "rlhf.generators.vllm_worker.WorkerExtension",
         }
         if plan.is_tied is not None:
-            arguments |= {"load_format": "dummy", "hf_overrides": {"tie_word_embeddings": plan.is_tied}}
+            tie = {"tie_word_embeddings": plan.is_tied}
+            of_text = {"text_config": tie} if "text_config" in pretrained.config.sub_configs else {}
+            arguments |= {"load_format": "dummy", "hf_overrides": tie | of_text}
+        if is_multimodal(pretrained.config):
+            arguments |= {"language_model_only": True}
         if plan.gpus:
             arguments |= {"gpu_memory_utilization": plan.memory_share, "enable_sleep_mode": plan.is_shared}
         else:
             arguments |= {"enforce_eager": True}
+            if pretrained.config.model_type.startswith("lfm2"):  # the CPU's kernel misreads the shape that it is given
+                arguments |= {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
         if self.replay_routing:
             arguments |= {"enable_return_routed_experts": True}
         if plan.gpus > 1 and expandable_segments_variable(os.environ):
@@ -103,17 +120,37 @@ class VLLMSettings(GeneratorSettings):
         os.environ.update(defaults | dict(os.environ))
         from rlhf.generators.vllm_engine import VLLMEngine
 
-        return VLLMEngine(self, self.engine_arguments(plan, pretrained), pretrained, eos_token_ids)
+        arguments = self.engine_arguments(plan, pretrained)
+        with tempfile.TemporaryDirectory() as folder:
+            if pretrained.quantization and plan.is_tied is not None:  # the weights that it is sent are plain
+                pretrained.config.save_pretrained(folder)
+                arguments = {"hf_config_path": folder} | arguments
+            return VLLMEngine(self, arguments, pretrained, eos_token_ids)
 
     def build_weight_sender(
-        self, plan: EnginePlan, policy: WeightProvider, engines: Sequence[Handle], ranks: Ranks
+        self, plan: EnginePlan, policy: WeightProvider, engines: Sequence[Handle], ranks: Ranks, pretrained: Pretrained
     ) -> WeightSender:
-        stream = partial(named_full_weights, policy, plan.dtype, as_in_files=True)
+        network, names = pretrained.meta_network(copy.deepcopy(pretrained.config)), None
+        if is_text_part(network, pretrained.config):  # vLLM runs the whole model's class, whose names differ
+            names = FileNames(network, ranks.first(lambda: list(pretrained.weight_files())))
+        stream: Stream = partial(named_full_weights, policy, plan.dtype, True, names)
+        if pretrained.config.model_type == "gpt_oss":
+            stream = partial(_expert_by_expert, stream)
         if (backend := self.transfer_backend(plan.gpus > 0, plan.is_shared)) is None:
             return HostMemorySender(stream, engines, ranks)
         from rlhf.generators.vllm_transfer import sender
 
         return sender(backend, stream, engines, plan)
+
+
+def _expert_by_expert(stream: Stream) -> Iterator[tuple[str, Tensor]]:
+    """Splits gpt-oss's stacks of experts. vLLM reads a whole stack from files, but drops it when it reloads."""
+    for name, tensor in stream():
+        block, is_stack, part = name.partition(".experts.")
+        if is_stack:
+            yield from ((f"{block}.experts.{number}.{part}", expert) for number, expert in enumerate(tensor))
+        else:
+            yield name, tensor
 
 
 class AutoSettings(VLLMSettings, HFGeneratorSettings):

@@ -6,9 +6,14 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS, SKIP_TENSORS
 
 from rlhf.generators.transfer import unpack_bucket
 from rlhf.types import WeightBucket
+
+# vLLM copies attention sinks straight into their parameter. Its reload would have put that on the meta device.
+SKIP_TENSORS.add("sinks")
+SKIP_LOAD_TENSORS.add("sinks")
 
 
 class WorkerExtension:

@@ -122,14 +122,15 @@ def _trainer_footprint(plan: Plan, can_offload: bool = True) -> Footprint:
 
 
 def _frozen_bytes(size: ModelSize, bytes_per_weight: float, is_unsharded: bool) -> float:
-    """Returns the size of a model that isn't trained. Unless it is sharded, its embeddings stay in fp32."""
-    embeddings = max(0.0, _FP32 - bytes_per_weight) * size.head if is_unsharded else 0
-    return bytes_per_weight * size.parameters + embeddings
+    """Returns the size of a model that isn't trained. Unless it is sharded, its embeddings and experts stay in fp32."""
+    uncast = max(0.0, _FP32 - bytes_per_weight) * (size.head + size.experts) if is_unsharded else 0
+    return bytes_per_weight * size.parameters + uncast
 
 
 def _weights_and_optimizer(plan: Plan, model: Pretrained, footprint: Footprint) -> Parts:
     """Returns what a trained model holds between updates. Under LoRA, its weights include the frozen base."""
-    size, trained, base = plan.size(model), plan.trained_parameters(model), 0.0
+    size, trained = plan.size(model), plan.trained_parameters(model)
+    base = footprint.base * size.towers
     if plan.model.lora.rank:
         base = _frozen_bytes(size, footprint.base, is_unsharded=not footprint.gathered)
         base -= (footprint.base - _QUANTIZED_BYTES) * size.linear if plan.model.lora.quantize else 0
@@ -165,7 +166,7 @@ def _forward_backward(plan: Plan, model: Pretrained, footprint: Footprint, lengt
     # Weights are gathered whole, and their gradient is whole before it is accumulated or sharded.
     in_use = size.head
     if footprint.gathered:
-        in_use += size.parameters - size.linear - size.head + 2 * size.largest_layer
+        in_use += size.parameters - size.linear - size.experts - size.head + 2 * size.largest_layer
     whole_gradients = 0 if plan.model.lora.rank else _FP32 * in_use
     return {
         "gradients": footprint.gradients * plan.trained_parameters(model) + whole_gradients,
@@ -224,7 +225,13 @@ def _hf_cache(plan: Plan, generator: HFGeneratorSettings, size: ModelSize, rollo
         wanted = rows * whole + responses * whole
     tokens = max(min(wanted, generator.max_cache_tokens), whole)
     logits = _LOGIT_COPIES * _FP32 * math.ceil(rows * tokens / wanted) * size.head / size.width
-    return {"KV cache": plan.dtype.itemsize * size.cached_per_token * tokens, "activations": logits}
+    cache = {"KV cache": plan.dtype.itemsize * size.cached_per_token * tokens, "activations": logits}
+    return cache | _recurrent_states(size, rows)
+
+
+def _recurrent_states(size: ModelSize, rows: float) -> Parts:
+    """Returns what a hybrid model's recurrent layers hold for so many rows, which is mostly in fp32."""
+    return {"recurrent states": _FP32 * size.state_per_row * rows} if size.state_per_row else {}
 
 
 def _hf_weight_copy(plan: Plan, size: ModelSize) -> float:
@@ -252,7 +259,7 @@ def _vllm_engine(plan: Plan, policy: Pretrained, beside: Parts) -> Parts:
     engine = {
         "copy of weights": itemsize * size.parameters / gpus,
         "KV cache": itemsize * size.cached_per_token * tokens / gpus,
-    }
+    } | _recurrent_states(size, 1 / gpus)
     reserve = _total(engine) * (1 / share - 1) + _PROCESS_BYTES[plan.hardware.device.type]
     if plan.is_asynchronous and plan.reward_models and not plan.hardware.is_cpu and math.isfinite(plan.capacity):
         # The reward models load after vLLM has taken its whole share, so they must fit into what that leaves.

@@ -69,6 +69,6 @@ class Plan:
         return model.size.scaled_to(self.scale * model.size.parameters)
 
     def trained_parameters(self, model: Pretrained) -> float:
-        """Counts the parameters that get gradients: the adapter's under LoRA, and otherwise all."""
+        """Counts the parameters that get gradients: the adapter's under LoRA, and otherwise all but the towers'."""
         size = self.size(model)
-        return self.model.lora.rank * size.adapter_per_rank or size.parameters
+        return self.model.lora.rank * size.adapter_per_rank or size.parameters - size.towers

@@ -18,10 +18,11 @@ from transformers import (
 )
 
 from rlhf.errors import UserError
-from rlhf.models.files import explain_load_errors, load_tokenizer, locate
+from rlhf.models.files import code_args, explain_load_errors, load_tokenizer, locate
 from rlhf.models.pretrained import INPUT_FORMAT_KEY
 from rlhf.models.weight_files import WeightFiles
 
+_KINDS = AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
 _COMPOSE_RL_BODY = "lm_backbone."
 _COMPOSE_RL_HEAD = ["value_head.dense.weight", "value_head.score.weight"]
 
@@ -29,11 +30,14 @@ _COMPOSE_RL_HEAD = ["value_head.dense.weight", "value_head.score.weight"]
 class ClassifierConfig:
     """A reward model's configuration and tokenizer, which are quick to get."""
 
-    def __init__(self, key: str, path: str, revision: str | None) -> None:
+    def __init__(self, key: str, path: str, revision: str | None, trust_remote_code: bool = False) -> None:
         self._name = f"{key}.path: {path}"
         self._files = locate(key, path, revision)
-        self._explain_errors = partial(explain_load_errors, key, path)
+        self._trusts = trust_remote_code
+        self._explain_errors = partial(explain_load_errors, key, path, trust_key=key)
         with self._explain_errors("configuration"):
+            if trust_remote_code:
+                self._files.code_files()
             if (file := self._files.find("config.json")) is None:
                 if self._files.find("adapter_config.json"):
                     raise UserError(f"{self._name} is a peft adapter. Give the merged model, such as a run's model/.")
@@ -43,21 +47,25 @@ class ClassifierConfig:
             if self._is_compose_rl:
                 self.config = AutoConfig.for_model(**self._raw_config["base_config"])
             else:
-                self.config = AutoConfig.from_pretrained(**self._files.loading_args(), trust_remote_code=False)
+                self.config = AutoConfig.from_pretrained(**self._files.loading_args(), trust_remote_code=self._trusts)
         with self._explain_errors("tokenizer"):
-            self.tokenizer = load_tokenizer(self._files, config=self.config)
+            self.tokenizer = load_tokenizer(self._files, self._trusts, config=self.config)
 
     def count_parameters(self) -> int:
         """Counts the parameters of the body, without loading them."""
         with self._explain_errors("configuration"), torch.device("meta"):
-            return int(AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False).num_parameters())
+            own = getattr(self.config, "auto_map", {}) if self._trusts else {}
+            kind: Any = next((each for each in _KINDS if each.__name__ in own), AutoModel)
+            code = code_args(kind, self.config, self._trusts, self._files.revision)
+            network = kind.from_config(copy.deepcopy(self.config), **code)
+            return int(network.base_model.num_parameters())
 
 
 class ClassifierFiles(ClassifierConfig):
     """A reward model that is ready to load. Its weights' files are fetched too, since only they may show its head."""
 
-    def __init__(self, key: str, path: str, revision: str | None) -> None:
-        super().__init__(key, path, revision)
+    def __init__(self, key: str, path: str, revision: str | None, trust_remote_code: bool = False) -> None:
+        super().__init__(key, path, revision, trust_remote_code)
         with self._explain_errors("weights"):
             self._weights = WeightFiles(self._files.find)
         self._head = self._custom_head_names()
@@ -120,7 +128,7 @@ class ClassifierFiles(ClassifierConfig):
                 **renamed,
                 config=self.config,
                 dtype=dtype,
-                trust_remote_code=False,
+                trust_remote_code=self._trusts,
                 output_loading_info=True,
             )
         network, report = loaded

@@ -39,6 +39,11 @@ class ModelFiles:
         """Returns a path and a revision for a library that would ask the Hub about a name, as peft and vLLM do."""
         return self.path, self.revision
 
+    def code_files(self) -> list[Path]:
+        """Returns the model's own Python files, after downloading any from the Hub."""
+        config = self.find("config.json")
+        return sorted(Path(config).parent.glob("*.py")) if config else []
+
     def find(self, name: str) -> str | None:
         """Returns the local path of one of the model's files, or None if the model has no such file."""
         return cached_file(
@@ -77,6 +82,9 @@ class _HubFiles(ModelFiles):
             return str(self.model.folder), None
         return super().as_folder(needs_weights)
 
+    def code_files(self) -> list[Path]:
+        return self.model.fetch_code()
+
     def find(self, name: str) -> str | None:
         file = self.model.file(name)
         return None if file is None else str(file)
@@ -100,20 +108,38 @@ def locate(key: str, path: str, revision: str | None) -> ModelFiles:
 
 
 @contextmanager
-def explain_load_errors(key: str, path: str, part: str) -> Iterator[None]:
-    """Turns a failure to load a part of a model, such as its "tokenizer", into a message that names the setting."""
+def explain_load_errors(key: str, path: str, part: str, trust_key: str = "model") -> Iterator[None]:
+    """Turns a failure to load a part of a model, such as its "tokenizer", into a message that names the setting.
+
+    `trust_key` is the group of settings whose `trust_remote_code` applies to this model.
+    """
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{key}.path: {path} needs Python code of its own to load its {part}.\n"
+                f"Read its .py files, and if you trust them, set {trust_key}.trust_remote_code=true."
+            ) from error
         raise UserError(
             f"{key}.path: can't load the {part} of {path}: {first_line(error)}\n"
             "Give a folder written by save_pretrained, or a Hub name (a gated model needs `hf auth login`)."
         ) from error
 
 
-def load_tokenizer(files: ModelFiles, **options: Any) -> Any:
+def code_args(kind: Any, config: Any, trust_remote_code: bool, revision: str | None) -> dict[str, Any]:
+    """Returns the arguments with which an auto class's `from_config` takes a model's own code from this revision.
+
+    transformers accepts the revision only when it looks the code up, which it doesn't once the class is registered.
+    """
+    is_registered = type(config) in kind._model_mapping and not type(config).__module__.startswith("transformers.")
+    looks_up = trust_remote_code and kind.__name__ in getattr(config, "auto_map", {}) and not is_registered
+    return {"trust_remote_code": trust_remote_code} | ({"code_revision": revision} if looks_up else {})
+
+
+def load_tokenizer(files: ModelFiles, trust_remote_code: bool, **options: Any) -> Any:
     """Loads a tokenizer. Where its files are missing transformers builds an empty one, which is refused here."""
-    tokenizer = AutoTokenizer.from_pretrained(**files.loading_args(), **options, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(**files.loading_args(), **options, trust_remote_code=trust_remote_code)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ValueError("its files are missing")
     return tokenizer

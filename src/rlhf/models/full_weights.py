@@ -9,19 +9,24 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from rlhf.models.file_layout import FileNames
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.merged_weights import OF_ADAPTER, WRAPPING, adapted_weights
+from rlhf.models.multimodal import frozen_tower_names
 from rlhf.protocols import WeightProvider
 
 _NETWORK = "network."
 _LAYER = re.compile(r".*?\.\d+\.|.*")
 
 
-def named_full_weights(policy: WeightProvider, dtype: torch.dtype, as_in_files: bool) -> Iterator[tuple[str, Tensor]]:
+def named_full_weights(
+    policy: WeightProvider, dtype: torch.dtype, as_in_files: bool, file_names: FileNames | None = None
+) -> Iterator[tuple[str, Tensor]]:
     """Yields each weight's name and full tensor, with any adapter merged in. All ranks must iterate together.
 
     With `as_in_files`, tensors are named and split as in a model's files. For some, such as experts, that differs from
-    how transformers holds them in memory.
+    how transformers holds them in memory. `file_names` are those of one model's files, in place of its family's usual
+    ones. Frozen towers are left out.
     """
     model, full_tensor = policy.parts()
     assert isinstance(model, LanguageModel)
@@ -42,11 +47,15 @@ def named_full_weights(policy: WeightProvider, dtype: torch.dtype, as_in_files: 
         return (adapted[id(weight)](gathered) if id(weight) in adapted else gathered(weight)).to(dtype)
 
     stored = [*dict(network.named_parameters()), *(name for name in buffers if _is_stored(network, name))]
+    frozen = frozen_tower_names(network)
+    stored = [name for name in stored if name not in frozen]
     for _, layer in itertools.groupby(
         itertools.filterfalse(OF_ADAPTER.search, stored), lambda name: _LAYER.findall(name)[0]
     ):
         tensors = {WRAPPING.sub("", name): read(name) for name in layer}
-        for name, tensor in (revert_weight_conversion(unconverted, tensors) if as_in_files else tensors).items():
+        if as_in_files:
+            tensors = file_names.rename(tensors) if file_names else revert_weight_conversion(unconverted, tensors)
+        for name, tensor in tensors.items():
             yield name, tensor.contiguous()
 
 

@@ -40,6 +40,12 @@ class HubModel:
     def fetch_all_but_weights(self) -> None:
         self._fetch(filter(_CONFIGURATION_AND_TOKENIZER.fullmatch, self.commit.files))
 
+    def fetch_code(self) -> list[Path]:
+        """Downloads the model's own Python files, and returns their paths."""
+        names = sorted(name for name in self.commit.files if name.endswith(".py") and "/" not in name)
+        self._fetch(names)
+        return [self.folder / name for name in names]
+
     def fetch_weights(self) -> bool:
         """Downloads the weights, and returns whether the model has any under one of the usual names."""
         self.fetch_all_but_weights()

@@ -18,6 +18,7 @@ from rlhf.kernels.logprobs import fused_logprobs
 from rlhf.models.attention import Attend
 from rlhf.models.experts import set_experts_forward
 from rlhf.models.layer_kernels import set_layer_kernels
+from rlhf.models.multimodal import frozen_tower_names
 from rlhf.models.peft_layers import lora_layers, original, switch_adapter, weight_and_bias
 from rlhf.models.recompute import recompute
 from rlhf.models.recurrent_layers import Mix, MixingCache, recurrent_layers, set_recurrence_kernels
@@ -91,11 +92,11 @@ class LanguageModel(Model):
     def stored(self) -> dict[str, Tensor]:
         """Returns the tensors that a checkpoint holds: the adapter's under LoRA, and otherwise the whole model's.
 
-        A tied weight appears once, under its first name.
+        A tied weight appears once, under its first name. Frozen towers are left out.
         """
         if lora_layers(self):
             return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
-        names = self.state_dict().keys()
+        names = self.state_dict().keys() - {f"network.{name}" for name in frozen_tower_names(self.network)}
         return {name: tensor for name, tensor in [*self.named_parameters(), *self.named_buffers()] if name in names}
 
     @contextmanager

@@ -9,18 +9,17 @@ from typing import Any, Literal, Self
 import torch
 import transformers
 from pydantic import Field
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from torch import Tensor
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from rlhf.errors import UserError, require
 from rlhf.models import lora
-from rlhf.models.files import explain_load_errors, load_tokenizer, locate, model_files
+from rlhf.models.file_layout import FileLayout
+from rlhf.models.files import code_args, explain_load_errors, load_tokenizer, locate, model_files
 from rlhf.models.lora import LoraSettings
+from rlhf.models.multimodal import auto_class, is_multimodal, tower_names
+from rlhf.models.quantized_files import DequantizedFiles, can_dequantize, method_of, take_quantization
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.models.size import ModelSize
 from rlhf.models.weight_files import WeightFiles
@@ -31,6 +30,12 @@ SaveDtype = Literal["fp32", "bf16", "original"]
 # Files of a checkpoint's description, beside those of transformers.
 SAVE_DTYPE_FILE = "save_dtype.txt"  # `model.save_dtype`, unless that is fp32
 LORA_SETTINGS_FILE = "lora.json"  # a LoRA run's `model` settings, which name the model that it started from
+TRUST_FILE = "trust_remote_code.txt"  # it is there if the run trusted the model's own code
+
+_PROCESSOR_FILES = [
+    f"{kind}_config.json" for kind in ("processor", "preprocessor", "video_preprocessor", "audio_tokenizer")
+]
+_PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 
 # The key of config.json under which a scorer that was trained here records how its texts are formatted.
 INPUT_FORMAT_KEY = "rlhf_reading"
@@ -56,6 +61,7 @@ class ModelSettings(Settings):
     lora: LoraSettings
     save_dtype: SaveDtype = "fp32"
     balance_loss_coef: float = Field(0, ge=0)
+    trust_remote_code: bool = False
 
     def frozen(self) -> Self:
         """Returns the settings of a copy that isn't trained, and so needs no adapter or gradient checkpointing."""
@@ -82,10 +88,26 @@ def untie(config: PreTrainedConfig) -> None:
             part.tie_word_embeddings = False
 
 
+def meta_network(config: PreTrainedConfig, trust_remote_code: bool, revision: str | None = None) -> PreTrainedModel:
+    """Builds a model on the meta device, where its weights take no memory. `revision` is that of its own code."""
+    kind = auto_class(config)
+    options = _build_options(config) | code_args(kind, config, trust_remote_code, revision)
+    with torch.device("meta"):
+        network: PreTrainedModel = kind.from_config(config, **options)
+    return network
+
+
+def _build_options(config: PreTrainedConfig) -> dict[str, Any]:
+    # The default attention of older transformers releases silently leaves a soft cap out.
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
+    return {"dtype": torch.float32, "attn_implementation": "eager" if is_capped else None}
+
+
 class Pretrained:
     """A model's configuration and tokenizer, which are quick to get. Its weights load only when asked for.
 
-    `key` is the group of settings that named the model, such as `model`, and is used in messages.
+    `key` is the group of settings that named the model, such as `model`, and is used in messages. `config` describes
+    the model as it is trained, so the files' `quantization_config` is in `quantization` instead.
     """
 
     def __init__(self, settings: ModelSettings, key: str = "model") -> None:
@@ -95,10 +117,14 @@ class Pretrained:
         self.location = self._base.path
         self._explain_errors = partial(explain_load_errors, key, settings.path)
         self._adapters: list[SavedAdapter] = []
+        self._merged_towers: dict[str, Tensor] = {}
+        self._trusts = settings.trust_remote_code
         with self._explain_errors("configuration"):
             self._find_base()
-            self.config = AutoConfig.from_pretrained(**self._base.loading_args(), trust_remote_code=False)
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            self._code_files = self._base.code_files() if self._trusts else []
+            self.config = AutoConfig.from_pretrained(**self._base.loading_args(), trust_remote_code=self._trusts)
+        self.quantization = take_quantization(self.config)
+        if auto_class(self.config) is None:
             raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
         for scorer_key in {INPUT_FORMAT_KEY, "mean", "std", "value_head_prefix"} & vars(self.config).keys():
             delattr(self.config, scorer_key)
@@ -108,7 +134,12 @@ class Pretrained:
                 self.config.get_text_config().vocab_size = adapter.vocabulary_size(base)
         with self._explain_errors("tokenizer"):
             own = [adapter.files for adapter in self._adapters if adapter.files.find("tokenizer_config.json")]
-            self.tokenizer = load_tokenizer([self._base, *own][-1])
+            self.tokenizer = load_tokenizer([self._base, *own][-1], self._trusts)
+        self._own_template = self.tokenizer.chat_template
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Has another process read a model with code of its own anew, since it can't import that code by name."""
+        return (Pretrained, (self.settings, self.key)) if self._trusts else super().__reduce_ex__(protocol)
 
     def _find_base(self) -> None:
         """Follows a chain of peft adapters to the whole model beneath, into which `load_network` merges them."""
@@ -156,19 +187,31 @@ class Pretrained:
         stated = [getattr(holder, "eos_token_id", None) for holder in holders]
         return sorted({i for ids in stated if ids is not None for i in ([ids] if isinstance(ids, int) else ids)})
 
+    def expect_trainable(self) -> None:
+        """Refuses quantised files that can neither be dequantised nor be trained on as they are, by QLoRA."""
+        is_4_bit = method_of(self.quantization) == "bitsandbytes" and self.quantization.get("load_in_4bit")
+        if (
+            self.quantization
+            and not can_dequantize(self.quantization)
+            and not (is_4_bit and self.settings.lora.quantize)
+        ):
+            qlora = ", or train an adapter on it with model.lora.rank=16 model.lora.quantize=true" if is_4_bit else ""
+            raise UserError(
+                f"{self.key}.path: {self.settings.path} is quantised by {method_of(self.quantization)}, and only FP8 "
+                f"and MXFP4 can be dequantised to train.\nGive the model that it was quantised from{qlora}."
+            )
+
     def load_network(self, quantized_on: torch.device | None = None, needs_head: bool = True) -> PreTrainedModel:
         """Loads the weights in fp32 into host memory, or with 4-bit linear layers onto the device `quantized_on`.
 
         A weight that the files lack is an error, except in the head when `needs_head` is false.
         """
+        if method_of(self.quantization) != "bitsandbytes":  # which transformers runs as it is
+            self.expect_trainable()
+        options = _build_options(self.config) | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        options |= {} if quantized_on is None else lora.quantization(quantized_on)
         with self._explain_errors("weights"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                **self._base.weight_loading_args(),
-                **self._build_options(),
-                **({} if quantized_on is None else lora.quantization(quantized_on)),
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
+            loaded: Any = self._from_pretrained(options)
         network: PreTrainedModel = loaded[0]
         absent = [*loaded[1]["missing_keys"], *(name for name, *_ in loaded[1]["mismatched_keys"])]
         if missing := sorted(name for name in absent if needs_head or name.startswith(f"{network.base_model_prefix}.")):
@@ -182,38 +225,76 @@ class Pretrained:
         for adapter in self._adapters:
             with self._explain_errors("adapter"):
                 adapter.merge_into(network)
+            self._merged_towers = {name: network.get_parameter(name).detach().clone() for name in tower_names(network)}
         # transformers unties a head that the files hold separately, but leaves the configuration as it was.
         if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
             untie(network.config)
         return network
 
+    def _from_pretrained(self, options: dict[str, Any]) -> Any:
+        if not can_dequantize(self.quantization):
+            arguments = self._base.weight_loading_args() | {"trust_remote_code": self._trusts}
+            return auto_class(self.config).from_pretrained(**arguments, **options)
+        config = AutoConfig.from_pretrained(**self._base.loading_args(), trust_remote_code=self._trusts)
+        take_quantization(config)  # it is read again, since an adapter may have resized ours
+        empty, files = self.meta_network(config), DequantizedFiles(self._base.find, self.quantization)
+        return type(empty).from_pretrained(None, config=empty.config, state_dict=files.state_dict(), **options)
+
     def weight_files(self) -> WeightFiles:
         with self._explain_errors("weights"):
+            if can_dequantize(self.quantization):
+                return DequantizedFiles(self._base.find, self.quantization)
             return WeightFiles(self._base.find)
 
     def meta_network(self, config: PreTrainedConfig) -> PreTrainedModel:
         """Builds the model on the meta device, where its weights take no memory."""
-        with torch.device("meta"):
-            network: PreTrainedModel = AutoModelForCausalLM.from_config(config, **self._build_options())
-        return network
+        return meta_network(config, self._trusts, self._base.revision)
 
-    def _build_options(self) -> dict[str, Any]:
-        # The default attention of older transformers releases silently leaves a soft cap out.
-        is_capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None) is not None
-        attention = "eager" if is_capped else None
-        return {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": attention}
+    @cached_property
+    def layout(self) -> FileLayout | None:
+        """The layout of the model's files, which its export repeats. It is None where the export is another model.
+
+        That is so if the files are a classifier's or a bare body's, or hold bitsandbytes' packed weights.
+        """
+        network = self.meta_network(copy.deepcopy(self.config))
+        classes = {type(network).__name__, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(self.config.model_type)}
+        if classes.isdisjoint(self.config.architectures or classes) or method_of(self.quantization) == "bitsandbytes":
+            return None
+        with self._explain_errors("weights"):
+            if not any(files := self.weight_files()):  # a configuration may give the files a name of its own
+                return None
+            return FileLayout.read(files, network, stated_dtype(self.config) or torch.float32, self._merged_towers)
+
+    @cached_property
+    def _other_files(self) -> dict[str, bytes]:
+        """The processor's files and any trusted code, by name."""
+        names = [*_PROCESSOR_FILES] if is_multimodal(self.config) else []
+        if names and self.tokenizer.chat_template == self._own_template:  # a processor would prefer it to the run's
+            names.append(_PROCESSOR_TEMPLATE_FILE)
+        paths = [*map(Path, filter(None, map(self._base.find, names))), *self._code_files]
+        return {path.name: path.read_bytes() for path in paths}
+
+    def hold_files(self) -> None:
+        """Reads now what checkpoints copy from the model's files, so that those may be moved while the run trains."""
+        _ = self.layout, self._other_files
 
     def save_description(self, eos_token_ids: list[int], folder: Path) -> None:
-        """Writes a checkpoint's description: every file that the exported model needs, except for its weights."""
+        """Writes a checkpoint's description: every file that the exported model needs, except for trained weights."""
         self.config.save_pretrained(folder)
         self._generation_config(eos_token_ids).save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+        for name, content in self._other_files.items():
+            (folder / name).write_bytes(content)
+        if self._trusts:
+            (folder / TRUST_FILE).write_text("true", encoding="utf-8")
         if self.settings.save_dtype != "fp32":
             (folder / SAVE_DTYPE_FILE).write_text(self.settings.save_dtype, encoding="utf-8")
         if self.settings.lora.rank:
             start = self.settings.model_copy(update={"path": self.location}).model_dump(mode="json")
             start["lora"]["version"] = self.settings.lora.version
             (folder / LORA_SETTINGS_FILE).write_text(json.dumps(start, indent=1), encoding="utf-8")
+        elif self.layout is not None:
+            self.layout.save(folder)
 
     def _generation_config(self, eos_token_ids: list[int]) -> GenerationConfig:
         """Keeps only the special ids of the original generation settings, since the rest played no part in training."""

@@ -1,5 +1,6 @@
 """Counts the sizes of a model from which its use of memory is estimated, without loading its weights."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.models.experts import stacked_weights
 from rlhf.models.lora import LoraSettings
+from rlhf.models.multimodal import text_decoder, tower_names
+from rlhf.models.recurrent_layers import recurrent_layers
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,24 @@ class ModelSize:
     adapter_per_rank: float  # the adapter's weights, with any whole modules and token rows, over its LoRA rank
     layers: float
     width: float
-    cached_per_token: float  # numbers in a token's keys and values, over all layers
+    cached_per_token: float  # numbers in a token's keys and values, over all attention layers
+    state_per_row: float  # numbers in the recurrent and convolutional states of one row in decoding
+    towers: float  # in a multimodal model's towers, which are frozen
+    experts: float  # in the stacked matrices of experts
 
     @classmethod
     def of(cls, network: PreTrainedModel, lora: LoraSettings) -> Self:
         """Counts the sizes of a network, which may be on the meta device."""
         config, head = network.config.get_text_config(), network.get_output_embeddings()
-        layers = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
+        decoder, recurrent = text_decoder(network), recurrent_layers(network)
+        layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
         count, width = len(layers) or _config_value(config, "num_hidden_layers") or 1, head.weight.shape[1]
         heads = _config_value(config, "num_attention_heads")
         head_width = _config_value(config, "head_dim") or width // (heads or 1)
-        body = [w for w in network.parameters() if w.ndim > 1 and w.shape != head.weight.shape]
+        body = [w for w in decoder.parameters() if w.ndim > 1 and w.shape != head.weight.shape]
         chosen = _config_value(config, "num_experts_per_tok")  # experts' matrices are stacked in one tensor
         linears = [module for module in network.modules() if isinstance(module, nn.Linear) and module is not head]
+        attending = sum(map(_attends, layers)) if recurrent else count
         return cls(
             parameters=network.num_parameters(),
             linear=sum(linear.weight.numel() for linear in linears),
@@ -47,14 +55,31 @@ class ModelSize:
             adapter_per_rank=_adapter_per_rank(network, lora),
             layers=count,
             width=width,
-            cached_per_token=2 * count * (_config_value(config, "num_key_value_heads") or heads) * head_width,
+            cached_per_token=2 * attending * (_config_value(config, "num_key_value_heads") or heads) * head_width,
+            state_per_row=sum(map(_state_size, recurrent)),
+            towers=sum(network.get_parameter(name).numel() for name in tower_names(network)),
+            experts=sum(w.numel() for name, w in decoder.named_parameters() if w.ndim == 3 and ".experts." in name),
         )
 
     def scaled_to(self, parameters: float) -> Self:
         """Guesses the sizes of a similar model with so many parameters, by scaling depth and width alike."""
         side = (parameters / self.parameters) ** (1 / 3)
         powers = {"layers": 1, "width": 1, "head": 1, "largest_layer": 2, "adapter_per_rank": 2, "cached_per_token": 2}
+        powers["state_per_row"] = 2
         return type(self)(*(getattr(self, each.name) * side ** powers.get(each.name, 3) for each in fields(self)))
+
+
+def _attends(layer: nn.Module) -> bool:
+    """Tells whether a layer of a hybrid model keeps keys and values."""
+    attention = {part for part in layer.modules() if type(part).__name__.endswith("Attention")}
+    return bool(attention.difference(recurrent_layers(layer)))
+
+
+def _state_size(layer: nn.Module) -> int:
+    """Counts a recurrent layer's state: its convolutions' last inputs, and the matrices of a delta rule or of Mamba."""
+    inputs = sum(part.in_channels * part.kernel_size[0] for part in layer.modules() if isinstance(part, nn.Conv1d))
+    shapes = [("num_v_heads", "head_k_dim", "head_v_dim"), ("intermediate_size", "ssm_state_size")]
+    return inputs + max(math.prod(_config_value(layer, side) for side in shape) for shape in shapes)
 
 
 def _adapter_per_rank(network: PreTrainedModel, lora: LoraSettings) -> float:

@@ -16,6 +16,7 @@ from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.lora import compute_quantized_in
 from rlhf.models.lora_warnings import warn_of_unlearnt_tokens
+from rlhf.models.multimodal import freeze_towers
 from rlhf.models.peft_layers import original
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.probe import choose_paths, choose_recomputation, expect_causal, expect_routers
@@ -104,6 +105,7 @@ class LanguageModelSpec:
         self, network: PreTrainedModel, paths: FastPaths, compute_dtype: torch.dtype
     ) -> LanguageModel:
         """Adds the LoRA adapter if there is one, and a value head beside or in place of the language-model head."""
+        freeze_towers(network)
         if (lora := self.pretrained.settings.lora).rank:
             lora.add_adapter(network, lora.parts(network), derive_seed(self.seed, "lora"))
         model = LanguageModel(network, paths, compute_dtype, self._value_head(network, paths))

@@ -1,4 +1,4 @@
-"""Reads single tensors from a model's files, for heads that transformers doesn't load."""
+"""Reads single tensors from a model's files, such as the heads and towers that transformers doesn't load."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +44,10 @@ class WeightFiles:
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
+
+    def as_carried(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Returns a tensor as an export carries it over: as it is stored, or in `dtype` if it had to be dequantised."""
+        return self[name]
 
     def dtype(self) -> torch.dtype | None:
         """Returns the type of the first floating-point tensor, which is how transformers tells a model's type."""

@@ -41,6 +41,7 @@ class ModelRewardSettings(RewardSettings):
     steps: StepAggregation = "min"
     step_separator: Annotated[str, Field(min_length=1)] | None = None
     answer_only: bool = False
+    trust_remote_code: bool = False
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -59,7 +60,7 @@ class ModelReward(BaseReward):
 
     def __init__(self, name: str, settings: ModelRewardSettings, context: RewardContext) -> None:
         self._name, self._key, self._settings, self._device = name, f"reward.{name}", settings, context.device
-        self._files = ClassifierFiles(self._key, settings.path, settings.revision)
+        self._files = ClassifierFiles(self._key, settings.path, settings.revision, settings.trust_remote_code)
         tokenizer, self._policy_tokenizer = self._files.tokenizer, context.tokenizer
         if settings.granularity != "response":
             context.require_token_limit(name)

@@ -167,7 +167,7 @@ class EnginePool:
                 if rooms:
                     self._shut_down_sender()
                     self._sender = self.settings.build_weight_sender(
-                        self._plan, self._policy, self._handles, self.ranks
+                        self._plan, self._policy, self._handles, self.ranks, self.pretrained
                     )
                 assert self._sender is not None
                 self._sender.send_weights()

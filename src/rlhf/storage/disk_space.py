@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rlhf.algorithms.base import Requirements
 from rlhf.errors import UserError
 from rlhf.memory.advice import SAFE_SHARE
@@ -64,11 +66,13 @@ class DiskPlan:
 
 
 def checkpoint_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool) -> float:
-    """A checkpoint holds what is trained, in fp32 and with its optimizer's state, and any moving average."""
+    """A checkpoint holds what is trained, in fp32 and with its optimizer's state, any moving average, and towers."""
     critics = sum(_trained_parameters(model, is_scorer=True) for model in requirements.trained.values())
-    return (_FP32_WITH_ADAM + _FP32 * requirements.has_average) * _trained_parameters(
-        policy, is_scorer
-    ) + _FP32_WITH_ADAM * critics
+    trained = (_FP32_WITH_ADAM + _FP32 * requirements.has_average) * _trained_parameters(policy, is_scorer)
+    towers = (
+        0 if policy.settings.lora.rank else (stated_dtype(policy.config) or torch.float32).itemsize * policy.size.towers
+    )
+    return trained + towers + _FP32_WITH_ADAM * critics
 
 
 def export_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool, save_dtype: SaveDtype) -> float:
@@ -81,7 +85,7 @@ def export_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool
 
 
 def _trained_parameters(model: Pretrained, is_scorer: bool) -> float:
-    return _adapter_parameters(model) or _model_parameters(model, is_scorer)
+    return _adapter_parameters(model) or _model_parameters(model, is_scorer) - model.size.towers
 
 
 def _adapter_parameters(model: Pretrained) -> float:

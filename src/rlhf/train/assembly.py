@@ -121,6 +121,7 @@ def _train(
         job.generator.replay_routing,
     )
     policy = cleanup.enter_context(closing(context.strategy.train(spec)))
+    ranks.first(context.pretrained.hold_files)
     if resumed is not None:
         source.order.restore(resumed.source)
     algorithm = settings.build(context, TrainingStart(source, policy, steps, resumed_step or 0, folder.path))

@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Hardware, processes: int) -> Plan:
     algorithm, nodes = job.algorithm, getattr(job.cluster, "nodes", 0)
     requirements = algorithm.requirements(context.pretrained) if isinstance(algorithm, AlgorithmSettings) else None
+    if requirements is not None:
+        context.pretrained.expect_trainable()
     per_node = processes // nodes if nodes else min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
     return Plan(
         hardware=job.memory.limited(hardware),
@@ -46,7 +48,9 @@ def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Har
         requirements=requirements,
         reward_models={
             name: RewardModel(
-                ClassifierConfig(f"reward.{name}", entry.path, entry.revision).count_parameters(),
+                ClassifierConfig(
+                    f"reward.{name}", entry.path, entry.revision, entry.trust_remote_code
+                ).count_parameters(),
                 *(entry.precision, entry.offload),
             )
             for name, entry in job.reward.items()

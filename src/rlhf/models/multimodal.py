@@ -1,0 +1,59 @@
+"""Tells a multimodal model's text decoder from its towers: the encoders and projectors that text never passes."""
+
+from typing import Any
+
+import transformers
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    return config.get_text_config() is not config
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """Returns the auto class that loads a model to predict text, or None if it has no causal language model.
+
+    For some multimodal families, such as Qwen3.5 and Llama 4, `AutoModelForCausalLM` loads the text decoder alone.
+    """
+    causal, text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, config.get_text_config()
+    if type(config) in causal or AutoModelForCausalLM.__name__ in getattr(config, "auto_map", {}):
+        return AutoModelForCausalLM
+    is_causal = type(text) in causal and not getattr(text, "use_bidirectional_attention", False)
+    if (
+        is_causal
+        and not config.is_encoder_decoder
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return AutoModelForImageTextToText
+    return None
+
+
+def is_text_part(network: PreTrainedModel, config: PreTrainedConfig) -> bool:
+    """Tells whether a network is only the text decoder of the model that `config` describes."""
+    return is_multimodal(config) and not is_multimodal(network.config)
+
+
+def text_decoder(network: PreTrainedModel) -> PreTrainedModel:
+    """Returns the outermost part of a network that has its text configuration. That is all of a text-only model."""
+    kind = type(network.config.get_text_config())
+    parts = (part for part in network.modules() if isinstance(part, PreTrainedModel) and type(part.config) is kind)
+    return next(parts, network)
+
+
+def tower_names(network: PreTrainedModel) -> set[str]:
+    """Returns the names of the parameters that belong to neither the text decoder nor the head."""
+    if (decoder := text_decoder(network)) is network:
+        return set()
+    parts = decoder, network.get_input_embeddings(), network.get_output_embeddings()
+    of_text = {id(weight) for part in parts if part is not None for weight in part.parameters()}
+    return {name for name, weight in network.named_parameters() if id(weight) not in of_text}
+
+
+def freeze_towers(network: PreTrainedModel) -> None:
+    """Keeps the towers from the optimizer, whose weight decay would shrink them although they get no gradient."""
+    for name in tower_names(network):
+        network.get_parameter(name).requires_grad_(False)
+
+
+def frozen_tower_names(network: PreTrainedModel) -> set[str]:
+    return {name for name in tower_names(network) if not network.get_parameter(name).requires_grad}
