@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from concurrent.futures import Future
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,13 +23,10 @@ pytestmark = pytest.mark.vllm
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.05}  # vLLM's narrowest heads
 VLLM = [*ADAM, "generator=vllm", "generator.engines=1", "train.steps=3"]
 ENDS = list(range(10, 14))
-# vLLM's multimodal models import torchvision, which has no build for the CPU's torch on PyPI. Text never calls it.
-WITH_EMPTY_TORCHVISION = """
-import importlib.util, os, pathlib, sys
-if not importlib.util.find_spec("torchvision"):
-    pathlib.Path("stand-ins/torchvision/transforms/v2/functional").mkdir(parents=True)
-    sys.path.append(os.path.abspath("stand-ins"))
-    os.environ["PYTHONPATH"] += os.pathsep + sys.path[-1]
+WITH_TORCHVISION = f"""
+import os, sys
+sys.path.append({str(Path(tiny.__file__).with_name("stand_ins"))!r})
+os.environ["PYTHONPATH"] += os.pathsep + sys.path[-1]
 """
 
 
@@ -83,7 +81,7 @@ def test_a_multimodal_checkpoint_whose_text_decoder_alone_is_trained(runner):
     """vLLM's delta rule for CPUs takes only bf16 and wide heads."""
     sizes = SIZES | {"head_dim": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     folder = published("qwen3_5 with vision", runner.path / "start", **sizes)
-    run = runner.launch(*VLLM, "strategy.precision=bf16", f"model.path={folder}", before=WITH_EMPTY_TORCHVISION)
+    run = runner.launch(*VLLM, "strategy.precision=bf16", f"model.path={folder}", before=WITH_TORCHVISION)
     assert all(line["sampler_gap"] < 0.02 and line["grad_norm"] > 0 for line in run.steps())
     assert_same_model(folder, run.path / "model")
 

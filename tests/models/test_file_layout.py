@@ -157,6 +157,10 @@ def test_a_reward_model_keeps_the_towers_that_its_class_needs(runner, family):
     network, report = AutoModelForSequenceClassification.from_pretrained(run.path / "model", output_loading_info=True)
     assert not any(report.values()), report
     assert network.score.weight.equal(run.state()["weight/value_head.weight"])
+    again = runner.train("algorithm=reward_model", f"model.path={run.path}/model", name="again")
+    before, after = tensors(start), again.weights()
+    assert after.keys() == run.weights().keys()
+    assert all(after[name].equal(before[name]) for name in before if "vis" in name)
 
 
 def test_what_a_starting_adapter_changed_in_a_tower_is_kept(runner):

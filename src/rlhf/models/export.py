@@ -22,7 +22,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from rlhf.errors import UserError
 from rlhf.models.file_layout import NAMES_FILE, UNTRAINED_FILE, FileLayout
 from rlhf.models.language_model import FastPaths, LanguageModel
-from rlhf.models.multimodal import is_text_part, tower_names
+from rlhf.models.multimodal import is_text_part, multimodal_class_name, tower_names
 from rlhf.models.peft_layers import ADAPTER_NAME
 from rlhf.models.pretrained import (
     INPUT_FORMAT_KEY,
@@ -104,7 +104,7 @@ def export_model(
     cast_for_export(exported, dtype)
     shutil.copytree(description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*_CHECKPOINT_FILES))
     if layout and file_names:
-        _save_config(exported, config, is_whole or scorer is not None, dtype, folder)
+        _save_config(exported, config, dtype, folder)
         _save_tensors(layout.tensors(exported, file_names), folder)
     else:
         if not is_whole:
@@ -127,15 +127,13 @@ def _configuration(description: Path) -> PreTrainedConfig:
     return config
 
 
-def _save_config(
-    exported: PreTrainedModel, described: PreTrainedConfig, names_class: bool, dtype: torch.dtype, folder: Path
-) -> None:
+def _save_config(exported: PreTrainedModel, described: PreTrainedConfig, dtype: torch.dtype, folder: Path) -> None:
     """Writes the configuration of the whole model, of which `exported` may be only the text decoder."""
-    config = copy.deepcopy(described if is_text_part(exported, described) else exported.config)
+    is_part = is_text_part(exported, described)
+    config = copy.deepcopy(described if is_part else exported.config)
+    config.architectures = [multimodal_class_name(config) if is_part else type(exported).__name__]
     if not getattr(exported.config, "tie_word_embeddings", True):
         untie(config)
-    if names_class:
-        config.architectures = [type(exported).__name__]
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype

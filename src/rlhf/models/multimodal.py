@@ -4,6 +4,7 @@ from typing import Any
 
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 def is_multimodal(config: PreTrainedConfig) -> bool:
@@ -26,6 +27,10 @@ def auto_class(config: PreTrainedConfig) -> Any:
     ):
         return AutoModelForImageTextToText
     return None
+
+
+def multimodal_class_name(config: PreTrainedConfig) -> str:
+    return str(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[config.model_type])
 
 
 def is_text_part(network: PreTrainedModel, config: PreTrainedConfig) -> bool:

@@ -11,7 +11,6 @@ import transformers
 from pydantic import Field
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from rlhf.errors import UserError, require
 from rlhf.models import lora
@@ -254,14 +253,16 @@ class Pretrained:
     def layout(self) -> FileLayout | None:
         """The layout of the model's files, which its export repeats. It is None where the export is another model.
 
-        That is so if the files are a classifier's or a bare body's, or hold bitsandbytes' packed weights.
+        That is so if the files hold bitsandbytes' packed weights, or a text-only classifier or bare body.
         """
-        network = self.meta_network(copy.deepcopy(self.config))
-        classes = {type(network).__name__, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(self.config.model_type)}
-        if classes.isdisjoint(self.config.architectures or classes) or method_of(self.quantization) == "bitsandbytes":
+        network, has_towers = self.meta_network(copy.deepcopy(self.config)), is_multimodal(self.config)
+        is_other_class = bool(self.config.architectures) and type(network).__name__ not in self.config.architectures
+        if (is_other_class and not has_towers) or method_of(self.quantization) == "bitsandbytes":
             return None
         with self._explain_errors("weights"):
             if not any(files := self.weight_files()):  # a configuration may give the files a name of its own
+                if has_towers:
+                    raise ValueError(f"it has no {transformers.utils.SAFE_WEIGHTS_NAME} to carry its towers over from")
                 return None
             return FileLayout.read(files, network, stated_dtype(self.config) or torch.float32, self._merged_towers)
 
