@@ -78,7 +78,7 @@ def test_chdir_makes_the_run_folder_the_working_directory(runner):
 
 
 def test_range_and_glob_sweep():
-    jobs = plan(["-m", "seed=range(0,4,2)", "model=glob(qwen*,exclude=qwen7b)", "output_dir=o"])
+    jobs = plan(["-m", "seed=range(0,4,2)", "model=glob(qwen*,exclude=[qwen7b,qwen3*])", "output_dir=o"])
     assert [job.values["output_dir"] for job in jobs] == [
         f"o/seed={seed},model={model}" for seed in (0, 2) for model in ("qwen0_5b", "qwen1_5b")
     ]
