@@ -30,7 +30,6 @@ class ModelSize:
     cached_per_token: float  # numbers in a token's keys and values, over all attention layers
     state_per_row: float  # numbers in the recurrent and convolutional states of one row in decoding
     towers: float  # in a multimodal model's towers, which are frozen
-    experts: float  # in the stacked matrices of experts
 
     @classmethod
     def of(cls, network: PreTrainedModel, lora: LoraSettings) -> Self:
@@ -58,7 +57,6 @@ class ModelSize:
             cached_per_token=2 * attending * (_config_value(config, "num_key_value_heads") or heads) * head_width,
             state_per_row=sum(map(_state_size, recurrent)),
             towers=sum(network.get_parameter(name).numel() for name in tower_names(network)),
-            experts=sum(w.numel() for name, w in decoder.named_parameters() if w.ndim == 3 and ".experts." in name),
         )
 
     def scaled_to(self, parameters: float) -> Self:
