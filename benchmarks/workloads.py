@@ -43,7 +43,7 @@ def problems(file: str | None) -> list[dict[str, str]]:
 
 
 def use_hybrid(folder: str) -> None:
-    """Replaces the model by one of 105M random weights, in Qwen3.5's architecture and the proportions of its 0.8B."""
+    """Replaces the model by one of 108M random weights, in Qwen3.5's architecture and the proportions of its 0.8B."""
     global MODEL
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
