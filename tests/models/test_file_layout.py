@@ -163,6 +163,23 @@ def test_a_reward_model_keeps_the_towers_that_its_class_needs(runner, family):
     assert all(after[name].equal(before[name]) for name in before if "vis" in name)
 
 
+@pytest.mark.parametrize(
+    "more", [[], ["model.lora.trainable_token_indices=[5]", "model.lora.modules_to_save=[norm]"]], ids=["plain", "more"]
+)
+@pytest.mark.parametrize("family", [QWEN, GEMMA])
+def test_a_scorers_adapter_fits_the_classifier_with_its_towers(runner, family, more):
+    from peft import PeftModel
+
+    start, ids = published(family, runner.path / "start"), torch.tensor([[5, 6, 7, 8, 9]])
+    settings = ["algorithm=reward_model", "optimizer.lr=0.01", "model.lora.rank=2", *more]
+    run = runner.train(*settings, f"model.path={start}")
+    merged, report = AutoModelForSequenceClassification.from_pretrained(run.path / "model", output_loading_info=True)
+    assert not any(report.values()), report
+    base = AutoModelForSequenceClassification.from_pretrained(start, config=merged.config)
+    adapted = PeftModel.from_pretrained(base, run.path / "adapter")
+    torch.testing.assert_close(adapted(input_ids=ids).logits, merged(ids).logits)
+
+
 def test_what_a_starting_adapter_changed_in_a_tower_is_kept(runner):
     from peft import LoraConfig, get_peft_model
 

@@ -94,13 +94,15 @@ def export_model(
         load_trained_weights()
     else:
         adapted = base_settings.lora.add_adapter(
-            exported, parts, 0, *([scorer.task, scorer.head_name] if scorer else [])
+            exported, scorer.moved(parts) if scorer else parts, 0, *([scorer.task, scorer.head_name] if scorer else [])
         )
         load_trained_weights()
         adapter = adapted.peft_config[ADAPTER_NAME]
         adapter.base_model_name_or_path, adapter.revision = base_settings.path, base_settings.revision
         adapted.save_pretrained(str(adapter_folder), save_embedding_layers=False)
         exported = adapted.merge_and_unload()
+    if scorer:
+        scorer.drop_empty_towers()
     cast_for_export(exported, dtype)
     shutil.copytree(description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*_CHECKPOINT_FILES))
     if layout and file_names:

@@ -4,7 +4,9 @@ A reward model becomes a sequence classifier. A process reward model, which scor
 """
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
+from rlhf.models.lora import TrainedParts
+from rlhf.models.multimodal import is_text_part, text_decoder
 from rlhf.models.pretrained import INPUT_FORMAT_KEY, Pretrained
 from rlhf.models.value_head import ValueHead
 from rlhf.types import ModelStats
@@ -73,11 +77,27 @@ class ScorerExport:
         is_by_step = "step_separator" in getattr(config, INPUT_FORMAT_KEY)
         self.task = "TOKEN_CLS" if is_by_step else "SEQ_CLS"
         self.network, self.head_name = _meta_classifier(config, is_by_step)
-        setattr(self.network, self.network.base_model_prefix, language_model.base_model)
+        self._body, self._prefix = language_model.base_model, self.network.base_model_prefix
+        # A classifier with towers holds its text decoder deeper down, and an adapter needs the names used there.
+        place = text_decoder(self.network) if is_text_part(language_model, config) else self.network.base_model
+        self._place = next(name for name, module in self.network.named_modules() if module is place)
+        self.network.set_submodule(self._place, self._body)
         head = self.network.get_submodule(self.head_name).to_empty(device="cpu")
         assert isinstance(head, nn.Linear)
         self.value_head = ValueHead(head.in_features, torch.device("cpu"), is_by_step)
         language_model.set_output_embeddings(nn.Identity())
+
+    def moved(self, parts: TrainedParts) -> TrainedParts:
+        """Returns the parts of the language model under the names that they have in the classifier."""
+        fields: dict[str, Any] = {
+            field: [re.sub(rf"^{self._prefix}\.", f"{self._place}.", name) for name in getattr(parts, field)]
+            for field in ("linears", "stacks", "modules", "layers_with_rows")
+        }
+        return replace(parts, **fields)
+
+    def drop_empty_towers(self) -> None:
+        """Leaves the classifier only the language model's body, under the names that it has there."""
+        setattr(self.network, self._prefix, self._body)
 
     @torch.no_grad()
     def copy_head(self) -> None:
