@@ -57,16 +57,28 @@ def test_each_family_comes_out_as_it_came_in(runner, family):
     assert_holds_the_trained_weights(run)
 
 
-@pytest.mark.parametrize("model_type", OTHER_MULTIMODAL)
-def test_other_multimodal_families_do_too(runner, model_type):
+def other_multimodal(model_type, folder, **of_vision):
     family, text, vision = OTHER_MULTIMODAL[model_type]
     text = (tiny.FAMILIES | tiny.OTHERS)[family][1] | {"vocab_size": len(tiny.TOKENS), "eos_token_id": tiny.EOS} | text
-    config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(vision))
-    AutoModelForImageTextToText.from_config(config).save_pretrained(start := runner.path / "start")
-    tiny.tokenizer().save_pretrained(start)
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision | of_vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("model_type", OTHER_MULTIMODAL)
+def test_other_multimodal_families_do_too(runner, model_type):
+    start = other_multimodal(model_type, runner.path / "start")
     run = runner.train(*SFT, f"model.path={start}")
     assert_same_model(start, run.path / "model")
     assert_holds_the_trained_weights(run)
+
+
+def test_a_towers_buffers_are_not_cast(runner):
+    start = other_multimodal("gemma4", runner.path / "start", use_clipped_linears=True)
+    assert any(name.endswith("input_max") for name in tensors(start))
+    run = runner.train(*SFT, f"model.path={start}", "model.save_dtype=bf16")
+    assert_same_model(start, run.path / "model", torch.bfloat16)
 
 
 @pytest.mark.parametrize("family", [QWEN, GEMMA])

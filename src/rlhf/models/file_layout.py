@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
-from rlhf.models.multimodal import tower_names
+from rlhf.models.multimodal import tower_buffer_names, tower_names
 from rlhf.models.peft_layers import vocabulary_layers
 from rlhf.models.weight_files import WeightFiles
 
@@ -79,7 +79,7 @@ class FileLayout:
 
         `merged` has the towers' weights where the run started from an adapter, which may have changed them.
         """
-        names, towers = FileNames(network, files), tower_names(network)
+        names, towers = FileNames(network, files), tower_names(network) | tower_buffer_names(network)
         trained = [name for name, target in names.targets.items() if target not in towers]
         others = sorted({name for name in files if not name.startswith(_VALUE_HEADS)} - {*trained})
         untrained = {name: files.as_carried(name, dtype) for name in others}

@@ -54,6 +54,12 @@ def tower_names(network: PreTrainedModel) -> set[str]:
     return {name for name, weight in network.named_parameters() if id(weight) not in of_text}
 
 
+def tower_buffer_names(network: PreTrainedModel) -> set[str]:
+    """Returns the names of the towers' buffers, such as the bounds to which Gemma 4 clips their activations."""
+    of_text = {id(buffer) for buffer in text_decoder(network).buffers()}
+    return {name for name, buffer in network.named_buffers() if id(buffer) not in of_text}
+
+
 def freeze_towers(network: PreTrainedModel) -> None:
     """Keeps the towers from the optimizer, whose weight decay would shrink them although they get no gradient."""
     for name in tower_names(network):
