@@ -1,5 +1,6 @@
 """An export is the model that came in."""
 
+import json
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    AutoTokenizer,
 )
 
 from rlhf.export import export
@@ -236,6 +238,22 @@ def test_the_models_files_may_be_removed_while_it_trains(runner):
         "    return list(range(len(completions)))"
     )
     assert_same_model(kept, runner.train(f"model.path={start}").path / "model")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", SFT), (QWEN, [*SFT, "model.lora.rank=2"]), ("llama", ["algorithm=reward_model"])],
+    ids=["whole", "lora", "scorer"],
+)
+def test_code_that_was_not_trusted_is_not_named_by_the_export(runner, family, settings):
+    start = tiny.save(family, runner.path / "start")
+    (start / "own.py").write_text("raise SystemExit('It ran.')")
+    edit_config(start, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    file, own_tokenizer = start / "tokenizer_config.json", {"auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | own_tokenizer))
+    model = runner.train(*settings, f"model.path={start}").path / "model"
+    assert type(AutoConfig.from_pretrained(model, trust_remote_code=True)) is type(tiny.network(family).config)
+    assert AutoTokenizer.from_pretrained(model, trust_remote_code=True).get_vocab() == tiny.tokenizer().get_vocab()
 
 
 def test_a_large_export_is_sharded(runner, monkeypatch):

@@ -104,6 +104,9 @@ def export_model(
     if scorer:
         scorer.drop_empty_towers()
     cast_for_export(exported, dtype)
+    if not (description / TRUST_FILE).exists():  # transformers' classes were trained, and the model's code isn't copied
+        for each in (config, exported.config):
+            vars(each).pop("auto_map", None)
     shutil.copytree(description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*_CHECKPOINT_FILES))
     if layout and file_names:
         _save_config(exported, config, dtype, folder)

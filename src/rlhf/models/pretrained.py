@@ -283,6 +283,8 @@ class Pretrained:
         """Writes a checkpoint's description: every file that the exported model needs, except for trained weights."""
         self.config.save_pretrained(folder)
         self._generation_config(eos_token_ids).save_pretrained(folder)
+        if not self._trusts:  # it would name code that isn't copied
+            self.tokenizer.init_kwargs.pop("auto_map", None)
         self.tokenizer.save_pretrained(folder)
         for name, content in self._other_files.items():
             (folder / name).write_bytes(content)
