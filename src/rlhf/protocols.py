@@ -101,6 +101,10 @@ class Model(nn.Module):
     def adapter_off(self) -> AbstractContextManager[None]:
         """Turns the LoRA adapter off for a while."""
 
+    def tokens_computed(self, batch: PackedBatch) -> int:
+        """Returns how many tokens a forward pass over the batch computes."""
+        return len(batch.input_ids)
+
 
 class ModelSpec(Protocol):
     """Describes a model that isn't loaded yet, so that a strategy can load it in its own way."""

@@ -89,7 +89,8 @@ def test_counts_are_those_of_the_loaded_model(family, tmp_path):
             parts = [each for part in parts for each in (part.values() if isinstance(part, dict) else [part])]
             return sum(each.numel() for each in parts if each is not None)
 
-        assert size.cached_per_token == held("keys", "values")
+        # Half of that Gemma 4's layers read the others' keys. Our generator caches them for each layer all the same.
+        assert size.cached_per_token == held("keys", "values") * (2 if family.startswith("gemma4") else 1)
         assert size.state_per_row == held("conv_states", "recurrent_states")
 
 

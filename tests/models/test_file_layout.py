@@ -222,13 +222,11 @@ def test_a_checkpoint_with_trained_towers_and_no_layout_exports_and_resumes(runn
     assert_same_model(start, runner.train(*settings, "train.steps=3").path / "model")
 
 
-def test_an_adapter_on_a_tower_that_would_now_get_none_is_passed_over(runner):
-    start = published(GEMMA, runner.path / "start")
-    run = runner.train(*SFT, f"model.path={start}", "model.lora.rank=2", "model.lora.target_modules=[up_proj,fc1]")
-    record = run.path / "checkpoints/step-2/description/lora.json"
-    record.write_text(record.read_text().replace('"fc1"', '"up_proj"'))
-    export(run.path / "checkpoints/step-2", runner.path / "alone", ignore_checksums=True)
-    torch.testing.assert_close(tensors(runner.path / "alone"), run.weights(), rtol=0, atol=0)
+def test_a_towers_layer_may_be_named_as_a_target_and_gets_no_adapter(runner):
+    settings = [*SFT, f"model.path={published(GEMMA, runner.path / 'start')}", "model.lora.rank=2"]
+    assert "only layers of towers" in runner.error(*settings, "model.lora.target_modules=[fc1]", name="none")
+    run = runner.train(*settings, "model.lora.target_modules=[up_proj,fc1]")
+    assert all(".up_proj.lora_" in name for name in run.state())
 
 
 def test_the_models_files_may_be_removed_while_it_trains(runner):

@@ -4,6 +4,7 @@ import torch
 
 from rlhf.config.command_line import plan
 from rlhf.config.validation import validate
+from rlhf.protocols import Model
 from rlhf.rewards.base import RewardContext
 from rlhf.train.progress import ProgressDisplay
 from rlhf.types import Completion, Prompt, Response, StepInfo
@@ -18,7 +19,7 @@ def job(*overrides):
     return validate(composition)
 
 
-class OneWeight(torch.nn.Linear):
+class OneWeight(torch.nn.Linear, Model):
     """A model whose only weight is 1."""
 
     def __init__(self):

@@ -136,6 +136,9 @@ def network(family, seed=0, **changes):
     for name, weight in built.named_parameters():
         if name.endswith(("bias", "sinks")):
             torch.nn.init.normal_(weight, std=0.2)
+        elif model_type == "gemma4_text" and name.endswith("q_norm.weight"):
+            # Only this scales its scores. At 1, fp32's rounding grows a hundredfold in each step of plain training too.
+            torch.nn.init.constant_(weight, len(weight) ** -0.5)
     return built
 
 

@@ -65,8 +65,6 @@ def export_model(
     else:
         network, layout = _load_lora_base(base_settings, description / LORA_SETTINGS_FILE, config)
     file_names, is_whole = layout and layout.names_in(network), not is_text_part(network, config)
-    # Earlier releases gave the towers an adapter too, which no gradient ever reached.
-    towers = tuple(f"network.{name.rpartition('.')[0]}." for name in tower_names(network))
     parts = (
         None if base_settings is None else base_settings.lora.parts(network)
     )  # before a scorer's export takes the head off
@@ -78,9 +76,7 @@ def export_model(
             FastPaths(packed_attention=False, fused_head=None),
             value_head=scorer.value_head if scorer else None,
         )
-        if unused := sorted(
-            name for name in names - model.stored().keys() if not name.startswith(("value_head.", *towers))
-        ):
+        if unused := sorted(name for name in names - model.stored().keys() if not name.startswith("value_head.")):
             raise UserError(
                 f"The model in {description} has no place for the trained {unused[0]}. "
                 "Use the release of transformers that it was trained with."

@@ -170,9 +170,8 @@ class LanguageModel(Model):
         return self.states(places, **inputs)[0]
 
     def tokens_computed(self, batch: PackedBatch) -> int:
-        """Returns how many tokens a forward pass over the batch computes."""
         if self.paths.packed_attention:
-            return len(batch.input_ids)
+            return super().tokens_computed(batch)
         return sum(
             len(ids) - 1 for group in batch.groups for each in group.branches for ids, _ in group.sequences(each)
         )

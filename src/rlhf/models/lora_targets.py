@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError, did_you_mean
 from rlhf.models.experts import stacked_weights
+from rlhf.models.multimodal import text_decoder
 from rlhf.models.peft_layers import vocabulary_layers
 
 
@@ -16,13 +17,13 @@ def find_targets(network: PreTrainedModel, endings: Sequence[str] | None, versio
 
     The head is never adapted: it may be tied to the embeddings, and the fused head reads its weight directly.
     """
-    is_multimodal = network.config.get_text_config() is not network.config
-    body = set((network.get_decoder() if is_multimodal and version > 1 else network).modules())
-    linears = [
+    body = set((text_decoder(network) if version > 1 else network).modules())
+    everywhere = [
         name
         for name, module in network.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module in body and module is not network.get_output_embeddings()
+        if isinstance(module, nn.Linear | Conv1D) and module is not network.get_output_embeddings()
     ]
+    linears = [name for name in everywhere if network.get_submodule(name) in body]
     stacks = [name for name in stacked_weights(network) if version > 1 and _parent(network, name) in body]
     if endings is None:
         left_out = {name for name in linears if _is_router(network, name) or _is_bypassed_by_mamba(network, name)}
@@ -34,8 +35,10 @@ def find_targets(network: PreTrainedModel, endings: Sequence[str] | None, versio
                 f"model.lora.target_modules: no linear layer of the body is called {given[0]}. To train it, name "
                 "it in model.lora.modules_to_save, or name tokens in model.lora.trainable_token_indices."
             )
-    spellings = {name: [name] for name in linears} | {name: _spellings_of_stack(name) for name in stacks}
+    spellings = {name: [name] for name in everywhere} | {name: _spellings_of_stack(name) for name in stacks}
     chosen = matching("target_modules", endings, spellings, "linear layer of the body")
+    if {*chosen}.isdisjoint([*linears, *stacks]):
+        raise UserError("model.lora.target_modules names only layers of towers, which text never passes. Name others.")
     return [name for name in linears if name in chosen], [name for name in stacks if name in chosen]
 
 

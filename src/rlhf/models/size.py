@@ -1,6 +1,7 @@
 """Counts the sizes of a model from which its use of memory is estimated, without loading its weights."""
 
 import math
+import statistics
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -38,8 +39,7 @@ class ModelSize:
         decoder, recurrent = text_decoder(network), recurrent_layers(network)
         layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
         count, width = len(layers) or _config_value(config, "num_hidden_layers") or 1, head.weight.shape[1]
-        heads = _config_value(config, "num_attention_heads")
-        head_width = _config_value(config, "head_dim") or width // (heads or 1)
+        by_layer = config.per_layer_config if getattr(config, "per_layer_attributes", None) else [config]
         body = [w for w in decoder.parameters() if w.ndim > 1 and w.shape != head.weight.shape]
         chosen = _config_value(config, "num_experts_per_tok")  # experts' matrices are stacked in one tensor
         linears = [module for module in network.modules() if isinstance(module, nn.Linear) and module is not head]
@@ -54,7 +54,7 @@ class ModelSize:
             adapter_per_rank=_adapter_per_rank(network, lora),
             layers=count,
             width=width,
-            cached_per_token=2 * attending * (_config_value(config, "num_key_value_heads") or heads) * head_width,
+            cached_per_token=2 * attending * statistics.mean(_key_width(each, width) for each in by_layer),
             state_per_row=sum(map(_state_size, recurrent)),
             towers=sum(network.get_parameter(name).numel() for name in tower_names(network)),
         )
@@ -65,6 +65,13 @@ class ModelSize:
         powers = {"layers": 1, "width": 1, "head": 1, "largest_layer": 2, "adapter_per_rank": 2, "cached_per_token": 2}
         powers["state_per_row"] = 2
         return type(self)(*(getattr(self, each.name) * side ** powers.get(each.name, 3) for each in fields(self)))
+
+
+def _key_width(config: Any, width: int) -> int:
+    """Counts the numbers in one token's keys in one layer."""
+    heads = _config_value(config, "num_attention_heads")
+    head_width = _config_value(config, "head_dim") or width // (heads or 1)
+    return (_config_value(config, "num_key_value_heads") or heads) * head_width
 
 
 def _attends(layer: nn.Module) -> bool:

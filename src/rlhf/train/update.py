@@ -12,6 +12,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -19,6 +20,7 @@ from rlhf.algorithms.base import Algorithm
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.micro_batches import MicroBatch, MicroBatchPlanner, branches_to_compute
 from rlhf.models.packing import select
+from rlhf.models.routing import Routing
 from rlhf.protocols import Learner, Objective, Progress, ProgressCallback, Ranks
 from rlhf.seeds import derive_seed
 from rlhf.shares import gather_all, locate, sum_over_ranks
@@ -58,11 +60,10 @@ class Trainer:
     def ranks(self) -> Ranks:
         return self.planner.ranks
 
-    @property
-    def _model(self) -> LanguageModel:
+    @cached_property
+    def _routing(self) -> Routing:
         model, _ = self.learner.parts()
-        assert isinstance(model, LanguageModel)
-        return model
+        return model.routing if isinstance(model, LanguageModel) else Routing(model)
 
     def update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> UpdateResult:
         """Makes the step's updates, for `epochs` epochs unless the algorithm stops early."""
@@ -145,7 +146,7 @@ class Trainer:
         load, balance_weights = ExpertLoad(), self._balance_weights(terms[0])
         for term in terms:
             for micro_batch, batch in self.planner.batches(term.micro_batches, advance):
-                with self._model.routing.recording() as passes:
+                with self._routing.recording() as passes:
                     sums = term.objective(self.learner, batch)
                 loss = sums["loss"].value.float() / term.counts[sums["loss"].per]
                 if term is terms[0] and not micro_batch.is_filler:
@@ -154,12 +155,12 @@ class Trainer:
                         loss = loss + sum((balance_weights * each.probability_sums).sum() for each in passes)
                 self.learner.backward(loss * (0 if micro_batch.is_filler else term.weight))
                 if micro_batch.is_reported:
-                    own[_TOKENS] += self._model.tokens_computed(batch)
+                    own[_TOKENS] += self.learner.parts()[0].tokens_computed(batch)
                     for name, total in sums.items():
                         own[term.prefix + name] += total.value.detach() / term.counts[total.per]
         means = sum_over_ranks(self.ranks, {name: float(value) for name, value in own.items()})
         means["loss"] = sum(term.weight * means[f"{term.prefix}loss"] for term in terms)
-        if self._model.routing.layers:
+        if self._routing.layers:
             means |= load.metrics(self.ranks)
             means["loss"] += self.balance_loss_coef * means.get(BALANCE_LOSS, 0)
         if (check := self.algorithm.check) is not None:
@@ -174,7 +175,7 @@ class Trainer:
             return None
         load = ExpertLoad()
         for micro_batch, batch in self.planner.batches(term.micro_batches, lambda _: None):
-            with self._model.routing.recording() as passes:
+            with self._routing.recording() as passes:
                 self.learner(batch, 1.0)
             load.add([] if micro_batch.is_filler else passes)
         weights = load.loss_weights(self.ranks)
