@@ -29,6 +29,8 @@ def test_each_runs_with_tiny_models_on_this_machine(runner, model_folder, name):
     (composition,) = plan([f"recipe={name}", "data.train=rows.jsonl"])
     algorithm, recipe = composition.choices["algorithm"], validate(composition)
     write_jsonl(runner.data, [{"prompt": f"Count to {n}", **ROWS.get(algorithm, {"answer": n})} for n in range(10)])
+    if name == "calculator_agent":  # its prompt is long in single characters
+        model_folder = tiny.save("llama", runner.path / "start", max_position_embeddings=1024)
     settings = [f"recipe={name}", f"output_dir={runner.path}/run", f"model.path={model_folder}", "cluster=local"]
     settings += ["generator=hf", "generator.max_new_tokens=8", "train.batch_size=4", "train.steps=2"]
     settings += [f"data.train={runner.data}", "data.subset=null", "data.holdout=null"]

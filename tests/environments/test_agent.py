@@ -252,6 +252,8 @@ def test_calls_do_not_go_to_the_machines_proxy(runner, monkeypatch):
 def test_mistakes_are_named(runner):
     assert "must take a task, an llm" in runner.error(*agent(runner, "def solve(task): pass"))
     assert "got no reply from the model" in runner.error(*agent(runner, "def solve(task, llm): return 1"))
+    calculator = ["environment=agent", "environment.path=rlhf.conf.recipe.calculator_agent:solve", "reward=math"]
+    assert "maximum context length is 256" in runner.error(*calculator)
     assert "no chat template" in runner.error(*agent(runner, "def solve(task, llm): pass", "data.chat_template=none"))
 
 

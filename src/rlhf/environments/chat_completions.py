@@ -211,7 +211,9 @@ class Conversations:
         """Ends the episode as unfinished if the agent's `error` is a refusal that it let through, and says so."""
         latest = self._refusals[-1] if self._is_at_limit else None
         self._is_at_limit = any(each.has_caused(error, each is latest) for each in self._refusals)
-        return self._is_at_limit and bool(self._turns)
+        if self._is_at_limit and not self._turns:  # some clients' errors don't tell the cause
+            raise UserError(f"{self._spec.prompt.origin}: the agent got no reply. {self._refusals[-1]}") from error
+        return self._is_at_limit
 
     def transcript(self) -> Transcript:
         """Returns the turns in the order of the calls. Calls that overlapped are ordered by their seeds."""
