@@ -1,11 +1,11 @@
 """Times a whole GRPO update and a rollout, beside padded transformers on the same weights."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from gpu_kernels import plain_logprobs
 from gpu_measures import (
@@ -22,8 +22,9 @@ from gpu_measures import (
 )
 from transformers import Qwen2ForCausalLM
 
-from rlhf.config.command_line import plan
-from rlhf.config.validation import validate
+from rlhf.generators.decode_loop import DecodeBatch
+from rlhf.generators.decoders import Prefix, Row, SharedPromptDecoder
+from rlhf.generators.prepacked import prepacked_weights
 from rlhf.kernels.backends import PREFERRED, REFERENCE
 from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import FastPaths, LanguageModel
@@ -128,14 +129,22 @@ def _time_update(shape: str, peak: float) -> None:
         report(name, is_recomputed, result)
 
 
+@torch.no_grad()
 def _our_rollout(model: LanguageModel, requests: list[Request]) -> None:
-    (composition,) = plan([f"generator.max_new_tokens={ROLLOUT_TOKENS}", "generator=hf"])
-    generator = validate(composition).generator.build_colocated(None, [])
-    generator.load_weights(SimpleNamespace(replica=partial(nullcontext, model)))
-    with generator.awake():
-        generator.submit(requests)
-        while generator.is_busy:
-            generator.step(bool)
+    """Drives the decoding batch itself, since the generator's settings need libraries that a GPU machine may lack."""
+    prefixes = [Prefix(np.array(request.prompt_ids)) for request in requests]
+    rows = [
+        Row(each, seed, ROLLOUT_TOKENS, own)
+        for each, own in zip(requests, prefixes, strict=True)
+        for seed in each.seeds
+    ]
+    with model.autocast(), prepacked_weights(model):
+        batch = DecodeBatch(SharedPromptDecoder(model, max_tokens=0), model.network.device)
+        while len(rows[0].token_ids) < ROLLOUT_TOKENS:
+            sampling = SimpleNamespace(temperature=1.0, top_p=1.0, top_k=None)
+            drawn = batch.draw() if batch.rows else batch.admit(rows, sampling)
+            for row, token_ids in zip(rows, drawn.tokens.tolist(), strict=True):
+                row.token_ids += token_ids
 
 
 def time_rollout(shapes: list[str], _: float) -> None:

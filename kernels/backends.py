@@ -36,7 +36,8 @@ class Kernels:
     recurrence: str = REFERENCE
 
     def __str__(self) -> str:
-        return " ".join(f"{part}={backend}" for part, backend in vars(self).items())
+        """Names each part's backend. Most models have no recurrent layers, so those are named only with a kernel."""
+        return " ".join(f"{part}={backend}" for part, backend in vars(self).items()).removesuffix(" recurrence=torch")
 
 
 def has_bf16(device: torch.device) -> bool:
