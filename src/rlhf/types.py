@@ -95,8 +95,9 @@ class Episode:
 class Completion:
     """The tokens that followed a prompt, including the EOS token or stop text that ended them.
 
-    `logprobs` has an entry for each sampled token, so an episode's observations have none. So has `routes`, which
-    is [tokens, layers, top k]: the experts that computed the token's logits, or -1 for the first token of a turn.
+    `logprobs` has an entry for each sampled token, so an episode's observations have none. `routes` is for a
+    mixture of experts, as [sampled tokens, layers, top k]: the experts that computed each token's logits, or -1 for
+    the first token of a turn.
     """
 
     def __init__(

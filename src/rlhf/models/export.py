@@ -100,7 +100,7 @@ def export_model(
     if scorer:
         scorer.drop_empty_towers()
     cast_for_export(exported, dtype)
-    if not (description / TRUST_FILE).exists():  # transformers' classes were trained, and the model's code isn't copied
+    if not _trusts_code(description):  # transformers' classes were trained, and the model's code isn't copied
         for each in (config, exported.config):
             vars(each).pop("auto_map", None)
     shutil.copytree(description, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*_CHECKPOINT_FILES))
@@ -120,10 +120,12 @@ def export_model(
         shutil.copymode(folder / "config.json", weights)
 
 
+def _trusts_code(description: Path) -> bool:
+    return (description / TRUST_FILE).exists()
+
+
 def _configuration(description: Path) -> PreTrainedConfig:
-    config: PreTrainedConfig = AutoConfig.from_pretrained(
-        description, trust_remote_code=(description / TRUST_FILE).exists()
-    )
+    config: PreTrainedConfig = AutoConfig.from_pretrained(description, trust_remote_code=_trusts_code(description))
     take_quantization(config)  # earlier releases left it in
     return config
 
@@ -153,7 +155,7 @@ def _save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
 
 def _empty_network(description: Path, names: Set[str]) -> PreTrainedModel:
     """Builds the model in host memory, with uninitialised weights for the checkpoint to fill."""
-    network = meta_network(_configuration(description), (description / TRUST_FILE).exists())
+    network = meta_network(_configuration(description), _trusts_code(description))
     # A tied head is stored under the embeddings' name, so one with a name of its own was trained apart from them.
     head = next(name for name, module in network.named_modules() if module is network.get_output_embeddings())
     network.to_empty(device="cpu")

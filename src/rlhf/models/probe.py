@@ -42,17 +42,17 @@ def choose_paths(network: PreTrainedModel) -> FastPaths:
     try:
         transform = _measure_head(network)
     except Exception as reason:
-        log.warning("Using the model's own head, which holds full logits: %s.", _told(reason))
+        log.warning("Using the model's own head, which holds full logits: %s.", _explain(reason))
     try:
         _check_attention(network, transform)
     except Exception as reason:
-        log.warning("Using plain attention, which is slower and repeats each prompt: %s.", _told(reason))
+        log.warning("Using plain attention, which is slower and repeats each prompt: %s.", _explain(reason))
         return FastPaths(packed_attention=False, fused_head=transform)
     network.set_attn_implementation(IMPLEMENTATION)
     return FastPaths(packed_attention=True, fused_head=transform)
 
 
-def _told(reason: Exception) -> str:
+def _explain(reason: Exception) -> str:
     is_ours = isinstance(reason, _Mismatch | UnsupportedAttention)
     return first_line(reason) if is_ours else f"its code fails when it is called our way ({first_line(reason)})"
 

@@ -1,15 +1,15 @@
 """Lets a model's recurrent and convolutional layers run on packed rows, and on our own states in decoding.
 
 There is no code for any one family. All such layers in transformers keep their state in the cache that the model is
-given. We give it a `MixingCache`, on seeing which a layer hands itself and its input to that cache's `mix`. That then
-calls the layer's own code as often as it likes, each time with a cache that holds the state to start from.
+given. We give it a `MixingCache`. A layer that receives one passes its input to the cache's `mix` function, which runs
+the layer's own code on each part of the row, with a cache that holds the state which that part starts from.
 """
 
 import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -109,7 +109,8 @@ def set_recurrence_kernels(network: nn.Module, backend: str) -> None:
 
 def _forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _torch_functions_only(layer.__class__, backend == REFERENCE), _limited_time_steps(layer):
+        file, in_torch = _globals_of(layer.__class__), _torch_functions(layer.__class__) if backend == REFERENCE else {}
+        with _replaced(file, in_torch), _replaced(file, _limited_mamba_step(layer)):
             return layer.__class__.forward(layer, *args, **kwargs)
 
     names = _parameter_names(layer.__class__)
@@ -119,7 +120,7 @@ def _forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
 
     def recur(inputs: Tensor, state: State | None) -> tuple[Tensor, State]:
         own = _StateCache(state)
-        with _short_chunks(layer, inputs.shape[1]) if backend == REFERENCE else nullcontext():
+        with _replaced(vars(layer), _short_chunks(layer, inputs.shape[1]) if backend == REFERENCE else {}):
             return call(**given | {names[0]: inputs, cache: own}), own.state
 
     return given[cache].mix(layer, recur, given[names[0]].squeeze(0))[None]
@@ -140,7 +141,7 @@ def has_recurrence_kernels(network: nn.Module) -> bool:
 def _function_choices(kind: Any) -> dict[str, Any]:
     """Returns, by name, what transformers chose from for each function of a layer's file that may have a kernel."""
     found = {}
-    for name, function in inspect.unwrap(kind.forward).__globals__.items():
+    for name, function in _globals_of(kind).items():
         if isinstance(function, nn.Module):  # as which the package `kernels` wraps a function
             function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
         if inspect.isfunction(function) and "torch_function" in function.__code__.co_freevars:
@@ -148,26 +149,33 @@ def _function_choices(kind: Any) -> dict[str, Any]:
     return found
 
 
+def _globals_of(kind: Any) -> dict[str, Any]:
+    """Returns the names of the file that a layer's code is in, where it looks up the functions that it calls."""
+    names: dict[str, Any] = inspect.unwrap(kind.forward).__globals__
+    return names
+
+
 @contextmanager
-def _torch_functions_only(kind: Any, is_wanted: bool) -> Iterator[None]:
-    """Puts the torch functions into a layer's file. transformers would call an installed GPU kernel even on a CPU."""
-    names, choices = inspect.unwrap(kind.forward).__globals__, _function_choices(kind) if is_wanted else {}
-    before = {name: names[name] for name in choices}
-    names.update({name: each["torch_function"] for name, each in choices.items()})
+def _replaced(names: dict[str, Any], changes: dict[str, Any]) -> Iterator[None]:
+    """Gives some names other values within the block."""
+    before = {name: names[name] for name in changes}
+    names.update(changes)
     try:
         yield
     finally:
         names.update(before)
 
 
-@contextmanager
-def _limited_time_steps(layer: Any) -> Iterator[None]:
-    """Holds a Mamba layer's decoding step to its `time_step_limit`, which transformers applies only to sequences."""
-    names = inspect.unwrap(layer.__class__.forward).__globals__
+def _torch_functions(kind: Any) -> dict[str, Any]:
+    """Returns a layer's functions in torch, by name. transformers would call an installed GPU kernel even on a CPU."""
+    return {name: each["torch_function"] for name, each in _function_choices(kind).items()}
+
+
+def _limited_mamba_step(layer: Any) -> dict[str, Any]:
+    """Returns, by name, a decoding step that heeds `time_step_limit`. transformers applies that only to sequences."""
     limits = tuple(getattr(layer, "time_step_limit", None) or (0, math.inf))
-    if limits == (0, math.inf) or (step := names.get(_MAMBA_STEP)) is None:
-        yield
-        return
+    if limits == (0, math.inf) or (step := _globals_of(layer.__class__).get(_MAMBA_STEP)) is None:
+        return {}
     # The step takes the softplus of dt + dt_bias, so the limits go through its inverse.
     least, most = (each + math.log(-math.expm1(-each)) if each > 0 else -math.inf for each in limits)
 
@@ -176,22 +184,9 @@ def _limited_time_steps(layer: Any) -> Iterator[None]:
         within = dt[..., :1].float().clamp(least - bias, most - bias).expand_as(dt)
         return step(state, inputs, within, *args, dt_bias=dt_bias, **kwargs)
 
-    names[_MAMBA_STEP] = limited
-    try:
-        yield
-    finally:
-        names[_MAMBA_STEP] = step
+    return {_MAMBA_STEP: limited}
 
 
-@contextmanager
-def _short_chunks(layer: Any, tokens: int) -> Iterator[None]:
-    """Keeps a layer from padding each short run to a whole chunk, whose memory in torch is the square of its length."""
-    size = getattr(layer, "chunk_size", 0)
-    if size <= tokens:
-        yield
-        return
-    layer.chunk_size = tokens
-    try:
-        yield
-    finally:
-        layer.chunk_size = size
+def _short_chunks(layer: Any, tokens: int) -> dict[str, Any]:
+    """Returns a `chunk_size` for a shorter run, which torch would pad to a whole chunk at the square of its memory."""
+    return {"chunk_size": tokens} if getattr(layer, "chunk_size", 0) > tokens else {}

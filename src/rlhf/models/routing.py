@@ -1,4 +1,4 @@
-"""Watches the routers of a mixture of experts, and can make them repeat the choices that the sampler's made.
+"""Watches the routers of a mixture of experts, and can make them choose the experts that the sampler chose.
 
 A router is found by its place: it has a `top_k`, and stands beside a module called `experts`.
 """
@@ -43,14 +43,12 @@ class Routing:
         self._record: list[RouterOutputs] | None = None
         self._outputs: dict[int, tuple[Tensor, Tensor]] = {}
         for name, block in network.named_modules():
-            if experts := getattr(getattr(block, "experts", None), "modules", None):
-                count = next((each.num_experts for each in experts() if hasattr(each, "num_experts")), 0)
-                routers = [each for each in block.modules() if hasattr(each, "top_k") and each is not block]
-                routers = [each for each in routers if each not in {*experts()}] if count else []
-                for router in routers:
-                    self.top_k = int(router.top_k)
-                    router.forward = partial(self._route, router, len(self.layers), count)
-                self.layers += map(int, re.findall(r"\.(\d+)\b", name)[-1:] if routers else [])
+            routers, experts = _routers_in(block)
+            for router in routers:
+                self.top_k = int(router.top_k)
+                router.forward = partial(self._route, router, len(self.layers), experts)
+            if routers:
+                self.layers += map(int, re.findall(r"\.(\d+)\b", name)[-1:])
 
     def _route(self, router: Any, index: int, experts: int, /, *args: Any, **kwargs: Any) -> Any:
         replay = None if self.routes is None else _Replay(self.routes[:, index], experts)
@@ -82,6 +80,15 @@ class Routing:
                 torch.stack([each[places] for each in part], 1) for part in zip(*outputs.values(), strict=True)
             )
             self._record.append(RouterOutputs(chosen, _probabilities(scores.float()).sum(0)))
+
+
+def _routers_in(block: nn.Module) -> tuple[list[Any], int]:
+    """Returns the routers of a module that has `experts`, and the number of those. Any other module has none."""
+    experts = getattr(block, "experts", None)
+    inner: list[Any] = list(experts.modules()) if isinstance(experts, nn.Module) else []
+    if not (count := next((each.num_experts for each in inner if hasattr(each, "num_experts")), 0)):
+        return [], 0
+    return [each for each in block.modules() if hasattr(each, "top_k") and each not in (block, *inner)], count
 
 
 def _probabilities(scores: Tensor) -> Tensor:

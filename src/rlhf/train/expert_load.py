@@ -28,10 +28,8 @@ class ExpertLoad:
     def add(self, passes: Sequence[RouterOutputs]) -> None:
         for each in passes:
             sums = torch.stack([each.counts.double(), each.probability_sums.detach().double()])
-            self._tokens, self._sums = (
-                self._tokens + len(each.chosen),
-                sums if self._sums is None else self._sums + sums,
-            )
+            self._tokens += len(each.chosen)
+            self._sums = sums if self._sums is None else self._sums + sums
 
     def _over_ranks(self, ranks: Ranks) -> tuple[int, NDArray[np.float64]]:
         parts = ranks.gather(lambda: (self._tokens, 0.0 if self._sums is None else self._sums.cpu().numpy()))
