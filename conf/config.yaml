@@ -21,6 +21,10 @@ model:
   save_dtype: fp32  # of the exported model/: fp32, bf16, or original (the type that the model came in)
   gradient_checkpointing: auto  # true, false, or selective (recompute all but matrix products); auto: true, but on a CPU only in passes too long to keep
   balance_loss_coef: 0.0  # weight of the loss that evens out the load on a mixture's experts
+  vision: auto  # whether the model is shown images; auto: if it can be, and the data has any
+  freeze_vision: true  # false trains the vision tower and its projector too
+  processor_kwargs: {}  # changes to the settings of the model's processor, such as do_image_splitting or max_pixels
+  image_cache_gb: 2.0  # host memory in each process for a frozen tower's outputs, which are then not computed again
   kernels:  # auto: the first named that can run here and agrees with the model's own forward pass; else torch
     head: auto  # log-probs and entropy: triton, torch or liger
     attention: auto  # over packed rows: flash_attn, varlen (torch's own flash attention) or torch
@@ -65,6 +69,7 @@ data:
     rejected_reward: null  # likewise
     margin: null  # by which a reward model is to prefer the chosen reply
     steps: null  # a solution's steps, as a list
+    images: null  # a path from the data file, a data URL or an image of datasets; or a list of them
   step_marker: ки  # ends each step, where a solution is one text
   input_template: null  # text round the prompt, which stands as {}; {NAME} is a column
   system_prompt: null  # for rows that have none of their own
@@ -74,6 +79,8 @@ data:
   max_tokens: null  # longest row to train on, offline; null: the model's context
   overlong: drop  # a longer row: drop, truncate (cut its end) or error. Either is counted in a warning
   max_bad_share: 0.01  # of a source's rows that may be faulty and skipped; past it the run stops
+  allow_image_urls: false  # fetch the images that rows give as http or https URLs
+  max_image_pixels: 64000000  # a row with a larger image is faulty
   processes: null  # that tokenise; null: one a core, at most 16, and fewer for a small file
   cache_dir: null  # of tokenised data; null: $RLHF_CACHE_DIR, or ~/.cache/rlhf
 

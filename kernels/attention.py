@@ -34,6 +34,7 @@ class AttentionOptions:
     softcap: float | None = None
     backend: str = "torch"
     sinks: Tensor | None = None
+    sees_whole_images: bool = False  # whether an image's tokens also attend to its later ones
 
     def suits_cpu_kernel(self, key: Tensor, value: Tensor, most_keys: int) -> bool:
         """Tells whether torch's fused CPU kernel, which has no soft cap or window, can compute this attention."""
@@ -56,14 +57,16 @@ class Segments:
 
     A segment's keys are a whole sequence so far, in order, and its queries are the last of them. This is the layout of
     a variable-length flash-attention call, whose causal mask is also aligned to the end. `follows` has the index
-    of the key before each segment's first query.
+    of the key before each segment's first query. `image_runs` has the places of each run of an image's tokens, and the
+    indices of the keys up to its end.
     """
 
     query_lengths: list[int]
     key_lengths: list[int]
     key_indices: Tensor
     follows: list[int] = field(default_factory=list)
-    _masks: dict[tuple[int, int, int | None, torch.dtype], Tensor] = field(default_factory=dict, compare=False)
+    image_runs: list[tuple[range, Tensor]] = field(default_factory=list)
+    _masks: dict[tuple[int, int, int | None, torch.dtype, bool], Tensor] = field(default_factory=dict, compare=False)
 
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor, int, int]:
@@ -91,11 +94,13 @@ class Segments:
         shared = [Block(span, slice(*run)) for run, spans in readers.items() for span in spans]
         return [*(Block(row, row) for row in rows), *shared]
 
-    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Returns an additive causal mask, which is shared by all layers and by segments of one shape."""
-        shape = (queries, keys, window, dtype)
+    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype, is_causal: bool = True) -> Tensor:
+        """Returns an additive mask, which is shared by all layers and by segments of one shape."""
+        shape = (queries, keys, window, dtype, is_causal)
         if shape not in self._masks:
-            visible = torch.ones(queries, keys, dtype=torch.bool, device=self.key_indices.device).tril_(keys - queries)
+            visible = torch.ones(queries, keys, dtype=torch.bool, device=self.key_indices.device)
+            if is_causal:
+                visible.tril_(keys - queries)
             if window is not None:
                 visible.triu_(keys - queries - window + 1)
             self._masks[shape] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
@@ -106,23 +111,47 @@ def segment_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
     """Attends within each segment. All tensors are [tokens, heads, width]; keys and values may have fewer heads."""
+    attended = _causal_attention(query, key, value, segments, options)
+    if not (options.sees_whole_images and segments.image_runs):
+        return attended
+    # No kernel lets some queries look ahead, so those of images are computed again, and take the causal ones' place.
+    runs, keys = zip(*segments.image_runs, strict=True)
+    places = torch.cat([torch.arange(run.start, run.stop, device=query.device) for run in runs])
+    key, value = (states.index_select(0, torch.cat(keys)) for states in (key, value))
+    lengths = list(map(len, runs)), list(map(len, keys))
+    again = _attend_one_by_one(query.index_select(0, places), key, value, lengths, segments, options, is_causal=False)
+    return attended.index_copy(0, places, again.to(attended.dtype))
 
-    def by_segment(states: Tensor, lengths: list[int]) -> list[Tensor]:
-        return [part.transpose(0, 1)[None] for part in states.split(lengths)]
 
+def _causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
+) -> Tensor:
     if options.backend == "torch" and options.suits_cpu_kernel(key, value, max(segments.key_lengths)):
         return block_attention(query, key, value, segments.blocks, options.scale, options.sinks)
     # One gather, then splits: indexing per segment would make a row-sized gradient for each.
     key, value = (states.index_select(0, segments.key_indices) for states in (key, value))
     if options.backend != "torch":
         return _attend_varlen(query, key, value, segments, options)
-    parts = zip(
-        by_segment(query, segments.query_lengths),
-        by_segment(key, segments.key_lengths),
-        by_segment(value, segments.key_lengths),
-        strict=True,
-    )
-    return torch.cat([_attend_one_segment(*part, segments, options).squeeze(0).transpose(0, 1) for part in parts])
+    return _attend_one_by_one(query, key, value, (segments.query_lengths, segments.key_lengths), segments, options)
+
+
+def _attend_one_by_one(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: tuple[list[int], list[int]],
+    segments: Segments,
+    options: AttentionOptions,
+    is_causal: bool = True,
+) -> Tensor:
+    """Attends in plain torch, with one call for each run of queries and of keys that `lengths` gives."""
+
+    def split(states: Tensor, sizes: list[int]) -> list[Tensor]:
+        return [part.transpose(0, 1)[None] for part in states.split(sizes)]
+
+    parts = zip(split(query, lengths[0]), split(key, lengths[1]), split(value, lengths[1]), strict=True)
+    results = (_attend_one_segment(*part, segments, options, is_causal) for part in parts)
+    return torch.cat([result.squeeze(0).transpose(0, 1) for result in results])
 
 
 def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
@@ -154,7 +183,7 @@ def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments
 
 
 def _attend_one_segment(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions, is_causal: bool
 ) -> Tensor:
     """Attends in plain torch, on [1, heads, tokens, width]."""
     queries, keys = query.shape[2], key.shape[2]
@@ -162,13 +191,13 @@ def _attend_one_segment(
     # A long response's mask would grow with its square. Queries of zeros in the prompt's place need none.
     is_long = queries * keys > LARGE_MASK_ELEMENTS and 4 * queries >= keys
     is_fused = options.softcap is None and options.sinks is None
-    if (queries == keys or is_long) and window is None and is_fused:
+    if (queries == keys or is_long) and window is None and is_fused and is_causal:
         square = F.pad(query, (0, 0, keys - queries, 0)) if queries < keys else query
         attended = F.scaled_dot_product_attention(
             square, key, value, is_causal=True, scale=options.scale, enable_gqa=True
         )
         return attended[:, :, keys - queries :] if queries < keys else attended
-    mask = segments.mask(queries, keys, window, value.dtype)
+    mask = segments.mask(queries, keys, window, value.dtype, is_causal)
     if not is_fused or query.device.type != "cpu":
         # Only the CPU's fused kernel takes grouped heads together with a mask.
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))

@@ -35,7 +35,7 @@ from rlhf.train.checkpoints import Checkpoints
 from rlhf.train.inference import Outputs, Written, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.preflight import plan_disks, plan_memory
-from rlhf.train.preparation import build_context, resume_point, share_hub_answers, with_saved_lora_version
+from rlhf.train.preparation import build_context, resolved_model, resume_point, share_hub_answers
 from rlhf.train.progress import ProgressDisplay
 from rlhf.types import Branch, Example, Prompt, Response, Scores, StepInfo
 from rlhf.user_code.loading import forget_user_code
@@ -53,7 +53,6 @@ def dry_run(job: Job) -> None:
     ranks, faults = OneRank(RankInfo(), HashStore(), stall_minutes=math.inf), list[str]()
     hardware, generator = _hardware(job, ranks.device), job.generator
     folder = RunFolder(Path(job.output_dir).expanduser(), has_adapter=job.model.lora.rank > 0)
-    job = job.model_copy(update={"model": with_saved_lora_version(job.model, folder)})
     with _noting(faults):
         job.cluster.check()
     with _noting(faults):
@@ -64,6 +63,7 @@ def dry_run(job: Job) -> None:
     with _noting(faults):
         _expect_writable(folder.path)
     share_hub_answers(job, ranks)
+    job = job.model_copy(update={"model": resolved_model(job, folder)})
     with ExitStack() as cleanup:
         progress, strategy = ProgressDisplay(ranks.note, is_shown=True), SingleSettings(precision="fp32")
         context = build_context(job, strategy, ranks, progress, folder, cleanup, generator)

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from rlhf.images.image import Image
 from rlhf.kernels.attention import AttentionOptions, Segments, segment_attention
 from rlhf.kernels.head import Head
 from rlhf.kernels.recurrence import Recur, RecurrencePlan
@@ -37,7 +38,10 @@ class StepInfo:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A row of a data set, ready to generate from."""
+    """A row of a data set, ready to generate from.
+
+    `content` has an `<image>` for each of its `images`. Among token ids, an image's tokens are its own negative `id`.
+    """
 
     origin: str  # the file and row, for messages
     content: str | Chat  # as the data has it
@@ -45,6 +49,7 @@ class Prompt:
     token_ids: list[int]
     label: Any
     columns: Mapping[str, Any]
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +62,7 @@ class Request:
     stop: Sequence[str] | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the settings that differ from the training's
     keeps_cache: bool = False  # whether a later request is likely to continue this one
+    images: Sequence[Image] = ()  # at least those whose ids are in the prompt
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class RolloutSize:
 class TokenSequence(NamedTuple):
     """All that the model had in one context, prompt included. `mask` marks the tokens that are trained in it."""
 
-    ids: NDArray[np.int32]
+    ids: NDArray[np.int64]
     mask: NDArray[np.bool_]
 
 
@@ -90,6 +96,7 @@ class Episode:
     opening: tuple[str | Chat, str] | None = None  # the content and text that took the prompt's place
     open_tag: str | None = None  # of the reasoning that the last turn began in. None leaves it to the prompt
     sequences: Sequence[TokenSequence] = ()
+    images: Sequence[Image] = ()  # those of its opening and its observations, in the order in which they came
 
 
 class Completion:
@@ -108,7 +115,7 @@ class Completion:
         episode: Episode | None = None,
         routes: ArrayLike | None = None,
     ) -> None:
-        self.token_ids: NDArray[np.int32] = np.asarray(token_ids, np.int32)
+        self.token_ids: NDArray[np.int64] = np.asarray(token_ids, np.int64)
         self.logprobs: NDArray[np.float32] = np.asarray(logprobs, np.float32)
         self.stop_reason = stop_reason
         self.episode = episode
@@ -158,6 +165,11 @@ class Response:
     def turns(self) -> Chat:
         episode = self.completion.episode
         return [{"role": "assistant", "content": self.text}] if episode is None else episode.turns
+
+    @property
+    def images(self) -> list[Image]:
+        """The prompt's images, followed by those that an environment has shown."""
+        return [*self.prompt.images, *(self.completion.episode.images if self.completion.episode else ())]
 
     @property
     def all_token_ids(self) -> list[int]:
@@ -228,6 +240,7 @@ class Branch:
     Its `targets` are the tokens that the model has to predict. Those that `mask` leaves out, such as a tool's output,
     are read but not predicted, so no loss, count or return knows of them. An episode has `sequences`, which hold the
     same targets in the same order, each in the context that it was sampled in. The model then reads those instead.
+    `images` are all whose ids are among its tokens or its prompt's.
     """
 
     def __init__(
@@ -241,10 +254,12 @@ class Branch:
         labels: Sequence[float] = (),
         numbers: dict[str, float] | None = None,
         sequences: Sequence[TokenSequence] = (),
+        images: Sequence[Image] = (),
     ) -> None:
-        self.token_ids: NDArray[np.int32] = np.asarray(token_ids, np.int32)
+        self.token_ids: NDArray[np.int64] = np.asarray(token_ids, np.int64)
         self.mask: NDArray[np.bool_] | None = None if mask is None else np.asarray(mask, np.bool_)
         self.sequences = sequences
+        self.images = images
         self.reward = reward
         self.early_rewards = early_rewards or {}  # the parts of `reward` that are paid before the last target
         self.labels = labels  # from the data: one for each target of a scorer, and otherwise one for the branch
@@ -253,7 +268,7 @@ class Branch:
         self.record = record or {}  # its line in samples.jsonl
 
     @property
-    def targets(self) -> NDArray[np.int32]:
+    def targets(self) -> NDArray[np.int64]:
         return self.of_targets(self.token_ids)
 
     def of_targets(self, each_token: NDArray[Any]) -> NDArray[Any]:
@@ -275,7 +290,7 @@ class Branch:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.token_ids = np.frombuffer(state["token_ids"], np.int32)
+        self.token_ids = np.frombuffer(state["token_ids"], np.int64)
         self.mask = None if state["mask"] is None else np.frombuffer(state["mask"], np.bool_)
         self.per_token = {name: torch.tensor(values) for name, values in state["per_token"].items()}
 
@@ -296,7 +311,7 @@ class Group:
         if branch.sequences:
             return branch.sequences
         mask = np.ones(len(branch.token_ids), np.bool_) if branch.mask is None else branch.mask
-        return [TokenSequence(np.array(self.sequence(branch), np.int32), np.pad(mask, (len(self.prompt_ids), 0)))]
+        return [TokenSequence(np.array(self.sequence(branch), np.int64), np.pad(mask, (len(self.prompt_ids), 0)))]
 
 
 @dataclass(frozen=True)
@@ -318,13 +333,20 @@ def branches_of(groups: Sequence[Group]) -> list[Branch]:
     return [branch for group in groups for branch in group.branches]
 
 
+class RowImages(NamedTuple):
+    """The images of a packed row. `features` has each token's index among all their features, or -1 for text."""
+
+    images: list[Image]
+    features: Tensor
+
+
 @dataclass(frozen=True)
 class PackedBatch:
     """A micro-batch as one flat row of tokens: a prompt, its branches, the next prompt, and so on."""
 
     groups: list[Group]
     input_ids: Tensor
-    position_ids: Tensor
+    position_ids: Tensor  # [tokens], or [3, tokens] where images have positions in two dimensions
     segments: Segments
     targets: Tensor  # those of all branches
     predictors: Tensor  # for each target, the place in the row that predicts it
@@ -334,6 +356,7 @@ class PackedBatch:
     read_head: Callable[[Tensor, Head, Tensor], tuple[Tensor, Tensor]] | None = None
 
     routes: Tensor | None = None  # the experts that the sampler took for each token of the row, as in `Completion`
+    images: RowImages | None = None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         return segment_attention(query, key, value, self.segments, options)

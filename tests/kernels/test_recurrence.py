@@ -26,7 +26,7 @@ def test_any_tree_gives_each_sequences_own_result_and_gradient(forks):
     builder, sequences = RowBuilder(), [np.arange(0)]
     for parent, shared, length in forks:
         sequences.append(builder.add(np.zeros(length, int), sequences[parent % len(sequences)][:shared]))
-    segments = builder.tensors(CPU)[2]
+    segments = builder.build(CPU, []).segments
     row = torch.randn(builder.length, 2, dtype=torch.float64, requires_grad=True)
     found, _ = RecurrencePlan(segments.query_lengths, segments.follows, CPU).apply(decaying_sum, row, {})
     found = torch.cat([found[places] for places in sequences[1:]])

@@ -59,4 +59,11 @@ def find_model(
         raise UserError(
             f"{key}.path: {other.settings.path} has another vocabulary than the policy. Give a model that shares it."
         )
+    if other.processor and policy.processor and not other.processor.tokenizes_like(policy.processor):
+        raise UserError(
+            f"{key}.path: {other.settings.path} turns an image into other tokens than the policy does. "
+            "Give a model with the same processor."
+        )
+    if (other.location, other.base) == (policy.location, policy.base):  # the same frozen tower
+        other.feature_cache = policy.feature_cache
     return other

@@ -88,7 +88,8 @@ def mismatched(groups: Sequence[Group], limit: int | None, ranks: Ranks) -> list
     for group, response in zip(groups, [*responses[1:], *received.values()], strict=True):
         room = None if limit is None else limit - len(group.prompt_ids)
         mask = None if response.mask is None else response.mask[:room]
-        pairs.append(Group(group.prompt_ids, [Branch(response.token_ids[:room], mask=mask)]))
+        images = [*group.branches[0].images, *response.images]
+        pairs.append(Group(group.prompt_ids, [Branch(response.token_ids[:room], mask=mask, images=images)]))
     return pairs
 
 

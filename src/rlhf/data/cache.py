@@ -3,25 +3,28 @@
 import functools
 import hashlib
 import itertools
+import json
 import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Generic
+from typing import IO, Any, Generic
+from uuid import uuid4
 
 import pyarrow as pa
 import transformers
 from filelock import FileLock
 
 from rlhf.data.columns import Columns
+from rlhf.data.image_rows import ImageReader, file_states
 from rlhf.data.preprocessing import ChunkPreprocessor, preprocess
 from rlhf.data.records import Records, write_records
 from rlhf.data.row_report import RowReport
 from rlhf.data.settings import ColumnSettings, DataSettings
-from rlhf.data.shapes.base import Shape
+from rlhf.data.shapes.base import RowConverter, Shape
 from rlhf.data.sources import DataSource, Row
 from rlhf.errors import UserError, first_line
 from rlhf.protocols import Progress
@@ -31,7 +34,9 @@ log = logging.getLogger(__name__)
 
 # The other `data` keys choose sources or rows, or reach the cache's key through the shape.
 _KEYS_THAT_CHANGE_TOKENS = {"step_marker", "input_template", "system_prompt", "overlong"}
+_KEYS_OF_IMAGES = {"allow_image_urls", "max_image_pixels"}
 _ABANDONED_SECONDS = 3600
+_LISTING = ".images"
 
 
 @dataclass(frozen=True)
@@ -80,10 +85,24 @@ class CachedSource(Generic[T]):
         options = {field.name: getattr(shape, field.name) for field in fields(shape)}
         options |= {
             "form": form and form.digest,
-            "settings": shape.settings.model_dump(include=_KEYS_THAT_CHANGE_TOKENS),
+            "settings": shape.settings.model_dump(include=_KEYS_THAT_CHANGE_TOKENS | _KEYS_OF_IMAGES),
+            # Equal files in two folders may name different images.
+            "folder": self._reads_images and Path(self.source.location).expanduser().absolute(),
         }
         source = self.source.location, self.source.digest(), self.named.model_dump(), self.max_rows
         return hashlib.sha256(repr((_code_digest(), type(shape).__name__, options, source)).encode()).hexdigest()[:32]
+
+    @property
+    def _reads_images(self) -> bool:
+        """Whether the model is shown images, or there is no model and they are for the rewards."""
+        return self.shape.takes_images and (self.shape.form is None or self.shape.form.processor is not None)
+
+    def _converter(self, columns: Columns) -> RowConverter[T]:
+        shape = self.shape
+        if not self._reads_images:
+            return shape.converter(columns)
+        processor = shape.form.processor if shape.form else None
+        return ImageReader.of(columns, shape.converter, processor, shape.settings, image_folder(shape.settings))
 
     def _rows(self) -> Iterator[Row]:
         return itertools.islice(self.source.rows(), self.max_rows)
@@ -97,11 +116,13 @@ class CachedSource(Generic[T]):
         columns = Columns(self.source, self._rows(), self.named)
         if not columns.names and columns.first_fault:
             raise UserError(columns.first_fault)
-        preprocessor, form = ChunkPreprocessor(self.shape.converter(columns), columns.names), self.shape.form
+        preprocessor, form = ChunkPreprocessor(self._converter(columns), columns.names), self.shape.form
         report, kept, content = RowReport(), 0, hashlib.sha256(repr(form and form.template).encode())
         summary: dict[str, Any] = {}
+        states = hashlib.sha256()
         with (
             write_records(path, summary) as writer,
+            _listing_files(path) as listing,
             self.progress.phase(f"tokenising {self.source.key}", columns.rows) as advance,
             closing(preprocess(self._rows(), columns.rows, preprocessor, self.shape.settings.processes)) as chunks,
         ):
@@ -110,12 +131,15 @@ class CachedSource(Generic[T]):
                 report.merge(chunk.report)
                 self._check_bad_share(report, columns.rows)
                 content.update(chunk.content)
+                listing.writelines(f"{json.dumps(file)}\n" for file in chunk.files)
+                states.update(b"".join(file_states(chunk.files)))
                 kept += chunk.kept
                 advance(chunk.rows)
             summary |= {
                 "rows": columns.rows,
                 "columns": columns.describe(),
                 "warnings": columns.warnings + columns.unread_warnings(),
+                "files": states.hexdigest(),
                 "report": report.entries,
                 "fingerprint": f"{kept} rows, sha256 {content.hexdigest()[:16]}",
             }
@@ -125,6 +149,11 @@ def cache_folder(settings: DataSettings) -> Path:
     """Returns the cache's folder: `data.cache_dir`, or else `$RLHF_CACHE_DIR`, or else `~/.cache/rlhf`."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlhf")
     return Path(settings.cache_dir or os.environ.get("RLHF_CACHE_DIR") or usual).expanduser()
+
+
+def image_folder(settings: DataSettings) -> Path:
+    """Returns the folder for images that have no file of their own."""
+    return cache_folder(settings) / "images"
 
 
 def _remove_abandoned(folder: Path) -> None:
@@ -139,10 +168,28 @@ def _remove_abandoned(folder: Path) -> None:
                 draft.unlink()
 
 
+@contextmanager
+def _listing_files(path: Path) -> Iterator[IO[str]]:
+    """Opens the list of the image files that a cache file's rows name. It appears only once it is complete."""
+    draft = path.with_suffix(f".{uuid4().hex}.partial")
+    try:
+        with draft.open("w", encoding="ascii") as listing:
+            yield listing
+        if draft.stat().st_size:
+            draft.replace(path.with_suffix(_LISTING))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def _open_if_sound(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:
-    """Opens a cache file, or returns None if it is missing or damaged and so has to be written again."""
+    """Opens a cache file, or returns None if it is missing or damaged, or if an image has changed since."""
     with suppress(OSError, ValueError, LookupError, TypeError, pa.ArrowException):
-        return Records.open(path)
+        (records, summary), states = Records[Any].open(path), hashlib.sha256()
+        if summary["files"] != states.hexdigest():
+            with path.with_suffix(_LISTING).open(encoding="ascii") as listing:
+                for state in file_states(map(json.loads, listing)):
+                    states.update(state)
+        return (records, summary) if summary["files"] == states.hexdigest() else None
     return None
 
 
@@ -150,5 +197,5 @@ def _open_if_sound(path: Path) -> tuple[Records[Any], dict[str, Any]] | None:
 def _code_digest() -> str:
     """Returns a hash of the code that turns rows into records, so that a change to it empties the cache."""
     here = Path(__file__).parent
-    files = [*sorted(here.rglob("*.py")), here.with_name("types.py")]
+    files = [*sorted(here.rglob("*.py")), *sorted(here.with_name("images").glob("*.py")), here.with_name("types.py")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest() + transformers.__version__

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
@@ -13,6 +14,9 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.data import long_texts, values
 from rlhf.errors import UserError, first_line, missing_file
+from rlhf.images.image import Image
+from rlhf.images.markers import MARKER, TAG, Content, as_parts, with_markers
+from rlhf.images.processor import Processor
 from rlhf.reasoning import TAGS
 from rlhf.types import Chat
 
@@ -21,10 +25,12 @@ _ALL_TAGS = (*TAGS, *TAGS.values())
 
 
 def detokenize(tokenizer: PreTrainedTokenizerBase, token_ids: list[int], keep_special_tokens: bool = False) -> str:
-    """Decodes token ids to exactly the text that they spell, without transformers' clean-up of spaces."""
-    return str(
-        tokenizer.decode(token_ids, skip_special_tokens=not keep_special_tokens, clean_up_tokenization_spaces=False)
-    )
+    """Decodes token ids to exactly the text that they spell, without transformers' clean-up of spaces.
+
+    The ids of images spell nothing.
+    """
+    spelt = [each for each in token_ids if each >= 0]
+    return str(tokenizer.decode(spelt, skip_special_tokens=not keep_special_tokens, clean_up_tokenization_spaces=False))
 
 
 def reply_text(tokenizer: PreTrainedTokenizerBase, token_ids: list[int]) -> str:
@@ -58,11 +64,19 @@ class PromptFormat:
     """A tokenizer with its chat template and the template's arguments, which together turn a prompt into tokens.
 
     `template` is `data.chat_template`: "auto", "none" or a file. A template from a file replaces the tokenizer's own,
-    so the trained model is saved with it.
+    so the trained model is saved with it. With a `processor`, texts may hold the markers of images.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template: str,
+        arguments: Mapping[str, Any],
+        processor: Processor | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        self.processor = processor
+        self._needs_parts = False
         self._arguments = dict(arguments)
         self.is_models_own = template == "auto"
         if template not in ("auto", "none"):
@@ -76,13 +90,22 @@ class PromptFormat:
                 raise UserError("data.chat_template_kwargs is set, but no chat template is in use. Remove it.")
             self._bos = self._bos_of(tokenizer.encode("a"))
             return
-        example = self.apply([{"role": "user", "content": _PLACEHOLDER}], "data.chat_template")
+        example = self._example()
         before, found, after = example.rpartition(_PLACEHOLDER)
         if not found:
             raise UserError("data.chat_template: this template leaves out the user's message. Give another.")
         self._bos = self._bos_of(self.encode_part(example))
         self._openers = tuple(token for token in tokenizer.get_added_vocab() if token.strip() and token in before)
         self._closer = after.strip()
+
+    def _example(self) -> str:
+        """Renders one question. Some multimodal templates read a message only as a list of parts."""
+        question = [{"role": "user", "content": _PLACEHOLDER}]
+        with suppress(UserError):
+            if _PLACEHOLDER in (text := self.apply(question, "")):
+                return text
+        self._needs_parts = True
+        return self.apply(question, "data.chat_template")
 
     def _bos_of(self, token_ids: list[int]) -> list[int]:
         return token_ids[:1] if token_ids[0] == self.tokenizer.bos_token_id else []
@@ -97,7 +120,7 @@ class PromptFormat:
     @cached_property
     def bare(self) -> "PromptFormat":
         """The same tokenizer without a chat template, for plain text."""
-        return PromptFormat(self.tokenizer, "none", {})
+        return PromptFormat(self.tokenizer, "none", {}, self.processor)
 
     @cached_property
     def digest(self) -> str:
@@ -106,7 +129,7 @@ class PromptFormat:
         today = date.today() if "strftime_now" in str(self.template) else None
         state = sorted(tokenizer.get_vocab().items()) if core is None else core.to_str()
         parts = type(tokenizer).__name__, state, tokenizer.special_tokens_map, self.template, self._arguments, today
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        return hashlib.sha256(repr((parts, self.processor and self.processor.digest)).encode()).hexdigest()
 
     @property
     def shows_tools(self) -> bool:
@@ -120,6 +143,21 @@ class PromptFormat:
         # A closer as short as ":" would match ordinary questions.
         closed = len(self._closer) > 3 and content.rstrip().endswith(self._closer)
         return closed or content.lstrip().startswith(self._openers)
+
+    def with_images(self, content: Content, images: Sequence[Image]) -> Content:
+        """Puts the markers of images in a prompt, at each `<image>` or else before the first user's text.
+
+        A text that goes through no template may instead have what the template would have written for an image.
+        """
+        is_bare = isinstance(content, str) and (self.template is None or self.is_formatted(content))
+        if not (is_bare and self.processor):
+            return with_markers(content, images)
+        if TAG not in content and self.processor.image_token in content:
+            return with_markers(content, images, self.processor.image_token)
+        if images and TAG not in content and self.template is not None:
+            raise UserError(f"it is in the chat template already, so its images need their places marked by {TAG}.")
+        framed = r"\g<0>".join(self.processor.frame)
+        return MARKER.sub(framed, with_markers(str(content), images))  # type: ignore[return-value]
 
     def render(self, content: str | Chat, origin: str) -> str:
         """Returns the text that the model sees for a prompt. `origin` names the row in errors."""
@@ -141,6 +179,8 @@ class PromptFormat:
 
     def encode_part(self, text: str) -> list[int]:
         """Tokenises a part of a text, adding no special tokens."""
+        if self.processor is not None and MARKER.search(text):
+            return self.processor.with_image_ids(self._encode(self.processor.expanded(text)), text)
         if len(text) > long_texts.WINDOW and hasattr(self.tokenizer, "backend_tokenizer"):
             return long_texts.encode_in_windows(lambda part: self._encoded(part)[0], text)
         return self._encode(text)
@@ -164,12 +204,36 @@ class PromptFormat:
         begun = chat[-1]["role"] == "assistant"
         arguments: dict[str, Any] = self._arguments | {"add_generation_prompt": is_prompt and not begun}
         arguments["continue_final_message"] = is_prompt and begun
+        markers = [found[0] for each in chat for found in self._markers_in(each)]
+        if markers or self._needs_parts:
+            chat = [self._in_parts(each) for each in chat]
         try:
             text = self.tokenizer.apply_chat_template(chat, tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and may raise anything
             raise _error(origin, f"the chat template failed: {first_line(error)}") from error
         assert isinstance(text, str)
-        return values.as_text(text, "the chat")  # tools and calls haven't been checked yet
+        text = values.as_text(text, "the chat")  # tools and calls haven't been checked yet
+        return self._with_markers_back(text, markers, origin) if markers else text
+
+    def _markers_in(self, message: dict[str, Any]) -> list[re.Match[str]]:
+        return list(MARKER.finditer(message.get("content") or "")) if self.processor else []
+
+    def _in_parts(self, message: dict[str, Any]) -> dict[str, Any]:
+        if not (self._needs_parts or self._markers_in(message)):
+            return message
+        return message | {"content": as_parts(message.get("content") or "")}
+
+    def _with_markers_back(self, text: str, markers: list[str], origin: str) -> str:
+        """Replaces what the template has written for each image by that image's marker."""
+        assert self.processor is not None
+        pieces = text.split(token := self.processor.image_token)
+        if len(pieces) != len(markers) + 1:
+            raise _error(
+                origin,
+                f"the chat template doesn't show its images ({len(pieces) - 1} of {token} for {len(markers)} images). "
+                f"Put images in the user's messages, keep {token} out of the text, and use a template for images.",
+            )
+        return "".join(map(str.__add__, pieces, [*markers, ""]))
 
 
 def _error(origin: str, fault: str) -> UserError:

@@ -23,6 +23,7 @@ USUAL_NAMES = {
     "rejected": ("rejected", "rejected_ids rejected_input_ids", "rejected_response response_rejected"),
     "chosen_reward": ("chosen_reward", "score_chosen chosen_score chosen_rating"),
     "rejected_reward": ("rejected_reward", "score_rejected rejected_score rejected_rating"),
+    "images": ("images", "image"),
     "steps": ("completions steps",),
 }
 

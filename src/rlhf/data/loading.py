@@ -1,6 +1,8 @@
 """Loads the training set and the evaluation sets from the sources that the `data` keys name."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Generic
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from rlhf.data.cache import CachedSource
 from rlhf.data.column_names import MAIN_FIELDS
+from rlhf.data.image_rows import has_images
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
 from rlhf.data.settings import ColumnSettings, DataSettings, Sources, SourceSettings
@@ -94,14 +97,34 @@ def _load(
     is_strict: bool = False,
 ) -> tuple[list[Records[T]], str]:
     """Returns the records of each of these sources, and one fingerprint of them all."""
-    settings, loaded = shape.settings, []
+    max_rows = shape.settings.eval_rows if is_eval else None
+    loaded = [
+        CachedSource(source, named, shape, progress, max_rows, is_strict).load()
+        for source, named in _sources(key, sources, shape.settings, environment, is_eval)
+    ]
+    return [records for records, _ in loaded], "; ".join(fingerprint for _, fingerprint in loaded)
+
+
+def data_has_images(settings: DataSettings, environment: object) -> bool:
+    """Tells whether a row of `data.train` or `data.eval` has an image. It reads only as far as the first that has."""
+    evals = settings.eval.values() if isinstance(settings.eval, dict) else filter(None, [settings.eval])
+    given = [("data.train", settings.train, False), *(("data.eval", each, True) for each in evals)]
+    for key, sources, is_eval in given:
+        for source, named in _sources(key, sources, settings, environment, is_eval):
+            with suppress(UserError):  # loading the data reports it
+                if has_images(source.rows(), named.images):
+                    return True
+    return False
+
+
+def _sources(
+    key: str, sources: Sources, settings: DataSettings, environment: object, is_eval: bool
+) -> Iterator[tuple[DataSource, ColumnSettings]]:
+    """Yields each source that a key lists, with the names of its columns."""
     for entry in [sources] if isinstance(sources, str) else sources:
         own = SourceSettings(path=entry) if isinstance(entry, str) else entry
         named = settings.columns.model_copy(update=own.columns.model_dump(exclude_none=True))
-        max_rows = settings.eval_rows if is_eval else None
-        source = replace(_source(key, own, settings, named, is_eval), environment=environment)
-        loaded.append(CachedSource(source, named, shape, progress, max_rows, is_strict).load())
-    return [records for records, _ in loaded], "; ".join(fingerprint for _, fingerprint in loaded)
+        yield replace(_source(key, own, settings, named, is_eval), environment=environment), named
 
 
 def _source(key: str, own: SourceSettings, settings: DataSettings, named: ColumnSettings, is_eval: bool) -> DataSource:

@@ -16,6 +16,7 @@ from rlhf.data.chat import PromptFormat
 from rlhf.data.conversations import REASONING_KEYS
 from rlhf.data.row_report import RowNotes
 from rlhf.errors import UserError
+from rlhf.images.markers import MARKER
 from rlhf.types import Branch, Chat, Group, shared_length
 
 Span = tuple[int, int]  # in characters
@@ -32,6 +33,9 @@ class MaskedTokens(NamedTuple):
     is_whole: bool = True  # false for a row that was tokenised only until it passed the length limit
 
     def cut(self, length: int | None) -> "MaskedTokens":
+        """Keeps at most the first `length` tokens. An image that doesn't fit whole is left out."""
+        if length is not None and (within := {*self.ids[:length]} & {each for each in self.ids[length:] if each < 0}):
+            length = min(map(self.ids.index, within))
         return MaskedTokens(self.ids[:length], self.mask[:length])
 
     @property
@@ -87,13 +91,20 @@ def tokenize_with_mask(form: PromptFormat, text: str, spans: Sequence[Span], lim
     """Tokenises a text, and marks each token that overlaps a span. A huge text is read only a little past `limit`."""
     if (core := getattr(form.tokenizer, "backend_tokenizer", None)) is None:
         raise UserError("this tokenizer can't say where its tokens lie. Give a model with a tokenizer.json.")
-    encoded = core.encode(read := form.shorten(text, limit), add_special_tokens=False)
+    read = form.shorten(text, limit)
+    processor = form.processor if MARKER.search(read) else None
+    encoded = core.encode(processor.expanded(read) if processor else read, add_special_tokens=False)
     ids, characters = encoded.ids, encoded.token_to_chars
+    if processor:
+        ids = processor.with_image_ids(ids, read)
+        spans = [(len(processor.expanded(text[:start])), len(processor.expanded(text[:end]))) for start, end in spans]
     mask, places = [False] * len(ids), range(len(ids))
     for start, end in spans:
         first = bisect_left(places, start + 1, key=lambda place: characters(place)[1])
         last = max(first, bisect_left(places, end, key=lambda place: characters(place)[0]))
         mask[first:last] = [True] * (last - first)
+    if processor:  # nothing could predict an image, should a reply hold one
+        mask = [is_trained and token >= 0 for is_trained, token in zip(mask, ids, strict=True)]
     opened = form.with_bos(ids)
     return MaskedTokens(opened, [False] * (len(opened) - len(ids)) + mask, len(read) == len(text))
 

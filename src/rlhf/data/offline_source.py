@@ -8,6 +8,7 @@ from rlhf.data.chat import PromptFormat, detokenize
 from rlhf.data.loading import Datasets
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
+from rlhf.images.image import image_columns, shown_in
 from rlhf.protocols import Learner, LossEvaluator, Progress, Ranks, Workload
 from rlhf.shares import locate, own_share, sum_over_ranks
 from rlhf.types import Example, Group, Metrics, StepInfo, branches_of
@@ -67,7 +68,8 @@ class ExampleSource:
             token_ids = branch.token_ids[: -1 if self.is_for_scorer else None].tolist()
             text = detokenize(tokenizer, token_ids, keep_special_tokens=True)
             labels = {"labels": branch.labels} if branch.labels else {}
-            branch.record = {"origin": origin, "prompt": prompt, "completion": text, **labels}
+            images = image_columns(shown_in(group.sequence(branch), branch.images))
+            branch.record = {"origin": origin, "prompt": prompt, **images, "completion": text, **labels}
 
     def batches(self, records: Records[Example], phase: str) -> Iterator[list[Group]]:
         """Yields this rank's share of each batch of `records`, in order, under a progress bar named `phase`."""

@@ -40,6 +40,7 @@ class Chunk:
     kept: int
     content: bytes  # the kept rows as JSON, for the data's fingerprint
     report: RowReport
+    files: list[str]  # those that its rows name
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,13 @@ class ChunkPreprocessor:
 
     def __call__(self, rows: list[Row]) -> Chunk:
         entries: list[tuple[object, int, int]] = []
-        kept, report = [], RowReport()
+        kept, report, files = [], RowReport(), list[str]()
         for row in rows:
+            notes = RowNotes(files=files)
             try:
                 if row.fault:
                     raise UserError(row.fault)
-                records, holdout_key = self.convert(row, notes := RowNotes())
+                records, holdout_key = self.convert(row, notes)
             except UserError as error:
                 report.add_bad(row.origin, str(error))
             except UnusableRow as unusable:
@@ -67,11 +69,12 @@ class ChunkPreprocessor:
                 key_hash = _stable_hash(holdout_key)
                 entries += [(record, length, key_hash) for record, length in records]
                 kept.append(_AS_JSON({name: row.values.get(name) for name in self.columns}))
+                kept[-1] += "".join(notes.image_digests)
                 for warning in row.warnings:
                     notes.warn(*warning)
                 for note in notes.entries:
                     report.add(*note, row.origin)
-        return Chunk(record_batch(entries), len(rows), len(kept), "".join(kept).encode(), report)
+        return Chunk(record_batch(entries), len(rows), len(kept), "".join(kept).encode(), report, files)
 
 
 def _stable_hash(value: object) -> int:

@@ -18,11 +18,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rlhf.errors import UserError
+from rlhf.images.image import Image
 from rlhf.types import T
 
 _SCHEMA = pa.schema({"record": pa.large_binary(), "length": pa.int64(), "holdout_key": pa.int64()})
 _PLAIN_CLASSES = {
     "rlhf.types": {"Prompt", "Example", "Group", "Branch"},
+    "rlhf.images.image": {"Image", "ImageTokens"},
     "rlhf.data.readers.rows": {"Numeral"},
     "rlhf.data.records": {"_parse_datetime"},
     "datetime": {"date", "time", "timedelta"},
@@ -35,9 +37,12 @@ def _parse_datetime(text: str) -> datetime:
 
 
 class _Pickler(pickle.Pickler):
-    """A pickler that writes a datetime as text, so that loading it needs no time zone class."""
+    """A pickler that writes an image without its bytes, and a datetime as text, which needs no time zone class."""
 
-    dispatch_table = copyreg.dispatch_table | {datetime: lambda moment: (_parse_datetime, (moment.isoformat(),))}
+    dispatch_table = copyreg.dispatch_table | {
+        datetime: lambda moment: (_parse_datetime, (moment.isoformat(),)),
+        Image: Image.as_stored,
+    }
 
 
 class _SafeUnpickler(pickle.Unpickler):

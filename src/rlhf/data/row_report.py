@@ -85,9 +85,14 @@ class RowReport:
 
 @dataclass(frozen=True)
 class RowNotes:
-    """Collects the warnings about one row that is kept. A reason given twice counts once."""
+    """Collects the warnings about one row that is kept. A reason given twice counts once.
+
+    `files` are those that the row names, found or not, and `image_digests` are the hashes of its images.
+    """
 
     entries: dict[tuple[Kind, str, str], None] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+    image_digests: list[str] = field(default_factory=list)
 
     def warn(self, reason: str, advice: str = "") -> None:
         self.entries["warning", reason, advice] = None

@@ -27,6 +27,7 @@ class ColumnSettings(Settings):
     rejected_reward: str | None = None
     margin: str | None = None
     steps: str | None = None
+    images: str | None = None
 
 
 class _DataColumns(ColumnSettings):
@@ -56,7 +57,9 @@ class DataSettings(Settings):
     """The `data` section of the config."""
 
     # Keys that say how rows are prepared and not what they become.
-    operational: ClassVar[frozenset[str]] = frozenset({"max_bad_share", "processes", "cache_dir"})
+    operational: ClassVar[frozenset[str]] = frozenset(
+        {"max_bad_share", "processes", "cache_dir", "allow_image_urls", "max_image_pixels"}
+    )
 
     train: Sources
     weights: list[PositiveFloat] | None = None
@@ -82,6 +85,8 @@ class DataSettings(Settings):
     max_tokens: Annotated[int, Field(ge=2)] | None = None
     overlong: Literal["drop", "truncate", "error"] = "drop"
     max_bad_share: Annotated[float, Field(ge=0, le=1)] = 0.01
+    allow_image_urls: bool = False
+    max_image_pixels: PositiveInt = 64_000_000
     processes: PositiveInt | None = None
     cache_dir: str | None = None
 

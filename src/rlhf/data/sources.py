@@ -6,7 +6,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -118,7 +118,8 @@ class DataSource:
             usual_split = self.split or self.default_split
             options = ReadOptions(self.encoding, delimiter, self.header, split, usual_split, main_columns)
             with self._naming_errors(file.name):
-                yield from read_file(file, options)
+                folder = file.path.absolute().parent
+                yield from (replace(row, folder=folder) for row in read_file(file, options))
 
     def _files(self) -> list[File]:
         """Returns the source's files, downloading them first if it is on a hub."""

@@ -140,7 +140,7 @@ class Transcript:
             draft.turns.append(turn)
         token_ids = [token for each in drafts for token in (*each.observed, *each.ids[each.start :])]
         mask = [flag for each in drafts for flag in [False] * len(each.observed) + each.mask[each.start :]]
-        sequences = [TokenSequence(np.array(each.ids, np.int32), np.array(each.mask)) for each in drafts]
+        sequences = [TokenSequence(np.array(each.ids, np.int64), np.array(each.mask)) for each in drafts]
         open_tag = self.turns[-1][0].open_tag
         episode = Episode(mask, self.messages, self.reward, self.metrics, self.opening, open_tag, sequences)
         turns = [turn for draft in drafts for turn in draft.turns]

@@ -83,7 +83,7 @@ class DecodeBatch:
         """Copies the rows' numbers to the device, into the same memory if there are as many columns as before."""
         columns = []
         for row in self.rows:
-            start, drawn = len(row.request.prompt_ids), len(row.token_ids)
+            start, drawn = row.first_position, len(row.token_ids)
             columns.append((row.token_ids[-1], row.seed, row.written, drawn, start + drawn - 1, start + row.limit - 1))
         state = torch.tensor(columns + [(0,) * 6] * (self._padded_size() - len(columns))).T.contiguous()
         if state.shape == self._state.shape:

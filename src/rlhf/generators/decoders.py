@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +20,7 @@ from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import REFERENCE
 from rlhf.kernels.decoding import shared_prompt_attention
 from rlhf.kernels.kv_cache import CacheLength, CacheShape, LayerCache, RowLayout
+from rlhf.models.image_layout import position_shift
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.packing import Integers
 from rlhf.models.probe import probe_groups
@@ -55,6 +56,11 @@ class Row:
     routes: dict[int, Integers] = field(default_factory=dict)  # by the numbers of the tokens that have one
     stop_reason: StopReason | None = None
     has_run_on: bool = False  # past its end, beside other rows
+
+    @cached_property
+    def first_position(self) -> int:
+        """The position of its first token, which is less than the prompt's length after some models' images."""
+        return len(self.request.prompt_ids) + position_shift(self.request.prompt_ids, self.request.images)
 
     @property
     def max_own_tokens(self) -> int:
@@ -118,8 +124,8 @@ class SharedPromptDecoder:
         for prefix, number in zip(prefixes, (n for n in itertools.count() if n not in taken), strict=False):
             prefix.number = number
         self._reserve([*running, *joining], len(running) + len(joining), steps=1)
-        outputs = {}
-        for index, (states, recurrent, output) in self._prefiller([prefix.token_ids for prefix in prefixes]):
+        outputs, images = {}, [image for row in joining for image in row.request.images]
+        for index, (states, recurrent, output) in self._prefiller([prefix.token_ids for prefix in prefixes], images):
             prefix = prefixes[index]
             self._write_prompt(prefix, states)
             outputs[prefix] = output = output.clone()
@@ -238,6 +244,7 @@ class TransformersCacheDecoder:
     def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
         assert not running
         self._sequences = torch.tensor([joining[0].prefix.token_ids.tolist()], device=self._model.network.device)
+        self._images = joining[0].request.images
         self._cache: dict[str, Cache] = {}
         logits = self._forward()
         self.keep(joining, [0] * len(joining))
@@ -257,10 +264,20 @@ class TransformersCacheDecoder:
         return self._forward()
 
     def _forward(self) -> Tensor:
-        # A model that returns no standard cache is given the whole sequence again.
-        unseen = self._sequences[:, -1:] if self._cache else self._sequences
-        inputs: dict[str, Any] = {"input_ids": unseen, "use_cache": self._uses_cache, **self._cache}
-        states, output = self._model.run(unseen.new_tensor([unseen.shape[1] - 1]), **inputs)
+        if self._cache:
+            return self._run({"input_ids": self._sequences[:, -1:], **self._cache})
+        # A model that returns no standard cache is given the whole sequences again.
+        if not self._images and len(self._sequences) > 1:
+            return self._run({"input_ids": self._sequences})
+        logits = []
+        for token_ids in self._sequences.tolist():
+            with self._model.plain_inputs(token_ids, self._images) as inputs:
+                logits.append(self._run(inputs))
+        return torch.cat(logits)
+
+    def _run(self, inputs: dict[str, Any]) -> Tensor:
+        last = self._sequences.new_tensor([inputs["input_ids"].shape[1] - 1])
+        states, output = self._model.run(last, **inputs, use_cache=self._uses_cache)
         # The cache goes back in under the name it came out with, which varies by family and release.
         self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
         return self._model.logits(states[:, 0])

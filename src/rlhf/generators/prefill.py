@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.generators.prefix_cache import Cached, PrefixCache, RecurrentStates
+from rlhf.images.image import Image
 from rlhf.kernels.attention import AttentionOptions, segment_attention
 from rlhf.kernels.recurrence import Recur, RecurrencePlan, joined
 from rlhf.models.language_model import LanguageModel
@@ -48,14 +49,14 @@ class Prefiller:
         self._cache = cache
         self.shapes: list[torch.Size] = []
 
-    def __call__(self, prompts: Sequence[Integers]) -> Iterator[tuple[int, Prefilled]]:
+    def __call__(self, prompts: Sequence[Integers], images: Sequence[Image]) -> Iterator[tuple[int, Prefilled]]:
         """Yields each prompt's result with its index. Whatever the caller caches meanwhile serves the later rows."""
         row: list[_Pending] = []
         size = 0
         for number, token_ids in enumerate(prompts):
             pending = self._pending(number, token_ids, row)
             if pending.cached.output is None and row and size + _size(pending) > _ROW_TOKENS:
-                yield from self._compute(row)
+                yield from self._compute(row, images)
                 row, size = [], 0
                 pending = self._pending(number, token_ids, row)
             if (output := pending.cached.output) is None:
@@ -63,7 +64,7 @@ class Prefiller:
                 size += _size(pending)
             else:
                 yield number, Prefilled([torch.cat(pending.cached.parts)], pending.cached.recurrent, output)
-        yield from self._compute(row) if row else ()
+        yield from self._compute(row, images) if row else ()
 
     def _pending(self, number: int, token_ids: Integers, row: list[_Pending]) -> _Pending:
         """Finds out what of a prompt is known, if it joins this row."""
@@ -74,7 +75,7 @@ class Prefiller:
             return _Pending(number, token_ids, shared, Cached([], {}, None), min(shared, row[-1].outside))
         return _Pending(number, token_ids, known, cached, known)
 
-    def _compute(self, row: list[_Pending]) -> Iterator[tuple[int, Prefilled]]:
+    def _compute(self, row: list[_Pending], images: Sequence[Image]) -> Iterator[tuple[int, Prefilled]]:
         """Runs one pass. The keys that it attends to are those of its own tokens, followed by the cached ones."""
         builder, places = RowBuilder(), list[Integers]([np.arange(0)])
         next_cached = sum(len(each.token_ids) - each.known for each in row)
@@ -85,7 +86,8 @@ class Prefiller:
                 context = np.arange(next_cached, next_cached := next_cached + each.known)
                 given[next_cached - 1] = each.cached.recurrent
             places.append(builder.add(each.token_ids[each.known :], context))
-        input_ids, position_ids, segments = builder.tensors(self._model.network.device)
+        cached_ids = [each.token_ids[: each.known] for each in row if each.cached.parts]
+        input_ids, position_ids, segments, shown = builder.build(self._model.network.device, images, cached_ids)
         cached = [part for each in row for part in each.cached.parts]
         past = torch.cat(cached) if cached else None
         past_by_layer, computed = iter(() if past is None else self.by_layer(past)), list[Tensor]()
@@ -106,7 +108,7 @@ class Prefiller:
             return result
 
         last = torch.tensor(list(ends)).to(input_ids.device, non_blocking=True)
-        outputs = self._model.packed_states(last, input_ids, position_ids, attend, mix)
+        outputs = self._model.packed_states(last, input_ids, position_ids, attend, mix, images=shown)
         if not computed:  # a model without attention gets a stand-in, which spares the caches a case
             computed += [outputs.new_zeros(len(input_ids), 1, 1)] * 2
         self.shapes = [states.shape[1:] for states in computed]

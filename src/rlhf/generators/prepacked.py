@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rlhf.kernels.matmul import linear_fp32, product, suits_onednn
 from rlhf.models.experts import ExpertsForward
 from rlhf.models.language_model import LanguageModel
+from rlhf.models.multimodal import text_decoder
 
 _TYPICAL_ROWS = 32
 _SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # which usually have the same input
@@ -28,7 +29,9 @@ def prepacked_weights(model: LanguageModel) -> Iterator[None]:
     Experts use weights that are cast too, with their adapter merged in. The copies take the memory that the
     gradients will need later.
     """
-    linears = [module for module in model.modules() if type(module) is nn.Linear]
+    # A tower stays as it is in training, so that its cached features are the same whoever has computed them.
+    parts = [*text_decoder(model.network).modules(), *model.network.get_output_embeddings().modules()]
+    linears = [module for module in dict.fromkeys(parts) if type(module) is nn.Linear]
     forwards = _experts_forwards(model)
     if model.compute_dtype == torch.float32:
         forwards.update(_onednn_forwards(model, {linear for linear in linears if suits_onednn(linear.weight)}).items())

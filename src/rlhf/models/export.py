@@ -29,6 +29,7 @@ from rlhf.models.pretrained import (
     LORA_SETTINGS_FILE,
     SAVE_DTYPE_FILE,
     TRUST_FILE,
+    VISION_FILE,
     ModelSettings,
     Pretrained,
     SaveDtype,
@@ -42,7 +43,7 @@ from rlhf.models.scorer_export import ScorerExport
 
 log = logging.getLogger(__name__)
 
-_CHECKPOINT_FILES = LORA_SETTINGS_FILE, SAVE_DTYPE_FILE, TRUST_FILE, NAMES_FILE, UNTRAINED_FILE
+_CHECKPOINT_FILES = LORA_SETTINGS_FILE, SAVE_DTYPE_FILE, TRUST_FILE, VISION_FILE, NAMES_FILE, UNTRAINED_FILE
 _SHARD_SIZE = "50GB"  # as in `save_pretrained`
 
 
@@ -155,7 +156,8 @@ def _save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
 
 def _empty_network(description: Path, names: Set[str]) -> PreTrainedModel:
     """Builds the model in host memory, with uninitialised weights for the checkpoint to fill."""
-    network = meta_network(_configuration(description), _trusts_code(description))
+    with_vision = (description / VISION_FILE).exists()
+    network = meta_network(_configuration(description), _trusts_code(description), with_vision=with_vision)
     # A tied head is stored under the embeddings' name, so one with a name of its own was trained apart from them.
     head = next(name for name, module in network.named_modules() if module is network.get_output_embeddings())
     network.to_empty(device="cpu")

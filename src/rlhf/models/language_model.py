@@ -1,10 +1,11 @@
 """Wraps a causal language model of transformers in one module that maps a packed batch to per-token scores."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -12,19 +13,25 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlhf.images.image import Image
+from rlhf.kernels.attention import AttentionOptions
 from rlhf.kernels.backends import Kernels
 from rlhf.kernels.head import Head, LogitTransform
 from rlhf.kernels.logprobs import fused_logprobs
 from rlhf.models.attention import Attend
 from rlhf.models.experts import set_experts_forward
 from rlhf.models.layer_kernels import set_layer_kernels
-from rlhf.models.multimodal import frozen_tower_names
+from rlhf.models.multimodal import frozen_tower_names, text_decoder
 from rlhf.models.peft_layers import lora_layers, original, switch_adapter, weight_and_bias
 from rlhf.models.recompute import recompute
 from rlhf.models.recurrent_layers import Mix, MixingCache, recurrent_layers, set_recurrence_kernels
 from rlhf.models.routing import Routing
+from rlhf.models.vision import Vision
 from rlhf.protocols import Model
-from rlhf.types import PackedBatch, Recomputation, TokenScores
+from rlhf.types import PackedBatch, Recomputation, RowImages, TokenScores
+
+# The layers in which an image's tokens also attend to its later ones: Gemma 3 has "all", and Gemma 4 "windowed".
+BidirectionalLayers = Literal["none", "all", "windowed"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class FastPaths:
     packed_attention: bool
     fused_head: LogitTransform | None
     kernels: Kernels = field(default_factory=Kernels)
+    bidirectional_layers: BidirectionalLayers = "none"
 
 
 class LanguageModel(Model):
@@ -52,10 +60,12 @@ class LanguageModel(Model):
         paths: FastPaths,
         compute_dtype: torch.dtype = torch.float32,
         value_head: nn.Module | None = None,
+        vision: Vision | None = None,
     ) -> None:
         super().__init__()
         self.network = network
         self.value_head = value_head
+        self.vision = vision
         self.compute_dtype = compute_dtype
         self._selects_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
         set_experts_forward(network)
@@ -80,12 +90,13 @@ class LanguageModel(Model):
         return original(head).weight is original(embeddings).weight
 
     def layers(self) -> list[nn.Module]:
-        return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
+        """Returns the layers. Those of a tower in use aren't among them, since ranks don't call them equally often."""
+        return _layers_of(self if self.vision is None else text_decoder(self.network))
 
     def set_recomputation(self, recomputation: Recomputation) -> Self:
-        """Sets the kind of gradient checkpointing in every decoder layer."""
+        """Sets the kind of gradient checkpointing in every layer."""
         self.recomputation = recomputation
-        for layer in (layers := self.layers()):
+        for layer in (layers := _layers_of(self)):
             recompute(layer, recomputation, len(layers))
         return self
 
@@ -122,9 +133,8 @@ class LanguageModel(Model):
         with self.autocast():
             if self.paths.packed_attention:
                 row = batch.input_ids, batch.position_ids, batch.attend, batch.mix
-                states = self.packed_states(
-                    batch.predictors, *row, routes=batch.routes if self.replays_routing else None
-                )
+                routes = batch.routes if self.replays_routing else None
+                states = self.packed_states(batch.predictors, *row, routes=routes, images=batch.images)
             else:
                 states = self.states_one_by_one(batch)
             zeros = states.new_zeros(len(states), dtype=torch.float32)
@@ -160,14 +170,21 @@ class LanguageModel(Model):
         mix: Mix,
         backend: str = "",
         routes: Tensor | None = None,
+        images: RowImages | None = None,
     ) -> Tensor:
         """Computes `states` at some places of one packed row. `attend` and `mix` say which tokens see which."""
-        inputs: dict[str, Any] = {"input_ids": input_ids[None], "position_ids": position_ids[None], "use_cache": False}
-        inputs |= {"attend": attend, "attention_backend": backend or self.paths.kernels.attention}
+        inputs: dict[str, Any] = {"input_ids": input_ids[None], "position_ids": position_ids.unsqueeze(-2)}
+        if images is not None and self.paths.bidirectional_layers != "none":
+            attend = partial(_attend_to_whole_images, attend, self.paths.bidirectional_layers)
+        inputs |= {"use_cache": False, "attend": attend, "attention_backend": backend or self.paths.kernels.attention}
         if self.is_recurrent:
             inputs[self._cache_argument] = MixingCache(mix)
         self.routing.routes = routes
-        return self.states(places, **inputs)[0]
+        if images is None:
+            return self.states(places, **inputs)[0]
+        assert self.vision is not None
+        with self.vision.showing(self.network, images, self.compute_dtype):
+            return self.states(places, **inputs)[0]
 
     def tokens_computed(self, batch: PackedBatch) -> int:
         if self.paths.packed_attention:
@@ -178,17 +195,24 @@ class LanguageModel(Model):
 
     def states_one_by_one(self, batch: PackedBatch) -> Tensor:
         """Computes `states` for a batch without packed attention, with a forward pass for each sequence."""
-        device = batch.input_ids.device
-        states = []
+        input_ids, states = batch.input_ids, []
         for group in batch.groups:
-            for ids, mask in (sequence for branch in group.branches for sequence in group.sequences(branch)):
-                input_ids = torch.tensor([ids[:-1].tolist()], device=device)
-                positions = input_ids.new_tensor(np.flatnonzero(mask[1:]))
-                states.append(self.states(positions, input_ids=input_ids, use_cache=False)[0])
+            for branch in group.branches:
+                for ids, mask in group.sequences(branch):
+                    positions = input_ids.new_tensor(np.flatnonzero(mask[1:]))
+                    read = ids[: np.flatnonzero(mask)[-1]] if branch.images else ids[:-1]  # which ends in no image
+                    with self.plain_inputs(read.tolist(), branch.images) as inputs:
+                        states.append(self.states(positions, **inputs, use_cache=False)[0])
         # A sharded model gathers its weights in each pass, so all ranks must make equally many.
         while len(states) < batch.least_sequences:
-            states.append(self.states(positions[:0], input_ids=input_ids[:, :2], use_cache=False)[0])
+            states.append(self.states(positions[:0], input_ids=inputs["input_ids"][:, :2], use_cache=False)[0])
         return torch.cat(states)
+
+    def plain_inputs(self, token_ids: list[int], images: Sequence[Image]) -> AbstractContextManager[dict[str, Any]]:
+        """Provides the inputs with which the network's own forward pass takes one whole sequence."""
+        if self.vision is None:
+            return nullcontext({"input_ids": torch.tensor([token_ids], device=self.network.device)})
+        return self.vision.plain_inputs(self.network, token_ids, images)
 
     def states(self, positions: Tensor, **inputs: Any) -> Tensor:
         """Runs the network, and returns [rows, positions, width] at the given positions of each row.
@@ -216,3 +240,13 @@ class LanguageModel(Model):
         if self.paths.fused_head is None:
             return states.float()
         return self.paths.fused_head.apply_(self.network.get_output_embeddings()(states).float())
+
+
+def _layers_of(module: nn.Module) -> list[nn.Module]:
+    return [part for part in module.modules() if isinstance(part, GradientCheckpointingLayer)]
+
+
+def _attend_to_whole_images(
+    attend: Attend, layers: BidirectionalLayers, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> Tensor:
+    return attend(query, key, value, replace(options, sees_whole_images=layers == "all" or options.window is not None))

@@ -11,22 +11,38 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
     return config.get_text_config() is not config
 
 
-def auto_class(config: PreTrainedConfig) -> Any:
+def takes_images(config: PreTrainedConfig) -> bool:
+    """Tells whether a model is a causal decoder that reads images in the place of some of its tokens."""
+    return _is_image_text_decoder(config) and getattr(config, "image_token_id", None) is not None
+
+
+def _is_image_text_decoder(config: PreTrainedConfig) -> bool:
+    is_bidirectional = getattr(config.get_text_config(), "use_bidirectional_attention", False) in (True, "all")
+    is_known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_known and is_multimodal(config) and not config.is_encoder_decoder and not is_bidirectional
+
+
+def auto_class(config: PreTrainedConfig, with_vision: bool = False) -> Any:
     """Returns the auto class that loads a model to predict text, or None if it has no causal language model.
 
     For some multimodal families, such as Qwen3.5 and Llama 4, `AutoModelForCausalLM` loads the text decoder alone.
     """
-    causal, text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, config.get_text_config()
+    if with_vision:
+        return AutoModelForImageTextToText
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) in causal or AutoModelForCausalLM.__name__ in getattr(config, "auto_map", {}):
         return AutoModelForCausalLM
-    is_causal = type(text) in causal and not getattr(text, "use_bidirectional_attention", False)
-    if (
-        is_causal
-        and not config.is_encoder_decoder
-        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    ):
+    if takes_images(config) or (_is_image_text_decoder(config) and type(config.get_text_config()) in causal):
         return AutoModelForImageTextToText
     return None
+
+
+def set_decoder_attention(network: PreTrainedModel, implementation: Any) -> None:
+    """Sets the text decoder's attention, and leaves that of any tower as it is."""
+    config = network.config
+    if of_text := [name for name in config.sub_configs if getattr(config, name) is config.get_text_config()]:
+        implementation = dict.fromkeys(["", *of_text], implementation)
+    network.set_attn_implementation(implementation)
 
 
 def multimodal_class_name(config: PreTrainedConfig) -> str:
@@ -61,9 +77,13 @@ def tower_buffer_names(network: PreTrainedModel) -> set[str]:
 
 
 def freeze_towers(network: PreTrainedModel) -> None:
-    """Keeps the towers from the optimizer, whose weight decay would shrink them although they get no gradient."""
+    """Keeps the towers from the optimizer, whose weight decay would shrink them even without a gradient."""
     for name in tower_names(network):
         network.get_parameter(name).requires_grad_(False)
+
+
+def trains_towers(network: PreTrainedModel) -> bool:
+    return any(network.get_parameter(name).requires_grad for name in tower_names(network))
 
 
 def frozen_tower_names(network: PreTrainedModel) -> set[str]:

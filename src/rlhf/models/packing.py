@@ -1,7 +1,7 @@
 """Lays groups out as flat rows of tokens, in which each prompt appears only once.
 
 So does a prefix that neighbouring prompts share, such as a system prompt, and so does every start that a
-group's episodes have in common.
+group's episodes have in common. Different images have different ids, so nothing past them is shared.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rlhf.images.image import Image
 from rlhf.kernels.attention import Segments
 from rlhf.kernels.recurrence import NOWHERE
-from rlhf.types import Branch, Group, PackedBatch, branches_of, shared_length
+from rlhf.models.image_layout import lay_out_images
+from rlhf.types import Branch, Group, PackedBatch, RowImages, branches_of, shared_length
 
 Integers = NDArray[np.integer]
 
@@ -40,7 +42,7 @@ class _TreeNode(NamedTuple):
 def _tree(group: Group) -> Iterator[_TreeNode]:
     """Yields the sequences of a group's episodes in sorted order, in which each shares most with the one before."""
     inputs = [ids[: np.flatnonzero(mask)[-1]] for branch in group.branches for ids, mask in branch.sequences]
-    prompt = earlier = np.array(group.prompt_ids, np.int32)
+    prompt = earlier = np.array(group.prompt_ids, np.int64)
     for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
         with_prompt, with_earlier = shared_ids(inputs[index], prompt), shared_ids(inputs[index], earlier)
         follows_prompt = with_earlier < with_prompt + FEWEST_SHARED
@@ -142,6 +144,15 @@ def _pieces(group: Group, max_tokens: int) -> Iterator[Group]:
     yield Group(group.prompt_ids, branches)
 
 
+class PackedRow(NamedTuple):
+    """What a model needs for one pass over a row."""
+
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+    segments: Segments
+    images: RowImages | None
+
+
 class RowBuilder:
     """Gathers a row's tokens segment by segment. A place is the index of a token's key among those of the row."""
 
@@ -161,11 +172,18 @@ class RowBuilder:
             self._follows.append(int(context[-1]) if len(context) else NOWHERE)
         return places
 
-    def tensors(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, Segments]:
-        """Returns the row's token ids, positions and segments."""
+    def build(self, device: torch.device, images: Sequence[Image], cached: Sequence[Integers] = ()) -> PackedRow:
+        """Returns the row as tensors. `cached` has the token ids of any keys whose places follow the row's own."""
         lengths = list(map(len, self._input_ids)), list(map(len, self._key_indices))
         segments = Segments(*lengths, _tensor(self._key_indices, device), self._follows)
-        return _tensor(self._input_ids, device), _tensor(self._position_ids, device), segments
+        token_ids = np.concatenate([np.arange(0), *self._input_ids, *cached])
+        if token_ids.min(initial=0) >= 0:
+            return PackedRow(_tensor(self._input_ids, device), _tensor(self._position_ids, device), segments, None)
+        layout = lay_out_images(token_ids, lengths[0], self._key_indices, images)
+        segments.image_runs.extend((places, _tensor([keys], device)) for places, keys in layout.runs)
+        shown = RowImages(layout.images, _tensor([layout.features], device)) if layout.images else None
+        positions = torch.from_numpy(layout.position_ids).to(device, non_blocking=True)
+        return PackedRow(_tensor([layout.input_ids], device), positions, segments, shown)
 
 
 def _tensor(parts: list[Integers], device: torch.device) -> torch.Tensor:
@@ -189,9 +207,15 @@ def pack(groups: Sequence[Group], device: torch.device) -> PackedBatch:
             prompt, own, unwritten = places[: len(group.prompt_ids)], places[len(group.prompt_ids) :], unwritten[:0]
             # Without a prompt the first token is no target, so the mask drops the -1.
             predictors.append(branch.of_targets(np.concatenate([prompt[-1:] if len(prompt) else [-1], own])))
-    targets: list[Integers] = [branch.targets for branch in branches_of(groups)]
-    tensors = *row.tensors(device), _tensor(targets, device), _tensor(predictors, device)
-    return PackedBatch(list(groups), *tensors, routes=_routes(branches_of(groups), predictors, row.length, device))
+    branches = branches_of(groups)
+    input_ids, position_ids, segments, images = row.build(device, [each for b in branches for each in b.images])
+    return PackedBatch(
+        *(list(groups), input_ids, position_ids, segments),
+        targets=_tensor([branch.targets for branch in branches], device),
+        predictors=_tensor(predictors, device),
+        routes=_routes(branches, predictors, row.length, device),
+        images=images,
+    )
 
 
 def _routes(

@@ -13,14 +13,16 @@ from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError, require
+from rlhf.images.processor import CONFIG_FILES, Processor
 from rlhf.models import lora
 from rlhf.models.file_layout import FileLayout
 from rlhf.models.files import code_args, explain_load_errors, load_tokenizer, locate, model_files
 from rlhf.models.lora import LoraSettings
-from rlhf.models.multimodal import auto_class, is_multimodal, tower_names
+from rlhf.models.multimodal import auto_class, is_multimodal, takes_images, tower_names
 from rlhf.models.quantized_files import DequantizedFiles, can_dequantize, method_of, take_quantization
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.models.size import ModelSize
+from rlhf.models.vision import FeatureCache
 from rlhf.models.weight_files import WeightFiles
 from rlhf.settings import Settings
 
@@ -30,6 +32,7 @@ SaveDtype = Literal["fp32", "bf16", "original"]
 SAVE_DTYPE_FILE = "save_dtype.txt"  # `model.save_dtype`, unless that is fp32
 LORA_SETTINGS_FILE = "lora.json"  # a LoRA run's `model` settings, which name the model that it started from
 TRUST_FILE = "trust_remote_code.txt"  # it is there if the run trusted the model's own code
+VISION_FILE = "vision.txt"  # it is there if the run showed the model images
 
 _PROCESSOR_FILES = [
     f"{kind}_config.json" for kind in ("processor", "preprocessor", "video_preprocessor", "audio_tokenizer")
@@ -61,11 +64,24 @@ class ModelSettings(Settings):
     save_dtype: SaveDtype = "fp32"
     balance_loss_coef: float = Field(0, ge=0)
     trust_remote_code: bool = False
+    vision: bool | Literal["auto"] = "auto"  # a run resolves "auto" before it loads a model
+    freeze_vision: bool = True
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    image_cache_gb: float = Field(2, ge=0)
+
+    @property
+    def sees_images(self) -> bool:
+        return self.vision is True
+
+    @property
+    def trains_vision(self) -> bool:
+        return self.sees_images and not self.freeze_vision
 
     def frozen(self) -> Self:
         """Returns the settings of a copy that isn't trained, and so needs no adapter or gradient checkpointing."""
         whole = self.lora.model_copy(update={"rank": 0, "quantize": False})
-        return self.model_copy(update={"lora": whole, "gradient_checkpointing": False, "balance_loss_coef": 0})
+        untrained = {"gradient_checkpointing": False, "balance_loss_coef": 0, "freeze_vision": True}
+        return self.model_copy(update={"lora": whole, **untrained})
 
 
 def read_lora_settings(file: Path) -> ModelSettings:
@@ -87,9 +103,11 @@ def untie(config: PreTrainedConfig) -> None:
             part.tie_word_embeddings = False
 
 
-def meta_network(config: PreTrainedConfig, trust_remote_code: bool, revision: str | None = None) -> PreTrainedModel:
+def meta_network(
+    config: PreTrainedConfig, trust_remote_code: bool, revision: str | None = None, with_vision: bool = False
+) -> PreTrainedModel:
     """Builds a model on the meta device, where its weights take no memory. `revision` is that of its own code."""
-    kind = auto_class(config)
+    kind = auto_class(config, with_vision)
     options = _build_options(config) | code_args(kind, config, trust_remote_code, revision)
     with torch.device("meta"):
         network: PreTrainedModel = kind.from_config(config, **options)
@@ -125,6 +143,13 @@ class Pretrained:
         self.quantization = take_quantization(self.config)
         if auto_class(self.config) is None:
             raise UserError(f"{key}.path: {settings.path} is a {self.config.model_type}, not a causal language model.")
+        if settings.sees_images and not self.can_see_images:
+            raise UserError(
+                f"{key}.path: {settings.path} can't be shown images, since it has no "
+                f"{'processor' if takes_images(self.config) else 'vision tower'}.\n"
+                "Give a vision-language model with its processor's files, or set model.vision=false."
+            )
+        self.feature_cache = FeatureCache(settings.image_cache_gb * 1e9)
         for scorer_key in {INPUT_FORMAT_KEY, "mean", "std", "value_head_prefix"} & vars(self.config).keys():
             delattr(self.config, scorer_key)
         for adapter in self._adapters:
@@ -134,11 +159,17 @@ class Pretrained:
         with self._explain_errors("tokenizer"):
             own = [adapter.files for adapter in self._adapters if adapter.files.find("tokenizer_config.json")]
             self.tokenizer = load_tokenizer([self._base, *own][-1], self._trusts)
+        if self.processor is not None:  # a tokenizer's own template may know nothing of images
+            self.tokenizer.chat_template = self.processor.chat_template or self.tokenizer.chat_template
         self._own_template = self.tokenizer.chat_template
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Has another process read a model with code of its own anew, since it can't import that code by name."""
         return (Pretrained, (self.settings, self.key)) if self._trusts else super().__reduce_ex__(protocol)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the processor, which can't be pickled and is loaded again where it is needed."""
+        return {name: value for name, value in vars(self).items() if name != "processor"}
 
     def _find_base(self) -> None:
         """Follows a chain of peft adapters to the whole model beneath, into which `load_network` merges them."""
@@ -161,6 +192,20 @@ class Pretrained:
     @property
     def is_an_adapter(self) -> bool:
         return bool(self._adapters)
+
+    @property
+    def can_see_images(self) -> bool:
+        """Whether the model has a vision tower, and the files of a processor for it."""
+        return takes_images(self.config) and any(map(self._base.find, CONFIG_FILES))
+
+    @cached_property
+    def processor(self) -> Processor | None:
+        """The model's processor, if the run shows it images."""
+        if not self.settings.sees_images:
+            return None
+        with self._explain_errors("processor"):
+            arguments = self._base.loading_args() | {"trust_remote_code": self._trusts}
+            return Processor.load(self.config, arguments, self.settings.processor_kwargs)
 
     @property
     def context_length(self) -> int | None:
@@ -233,7 +278,7 @@ class Pretrained:
     def _from_pretrained(self, options: dict[str, Any]) -> Any:
         if not can_dequantize(self.quantization):
             arguments = self._base.weight_loading_args() | {"trust_remote_code": self._trusts}
-            return auto_class(self.config).from_pretrained(**arguments, **options)
+            return auto_class(self.config, self.settings.sees_images).from_pretrained(**arguments, **options)
         config = AutoConfig.from_pretrained(**self._base.loading_args(), trust_remote_code=self._trusts)
         take_quantization(config)  # it is read again, since an adapter may have resized ours
         empty, files = self.meta_network(config), DequantizedFiles(self._base.find, self.quantization)
@@ -247,7 +292,7 @@ class Pretrained:
 
     def meta_network(self, config: PreTrainedConfig) -> PreTrainedModel:
         """Builds the model on the meta device, where its weights take no memory."""
-        return meta_network(config, self._trusts, self._base.revision)
+        return meta_network(config, self._trusts, self._base.revision, self.settings.sees_images)
 
     @cached_property
     def layout(self) -> FileLayout | None:
@@ -290,6 +335,10 @@ class Pretrained:
             (folder / name).write_bytes(content)
         if self._trusts:
             (folder / TRUST_FILE).write_text("true", encoding="utf-8")
+        if self.processor is not None:
+            (folder / VISION_FILE).write_text("true", encoding="utf-8")
+            if self.settings.processor_kwargs:
+                self.processor.save_settings(folder)
         if self.settings.save_dtype != "fp32":
             (folder / SAVE_DTYPE_FILE).write_text(self.settings.save_dtype, encoding="utf-8")
         if self.settings.lora.rank:

@@ -4,38 +4,52 @@ There is no list of model names: a family that nobody has tried is either shown 
 """
 
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
 
+import numpy as np
+import PIL.Image
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.errors import UserError, first_line
+from rlhf.images.image import Image
+from rlhf.images.markers import marker, with_tags
+from rlhf.images.processor import Processor
 from rlhf.kernels.backends import REFERENCE
 from rlhf.kernels.head import LogitTransform
 from rlhf.models import rounding
 from rlhf.models.attention import IMPLEMENTATION, UnsupportedAttention
-from rlhf.models.language_model import FastPaths, LanguageModel
+from rlhf.models.language_model import BidirectionalLayers, FastPaths, LanguageModel
+from rlhf.models.multimodal import set_decoder_attention
 from rlhf.models.packing import pack
-from rlhf.models.proxy_models import with_short_windows
+from rlhf.models.proxy_models import only_first_layers, with_short_windows
 from rlhf.models.recompute import EditedInPlace
 from rlhf.models.recurrent_layers import set_recurrence_kernels
+from rlhf.models.vision import FeatureCache, Vision
 from rlhf.types import Branch, Group, Recomputation
 
 log = logging.getLogger(__name__)
 
 _CAUSAL_TOKENS = 18
+_PICTURES = (64, 96), (128, 32)  # heights and widths
+_BEYOND_DOUBT = 0.1  # of the tolerance. Past it, another kind of attention may fit better
 
 
 class _Mismatch(Exception):
     """A fast path doesn't compute what the model's own forward pass does."""
 
 
-def choose_paths(network: PreTrainedModel) -> FastPaths:
-    """Probes an fp32 model, leaves it set to the attention that it can use, and warns of each fallback."""
+def choose_paths(network: PreTrainedModel, processor: Processor | None = None) -> FastPaths:
+    """Probes an fp32 model, leaves it set to the attention that it can use, and warns of each fallback.
+
+    With a `processor`, packed attention has to be right for images too.
+    """
     transform = None
     set_recurrence_kernels(network, REFERENCE)
     # Any exception means the same as a mismatch: the model's code doesn't expect to be called this way.
@@ -45,11 +59,12 @@ def choose_paths(network: PreTrainedModel) -> FastPaths:
         log.warning("Using the model's own head, which holds full logits: %s.", _explain(reason))
     try:
         _check_attention(network, transform)
+        layers = "none" if processor is None else _check_images(network, transform, processor)
     except Exception as reason:
         log.warning("Using plain attention, which is slower and repeats each prompt: %s.", _explain(reason))
         return FastPaths(packed_attention=False, fused_head=transform)
-    network.set_attn_implementation(IMPLEMENTATION)
-    return FastPaths(packed_attention=True, fused_head=transform)
+    set_decoder_attention(network, IMPLEMENTATION)
+    return FastPaths(packed_attention=True, fused_head=transform, bidirectional_layers=layers)
 
 
 def _explain(reason: Exception) -> str:
@@ -180,6 +195,59 @@ def _check_attention(network: PreTrainedModel, transform: LogitTransform | None)
     _expect_close(found, lambda: model.states_one_by_one(batch), network, message)
 
 
+def _probe_images(processor: Processor) -> list[Image]:
+    """Returns two pictures of noise, one wide and one tall."""
+    noise = np.random.RandomState(0)
+    pictures = (PIL.Image.fromarray(noise.randint(256, size=(*shape, 3), dtype=np.uint8)) for shape in _PICTURES)
+    return [processor.measured(Image.of_picture(picture, "The start-up probe")) for picture in pictures]
+
+
+@torch.no_grad()
+def expect_images_to_work(network: PreTrainedModel, processor: Processor, name: str) -> None:
+    """Refuses a model unless its plain path gives what the model gives on its own processor's inputs."""
+    try:
+        images = _probe_images(processor)
+        text = f"a\n{marker(images[0])}b{marker(images[1])}\nc"
+        own = processor.inputs([image.open() for image in images], with_tags(text, processor.image_token))
+        own = {key: value.to(network.device) if isinstance(value, Tensor) else value for key, value in own.items()}
+        with Vision(processor, None).plain_inputs(network, processor.token_ids(text), images) as inputs:
+            is_same = all(torch.equal(value, inputs[key]) for key, value in own.items() if isinstance(value, Tensor))
+        if not is_same:
+            raise _Mismatch("its processor gives inputs that we can't make from token ids and images")
+    except Exception as reason:
+        raise UserError(f"{name} can't be trained on images: {_explain(reason)}. Give another model.") from reason
+
+
+@torch.no_grad()
+def _check_images(
+    network: PreTrainedModel, transform: LogitTransform | None, processor: Processor
+) -> BidirectionalLayers:
+    """Returns the layers that must see whole images, for a packed row with images to give the model's own results."""
+    network, images = with_short_windows(network), _probe_images(processor)
+    first, second = (processor.token_ids(marker(image)) for image in images)
+    words = probe_groups(network, [(_CAUSAL_TOKENS, [])])[0].prompt_ids
+    branches = [Branch(words[8:11], images=images), Branch([*words[11:13], *second, *words[13:]], images=images)]
+    branches[1].mask = np.arange(len(branches[1].token_ids)) >= 2 + len(second)
+    batch = pack([Group([*words[:5], *first, *words[5:8]], branches)], network.device)
+    model = LanguageModel(network, FastPaths(True, transform), vision=Vision(processor, FeatureCache(math.inf)))
+    row = batch.predictors, batch.input_ids, batch.position_ids, batch.attend, batch.mix
+    errors, found = {}, {}
+    with only_first_layers(network):
+        expected = model.states_one_by_one(batch)
+        for layers in get_args(BidirectionalLayers):
+            model.paths = replace(model.paths, bidirectional_layers=layers)
+            with _packed_attention(network):
+                found[layers] = model.packed_states(*row, images=batch.images)
+            errors[layers] = rounding.relative_error(found[layers], expected)
+            if errors[layers] <= _BEYOND_DOUBT * rounding.TOLERANCE:
+                break
+        best: BidirectionalLayers = min(errors, key=errors.__getitem__)
+        if not errors[best] <= rounding.TOLERANCE:
+            message = "packed and separate sequences with images give different results"
+            _expect_close(found[best], lambda: model.states_one_by_one(batch), network, message)
+    return best
+
+
 def _rope_depends_on_length(parameters: Any) -> bool:
     if not isinstance(parameters, dict):
         return False
@@ -189,12 +257,12 @@ def _rope_depends_on_length(parameters: Any) -> bool:
 
 @contextmanager
 def _packed_attention(network: PreTrainedModel) -> Iterator[None]:
-    original = network.config._attn_implementation
-    network.set_attn_implementation(IMPLEMENTATION)
+    original = network.config.get_text_config()._attn_implementation
+    set_decoder_attention(network, IMPLEMENTATION)
     try:
         yield
     finally:
-        network.set_attn_implementation(original)
+        set_decoder_attention(network, original)
 
 
 @contextmanager

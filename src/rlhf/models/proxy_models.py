@@ -4,15 +4,21 @@ A proxy shares the model's weights where it can, and the model itself is never c
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlhf.models.multimodal import text_decoder
+
 _SHORT_WINDOW = 5  # shorter than the probe's prompts and branches
 _WINDOW_WORDS = ("window", "attention_chunk", "floor_scale")  # settings that count tokens
 _FEWEST_LAYERS = 2
+_LAYERS_WITH_IMAGES = 5  # some models add an image's features after each of their first few
 _MOST_TOKENS = 4099  # of the vocabulary; it isn't a whole number of a kernel's tiles, so that edges are tested
 _LARGEST_LOGIT = 8.0
 _LARGEST_BIAS = 1.0
@@ -52,18 +58,45 @@ def with_short_windows(network: PreTrainedModel) -> PreTrainedModel:
     return proxy
 
 
+def _layers_of_every_kind(network: PreTrainedModel, fewest: int) -> int:
+    """Returns how many of the decoder's first layers it takes to have one of each kind."""
+    kinds = list(getattr(network.config.get_text_config(), "layer_types", None) or [])
+    return max([fewest, *(kinds.index(kind) + 1 for kind in kinds)])
+
+
+def _stacks(module: nn.Module) -> list[nn.ModuleList]:
+    lists = (part for part in module.modules() if isinstance(part, nn.ModuleList))
+    return [each for each in lists if any(isinstance(layer, GradientCheckpointingLayer) for layer in each)]
+
+
+@contextmanager
+def only_first_layers(network: PreTrainedModel) -> Iterator[None]:
+    """Within the block, only the first layers of the decoder and of each tower compute, which makes images cheap.
+
+    The others stay in place, since a tower may read features off them. Each repeats the last output that was computed.
+    """
+    of_text = _stacks(text_decoder(network))
+    with ExitStack() as changes:
+        for stack in _stacks(network):
+            count = _layers_of_every_kind(network, _LAYERS_WITH_IMAGES) if stack in of_text else 1
+            latest: dict[str, Any] = {}
+            for layer in stack[:count][-1:]:
+                changes.enter_context(layer.register_forward_hook(lambda _, __, out, to=latest: to.update(output=out)))
+            for layer in stack[count:]:
+                vars(layer)["forward"] = lambda *_, given=latest, **__: given["output"]
+                changes.callback(vars(layer).pop, "forward")
+        yield
+
+
 def first_layers(network: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     """Returns a frozen proxy on `device` with only the first layers, one of each kind, and a small vocabulary."""
-    kinds = list(getattr(network.config.get_text_config(), "layer_types", None) or [])
-    count = max([_FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
     weights = {
         id(weight): nn.Parameter(weight.detach(), requires_grad=False) if weight.is_floating_point() else weight
         for weight in network.parameters()
     }
     proxy = copy.deepcopy(network, memo=weights)
-    for stack in [module for module in proxy.modules() if isinstance(module, nn.ModuleList)]:
-        if any(isinstance(layer, GradientCheckpointingLayer) for layer in stack):
-            del stack[count:]
+    for stack in _stacks(proxy):
+        del stack[_layers_of_every_kind(network, _FEWEST_LAYERS) :]
     for layer in (proxy.get_input_embeddings(), proxy.get_output_embeddings()):
         for name, weight in list(layer.named_parameters(recurse=False)):
             setattr(layer, name, nn.Parameter(weight[:_MOST_TOKENS].clone(), requires_grad=False))

@@ -16,13 +16,14 @@ from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
 from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.lora import compute_quantized_in
 from rlhf.models.lora_warnings import warn_of_unlearnt_tokens
-from rlhf.models.multimodal import freeze_towers
+from rlhf.models.multimodal import freeze_towers, set_decoder_attention, trains_towers
 from rlhf.models.peft_layers import original
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.probe import choose_paths, choose_recomputation, expect_causal, expect_routers
+from rlhf.models.probe import choose_paths, choose_recomputation, expect_causal, expect_images_to_work, expect_routers
 from rlhf.models.recompute import recomputation_for
 from rlhf.models.recurrent_layers import recurrent_layers
 from rlhf.models.value_head import ValueHead
+from rlhf.models.vision import Vision
 from rlhf.protocols import Ranks
 from rlhf.seeds import derive_seed
 from rlhf.types import Recomputation
@@ -88,7 +89,7 @@ class LanguageModelSpec:
         """Builds the model that the first rank has loaded, with its buffers but without its weights."""
         network = self.pretrained.meta_network(summary.config)
         if summary.paths.packed_attention:
-            network.set_attn_implementation(IMPLEMENTATION)
+            set_decoder_attention(network, IMPLEMENTATION)
         model = self._with_adapter_and_heads(network, summary.paths, compute_dtype)
         # Weights are dealt out in order, so any difference would hang or mix them up.
         if _shapes(model) != summary.shapes:
@@ -105,10 +106,13 @@ class LanguageModelSpec:
         self, network: PreTrainedModel, paths: FastPaths, compute_dtype: torch.dtype
     ) -> LanguageModel:
         """Adds the LoRA adapter if there is one, and a value head beside or in place of the language-model head."""
-        freeze_towers(network)
+        if not self.pretrained.settings.trains_vision:
+            freeze_towers(network)
         if (lora := self.pretrained.settings.lora).rank:
             lora.add_adapter(network, lora.parts(network), derive_seed(self.seed, "lora"))
-        model = LanguageModel(network, paths, compute_dtype, self._value_head(network, paths))
+        processor, cache = self.pretrained.processor, None if trains_towers(network) else self.pretrained.feature_cache
+        vision = None if processor is None else Vision(processor, cache)
+        model = LanguageModel(network, paths, compute_dtype, self._value_head(network, paths), vision)
         model.replays_routing = self.replays_routing
         return model
 
@@ -140,7 +144,9 @@ class LanguageModelSpec:
         torch.nn.Module.to(network, device)
         if settings.lora.quantize:
             compute_quantized_in(network, torch.float32)
-        paths = choose_paths(network)
+        if (processor := self.pretrained.processor) is not None:
+            expect_images_to_work(network, processor, f"{self.pretrained.key}.path: {settings.path}")
+        paths = choose_paths(network, processor)
         if not paths.packed_attention and self.heads != "scores":  # a score is read at the last token alone
             expect_causal(network, f"{self.pretrained.key}.path: {settings.path}")
         if self.context_parallel > 1 and not paths.packed_attention:

@@ -45,7 +45,7 @@ def best_and_worst(group: Group) -> list[tuple[Group, Line]]:
     if len(set(map(_reward, candidates := _rewarded(group)))) < 2:
         return []
     sides = {"chosen": max(candidates, key=_reward)[1], "rejected": min(candidates, key=_reward)[1]}
-    line = {"prompt": sides["chosen"].record["prompt"]}
+    line = {name: value for name, value in sides["chosen"].record.items() if name in ("prompt", "images")}
     for name, branch in sides.items():
         line |= {name: _reply(branch), f"{name}_reward": branch.reward}
     return [(Group(group.prompt_ids, list(sides.values())), line)]
@@ -69,7 +69,8 @@ class ConditionOnReward:
         chosen = []
         for reward, branch in _rewarded(group):
             branch.record["prompt"] = content = self._stated(branch.record["prompt"], reward)
-            chosen.append((Group(self.form.encode([self.form.render(content, "")])[0], [branch]), branch.record))
+            text = self.form.render(self.form.with_images(content, branch.images) if branch.images else content, "")
+            chosen.append((Group(self.form.encode([text])[0], [branch]), branch.record))
         return chosen
 
 

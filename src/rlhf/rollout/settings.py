@@ -60,7 +60,8 @@ class RolloutSettings:
         return self.pretrained.eos_token_ids() if given is None else given
 
     def prompt_format(self) -> PromptFormat:
-        return PromptFormat(self.pretrained.tokenizer, self.data.chat_template, self.data.chat_template_kwargs)
+        data, files = self.data, self.pretrained
+        return PromptFormat(files.tokenizer, data.chat_template, data.chat_template_kwargs, files.processor)
 
     def episodes_and_format(self) -> tuple[EpisodeRunner | None, PromptFormat]:
         """Returns what plays episodes if there is an environment, and the prompts' format, to which tools add."""

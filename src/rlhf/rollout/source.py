@@ -11,6 +11,7 @@ import torch
 from rlhf.data.loading import Datasets
 from rlhf.data.order import RowOrder
 from rlhf.data.records import Records
+from rlhf.images.image import image_columns
 from rlhf.models.packing import ROUTES
 from rlhf.objectives.advantages import is_constant
 from rlhf.protocols import Learner, LossEvaluator, Progress, Ranks, Rewards, Rows, Workload
@@ -161,6 +162,7 @@ def _branch_of(response: Response, scores: Scores, index: int) -> Branch:
     prompt, completion = response.prompt, response.completion
     record = {
         "prompt": prompt.content,
+        **image_columns(prompt.images),
         "completion": response.text,
         "label": prompt.label,
         **{name: column[index] for name, column in scores.columns.items()},
@@ -176,4 +178,5 @@ def _branch_of(response: Response, scores: Scores, index: int) -> Branch:
         mask=None if completion.episode is None else completion.episode.mask,
         early_rewards=scores.early[index] if scores.early else None,
         sequences=() if completion.episode is None else completion.episode.sequences,
+        images=response.images,
     )

@@ -24,6 +24,7 @@ from rlhf.environments.agent import AgentPlayer
 from rlhf.environments.players import EpisodeSpec
 from rlhf.environments.runner import CLOSING_SECONDS
 from rlhf.generators.base import EnginePlan
+from rlhf.images.image import Image
 from rlhf.protocols import Generator, ProgressCallback
 from rlhf.rewards.early import EarlyScorer
 from rlhf.rewards.weighted import RewardWorker
@@ -175,10 +176,14 @@ class RolloutWorker:
         limit = rollout.sampling.get("max_new_tokens", self._settings.generator.max_new_tokens)
 
         async def generate(
-            ids: list[int], seeds: list[int], limit: int, stop: Sequence[str] | None
+            ids: list[int],
+            seeds: list[int],
+            limit: int,
+            stop: Sequence[str] | None,
+            images: Sequence[Image] = prompt.images,
         ) -> list[Completion]:
             return await self._scheduler.generate(
-                Request(ids, seeds, limit, stop, rollout.sampling, bool(self._episodes))
+                Request(ids, seeds, limit, stop, rollout.sampling, bool(self._episodes), images)
             )
 
         def on_episode_end() -> None:

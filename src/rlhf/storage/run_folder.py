@@ -16,9 +16,10 @@ from typing import Any
 
 from rlhf import durable
 from rlhf.errors import UserError
+from rlhf.images.image import with_placeholders
 from rlhf.storage.exporting import ADAPTER
 from rlhf.storage.manifests import MANIFEST
-from rlhf.types import Group, Metrics, TokenSequence
+from rlhf.types import Branch, Group, Metrics, TokenSequence
 
 log = logging.getLogger(__name__)
 
@@ -141,9 +142,10 @@ class RunFolder:
         """Appends a line to samples.jsonl for each response, and returns those lines."""
         lines = [
             {"step": step, "group": index, **branch.record}
-            | {"prompt_ids": group.prompt_ids, "completion_ids": branch.token_ids.tolist()}
+            | {"prompt_ids": with_placeholders(group.prompt_ids, branch.images)}
+            | {"completion_ids": with_placeholders(branch.token_ids.tolist(), branch.images)}
             | ({} if branch.mask is None else {"completion_mask": list(map(int, branch.mask))})
-            | ({"sequences": list(map(_sequence_line, branch.sequences))} if branch.sequences else {})
+            | ({"sequences": [_sequence_line(each, branch) for each in branch.sequences]} if branch.sequences else {})
             for index, group in enumerate(groups)
             for branch in group.branches
         ]
@@ -216,5 +218,5 @@ def _truncate_after(path: Path, step: int) -> list[dict[str, Any]]:
     return evaluations
 
 
-def _sequence_line(sequence: TokenSequence) -> dict[str, list[Any]]:
-    return {"ids": sequence.ids.tolist(), "mask": sequence.mask.tolist()}
+def _sequence_line(sequence: TokenSequence, branch: Branch) -> dict[str, list[Any]]:
+    return {"ids": with_placeholders(sequence.ids.tolist(), branch.images), "mask": sequence.mask.tolist()}

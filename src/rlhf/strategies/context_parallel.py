@@ -32,12 +32,14 @@ def context_parallel_forward(
     shard = _BatchShard(
         groups=batch.groups,
         input_ids=_padded(batch.input_ids, 0, size)[context_rank::size],
-        position_ids=_padded(batch.position_ids, 0, size)[context_rank::size],
+        position_ids=_padded(batch.position_ids, batch.position_ids.ndim - 1, size)[..., context_rank::size],
         segments=batch.segments,
         targets=batch.targets[is_own],
         predictors=batch.predictors[is_own] // size,
         read_head=batch.read_head,
         routes=None if batch.routes is None else _padded(batch.routes, 0, size)[context_rank::size],
+        images=batch.images
+        and batch.images._replace(features=_padded(batch.images.features, 0, size, fill=-1)[context_rank::size]),
         group=group,
     )
     outputs = forward(shard)
@@ -51,9 +53,9 @@ def _all_gather(own: Tensor, is_own: Tensor, group: ProcessGroup) -> Tensor:
     return whole.index_put((is_own,), own)
 
 
-def _padded(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+def _padded(tensor: Tensor, dim: int, multiple: int, fill: int = 0) -> Tensor:
     missing = -tensor.shape[dim] % multiple
-    return F.pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [0, missing]) if missing else tensor
+    return F.pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [0, missing], value=fill) if missing else tensor
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,7 @@ from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.loop import TrainingLoop
 from rlhf.train.preflight import check_memory, plan_disks
-from rlhf.train.preparation import build_context, resume_point, share_hub_answers, with_saved_lora_version
+from rlhf.train.preparation import build_context, resolved_model, resume_point, share_hub_answers
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.runtime import deterministic_algorithms, retain_freed_memory
 from rlhf.train.update import Trainer
@@ -50,9 +50,8 @@ def run(job: Job, config: str) -> None:
             # Under torchrun every rank has dated a folder of its own.
             path = ranks.first(lambda: Path(job.output_dir).expanduser())
             folder = ranks.each(lambda: RunFolder(path, has_adapter=job.model.lora.rank > 0))
-            model = ranks.first(lambda: with_saved_lora_version(job.model, folder))
-            job = job.model_copy(update={"model": model})
             share_hub_answers(job, ranks)
+            job = job.model_copy(update={"model": ranks.first(partial(resolved_model, job, folder))})
             with retain_freed_memory(ranks.device), ExitStack() as cleanup:
                 if isinstance(job.algorithm, InferenceSettings):
                     _infer(job, job.algorithm, config, ranks, folder, cleanup)

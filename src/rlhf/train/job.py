@@ -104,6 +104,8 @@ class Job(Settings):
             "environment": type(self.environment).model_fields.keys() - self.environment.operational,
             **dict.fromkeys(("algorithm", "optimizer", "seed"), True),
         }
+        if self.model.sees_images:
+            shaping["model"] |= {"vision", "freeze_vision", "processor_kwargs"}
         if isinstance(self.algorithm, InferenceSettings):
             del shaping["train"], shaping["optimizer"]
         values = self.model_dump(mode="json", include=shaping, exclude_defaults=True, serialize_as_any=True)

@@ -6,12 +6,16 @@ from contextlib import ExitStack, suppress
 
 from torch.distributed import PrefixStore
 
+from rlhf.algorithms.inference import ScoreSettings
 from rlhf.cluster.rank_info import RankInfo, connect
+from rlhf.data.loading import data_has_images
+from rlhf.environments.base import EnvironmentSettings
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.hub import ANSWERS
-from rlhf.models.files import locate
-from rlhf.models.pretrained import LORA_SETTINGS_FILE, ModelSettings, read_lora_settings
+from rlhf.images.processor import CONFIG_FILES
+from rlhf.models.files import explain_load_errors, locate
+from rlhf.models.pretrained import LORA_SETTINGS_FILE, VISION_FILE, ModelSettings, Pretrained, read_lora_settings
 from rlhf.protocols import Ranks
 from rlhf.rewards.model import ModelRewardSettings
 from rlhf.storage.manifests import DESCRIPTION
@@ -57,7 +61,31 @@ def build_context(
     )
 
 
-def with_saved_lora_version(model: ModelSettings, folder: RunFolder) -> ModelSettings:
+def resolved_model(job: Job, folder: RunFolder) -> ModelSettings:
+    """Returns the `model` settings with what follows from the data and from any checkpoints in the folder."""
+    model = _with_saved_lora_version(job.model, folder)
+    return model if model.vision != "auto" else model.model_copy(update={"vision": _needs_vision(job, folder)})
+
+
+def _needs_vision(job: Job, folder: RunFolder) -> bool:
+    """Resolves `model.vision=auto`. A run that resumes loads the same parts of the model as it did before."""
+    if saved := list(folder.checkpoints.glob(f"step-*[0-9]/{DESCRIPTION}")):
+        return any((each / VISION_FILE).exists() for each in saved)
+    if isinstance(job.algorithm, ScoreSettings) and not job.algorithm.tokenize:  # it loads no model
+        return False
+    # Most models are told by their files alone, which saves loading their tokenizer twice.
+    files = locate("model", job.model.path, job.model.revision)
+    with explain_load_errors("model", job.model.path, "configuration"):
+        if not any(map(files.find, (*CONFIG_FILES, "adapter_config.json"))):
+            return False
+    if not (pretrained := Pretrained(job.model)).can_see_images:
+        return False
+    # An environment may show images at any time, so a tower that is loaded in any case is kept ready.
+    is_ready = isinstance(job.environment, EnvironmentSettings) and pretrained.size.towers > 0
+    return is_ready or data_has_images(job.data, job.environment)
+
+
+def _with_saved_lora_version(model: ModelSettings, folder: RunFolder) -> ModelSettings:
     """Returns the settings with the LoRA version of the folder's checkpoints, so that the same weights are adapted."""
     for file in folder.checkpoints.glob(f"step-*[0-9]/{DESCRIPTION}/{LORA_SETTINGS_FILE}"):
         with suppress(OSError, ValueError, KeyError, TypeError):  # `resume_point` reports a damaged checkpoint

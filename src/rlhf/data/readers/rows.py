@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from rlhf.errors import UserError
+from rlhf.images.image import Image
 
 MAX_ROW_SIZE = 32 << 20  # characters of text, or bytes
 MAX_DEPTH = 100
@@ -47,6 +49,8 @@ class Row:
     is_text: bool = False  # from CSV, TSV or a workbook, where every cell is a str
     is_padded: bool = False  # from Arrow, where an object has a null for each key that only other rows have
     warnings: tuple[RowWarning, ...] = ()
+    folder: Path = Path()  # where the relative paths of its images start
+    images: tuple[Image, ...] | None = None  # of its `images` column, once they are read. None if `<image>` is text
 
 
 class Numeral(float):

@@ -11,6 +11,7 @@ from rlhf.data.row_report import RowNotes
 from rlhf.data.settings import DataSettings
 from rlhf.data.sources import Row
 from rlhf.errors import UserError
+from rlhf.images.image import HIGHEST_IMAGE_ID
 from rlhf.types import T
 
 
@@ -37,6 +38,7 @@ class Shape(ABC, Generic[T]):
     """
 
     noun: ClassVar[str] = "rows"
+    takes_images: ClassVar[bool] = True
 
     form: PromptFormat
     settings: DataSettings
@@ -49,7 +51,8 @@ class Shape(ABC, Generic[T]):
 
     def check_in_vocabulary(self, token_ids: Iterable[int]) -> None:
         """Raises if a token id has no embedding in the model."""
-        ids = list(token_ids) or [0]
+        has_images = self.form is not None and self.form.processor is not None
+        ids = ([each for each in token_ids if each > HIGHEST_IMAGE_ID] if has_images else list(token_ids)) or [0]
         if self.vocabulary is not None and not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise UserError(
                 f"it has a token that the model lacks (id {min(ids) if min(ids) < 0 else max(ids)}, where its ids "

@@ -98,7 +98,7 @@ def _whole_reader(
         whole = content_in(row, column)
         return PromptCompletion(
             None,
-            whole if isinstance(whole, str) else prompt_reader.apply_templates(whole, row),
+            (prompt_reader.with_images if isinstance(whole, str) else prompt_reader.apply_templates)(whole, row),
             prompt_reader.arguments(row),
         )
 

@@ -49,6 +49,7 @@ class Documents(Shape[Example]):
     """Plain texts or token ids, with the loss on every token. A document over the limit becomes several records."""
 
     noun = "documents"
+    takes_images = False
 
     def converter(self, columns: Columns) -> RowConverter[Example]:
         is_tokenised = columns.has("input_ids") and not columns.is_named("text")

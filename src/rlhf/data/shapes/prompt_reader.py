@@ -20,6 +20,7 @@ from rlhf.data.conversations import (
 from rlhf.data.settings import DataSettings
 from rlhf.data.sources import Row
 from rlhf.errors import UserError
+from rlhf.images.markers import with_markers
 from rlhf.types import Chat
 
 
@@ -101,7 +102,20 @@ class PromptReader:
         return self.apply_templates(content, row)
 
     def apply_templates(self, content: Content, row: Row) -> Content:
-        """Applies `data.input_template` and adds the system prompt, unless the prompt is formatted already.
+        """Applies `data.input_template`, adds the system prompt, and marks the places of the row's images."""
+        return self.with_images(self._with_templates(content, row), row)
+
+    def with_images(self, content: Content, row: Row) -> Content:
+        if row.images is None:
+            return content
+        if isinstance(content, TokenIds):
+            if row.images:
+                raise UserError("it has images, but its prompt is token ids. Give the prompt as a chat or a text.")
+            return content
+        return with_markers(content, row.images) if self._form is None else self._form.with_images(content, row.images)
+
+    def _with_templates(self, content: Content, row: Row) -> Content:
+        """Leaves a prompt that is formatted already as it is.
 
         A chat's own system message comes first, then the row's system column, and then `data.system_prompt`.
         """

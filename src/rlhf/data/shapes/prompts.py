@@ -14,6 +14,7 @@ from rlhf.data.shapes.prompt_reader import Content, PromptReader, TokenIds, is_n
 from rlhf.data.sources import Row
 from rlhf.data.tool_fallback import ToolFallback
 from rlhf.errors import UserError
+from rlhf.images.markers import with_tags
 from rlhf.types import Chat, Prompt
 
 _LIMIT = "The limit is data.max_prompt_tokens, or the model's context less generator.max_new_tokens."
@@ -94,8 +95,9 @@ class Prompts(Shape[Prompt]):
 
 def with_content(prompt: Prompt, content: str | Chat, form: PromptFormat) -> Prompt:
     """Returns a copy of the prompt with other content, rendered and tokenised again."""
-    text = form.render(content, prompt.origin)
-    return replace(prompt, content=content, text=text, token_ids=form.encode([text])[0])
+    text = form.render(form.with_images(content, prompt.images) if prompt.images else content, prompt.origin)
+    shown = with_tags(text, form.processor.image_token) if form.processor else text
+    return replace(prompt, content=content, text=shown, token_ids=form.encode([text])[0])
 
 
 def _is_conversation(example: Any) -> bool:
