@@ -32,7 +32,7 @@ class Stopwatch(TrainerCallback):
         self.steps.append(workloads.Step(seconds, self.generated - self.started, self.response_tokens))
 
 
-def settings(folder: Path, steps: int, micro_batch: int, **others: Any) -> GRPOConfig:
+def settings(folder: Path, steps: int, micro_batch: int, prompts: int = workloads.PROMPTS, **others: Any) -> GRPOConfig:
     return GRPOConfig(
         output_dir=str(folder),
         model_init_kwargs={"dtype": "float32"},
@@ -40,7 +40,7 @@ def settings(folder: Path, steps: int, micro_batch: int, **others: Any) -> GRPOC
         bf16=False,
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=workloads.PROMPTS * workloads.GROUP_SIZE // micro_batch,
+        gradient_accumulation_steps=prompts * workloads.GROUP_SIZE // micro_batch,
         num_generations=workloads.GROUP_SIZE,
         beta=0.0,
         max_steps=steps,

@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 _KEYS_THAT_CHANGE_TOKENS = {"step_marker", "input_template", "system_prompt", "overlong"}
 _KEYS_OF_IMAGES = {"allow_image_urls", "max_image_pixels"}
 _ABANDONED_SECONDS = 3600
+_ROWS_PER_IMAGE = 4  # as which a row with images counts, when the number of processes is chosen
 _LISTING = ".images"
 
 
@@ -119,12 +120,12 @@ class CachedSource(Generic[T]):
         preprocessor, form = ChunkPreprocessor(self._converter(columns), columns.names), self.shape.form
         report, kept, content = RowReport(), 0, hashlib.sha256(repr(form and form.template).encode())
         summary: dict[str, Any] = {}
-        states = hashlib.sha256()
+        states, work = hashlib.sha256(), columns.rows * (_ROWS_PER_IMAGE if "images" in columns.taken else 1)
         with (
             write_records(path, summary) as writer,
             _listing_files(path) as listing,
             self.progress.phase(f"tokenising {self.source.key}", columns.rows) as advance,
-            closing(preprocess(self._rows(), columns.rows, preprocessor, self.shape.settings.processes)) as chunks,
+            closing(preprocess(self._rows(), work, preprocessor, self.shape.settings.processes)) as chunks,
         ):
             for chunk in chunks:
                 writer.write_batch(chunk.batch)

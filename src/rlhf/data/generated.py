@@ -1,9 +1,12 @@
 """The built-in `generated:` tasks, which need no download. Each function returns its rows by split."""
 
+import io
 import random
 from collections.abc import Callable
 from itertools import combinations, product
 from typing import Any
+
+from PIL import Image, ImageDraw
 
 Splits = dict[str, list[dict[str, Any]]]
 
@@ -16,6 +19,10 @@ _PRODUCT_QUESTIONS = (
     "A box holds {} nails. How many nails are in {} boxes?",
     "A hall has {} rows of {} seats. How many seats is that?",
 )
+
+_PICTURES, _HELD_OUT_PICTURES, _MOST_SHAPES = 420, 140, 7
+_CELLS, _CELL_PIXELS = 4, 64  # a picture is a square grid, with at most one shape in each cell
+_COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
 _LEADS = (
     *("I saw this movie last night, and", "We went to the cinema on Friday, and", "After reading the book, I thought"),
@@ -79,6 +86,26 @@ def reviews() -> Splits:
     }
 
 
+def counting() -> Splits:
+    """Returns pictures of 1 to 7 circles and squares, each count equally often, under one and the same question."""
+    draw, question = random.Random(0), "How many shapes are in the picture? Answer with a number."
+    counts = [1 + number % _MOST_SHAPES for number in range(_PICTURES)]
+    rows = [{"prompt": question, "images": [{"bytes": _shapes(count, draw)}], "label": count} for count in counts]
+    return {"train": rows[_HELD_OUT_PICTURES:], "test": rows[:_HELD_OUT_PICTURES]}
+
+
+def _shapes(count: int, draw: random.Random) -> bytes:
+    """Draws shapes of many sizes and colours that don't touch, and returns the picture as a PNG."""
+    picture = Image.new("RGB", (_CELLS * _CELL_PIXELS,) * 2, "white")
+    pen = ImageDraw.Draw(picture)
+    for cell in draw.sample(list(product(range(_CELLS), repeat=2)), count):
+        size = draw.randint(24, 48)
+        left, top = (place * _CELL_PIXELS + draw.randint(4, _CELL_PIXELS - size - 4) for place in cell)
+        draw.choice([pen.ellipse, pen.rectangle])((left, top, left + size, top + size), fill=draw.choice(_COLOURS))
+    picture.save(png := io.BytesIO(), "PNG")
+    return png.getvalue()
+
+
 TASKS: dict[str, Callable[[], Splits]] = {
-    task.__name__: task for task in (addition, multiplication, review_openings, review_pairs, reviews)
+    task.__name__: task for task in (addition, multiplication, review_openings, review_pairs, reviews, counting)
 }

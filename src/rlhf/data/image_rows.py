@@ -8,6 +8,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
@@ -92,6 +93,19 @@ class ImageReader:
         return cls(convert, column, chats, processor, settings, store)
 
     def __call__(self, row: Row, notes: RowNotes) -> ConvertedRow[Any]:
+        try:
+            return self._with_images(row, notes)
+        except UserError as error:
+            if self.processor is not None or any(_chat_with_images(column(row)) for column in self.chats):
+                raise
+            unreadable = Image("0" * 64, (0, 0), row.origin, fault=str(error))
+        # Most rewards never look at an image, so its fault waits for one that does.
+        records, holdout_key = self.convert(row, notes)
+        notes.warn("have an image that no reward could look at", str(unreadable.fault).partition(" (")[0] + ".")
+        given = [(_changed(each, partial(replace, images=(unreadable,))), length) for each, length in records]
+        return ConvertedRow(given, holdout_key)
+
+    def _with_images(self, row: Row, notes: RowNotes) -> ConvertedRow[Any]:
         read: dict[Any, Image] = {}  # by their sources, since both sides of a pair may hold the same one
 
         def load(given: Any) -> Image:
@@ -122,7 +136,8 @@ class ImageReader:
         records, holdout_key = self.convert(replace(row, values=marked, images=listed), notes)
         images = tuple(read.values())
         notes.image_digests.extend(image.digest for image in images)
-        return ConvertedRow([(self._finished(each, images, stored), length) for each, length in records], holdout_key)
+        finish = partial(self._finished, images=images, cells=stored)
+        return ConvertedRow([(_changed(each, finish), length) for each, length in records], holdout_key)
 
     def _load(self, source: Any, row: Row, notes: RowNotes) -> Image:
         limit = self.settings.max_image_pixels
@@ -136,17 +151,14 @@ class ImageReader:
         image = replace(image, path=str(path), data=None)
         return image if self.processor is None else self.processor.measured(image)
 
-    def _finished(self, record: Any, images: tuple[Image, ...], cells: dict[str, Any]) -> Any:
+    def _finished(self, record: Example | Prompt, images: tuple[Image, ...], cells: dict[str, Any]) -> Any:
         """Gives a record its images, and puts tags in the place of the markers that users would see."""
-        if isinstance(record, tuple):
-            return self._finished(record[0], images, cells), *record[1:]
         if isinstance(record, Example):
             if images and min(min(group.sequence(each)) for group in record.groups for each in group.branches) >= 0:
                 raise UserError("its images would go unseen. Give it as a chat or a text, within data.max_tokens.")
             for branch in branches_of(record.groups):
                 branch.images = images
             return record
-        assert isinstance(record, Prompt)
         return replace(
             record,
             content=with_tags(record.content),
@@ -154,6 +166,11 @@ class ImageReader:
             columns={name: cells.get(name) for name in record.columns},
             images=marked_in(record.content, images),
         )
+
+
+def _changed(record: Any, change: Callable[[Any], Any]) -> Any:
+    """Applies `change` to a record, or to the prompt in one that also holds a completion."""
+    return (change(record[0]), *record[1:]) if isinstance(record, tuple) else change(record)
 
 
 def _with_cell(cells: dict[str, Any], path: tuple[str, ...], value: Any) -> dict[str, Any]:

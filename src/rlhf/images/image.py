@@ -36,7 +36,7 @@ class Image:
     """An image's identity and size. Its bytes stay in the file at `path` until they are needed.
 
     An image that has no file, or that was sent from another process, holds its bytes in `data`. `tokens` is None until
-    a model's processor has measured it.
+    a model's processor has measured it. One with a `fault` couldn't be read, and raises that error if it is asked for.
     """
 
     digest: str  # the SHA-256 of its bytes
@@ -45,6 +45,7 @@ class Image:
     path: str | None = field(default=None, compare=False)
     data: bytes | None = field(default=None, compare=False, repr=False)
     tokens: ImageTokens | None = None
+    fault: str | None = None
 
     @classmethod
     def of_bytes(cls, data: bytes, origin: str, name: str, max_pixels: int | None = None) -> Self:
@@ -65,6 +66,8 @@ class Image:
 
     def read(self) -> bytes:
         """Returns the image's bytes, and refuses a file that is no longer what the data was prepared with."""
+        if self.fault is not None:
+            raise UserError(f"{self.origin}: {self.fault}")
         if self.data is not None:
             return self.data
         assert self.path is not None
@@ -82,14 +85,14 @@ class Image:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Takes the bytes along, since another process may be on a node that lacks the file."""
-        return replace(self, data=self.read()).as_stored()
+        return (self if self.fault else replace(self, data=self.read())).as_stored()
 
     def __deepcopy__(self, _: object) -> Self:
         return self
 
     def as_stored(self) -> tuple[Any, ...]:
         """Returns what pickle needs to make this image again, without reading its file."""
-        return Image, (self.digest, self.size, self.origin, self.path, self.data, self.tokens)
+        return Image, (self.digest, self.size, self.origin, self.path, self.data, self.tokens, self.fault)
 
 
 def by_id(images: Iterable[Image]) -> dict[int, Image]:

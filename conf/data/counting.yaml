@@ -1,0 +1,2 @@
+train: generated:counting
+eval: generated:counting

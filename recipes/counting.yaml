@@ -1,0 +1,20 @@
+# Teaches SmolVLM-256M-Instruct to count 1 to 7 drawn shapes. Under half an hour on two CPU cores.
+defaults:
+  - algorithm: grpo
+  - model: smolvlm256m
+  - data: counting
+  - reward: math
+
+model:
+  processor_kwargs:
+    do_image_splitting: false  # one tile of 64 tokens a picture, and not 17
+generator:
+  max_new_tokens: 4
+eval:
+  top_k: 1
+train:
+  steps: 70
+  batch_size: 8
+optimizer:
+  lr: 1.0e-5
+  schedule: linear
