@@ -5,7 +5,7 @@ from rlhf.config.command_line import plan
 from rlhf.config.groups import Groups
 from rlhf.config.recipes import named_recipes
 from rlhf.config.validation import validate
-from support import tiny
+from support import tiny, vision
 from support.engines import QUICK
 from support.processes import Launch
 from support.runs import write_jsonl
@@ -31,9 +31,13 @@ def test_each_runs_with_tiny_models_on_this_machine(runner, model_folder, name):
     write_jsonl(runner.data, [{"prompt": f"Count to {n}", **ROWS.get(algorithm, {"answer": n})} for n in range(10)])
     if name == "calculator_agent":  # its prompt is long in single characters
         model_folder = tiny.save("llama", runner.path / "start", max_position_embeddings=1024)
+    if name == "counting":
+        model_folder = vision.save("smolvlm", runner.path / "start")
     settings = [f"recipe={name}", f"output_dir={runner.path}/run", f"model.path={model_folder}", "cluster=local"]
     settings += ["generator=hf", "generator.max_new_tokens=8", "train.batch_size=4", "train.steps=2"]
     settings += [f"data.train={runner.data}", "data.subset=null", "data.holdout=null"]
+    if name == "counting":
+        settings += ["data.eval_rows=4"]
     if algorithm == "distill":
         settings += [f"algorithm.teacher.path={model_folder}"]
     if recipe.strategy.chosen(recipe.processes).ranks_per_sequence > 1:
