@@ -214,7 +214,7 @@ def test_a_checkpoint_with_trained_towers_and_no_layout_exports_and_resumes(runn
     """So the first release wrote them."""
     settings = [*SFT, f"model.path={(start := published(family, runner.path / 'start'))}"]
     with monkeypatch.context() as earlier:
-        earlier.setattr("rlhf.models.spec.freeze_towers", lambda _: None)
+        earlier.setattr("rlhf.models.spec.freeze_towers", lambda *_: None)
         earlier.setattr(Pretrained, "layout", None)
         run = runner.train(*settings)
     assert ("Only the text decoder" in runner.err) == (family == QWEN)

@@ -66,9 +66,8 @@ def export_model(
     else:
         network, layout = _load_lora_base(base_settings, description / LORA_SETTINGS_FILE, config)
     file_names, is_whole = layout and layout.names_in(network), not is_text_part(network, config)
-    parts = (
-        None if base_settings is None else base_settings.lora.parts(network)
-    )  # before a scorer's export takes the head off
+    # They are found before a scorer's export takes the head off.
+    parts = None if base_settings is None else base_settings.lora.parts(network, base_settings.vision_use)
     scorer = ScorerExport(network, config) if hasattr(config, INPUT_FORMAT_KEY) else None
 
     def load_trained_weights() -> None:

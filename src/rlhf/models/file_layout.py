@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
-from rlhf.models.multimodal import tower_buffer_names, tower_names
+from rlhf.models.multimodal import VisionUse, tower_buffer_names, untrained_tower_names
 from rlhf.models.peft_layers import vocabulary_layers
 from rlhf.models.weight_files import WeightFiles
 
@@ -73,17 +73,22 @@ class FileLayout:
 
     @classmethod
     def read(
-        cls, files: WeightFiles, network: PreTrainedModel, dtype: torch.dtype, merged: Mapping[str, Tensor]
+        cls,
+        files: WeightFiles,
+        network: PreTrainedModel,
+        dtype: torch.dtype,
+        merged: Mapping[str, Tensor],
+        use: VisionUse,
     ) -> Self:
         """Sorts the tensors of the files that `network` is loaded from. `dtype` is for those that are dequantised.
 
         `merged` has the towers' weights where the run started from an adapter, which may have changed them.
         """
-        names, towers = FileNames(network, files), tower_names(network) | tower_buffer_names(network)
+        names, towers = FileNames(network, files), untrained_tower_names(network, use) | tower_buffer_names(network)
         trained = [name for name, target in names.targets.items() if target not in towers]
         others = sorted({name for name in files if not name.startswith(_VALUE_HEADS)} - {*trained})
         untrained = {name: files.as_carried(name, dtype) for name in others}
-        for name, tensor in names.rename(dict(merged)).items():
+        for name, tensor in names.rename({name: merged[name] for name in towers & merged.keys()}).items():
             if not tensor.equal(untrained[name].to(tensor)):
                 untrained[name] = tensor
         # DeepSeek's and GLM's layers for multi-token prediction store the embeddings and the head a second time.

@@ -130,7 +130,7 @@ class LanguageModel(Model):
         return torch.autocast(self.network.device.type, self.compute_dtype, cache_enabled=False)
 
     def forward(self, batch: PackedBatch, temperature: float) -> TokenScores:
-        with self.autocast():
+        with self.autocast(), nullcontext() if self.vision is None else self.vision.in_every_gradient(self.network):
             if self.paths.packed_attention:
                 row = batch.input_ids, batch.position_ids, batch.attend, batch.mix
                 routes = batch.routes if self.replays_routing else None

@@ -12,7 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError, require
-from rlhf.models.lora_targets import find_targets, matching
+from rlhf.models.lora_targets import find_targets, matching, vision_modules
+from rlhf.models.multimodal import VisionUse
 from rlhf.models.peft_layers import ADAPTER_NAME, lora_layers, vocabulary_layers
 from rlhf.settings import Settings
 
@@ -58,12 +59,12 @@ class LoraSettings(Settings):
             require("bitsandbytes", "qlora", "model.lora.quantize")
         return self
 
-    def parts(self, network: PreTrainedModel) -> TrainedParts:
+    def parts(self, network: PreTrainedModel, use: VisionUse = "unused") -> TrainedParts:
         """Finds what these settings name in a causal language model, which needs no weights and has no adapter yet."""
         layers = vocabulary_layers(network)
         embeddings, head = layers.values()
         is_tied = head.weight is embeddings.weight
-        modules = self._whole_modules(network)
+        modules = self._whole_modules(network, use)
         if is_tied and layers.keys() & modules:  # one matrix is trained, so that the model stays tied
             if head.bias is not None:
                 raise UserError(
@@ -76,16 +77,21 @@ class LoraSettings(Settings):
             raise UserError(f"model.lora.trainable_token_indices: the model's ids end at {size - 1}.")
         linears, stacks = (
             [name for name in names if not _is_within(name, modules)]
-            for names in find_targets(network, self.target_modules, self.version)
+            for names in find_targets(network, self.target_modules, self.version, use)
         )
         if modules and not linears and not stacks:
             raise UserError(
                 "model.lora.modules_to_save leaves LoRA no layer. To train them all, set model.lora.rank=0."
             )
+        if use == "trained" and self.rank and vision_modules(network).isdisjoint([*linears, *modules]):
+            raise UserError(
+                "model.freeze_vision is false, but model.lora.target_modules names no layer of the vision tower. Name "
+                "some there or in model.lora.modules_to_save, or set model.freeze_vision=true."
+            )
         with_rows = [name for name in layers if indices and not _is_within(name, modules)]
         return TrainedParts(linears, stacks, modules, with_rows, indices, is_tied)
 
-    def _whole_modules(self, network: PreTrainedModel) -> list[str]:
+    def _whole_modules(self, network: PreTrainedModel, use: VisionUse) -> list[str]:
         """Returns the names of the modules that `modules_to_save` selects.
 
         A decoder layer can't be among them, since layers are what is sharded and recomputed.
@@ -97,7 +103,8 @@ class LoraSettings(Settings):
             and not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
             and not any(isinstance(part, GradientCheckpointingLayer) for part in module.modules())
         }
-        named = matching("modules_to_save", self.modules_to_save or [], candidates, "module that can be trained whole")
+        endings, frozen = self.modules_to_save or [], vision_modules(network) if use == "frozen" else set()
+        named = matching("modules_to_save", endings, candidates, "module that can be trained whole", frozen)
         for name in named:
             if not all(weight.is_floating_point() for weight in network.get_submodule(name).parameters()):
                 raise UserError(
@@ -172,9 +179,15 @@ def _is_within(name: str, modules: Sequence[str]) -> bool:
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
-def quantization(device: torch.device) -> dict[str, Any]:
-    """Returns the arguments with which `from_pretrained` loads linear layers onto a device as 4-bit NF4."""
+def quantization(device: torch.device, with_tower: PreTrainedModel | None) -> dict[str, Any]:
+    """Returns the arguments with which `from_pretrained` loads linear layers onto a device as 4-bit NF4.
+
+    `with_tower` is the model without weights, if it will see images. Its vision tower then stays as it is, so that an
+    image's features are those of the model that came in.
+    """
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    if with_tower is not None:  # this list replaces the default one, which has the head
+        config.llm_int8_skip_modules = [*vocabulary_layers(with_tower), *sorted(vision_modules(with_tower))]
     return {"quantization_config": config, "device_map": {"": device}}
 
 

@@ -1,6 +1,6 @@
 """Chooses the linear layers and the experts' weights that get LoRA's two matrices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -8,11 +8,13 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError, did_you_mean
 from rlhf.models.experts import stacked_weights
-from rlhf.models.multimodal import text_decoder
+from rlhf.models.multimodal import VisionUse, text_decoder, vision_names
 from rlhf.models.peft_layers import vocabulary_layers
 
 
-def find_targets(network: PreTrainedModel, endings: Sequence[str] | None, version: int) -> tuple[list[str], list[str]]:
+def find_targets(
+    network: PreTrainedModel, endings: Sequence[str] | None, version: int, use: VisionUse
+) -> tuple[list[str], list[str]]:
     """Returns the names of the linear layers and of the stacked weights that `target_modules` selects.
 
     The head is never adapted: it may be tied to the embeddings, and the fused head reads its weight directly.
@@ -23,7 +25,8 @@ def find_targets(network: PreTrainedModel, endings: Sequence[str] | None, versio
         for name, module in network.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not network.get_output_embeddings()
     ]
-    linears = [name for name in everywhere if network.get_submodule(name) in body]
+    of_vision = vision_modules(network) if use == "trained" else set()
+    linears = [name for name in everywhere if network.get_submodule(name) in body or name in of_vision]
     stacks = [name for name in stacked_weights(network) if version > 1 and _parent(network, name) in body]
     if endings is None:
         left_out = {name for name in linears if _is_router(network, name) or _is_bypassed_by_mamba(network, name)}
@@ -36,10 +39,23 @@ def find_targets(network: PreTrainedModel, endings: Sequence[str] | None, versio
                 "it in model.lora.modules_to_save, or name tokens in model.lora.trainable_token_indices."
             )
     spellings = {name: [name] for name in everywhere} | {name: _spellings_of_stack(name) for name in stacks}
-    chosen = matching("target_modules", endings, spellings, "linear layer of the body")
+    chosen = matching(
+        "target_modules",
+        endings,
+        spellings,
+        "linear layer of the body",
+        vision_modules(network) if use == "frozen" else set(),
+    )
     if {*chosen}.isdisjoint([*linears, *stacks]):
         raise UserError("model.lora.target_modules names only layers of towers, which text never passes. Name others.")
     return [name for name in linears if name in chosen], [name for name in stacks if name in chosen]
+
+
+def vision_modules(network: PreTrainedModel) -> set[str]:
+    """Returns the names of the modules that hold weights of the vision tower or its projector, and no others."""
+    of_vision = vision_names(network)
+    held = ((name, {own for own, _ in module.named_parameters(name)}) for name, module in network.named_modules())
+    return {name for name, weights in held if weights and weights <= of_vision} if of_vision else set()
 
 
 def _parent(network: nn.Module, name: str) -> nn.Module:
@@ -67,8 +83,13 @@ def _ends_with(name: str, ending: str) -> bool:
     return f".{name}".endswith(f".{ending}")
 
 
-def matching(key: str, endings: Sequence[str], spellings: Mapping[str, Sequence[str]], kind: str) -> list[str]:
-    """Returns the names of which some spelling has one of the endings. Each ending must match some name."""
+def matching(
+    key: str, endings: Sequence[str], spellings: Mapping[str, Sequence[str]], kind: str, frozen: Set[str]
+) -> list[str]:
+    """Returns the names of which some spelling has one of the endings, less those of a `frozen` vision tower.
+
+    Each ending must select some name.
+    """
     found: set[str] = set()
     for ending in endings:
         if not (names := {name for name, own in spellings.items() if any(_ends_with(each, ending) for each in own)}):
@@ -77,5 +98,10 @@ def matching(key: str, endings: Sequence[str], spellings: Mapping[str, Sequence[
                 f"model.lora.{key}: no {kind} is called {ending}.{did_you_mean(ending, known)} "
                 f"There are {', '.join(known)}."
             )
-        found |= names
+        if names <= frozen:
+            raise UserError(
+                f"model.lora.{key}: {ending} is a part of the vision tower, which is frozen. Set "
+                "model.freeze_vision=false, or leave it out."
+            )
+        found |= names - frozen
     return [name for name in spellings if name in found]

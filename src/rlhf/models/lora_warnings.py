@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlhf.models.lora import LoraSettings
+from rlhf.models.lora import TrainedParts
 from rlhf.models.peft_layers import vocabulary_layers
 
 log = logging.getLogger(__name__)
@@ -19,13 +19,12 @@ _ROWS_AT_ONCE = 256
 _MOST_NAMED = 5
 
 
-def warn_of_unlearnt_tokens(network: PreTrainedModel, lora: LoraSettings, targets: Mapping[int, str]) -> None:
+def warn_of_unlearnt_tokens(network: PreTrainedModel, parts: TrainedParts, targets: Mapping[int, str]) -> None:
     """Warns if the data asks for tokens, given by id and text, that the frozen head can't tell from others.
 
     Tokens that pretraining never saw end up with nearly the same row, and those that are added later start at the mean
     row. Whatever LoRA does to the hidden state, such a token can't become much likelier than its neighbours.
     """
-    parts = lora.parts(network)
     _, (name, head) = vocabulary_layers(network).items()
     if parts.trains_whole(name):
         return

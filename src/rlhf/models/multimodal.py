@@ -1,10 +1,13 @@
 """Tells a multimodal model's text decoder from its towers: the encoders and projectors that text never passes."""
 
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+# What a run does with a model's vision tower. It is "unused" if the run shows no images.
+VisionUse = Literal["unused", "frozen", "trained"]
 
 
 def is_multimodal(config: PreTrainedConfig) -> bool:
@@ -70,15 +73,24 @@ def tower_names(network: PreTrainedModel) -> set[str]:
     return {name for name, weight in network.named_parameters() if id(weight) not in of_text}
 
 
+def vision_names(network: PreTrainedModel) -> set[str]:
+    """Returns the names of the towers' parameters, less those for sound, which no image passes."""
+    return {name for name in tower_names(network) if "audio" not in name}
+
+
+def untrained_tower_names(network: PreTrainedModel, use: VisionUse) -> set[str]:
+    return tower_names(network) - (vision_names(network) if use == "trained" else set())
+
+
 def tower_buffer_names(network: PreTrainedModel) -> set[str]:
     """Returns the names of the towers' buffers, such as the bounds to which Gemma 4 clips their activations."""
     of_text = {id(buffer) for buffer in text_decoder(network).buffers()}
     return {name for name, buffer in network.named_buffers() if id(buffer) not in of_text}
 
 
-def freeze_towers(network: PreTrainedModel) -> None:
-    """Keeps the towers from the optimizer, whose weight decay would shrink them even without a gradient."""
-    for name in tower_names(network):
+def freeze_towers(network: PreTrainedModel, use: VisionUse) -> None:
+    """Keeps untrained towers from the optimizer, whose weight decay would shrink them even without a gradient."""
+    for name in untrained_tower_names(network, use):
         network.get_parameter(name).requires_grad_(False)
 
 

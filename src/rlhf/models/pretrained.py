@@ -18,7 +18,7 @@ from rlhf.models import lora
 from rlhf.models.file_layout import FileLayout
 from rlhf.models.files import code_args, explain_load_errors, load_tokenizer, locate, model_files
 from rlhf.models.lora import LoraSettings
-from rlhf.models.multimodal import auto_class, is_multimodal, takes_images, tower_names
+from rlhf.models.multimodal import VisionUse, auto_class, is_multimodal, takes_images, tower_names
 from rlhf.models.quantized_files import DequantizedFiles, can_dequantize, method_of, take_quantization
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.models.size import ModelSize
@@ -76,6 +76,10 @@ class ModelSettings(Settings):
     @property
     def trains_vision(self) -> bool:
         return self.sees_images and not self.freeze_vision
+
+    @property
+    def vision_use(self) -> VisionUse:
+        return "trained" if self.trains_vision else "frozen" if self.sees_images else "unused"
 
     def frozen(self) -> Self:
         """Returns the settings of a copy that isn't trained, and so needs no adapter or gradient checkpointing."""
@@ -219,7 +223,7 @@ class Pretrained:
     def size(self) -> ModelSize:
         with self._explain_errors("configuration"):
             network = self.meta_network(copy.deepcopy(self.config))
-        return ModelSize.of(network, self.settings.lora)
+        return ModelSize.of(network, self.settings.lora, self.settings.vision_use)
 
     def eos_token_ids(self) -> list[int]:
         """Returns every id that the model's files say ends a reply."""
@@ -253,7 +257,9 @@ class Pretrained:
         if method_of(self.quantization) != "bitsandbytes":  # which transformers runs as it is
             self.expect_trainable()
         options = _build_options(self.config) | {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        options |= {} if quantized_on is None else lora.quantization(quantized_on)
+        if quantized_on is not None:
+            with_tower = self.meta_network(copy.deepcopy(self.config)) if self.settings.sees_images else None
+            options |= lora.quantization(quantized_on, with_tower)
         with self._explain_errors("weights"):
             loaded: Any = self._from_pretrained(options)
         network: PreTrainedModel = loaded[0]
@@ -309,7 +315,8 @@ class Pretrained:
                 if has_towers:
                     raise ValueError(f"it has no {transformers.utils.SAFE_WEIGHTS_NAME} to carry its towers over from")
                 return None
-            return FileLayout.read(files, network, stated_dtype(self.config) or torch.float32, self._merged_towers)
+            dtype = stated_dtype(self.config) or torch.float32
+            return FileLayout.read(files, network, dtype, self._merged_towers, self.settings.vision_use)
 
     @cached_property
     def _other_files(self) -> dict[str, bytes]:

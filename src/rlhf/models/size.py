@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.models.experts import stacked_weights
 from rlhf.models.lora import LoraSettings
-from rlhf.models.multimodal import text_decoder, tower_names
+from rlhf.models.multimodal import VisionUse, text_decoder, tower_names
 from rlhf.models.recurrent_layers import recurrent_layers
 
 
@@ -33,7 +33,7 @@ class ModelSize:
     towers: float  # in a multimodal model's towers, which are frozen
 
     @classmethod
-    def of(cls, network: PreTrainedModel, lora: LoraSettings) -> Self:
+    def of(cls, network: PreTrainedModel, lora: LoraSettings, use: VisionUse = "unused") -> Self:
         """Counts the sizes of a network, which may be on the meta device."""
         config, head = network.config.get_text_config(), network.get_output_embeddings()
         decoder, recurrent = text_decoder(network), recurrent_layers(network)
@@ -51,7 +51,7 @@ class ModelSize:
             active=sum(w[0].numel() * min(chosen, len(w)) if chosen and w.ndim == 3 else w.numel() for w in body),
             head=head.weight.numel(),
             largest_layer=max((sum(w.numel() for w in layer.parameters()) for layer in layers), default=0),
-            adapter_per_rank=_adapter_per_rank(network, lora),
+            adapter_per_rank=_adapter_per_rank(network, lora, use),
             layers=count,
             width=width,
             cached_per_token=2 * attending * statistics.mean(_key_width(each, width) for each in by_layer),
@@ -87,14 +87,14 @@ def _state_size(layer: nn.Module) -> int:
     return inputs + max(math.prod(_config_value(layer, side) for side in shape) for shape in shapes)
 
 
-def _adapter_per_rank(network: PreTrainedModel, lora: LoraSettings) -> float:
+def _adapter_per_rank(network: PreTrainedModel, lora: LoraSettings, use: VisionUse) -> float:
     """Counts the adapter's parameters, divided by its LoRA rank.
 
     Without LoRA it counts those of the default adapter, which the advice on memory may propose.
     """
     if not lora.rank:
         lora = lora.model_copy(update=dict.fromkeys(["target_modules", "modules_to_save", "trainable_token_indices"]))
-    parts = lora.parts(network)
+    parts = lora.parts(network, use)
     with_rows = {network.get_parameter(f"{name}.weight") for name in parts.layers_with_rows}
     others = sum(len(parts.token_indices) * matrix.shape[1] for matrix in with_rows)
     others += sum(weight.numel() for name, weight in network.named_parameters() if parts.trains_whole(name))

@@ -106,10 +106,10 @@ class LanguageModelSpec:
         self, network: PreTrainedModel, paths: FastPaths, compute_dtype: torch.dtype
     ) -> LanguageModel:
         """Adds the LoRA adapter if there is one, and a value head beside or in place of the language-model head."""
-        if not self.pretrained.settings.trains_vision:
-            freeze_towers(network)
-        if (lora := self.pretrained.settings.lora).rank:
-            lora.add_adapter(network, lora.parts(network), derive_seed(self.seed, "lora"))
+        lora, use = self.pretrained.settings.lora, self.pretrained.settings.vision_use
+        freeze_towers(network, use)
+        if lora.rank:
+            lora.add_adapter(network, lora.parts(network, use), derive_seed(self.seed, "lora"))
         processor, cache = self.pretrained.processor, None if trains_towers(network) else self.pretrained.feature_cache
         vision = None if processor is None else Vision(processor, cache)
         model = LanguageModel(network, paths, compute_dtype, self._value_head(network, paths), vision)
@@ -157,7 +157,7 @@ class LanguageModelSpec:
             )
         kernels = choose_kernels(network, paths, candidates, destination, compute_dtype)
         if settings.lora.rank and self.heads != "values":  # a critic would repeat the policy's warnings
-            warn_of_unlearnt_tokens(network, settings.lora, self.added_targets)
+            warn_of_unlearnt_tokens(network, settings.lora.parts(network, settings.vision_use), self.added_targets)
         model = self._with_adapter_and_heads(network, paths, compute_dtype)
         if settings.balance_loss_coef:
             expect_routers(model, "model.balance_loss_coef")

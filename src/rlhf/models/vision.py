@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from rlhf.errors import UserError
 from rlhf.images.image import Image, measured, shown_in, with_placeholders
 from rlhf.images.processor import Processor
-from rlhf.models.multimodal import text_decoder
+from rlhf.models.multimodal import text_decoder, tower_names
 from rlhf.types import RowImages
 
 # The arguments with which Qwen3-VL's decoder takes features that it adds after its first layers.
@@ -94,6 +94,20 @@ class Vision:
                 f"{network.name_or_path}. Give models that share one processor."
             )
         return torch.stack([embedded, *(each.to(embedded) for each in given.get(_DEEPER_FEATURES) or ())], dim=1)
+
+    @contextmanager
+    def in_every_gradient(self, network: PreTrainedModel) -> Iterator[None]:
+        """Within the block, the embeddings depend on every trained weight of the tower, by a term that is 0.
+
+        Ranks exchange gradients as these arrive, so all need the same backward pass, whichever images they have.
+        Autograd runs the oldest steps last: the tower's gradients then come at the end, and in one order.
+        """
+        with ExitStack() as hooks:
+            if self.cache is None and torch.is_grad_enabled():
+                weights = map(network.get_parameter, sorted(tower_names(network)))
+                zero = torch.cat([weight.flatten()[:0] for weight in weights if weight.requires_grad]).sum()
+                hooks.enter_context(network.get_input_embeddings().register_forward_hook(lambda _, __, out: out + zero))
+            yield
 
     @contextmanager
     def showing(self, network: PreTrainedModel, row: RowImages, dtype: torch.dtype) -> Iterator[None]:

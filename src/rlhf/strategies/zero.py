@@ -194,7 +194,19 @@ class Zero3Learner(ZeroLearner):
             if id(weight) not in in_layers:
                 deepspeed.zero.register_external_parameter(model, weight)
         super().__init__(model, config, strategy)
+        self._unhook_all_but([model, *model.layers()])
         self._tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **self._stored}
+
+    def _unhook_all_but(self, modules: list[nn.Module]) -> None:
+        """Takes DeepSpeed's hooks off the modules whose weights the whole model gathers.
+
+        They would record each call in a trace that all ranks must share, but a rank calls a tower once for each image.
+        """
+        kept = {id(hooks) for module in modules for hooks in (module._forward_pre_hooks, module._forward_hooks)}
+        offload = self._zero.parameter_offload
+        for handle in [*offload.forward_hooks, *offload.backward_hooks]:
+            if id(handle.hooks_dict_ref()) not in kept:
+                handle.remove()
 
     def _create_moments(self) -> None:
         for flat in self._zero.fp32_partitioned_groups_flat:
