@@ -179,7 +179,7 @@ def _is_within(name: str, modules: Sequence[str]) -> bool:
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
-def quantization(device: torch.device, with_tower: PreTrainedModel | None) -> dict[str, Any]:
+def quantization(device: torch.device, with_tower: PreTrainedModel | None = None) -> dict[str, Any]:
     """Returns the arguments with which `from_pretrained` loads linear layers onto a device as 4-bit NF4.
 
     `with_tower` is the model without weights, if it will see images. Its vision tower then stays as it is, so that an

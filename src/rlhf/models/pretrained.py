@@ -159,12 +159,18 @@ class Pretrained:
         for adapter in self._adapters:
             with self._explain_errors("adapter"):
                 base = self.meta_network(copy.deepcopy(self.config))
+                self._expect_trained_on(base, adapter)
                 self.config.get_text_config().vocab_size = adapter.vocabulary_size(base)
         with self._explain_errors("tokenizer"):
             own = [adapter.files for adapter in self._adapters if adapter.files.find("tokenizer_config.json")]
             self.tokenizer = load_tokenizer([self._base, *own][-1], self._trusts)
         if self.processor is not None:  # a tokenizer's own template may know nothing of images
             self.tokenizer.chat_template = self.processor.chat_template or self.tokenizer.chat_template
+            if own and self.tokenizer.get_vocab() != load_tokenizer(self._base, self._trusts).get_vocab():
+                raise UserError(
+                    f"{key}.path: the adapter {settings.path} adds tokens, which its base's processor doesn't know. "
+                    "To show it images, give the merged model with its processor."
+                )
         self._own_template = self.tokenizer.chat_template
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -187,6 +193,18 @@ class Pretrained:
                 raise ValueError(f"{file} names no base model")
             self._adapters.insert(0, adapter)
             self._base = model_files(adapter.config["base_model_name_or_path"], adapter.config.get("revision"))
+
+    def _expect_trained_on(self, base: PreTrainedModel, adapter: SavedAdapter) -> None:
+        """Refuses an adapter of the family's other class: Qwen3.5 names its layers anew when it has its tower."""
+        if self.settings.vision == "auto" or not takes_images(self.config) or adapter.fits(base):
+            return
+        sees, config = self.settings.sees_images, copy.deepcopy(self.config)
+        if adapter.fits(meta_network(config, self._trusts, self._base.revision, with_vision=not sees)):
+            raise UserError(
+                f"{self.key}.path: the adapter {adapter.files.path} was trained {'without' if sees else 'with'} the "
+                f"vision tower, and this run loads the model {'with' if sees else 'without'} it, under other names.\n"
+                f"Give the merged model, such as the run's model/{'' if sees else ', or set model.vision=true'}."
+            )
 
     @property
     def base(self) -> tuple[str, str | None]:

@@ -24,6 +24,7 @@ _UNMERGEABLE_OPTIONS = {
 }
 # After a resize peft saves whole modules under two names, and then warns of the one that it doesn't read.
 _SPARE_COPIES = r"Found unexpected adapter keys: \[('[^']*\.modules_to_save\.\w+'(, )?)+\]"
+_LORA_MATRIX = re.compile(r"base_model\.model\.(?P<layer>.+?)(\.base_layer)*\.lora_A\.")
 _TOLERANCE = 1e-3  # of the logits' norm; merging in fp32 only changes the order of sums
 _PROBED_TOKENS = 16
 
@@ -57,6 +58,11 @@ class SavedAdapter:
             f"{self._key}.path: {name} can't be merged into its base: {reason.rstrip('.')}.\n"
             "Give a whole model, or an adapter that merges into the base that it names, such as a plain LoRA."
         )
+
+    def fits(self, base: PreTrainedModel) -> bool:
+        """Tells whether `base`, which needs no weights, has every layer for which the adapter holds LoRA matrices."""
+        found = map(_LORA_MATRIX.match, WeightFiles(self.files.find, _FORMATS))
+        return {each["layer"] for each in found if each} <= dict(base.named_modules()).keys()
 
     def vocabulary_size(self, base: PreTrainedModel) -> int:
         """Returns the number of rows that the embeddings had in training. `base` needs no weights.
