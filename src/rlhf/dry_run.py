@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.distributed import HashStore
 from transformers import PreTrainedTokenizerBase
 
@@ -21,10 +22,12 @@ from rlhf.cluster.ranks import OneRank
 from rlhf.data.chat import detokenize
 from rlhf.data.shapes.completions import response_of
 from rlhf.errors import UserError
+from rlhf.images.image import Image, measured
 from rlhf.kernels.backends import dtype_of
 from rlhf.memory.advice import expect_to_fit
 from rlhf.memory.estimate import estimate
 from rlhf.memory.hardware import GB, UNNAMED_GPU, Hardware, in_gigabytes, named_gpu, this_machine
+from rlhf.memory.images import images_of, sampled_images
 from rlhf.memory.plan import Plan
 from rlhf.models.kernel_choice import kernel_candidates
 from rlhf.protocols import Rows, Workload
@@ -45,6 +48,7 @@ log = logging.getLogger(__name__)
 _PERCENTILES = {"least": 0, "50%": 50, "90%": 90, "99%": 99, "most": 100}
 _CHARACTERS_SHOWN = 600  # of a stretch of text
 _PARTS_FIRST = ("process", "weights", "gradients", "optimizer", "activations")
+_IMAGES_SHOWN = 4  # of a row
 
 
 def dry_run(job: Job) -> None:
@@ -71,6 +75,8 @@ def dry_run(job: Job) -> None:
         plan = plan_memory(job, context, workload, hardware, job.processes)
         _show([f"Dry run for {job.output_dir}"])
         _show(_lengths_section(workload.sets))
+        if any(sample := sampled_images(workload.rows)):
+            _show(_images_section(sample, len(workload.rows), plan))
         _show(_examples_section(workload.rows, plan.policy.tokenizer if plan.policy else None))
         with _noting(faults):
             _try_rewards(job, context, workload, steps)
@@ -162,6 +168,8 @@ def _trial_responses(job: Job, context: RunContext, workload: Workload) -> list[
         given = next(([row] for row in workload.rows if row[1] is not None), [])
         return [response_of(prompt, text, form) for prompt, text in given]
     row = workload.rows[len(workload.rows) // 2]
+    if not images_of(row) and images_of(workload.rows[0]):  # a reward that looks at images is tried on one
+        row = workload.rows[0]
     prompt = row if isinstance(row, Prompt) else row[0]
     answer = str(0 if prompt.label is None else prompt.label).rpartition("####")[2].strip()
     return [response_of(prompt, text, form) for text in (f"The answer is \\boxed{{{answer}}}.", "I can't say.")]
@@ -195,9 +203,26 @@ def _lengths_section(sets: Mapping[str, Rows]) -> Iterator[str]:
     yield "Data, with the rows' lengths in tokens"
     table = [["", "rows", "dropped", *_PERCENTILES]]
     for name, rows in sets.items():
-        points = np.percentile(rows.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
-        table.append([name, *(f"{int(count):,}" for count in (len(rows.lengths), rows.dropped, *points))])
+        table.append([name, f"{len(rows.lengths):,}", f"{rows.dropped:,}", *_percentiles(rows.lengths)])
     yield from _table(table)
+
+
+def _percentiles(counts: ArrayLike) -> list[str]:
+    points = np.percentile(np.asarray(counts), list(_PERCENTILES.values()), method="inverted_cdf")
+    return [f"{round(point):,}" for point in points]
+
+
+def _images_section(sample: Sequence[Sequence[Image]], rows: int, plan: Plan) -> Iterator[str]:
+    """Counts the images in `sample`, which has those of some of the run's `rows`."""
+    yield f"Images, in {f'a sample of {len(sample):,} of ' * (len(sample) < rows)}this run's {_counted(rows, 'row')}"
+    images = [image for row in sample for image in row]
+    counts: dict[str, Sequence[float]] = {"images in a row": [len(row) for row in sample]}
+    if all(image.tokens for image in images):
+        counts["their tokens in a row"] = [sum(measured(image).count for image in row) for row in sample]
+        counts["tokens of an image"] = [measured(image).count for image in images]
+    if plan.images is not None:
+        counts["patches of an image"] = [plan.images.patches(image) for image in images]
+    yield from _table([["", *_PERCENTILES], *([name, *_percentiles(each)] for name, each in counts.items())])
 
 
 def _examples_section(rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase | None) -> Iterator[str]:
@@ -208,13 +233,32 @@ def _examples_section(rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase | 
             assert tokenizer is not None
             yield f"  The {title}: {_shown(row.origin)}"
             for group in row.groups:
-                yield f"    prompt    {_shown(detokenize(tokenizer, group.prompt_ids, keep_special_tokens=True))}"
+                yield f"    prompt    {_spelt(group.prompt_ids, tokenizer)}"
                 yield from (f"    reply     {_marked(branch, tokenizer)}" for branch in group.branches)
         else:
             prompt, completion = (row, None) if isinstance(row, Prompt) else row
             yield f"  The {title}: {_shown(prompt.origin)}"
             parts = {"prompt": prompt.text, "reply": completion, "label": prompt.label}
             yield from (f"    {name:<9} {_shown(str(part))}" for name, part in parts.items() if part is not None)
+        yield from (f"    image     {_described(image)}" for image in images_of(row)[:_IMAGES_SHOWN])
+        if more := len(images_of(row)[_IMAGES_SHOWN:]):
+            yield f"              and {more} more"
+
+
+def _described(image: Image) -> str:
+    tokens = f", {_counted(image.tokens.count, 'token')}" if image.tokens else ""
+    return f"{_shown(str(image.path))}: {image.size[0]} x {image.size[1]} pixels{tokens}"
+
+
+def _spelt(token_ids: Iterable[int], tokenizer: PreTrainedTokenizerBase) -> str:
+    """Decodes token ids, with a count in the place of each stretch of an image's tokens."""
+    stretches = (list(stretch) for _, stretch in itertools.groupby(token_ids, lambda each: min(each, 0)))
+    return _shown(
+        "".join(
+            f"<{len(ids)} image tokens>" if ids[0] < 0 else detokenize(tokenizer, ids, keep_special_tokens=True)
+            for ids in stretches
+        )
+    )
 
 
 def _marked(branch: Branch, tokenizer: PreTrainedTokenizerBase) -> str:
@@ -222,7 +266,7 @@ def _marked(branch: Branch, tokenizer: PreTrainedTokenizerBase) -> str:
     tokens = zip(branch.token_ids.tolist(), mask, strict=True)
     stretches = []
     for is_trained, stretch in itertools.groupby(tokens, lambda token: token[1]):
-        text = _shown(detokenize(tokenizer, [token_id for token_id, _ in stretch], keep_special_tokens=True))
+        text = _spelt((token_id for token_id, _ in stretch), tokenizer)
         stretches.append(f"[[{text}]]" if is_trained else text)
     return "".join(stretches) + (f"  labels {_shown(str(list(branch.labels)))}" if branch.labels else "")
 
@@ -254,7 +298,8 @@ def _memory_section(plan: Plan) -> Iterator[str]:
     totals = ["total", *(f"{sum(parts.values()) / GB:.2f}" for parts in phases)]
     yield from _table([["", *needs.phases], *table, totals])
     if plan.requirements is not None and not plan.hardware.is_cpu:
-        yield f"  A node needs {in_gigabytes(needs.host)} GB of its own memory to load, offload and export."
+        cache = ", cache images" * (plan.images is not None)
+        yield f"  A node needs {in_gigabytes(needs.host)} GB of its own memory to load, offload{cache} and export."
 
 
 def _disk_section(disks: Sequence[Disk]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from rlhf.generators.vllm import VLLMSettings
 from rlhf.memory.estimate import estimate
 from rlhf.memory.hardware import in_gigabytes, named_gpu
 from rlhf.memory.plan import Plan
+from rlhf.models.pretrained import Pretrained
 from rlhf.strategies.deepspeed import DeepSpeedSettings
 from rlhf.strategies.fsdp import FSDPSettings
 
@@ -28,6 +30,8 @@ _PRESETS = {
     "Qwen/Qwen2.5-0.5B-Instruct": 0.494e9,
     "HuggingFaceTB/SmolLM2-135M-Instruct": 0.135e9,
 }
+# Settings of SmolVLM's processor and of Qwen-VL's, the mildest first.
+_FOR_FEWER_PATCHES = [("do_image_splitting", False), ("max_pixels", 1024**2), ("max_pixels", 512**2)]
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ def advice(plan: Plan) -> dict[str, Candidate]:
         "With vLLM, which needs its extra": _with_vllm,
         "With offloading, which is slower": _with_offloading,
         "With LoRA, which needs its extra": _with_lora,
+        "With the vision tower frozen": _with_frozen_tower,
+        "With smaller images": _smaller_images,
         "With a smaller model": _smaller_models,
     }
     found = {title: candidate for title, vary in variations.items() if (candidate := _first_that_fits(vary(start)))}
@@ -75,6 +81,7 @@ def _first_that_fits(candidates: Iterable[Candidate]) -> Candidate | None:
         _with_gradient_checkpointing,
         _smaller_micro_batches,
         _smaller_cache,
+        _smaller_image_cache,
         _smaller_engines,
         _through_host_memory,
         _with_context_parallelism,
@@ -105,6 +112,12 @@ def _smaller_cache(candidate: Candidate) -> Iterator[Candidate]:
     for tokens in (32768, 16384, 8192, 4096, 2048):
         generator = candidate.plan.generator.model_copy(update={"max_cache_tokens": tokens})
         yield candidate.then(f"generator.max_cache_tokens={tokens}", generator=generator)
+
+
+def _smaller_image_cache(candidate: Candidate) -> Iterator[Candidate]:
+    for gigabytes in (1, 0.5, 0.25, 0) if candidate.plan.images else ():
+        model = candidate.plan.model.model_copy(update={"image_cache_gb": gigabytes})
+        yield candidate.then(f"model.image_cache_gb={gigabytes}", model=model)
 
 
 def _smaller_engines(candidate: Candidate) -> Iterator[Candidate]:
@@ -229,8 +242,29 @@ def _with_lora(candidate: Candidate) -> Iterator[Candidate]:
         yield changed(candidate, "model.lora.quantize=true", quantize=True)
 
 
+def _with_frozen_tower(candidate: Candidate) -> Iterator[Candidate]:
+    if candidate.plan.model.trains_vision and candidate.plan.requirements:
+        model = candidate.plan.model.model_copy(update={"freeze_vision": True})
+        yield candidate.then("model.freeze_vision=true", model=model)
+
+
+def _smaller_images(candidate: Candidate) -> Iterator[Candidate]:
+    """Tries those settings for fewer patches that the model's processor has, by measuring the largest image again."""
+    if (images := candidate.plan.images) is None:
+        return
+    model = candidate.plan.model
+    for key, value in _FOR_FEWER_PATCHES:
+        with suppress(UserError):  # the processor has no such setting
+            changed = model.model_copy(update={"processor_kwargs": model.processor_kwargs | {key: value}})
+            processor = Pretrained(changed).processor
+            if processor and (smaller := images.shrunk_like(processor.measured(images.largest))).scale < 1:
+                yield candidate.then(f"++model.processor_kwargs.{key}={str(value).lower()}", images=smaller)
+
+
 def _smaller_models(candidate: Candidate) -> Iterator[Candidate]:
     """Tries the smaller presets. Their files aren't fetched: the model at hand is scaled down to their sizes."""
+    if candidate.plan.images:  # none of them has a vision tower
+        return
     parameters = candidate.plan.policy.size.parameters if candidate.plan.policy else 0
     unpinned = ["model.revision=null"] * (candidate.plan.model.revision is not None)
     for path, smaller in _PRESETS.items():

@@ -11,7 +11,7 @@ from rlhf.algorithms.base import Requirements
 from rlhf.generators.hf import HFGeneratorSettings
 from rlhf.generators.transfer import BUCKET_BYTES
 from rlhf.kernels.backends import dtype_of
-from rlhf.memory.activations import activation_bytes, micro_batch_lengths
+from rlhf.memory.activations import Pass, activation_bytes, encoding_bytes, heaviest_passes, trained_tower_bytes
 from rlhf.memory.hardware import GB
 from rlhf.memory.plan import Plan
 from rlhf.models.pretrained import Pretrained
@@ -26,6 +26,7 @@ _FP32 = 4  # bytes
 _PROCESS_BYTES = {"cpu": 0.55 * GB, "cuda": 1.5 * GB}  # libraries, and a GPU's context and workspaces
 _QUANTIZED_BYTES = 0.57  # four bits, and a scale for each block
 _LOGIT_COPIES = 4  # that exist while a token is sampled
+_TOWER = "tower's activations"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Estimate:
     """The bytes that a run needs on a device in each phase, and in a node's host memory."""
 
     phases: dict[str, Parts]
-    host: float  # to load, offload and export
+    host: float  # to load, offload, cache images and export
 
     @property
     def peak(self) -> float:
@@ -58,6 +59,8 @@ def estimate(plan: Plan) -> Estimate:
     if policy is not None:
         if _loads_whole_policy(plan):
             phases["loading"] = resident | {"weights": _FP32 * plan.size(policy).parameters}
+        if plan.hardware.is_cpu:
+            resident |= {"image cache": _image_cache(plan)}
         if requirements is not None:
             resident |= _training_state(plan, policy, requirements)
             phases["update"] = resident | _sleeping_engine(plan) | _update(plan, policy, requirements)
@@ -130,7 +133,7 @@ def _frozen_bytes(size: ModelSize, bytes_per_weight: float, is_unsharded: bool) 
 def _weights_and_optimizer(plan: Plan, model: Pretrained, footprint: Footprint) -> Parts:
     """Returns what a trained model holds between updates. Under LoRA, its weights include the frozen base."""
     size, trained = plan.size(model), plan.trained_parameters(model)
-    base = footprint.base * size.towers
+    base = footprint.base * plan.frozen_towers(model)
     if plan.model.lora.rank:
         base = _frozen_bytes(size, footprint.base, is_unsharded=not footprint.gathered)
         base -= (footprint.base - _QUANTIZED_BYTES) * size.linear if plan.model.lora.quantize else 0
@@ -156,23 +159,45 @@ def _training_state(plan: Plan, policy: Pretrained, requirements: Requirements, 
 def _update(plan: Plan, policy: Pretrained, requirements: Requirements) -> Parts:
     """Returns what an update adds. The policy and the critic are updated in turn, so only the larger counts."""
     models = [policy, *(model for role, model in requirements.trained.items() if role not in plan.apart)]
-    footprint, lengths = _trainer_footprint(plan), micro_batch_lengths(plan, requirements)
-    return max((_forward_backward(plan, model, footprint, lengths) for model in models), key=_total)
+    footprint, passes = _trainer_footprint(plan), heaviest_passes(plan, requirements)
+    return max((_forward_backward(plan, model, footprint, passes) for model in models), key=_total)
 
 
-def _forward_backward(plan: Plan, model: Pretrained, footprint: Footprint, lengths: list[int]) -> Parts:
-    """Returns what one model needs for the heaviest of the micro-batches that have these lengths."""
+def _forward_backward(plan: Plan, model: Pretrained, footprint: Footprint, passes: list[Pass]) -> Parts:
+    """Returns what one model needs for the heaviest of these passes."""
     size = plan.size(model)
     # Weights are gathered whole, and their gradient is whole before it is accumulated or sharded.
     in_use = size.head
     if footprint.gathered:
         in_use += size.parameters - size.linear - size.experts - size.head + 2 * size.largest_layer
-    whole_gradients = 0 if plan.model.lora.rank else _FP32 * in_use
+    towers = size.tower_linear if footprint.gathered and plan.model.sees_images else 0  # gathered all at once
+    whole_gradients = 0 if plan.model.lora.rank else _FP32 * (in_use + towers * plan.model.trains_vision)
     return {
         "gradients": footprint.gradients * plan.trained_parameters(model) + whole_gradients,
-        "activations": max(activation_bytes(plan, size, tokens, footprint.gathered or _FP32) for tokens in lengths),
-        "copy of weights": footprint.gathered * in_use,
+        **max((_activations(plan, size, each, footprint.gathered or _FP32) for each in passes), key=_total),
+        "copy of weights": footprint.gathered * (in_use + towers),
     }
+
+
+def _activations(plan: Plan, size: ModelSize, one: Pass, residual_bytes: int) -> Parts:
+    """Returns the peak of one pass. A frozen tower is done before the decoder starts, so only the larger counts."""
+    decoder = {"activations": activation_bytes(plan, size, one.tokens, residual_bytes)}
+    if plan.model.trains_vision:
+        return decoder | {_TOWER: trained_tower_bytes(plan, size, one.images, residual_bytes)}
+    return max(decoder, {_TOWER: encoding_bytes(plan, size)}, key=_total)
+
+
+def _image_cache(plan: Plan) -> float:
+    """Returns the host memory in which one process keeps frozen towers' features. Models with one tower share it."""
+    if plan.images is None or plan.policy is None or (plan.requirements is None and _has_engines(plan)):
+        return 0
+    frozen, trained = (plan.requirements.frozen, plan.requirements.trained) if plan.requirements else ({}, {})
+    models = [model for role, model in frozen.items() if role not in plan.apart]
+    if not (plan.model.trains_vision and plan.requirements):
+        models += [plan.policy, *(model for role, model in trained.items() if role not in plan.apart)]
+    token_bytes = plan.images.tokens * plan.images.scale * (_trainer_footprint(plan).gathered or _FP32)
+    wanted = {id(model.feature_cache): token_bytes * plan.size(model).features_per_token for model in models}
+    return sum(min(each, plan.model.image_cache_gb * GB) for each in wanted.values())
 
 
 def _phases_apart(plan: Plan, requirements: Requirements) -> dict[str, Parts]:
@@ -185,7 +210,7 @@ def _phases_apart(plan: Plan, requirements: Requirements) -> dict[str, Parts]:
                 parts = {role: _frozen_bytes(plan.size(model), footprint.frozen, is_unsharded=processes == 1)}
             else:
                 parts = {role: _total(_weights_and_optimizer(plan, model, footprint))}
-                parts |= _forward_backward(plan, model, footprint, micro_batch_lengths(plan, requirements))
+                parts |= _forward_backward(plan, model, footprint, heaviest_passes(plan, requirements))
             phases[f"{role} apart"] = _process(plan) | parts
     return phases
 
@@ -226,6 +251,7 @@ def _hf_cache(plan: Plan, generator: HFGeneratorSettings, size: ModelSize, rollo
     tokens = max(min(wanted, generator.max_cache_tokens), whole)
     logits = _LOGIT_COPIES * _FP32 * math.ceil(rows * tokens / wanted) * size.head / size.width
     cache = {"KV cache": plan.dtype.itemsize * size.cached_per_token * tokens, "activations": logits}
+    cache[_TOWER] = encoding_bytes(plan, size)
     return cache | _recurrent_states(size, rows)
 
 
@@ -237,14 +263,14 @@ def _recurrent_states(size: ModelSize, rows: float) -> Parts:
 def _hf_weight_copy(plan: Plan, size: ModelSize) -> float:
     """Returns the size of the weights that `generator=hf` copies in order to decode.
 
-    A sharded model is gathered. Linear layers are then cast to bf16 or, on a CPU, laid out anew.
+    A sharded model is gathered. The decoder's linear layers are then cast to bf16 or, on a CPU, laid out anew.
     """
     footprint, itemsize = _trainer_footprint(plan), plan.dtype.itemsize
     gathered = _FP32 if plan.engines_are_apart else footprint.gathered
     is_frozen = plan.requirements is None or plan.model.lora.rank > 0
     stored = gathered or (footprint.base if is_frozen else _FP32)
     is_copied = stored != itemsize or (plan.hardware.is_cpu and itemsize == _FP32)
-    linear = size.head + (0 if plan.model.lora.quantize else size.linear)
+    linear = size.head + (0 if plan.model.lora.quantize else size.linear - size.tower_linear)
     experts = size.experts if plan.model.lora.rank or (gathered or _FP32) != itemsize else 0  # merged, or cast
     return gathered * size.parameters + itemsize * (experts + (linear if is_copied else 0))
 
@@ -259,6 +285,7 @@ def _vllm_engine(plan: Plan, policy: Pretrained, beside: Parts) -> Parts:
     engine = {
         "copy of weights": itemsize * size.parameters / gpus,
         "KV cache": itemsize * size.cached_per_token * tokens / gpus,
+        _TOWER: encoding_bytes(plan, size),
     } | _recurrent_states(size, 1 / gpus)
     reserve = _total(engine) * (1 / share - 1) + _PROCESS_BYTES[plan.hardware.device.type]
     if plan.is_asynchronous and plan.reward_models and not plan.hardware.is_cpu and math.isfinite(plan.capacity):
@@ -288,12 +315,12 @@ def _transfer_buffers(plan: Plan, size: ModelSize, engine: Parts) -> tuple[float
 
 
 def _host_bytes(plan: Plan, offloaded_rewards: float) -> float:
-    """Returns what a node needs of host memory: for loading or for what is offloaded, whichever is more.
+    """Returns what a node needs of host memory: for loading or for what is offloaded and cached, whichever is more.
 
     Weights are read in fp32: by one rank if they are to be sharded or quantized, and otherwise by all. The export is in
     fp32 too.
     """
-    loaded, offloaded = 0.0, offloaded_rewards
+    loaded, offloaded = 0.0, offloaded_rewards + _image_cache(plan)
     if (policy := plan.policy) is not None and (requirements := plan.requirements) is not None:
 
         def on_device(can_offload: bool) -> float:

@@ -10,6 +10,7 @@ from rlhf.algorithms.base import Requirements
 from rlhf.generators.base import GeneratorSettings
 from rlhf.kernels.backends import dtype_of
 from rlhf.memory.hardware import Hardware
+from rlhf.memory.images import ImageLoad
 from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.models.size import ModelSize
 from rlhf.protocols import Workload
@@ -46,6 +47,7 @@ class Plan:
     batch_size: int
     micro_batch_tokens: int | Literal["auto"]
     workload: Workload
+    images: ImageLoad | None  # None where the rows show the model none
     scale: float = 1.0  # multiplies the models' sizes, to see how smaller ones would do
 
     @property
@@ -68,7 +70,11 @@ class Plan:
     def size(self, model: Pretrained) -> ModelSize:
         return model.size.scaled_to(self.scale * model.size.parameters)
 
+    def frozen_towers(self, model: Pretrained) -> float:
+        """Counts the parameters in the towers of a trained model, unless those are trained too."""
+        return 0 if self.model.trains_vision else self.size(model).towers
+
     def trained_parameters(self, model: Pretrained) -> float:
-        """Counts the parameters that get gradients: the adapter's under LoRA, and otherwise all but the towers'."""
+        """Counts the parameters that get gradients: the adapter's under LoRA, and otherwise all but frozen towers'."""
         size = self.size(model)
-        return self.model.lora.rank * size.adapter_per_rank or size.parameters - size.towers
+        return self.model.lora.rank * size.adapter_per_rank or size.parameters - self.frozen_towers(model)

@@ -30,7 +30,13 @@ class ModelSize:
     width: float
     cached_per_token: float  # numbers in a token's keys and values, over all attention layers
     state_per_row: float  # numbers in the recurrent and convolutional states of one row in decoding
-    towers: float  # in a multimodal model's towers, which are frozen
+    towers: float  # in a multimodal model's towers
+    tower_linear: float  # in the towers' linear layers, which `linear` includes
+    vision_active: float  # in the layers' weights that one patch of an image passes through
+    vision_layers: float
+    vision_width: float
+    patch: float  # numbers in the pixels of one patch
+    features_per_token: float  # numbers that the vision tower gives for one token of an image
 
     @classmethod
     def of(cls, network: PreTrainedModel, lora: LoraSettings, use: VisionUse = "unused") -> Self:
@@ -44,6 +50,11 @@ class ModelSize:
         chosen = _config_value(config, "num_experts_per_tok")  # experts' matrices are stacked in one tensor
         linears = [module for module in network.modules() if isinstance(module, nn.Linear) and module is not head]
         attending = sum(map(_attends, layers)) if recurrent else count
+        towers = {network.get_parameter(name) for name in tower_names(network)}
+        vision_config = getattr(network.config, "vision_config", None)
+        vision_layers = _vision_layers(network, vision_config)
+        matrices = [weight for layer in vision_layers for weight in layer.parameters() if weight.ndim == 2]
+        frames = _config_value(vision_config, "temporal_patch_size") or 1
         return cls(
             parameters=network.num_parameters(),
             linear=sum(linear.weight.numel() for linear in linears),
@@ -56,7 +67,13 @@ class ModelSize:
             width=width,
             cached_per_token=2 * attending * statistics.mean(_key_width(each, width) for each in by_layer),
             state_per_row=sum(map(_state_size, recurrent)),
-            towers=sum(network.get_parameter(name).numel() for name in tower_names(network)),
+            towers=sum(weight.numel() for weight in towers),
+            tower_linear=sum(linear.weight.numel() for linear in linears if linear.weight in towers),
+            vision_active=sum(matrix.numel() for matrix in matrices),
+            vision_layers=len(vision_layers),
+            vision_width=min((matrix.shape[1] for matrix in matrices), default=0),
+            patch=3 * frames * _config_value(vision_config, "patch_size") ** 2,
+            features_per_token=width * (1 + len(getattr(vision_config, "deepstack_visual_indexes", ()))),
         )
 
     def scaled_to(self, parameters: float) -> Self:
@@ -65,6 +82,13 @@ class ModelSize:
         powers = {"layers": 1, "width": 1, "head": 1, "largest_layer": 2, "adapter_per_rank": 2, "cached_per_token": 2}
         powers["state_per_row"] = 2
         return type(self)(*(getattr(self, each.name) * side ** powers.get(each.name, 3) for each in fields(self)))
+
+
+def _vision_layers(network: PreTrainedModel, vision_config: Any) -> list[nn.Module]:
+    """Returns the layers of the vision tower, without those of a tower for sound."""
+    models = (part for part in network.modules() if isinstance(part, PreTrainedModel))
+    tower = next((part for part in models if type(part.config) is type(vision_config)), nn.Module())
+    return [part for part in tower.modules() if isinstance(part, GradientCheckpointingLayer)]
 
 
 def _key_width(config: Any, width: int) -> int:

@@ -17,9 +17,11 @@ import jinja2
 from rlhf.redaction import redact
 from rlhf.reporting.charts import Chart, Curve, dash_pattern, draw_chart
 from rlhf.reporting.findings import findings
+from rlhf.reporting.image_places import texts_with_images
 from rlhf.reporting.runs import Run
-from rlhf.reporting.samples import Record, display_texts, excerpts
+from rlhf.reporting.samples import Record, excerpts
 from rlhf.reporting.sweep_metric import best_job
+from rlhf.reporting.thumbnails import Thumbnail, Thumbnails
 
 REPORT = "report.html"
 
@@ -54,7 +56,7 @@ def render_page(runs: Sequence[Run]) -> str:
     summaries = {run: _summary(run) for run in runs}
     settings = _settings_table(runs)
     shared = {key: values[0] for key, values in settings.items() if len(set(values)) == 1}
-    figures = _figures(runs)
+    figures, thumbnails = _figures(runs), Thumbnails()
     html = _TEMPLATES.get_template("page.html.jinja").render(
         runs=runs,
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
@@ -68,7 +70,8 @@ def render_page(runs: Sequence[Run]) -> str:
         main_figures=[figures[name] for name in _MAIN_METRICS if name in figures],
         other_figures=[figures[name] for name in sorted(figures.keys() - _MAIN_METRICS)],
         time_bars=_time_bars(runs),
-        responses={run: found for run in runs if (found := _responses(run))},
+        responses={run: found for run in runs if (found := _responses(run, thumbnails))},
+        image_urls=thumbnails.urls,
         shared_settings=shared,
         written_on=f"{datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}",
         colour=_colour,
@@ -197,26 +200,30 @@ class _Card(NamedTuple):
     """One response as the page shows it."""
 
     title: str
-    prompt: str
-    completion: str
+    prompt: tuple[str | Thumbnail, ...]
+    completion: tuple[str | Thumbnail, ...]
     is_cut_off: bool
     facts: dict[str, str]  # its rewards, advantage, extracted answer and label
 
 
-def _responses(run: Run) -> list[tuple[str, list[_Card]]]:
+def _responses(run: Run, thumbnails: Thumbnails) -> list[tuple[str, list[_Card]]]:
     """Returns a few responses from the start and the end of a run, each set with the place that it comes from."""
     return [
-        (excerpt.place, [_card(title, record) for title, record in excerpt.records.items()])
+        (excerpt.place, [_card(title, record, run.folder, thumbnails) for title, record in excerpt.records.items()])
         for excerpt in excerpts(run.folder, run.is_training)
     ]
 
 
-def _card(title: str, record: Record) -> _Card:
-    texts = display_texts(record)
+def _card(title: str, record: Record, folder: Path, thumbnails: Thumbnails) -> _Card:
+    texts = texts_with_images(record)
+    prompt, completion = (
+        tuple(piece if isinstance(piece, str) else thumbnails.of(folder / piece) for piece in texts.get(name, ()))
+        for name in ("prompt", "completion")
+    )
     scores = [name for name in record if name.split("/")[0] in ("reward", "advantage")]
     facts = {redact(name): f"{record[name]:.4g}" for name in scores if isinstance(record[name], int | float)}
-    facts |= {name: texts[name] for name in ("answer", "label") if name in texts}
-    return _Card(title, texts.get("prompt", ""), texts.get("completion", ""), record.get("finished") is False, facts)
+    facts |= {name: "".join(map(str, texts[name])) for name in ("answer", "label") if name in texts}
+    return _Card(title, prompt, completion, record.get("finished") is False, facts)
 
 
 def _main_settings(runs: Sequence[Run]) -> list[str]:

@@ -22,6 +22,7 @@ _MAX_BYTES = 2**23
 
 _BLOCK_BYTES = 2**18
 _MAX_CHARACTERS = 6000
+_MAX_IMAGES = 256
 _RESULT_COLUMNS = ("completion", "reward", "finished", "turns")
 
 
@@ -51,6 +52,16 @@ def excerpts(folder: Path, is_training: bool) -> list[Excerpt]:
 def _prompt_of(line: Record) -> Any:
     """Returns a record's prompt, or else the data's own columns, which an output keeps under their own names."""
     return line.get("prompt") or {name: line[name] for name in line if name.split("/")[0] not in _RESULT_COLUMNS}
+
+
+def image_paths(holder: Record) -> list[str]:
+    """Returns the files of the images that a record, a turn or an image part names.
+
+    An output keeps the data's own column, which may be `image`. A run makes the paths in that one absolute.
+    """
+    named = holder.get("images") or holder.get("image")
+    paths = [each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str) and each]
+    return [path for path in paths[:_MAX_IMAGES] if holder.get("images") or Path(path).is_absolute()]
 
 
 def display_texts(line: Record) -> dict[str, str]:
@@ -106,7 +117,9 @@ def _groups(lines: Iterable[bytes], is_training: bool) -> Iterator[list[Record]]
             if (size := size + len(line)) > _MAX_BYTES:
                 return
 
-    key = (lambda line: (line.get("step"), line.get("group"))) if is_training else _prompt_of
+    def key(line: Record) -> tuple[Any, Any]:
+        return (line.get("step"), line.get("group")) if is_training else (_prompt_of(line), image_paths(line))
+
     return (list(group) for _, group in groupby(records(), key))
 
 

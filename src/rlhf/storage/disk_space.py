@@ -66,12 +66,11 @@ class DiskPlan:
 
 
 def checkpoint_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool) -> float:
-    """A checkpoint holds what is trained, in fp32 and with its optimizer's state, any moving average, and towers."""
+    """A checkpoint holds what is trained, in fp32 and with its optimizer's state, any average, and frozen towers."""
     critics = sum(_trained_parameters(model, is_scorer=True) for model in requirements.trained.values())
     trained = (_FP32_WITH_ADAM + _FP32 * requirements.has_average) * _trained_parameters(policy, is_scorer)
-    towers = (
-        0 if policy.settings.lora.rank else (stated_dtype(policy.config) or torch.float32).itemsize * policy.size.towers
-    )
+    itemsize = (stated_dtype(policy.config) or torch.float32).itemsize
+    towers = 0 if policy.settings.lora.rank else itemsize * _frozen_towers(policy)
     return trained + towers + _FP32_WITH_ADAM * critics
 
 
@@ -85,7 +84,11 @@ def export_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool
 
 
 def _trained_parameters(model: Pretrained, is_scorer: bool) -> float:
-    return _adapter_parameters(model) or _model_parameters(model, is_scorer) - model.size.towers
+    return _adapter_parameters(model) or _model_parameters(model, is_scorer) - _frozen_towers(model)
+
+
+def _frozen_towers(model: Pretrained) -> float:
+    return 0 if model.settings.trains_vision else model.size.towers
 
 
 def _adapter_parameters(model: Pretrained) -> float:

@@ -9,6 +9,7 @@ from rlhf import durable
 from rlhf.algorithms.base import AlgorithmSettings, RunContext
 from rlhf.memory.advice import expect_to_fit
 from rlhf.memory.hardware import Hardware, this_machine
+from rlhf.memory.images import ImageLoad
 from rlhf.memory.plan import Plan, RewardModel
 from rlhf.models.classifier import ClassifierConfig
 from rlhf.models.pretrained import Pretrained
@@ -36,6 +37,7 @@ def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Har
     if requirements is not None:
         context.pretrained.expect_trainable()
     per_node = processes // nodes if nodes else min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
+    policy = context.pretrained if requirements or workload.rollouts else None
     return Plan(
         hardware=job.memory.limited(hardware),
         nodes=processes // per_node,
@@ -44,7 +46,7 @@ def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Har
         apart=job.cluster.roles_apart,
         strategy=job.strategy if requirements else DDPSettings(precision=job.strategy.precision, context_parallel=1),
         model=job.model,
-        policy=context.pretrained if requirements or workload.rollouts else None,
+        policy=policy,
         requirements=requirements,
         reward_models={
             name: RewardModel(
@@ -63,6 +65,7 @@ def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Har
         batch_size=job.train.batch_size,
         micro_batch_tokens=job.train.micro_batch_tokens,
         workload=workload,
+        images=None if policy is None else ImageLoad.of(workload, policy),
     )
 
 
