@@ -3,11 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+import PIL.Image
+
+from rlhf.images.image import Image
 
 __all__ = ["LLM", "AgentInstanceBase", "Environment", "MultiTurnAgentExecutor", "Step", "Task", "Verbatim"]
 
-Observation = str | list[dict[str, Any]]
+Observation = str | PIL.Image.Image | list[Any]  # a list holds messages, or the texts and images of one message
 
 
 class Verbatim(str):
@@ -16,13 +21,22 @@ class Verbatim(str):
 
 @dataclass(frozen=True)
 class Task:
-    """A row of the data. `text` is its prompt in the chat template, and all episodes of a group get the same `seed`."""
+    """A row of the data. `text` is its prompt in the chat template, and all episodes of a group get the same `seed`.
 
-    prompt: Observation
+    In `prompt`, a text that has images is a list of OpenAI's parts, so it can be passed on to the model as it is.
+    """
+
+    prompt: str | list[dict[str, Any]]
     text: str
     label: Any
     columns: Mapping[str, Any]
     seed: int
+    _images: Sequence[Image] = field(default=(), repr=False)
+
+    @cached_property
+    def images(self) -> list[PIL.Image.Image]:
+        """The row's pictures, which are decoded when they are first asked for."""
+        return [image.open() for image in self._images]
 
 
 @dataclass(frozen=True)

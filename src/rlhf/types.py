@@ -96,7 +96,7 @@ class Episode:
     opening: tuple[str | Chat, str] | None = None  # the content and text that took the prompt's place
     open_tag: str | None = None  # of the reasoning that the last turn began in. None leaves it to the prompt
     sequences: Sequence[TokenSequence] = ()
-    images: Sequence[Image] = ()  # those of its opening and its observations, in the order in which they came
+    images: Sequence[Image] = ()  # those of its turns in order, and then any others that the prompt lacks
 
 
 class Completion:

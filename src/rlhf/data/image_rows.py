@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
-from uuid import uuid4
 
 from rlhf.data import values
 from rlhf.data.column_names import USUAL_NAMES, plain_name
@@ -26,6 +25,7 @@ from rlhf.images import sources
 from rlhf.images.image import Image
 from rlhf.images.markers import TAG, marked_in, marker, with_tags
 from rlhf.images.processor import Processor
+from rlhf.images.store import store_image
 from rlhf.types import Example, Prompt, branches_of
 
 _CHAT_FIELDS = ("prompt", "messages", "completion", "chosen", "rejected")
@@ -177,16 +177,6 @@ def _with_cell(cells: dict[str, Any], path: tuple[str, ...], value: Any) -> dict
     """Returns a copy of a row's values with another value in one column, which may be nested."""
     name, *rest = path
     return cells | {name: _with_cell(cells.get(name) or {}, tuple(rest), value) if rest else value}
-
-
-def store_image(image: Image, folder: Path) -> Path:
-    """Writes an image's bytes to a file that is named by their hash, unless it is there, and returns its path."""
-    path, data = folder.absolute() / image.digest[:2] / image.digest, image.read()
-    if not (path.is_file() and path.read_bytes() == data):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (draft := path.with_suffix(f".{uuid4().hex}")).write_bytes(data)
-        draft.replace(path)
-    return path
 
 
 def file_states(paths: Iterable[str]) -> Iterator[bytes]:

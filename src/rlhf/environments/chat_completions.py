@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from rlhf.data.chat import PromptFormat, detokenize, reply_text
@@ -18,12 +18,15 @@ from rlhf.data.tool_fallback import ToolFallback
 from rlhf.environments.base import EnvironmentSettings
 from rlhf.environments.call_syntaxes import ToolCall
 from rlhf.environments.contexts import CLOSING_TAG, REASONING, Context, ContextBuilder, Transcript
-from rlhf.environments.observations import ObservationEncoder, SampledText
+from rlhf.environments.message_parts import PartsReader
+from rlhf.environments.observations import ObservationEncoder, SampledText, as_messages
 from rlhf.environments.openai_api import ApiError, ChatRequest, Json, completion_body
 from rlhf.environments.players import EpisodeSpec, after_last_turn
 from rlhf.environments.tool_calls import Parser, parser_for, tagged_json_parser
 from rlhf.errors import UserError
 from rlhf.generators.base import SamplingSettings
+from rlhf.images.illustrated import images_in, keeping_images, parts_of
+from rlhf.images.image import by_id
 from rlhf.reasoning import split_reasoning
 from rlhf.seeds import derive_seed
 from rlhf.types import Chat, Completion
@@ -52,6 +55,7 @@ class ChatCompletions:
     sampling: SamplingSettings
     eos_token_ids: Sequence[int]
     context_length: int | None
+    reader: PartsReader
     _formats: dict[str, _Format] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
 
@@ -62,6 +66,10 @@ class ChatCompletions:
     @cached_property
     def fallback(self) -> ToolFallback:
         return ToolFallback(self.form)
+
+    def rewrite(self, chat: Chat, tools: list[Json] | None) -> Chat:
+        """Writes into the messages whatever the chat template would leave out of tools, calls and results."""
+        return keeping_images(partial(self.fallback.rewrite, tools=tools), chat)
 
     def format_for(self, request: ChatRequest) -> tuple[str, _Format]:
         """Returns the format that a request asks for, with a key that is equal only for equal formats."""
@@ -103,14 +111,16 @@ class Conversations:
         self._refusals: list[ApiError] = []  # of calls that wanted more turns or tokens
         self._is_at_limit = False  # whether the latest call was one of those
         self._replies: list[_Reply] = []
+        self._images = by_id(spec.prompt.images)  # each request brings the earlier ones again
         self._calls = Counter[int]()  # by a hash of their contexts
         self._turns: list[tuple[tuple[int, int, int], Context, Completion, Chat]] = []
 
     async def answer(self, request: ChatRequest) -> Json:
         """Samples a reply, or raises an `ApiError`."""
-        settings, chat = self._shared.settings, request.chat()
+        settings = self._shared.settings
         self._shared.warn_of_unheeded(request)
         try:
+            chat = await self._read(request)
             key, form = self._shared.format_for(request)
             context = self._context_of(chat, key, form)
         except UserError as error:
@@ -126,7 +136,7 @@ class Conversations:
         limits = context.room, settings.max_turn_tokens, request.max_completion_tokens, request.max_tokens
         stop = [*request.stop_texts, *self._shared.sampling.stop]
         seeds = [derive_seed(seed, choice) for choice in range(request.n or 1)]
-        turns = await self._spec.generate(context.token_ids, seeds, min(filter(None, limits)), stop)
+        turns = await self._spec.generate(context.token_ids, seeds, min(filter(None, limits)), stop, context.images)
         choices = []
         for number, turn in enumerate(turns):
             text = reply_text(form.contexts.form.tokenizer, turn.spoken_ids)
@@ -137,23 +147,26 @@ class Conversations:
             choices.append(self._choice(request, chat, key, form, context, turn, seeds[number]))
         return completion_body(choices, len(context.token_ids), sum(len(turn.token_ids) for turn in turns))
 
+    async def _read(self, request: ChatRequest) -> Chat:
+        origin, known = self._spec.prompt.origin, self._images.values()
+        chat = as_messages(await self._shared.reader(request.chat(), origin, "the agent sent a message", known))
+        self._images |= by_id(images_in(chat))
+        return chat
+
     def _context_of(self, chat: Chat, key: str, form: _Format) -> Context:
         """Continues the longest earlier conversation that this one starts with, or else opens a new one."""
-        identities, origin, rewrite = (
-            list(map(_identity, chat)),
-            self._spec.prompt.origin,
-            self._shared.fallback.rewrite,
-        )
+        identities, rewrite = list(map(_identity, chat)), self._shared.rewrite
+        origin, max_tokens = self._spec.prompt.origin, self._spec.max_tokens
         if new := after_last_turn(chat):
             for reply in reversed(self._replies):
                 if reply.format_key == key and reply.chat == identities[: -len(new)]:
-                    return form.contexts.after_observation(reply.context, rewrite(new, None), origin)
+                    return form.contexts.after_observation(reply.context, rewrite(new, None), max_tokens, origin)
         sampled = {reply.chat[-1]: reply.text for reply in self._replies}
         chat = [
             message | {"content": sampled[identity]} if identity in sampled and len(message) == 2 else message
             for message, identity in zip(chat, identities, strict=True)
         ]
-        return form.contexts.opening(rewrite(chat, form.tools), self._spec.max_tokens, origin)
+        return form.contexts.opening(rewrite(chat, form.tools), max_tokens, origin)
 
     def _refusal_at_a_limit(self, context: Context) -> ApiError | None:
         max_turns, tokens = self._shared.settings.max_turns, len(context.token_ids)
@@ -226,7 +239,9 @@ class Conversations:
 def _identity(message: dict[str, Any]) -> str:
     """Returns what must be equal for two messages to be the same. Clients strip spaces and rename calls."""
     calls = [call["function"] for call in message.get("tool_calls", [])]
-    content = message["content"].strip() if message["role"] == "assistant" else message["content"]
+    content = [part if isinstance(part, str) else part.id for part in parts_of(message["content"])]
+    if message["role"] == "assistant":
+        content = [part.strip() if isinstance(part, str) else part for part in content]
     return json.dumps([message["role"], content, message.get(REASONING), calls], sort_keys=True, default=str)
 
 

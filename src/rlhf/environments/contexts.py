@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from rlhf.agent import Observation, Verbatim
+from rlhf.agent import Verbatim
 from rlhf.data.chat import PromptFormat, detokenize
 from rlhf.environments.observations import ObservationEncoder, SampledText, as_messages
 from rlhf.errors import UserError
+from rlhf.images.illustrated import illustrated, images_in
+from rlhf.images.image import Image, by_id, measured
 from rlhf.reasoning import TAGS, split_reasoning, tag_left_open
 from rlhf.types import Chat, Completion, Episode, Prompt, StopReason, TokenSequence
 
@@ -33,6 +35,7 @@ class Context:
     chat: Chat | None  # the messages that it stands for. None if the chat template didn't make all of it
     room: int  # for more tokens
     open_tag: str  # of the reasoning that it ends in
+    images: Sequence[Image]  # those whose ids are among its tokens
     reasonings: int = 0  # the number of turns whose reasoning it holds
     ending: StopReason | None = None  # of the model's turn, if it ends in one
     observed: Sequence[int] = ()  # the tokens of the observation, if it ends in one
@@ -47,23 +50,23 @@ class ContextBuilder:
     context_length: int | None
 
     def of_prompt(self, prompt: Prompt, max_tokens: int) -> Context:
-        chat = None
+        chat, messages = None, as_messages(illustrated(prompt.content, prompt.images))
         with suppress(UserError):  # a row with tools or template arguments of its own can't be rendered again
-            if self.form.template and self.form.apply(as_messages(prompt.content), "") == prompt.text:
-                chat = as_messages(prompt.content)
-        return Context(prompt.token_ids, prompt.text, chat, max_tokens, tag_left_open(prompt.text))
+            if self.form.template and self.encoder.text(messages, "") == prompt.text:
+                chat = messages
+        return Context(prompt.token_ids, prompt.text, chat, max_tokens, tag_left_open(prompt.text), prompt.images)
 
-    def opening(self, content: Observation, max_tokens: int, origin: str, is_trusted: bool = False) -> Context:
+    def opening(self, content: str | Chat, max_tokens: int, origin: str, is_trusted: bool = False) -> Context:
         """Starts a conversation. A special token that is spelt in it stays text, unless it `is_trusted`."""
-        is_bare = isinstance(content, Verbatim) or self.form.template is None or self.form.is_formatted(content)
-        chat = None if is_bare else as_messages(content)
+        chat, images = None if self.encoder.is_bare(content) else as_messages(content), images_in(content)
+        _expect_room(images, self.context_length, origin, "the model's context")
         if chat is None or is_trusted:
-            text = str(content) if isinstance(content, Verbatim) else self.form.render(content, origin)
-            (token_ids,) = self.form.encode([text])
+            token_ids, text = self.encoder.trusted(content, origin), self.encoder.text(content, origin)
         else:
             token_ids, text = self.encoder.whole(chat, origin)
         room = min(max_tokens, self.context_length - len(token_ids)) if self.context_length else max_tokens
-        return Context(token_ids, text, chat, room, tag_left_open(text), self._reasonings_shown(chat or []) or 0)
+        reasonings = self._reasonings_shown(chat or []) or 0
+        return Context(token_ids, text, chat, room, tag_left_open(text), images, reasonings)
 
     def after_turn(self, context: Context, turn: Completion, message: dict[str, Any] | None = None) -> Context:
         """Appends a turn of the model's. `message` is how a chat holds it, which by default is as its plain text."""
@@ -80,9 +83,11 @@ class ContextBuilder:
             observed=(),
         )
 
-    def after_observation(self, context: Context, observation: Observation, origin: str) -> Context:
+    def after_observation(self, context: Context, observation: str | Chat, max_tokens: int, origin: str) -> Context:
         """Appends an observation to the model's turn. The result has no room left if the observation doesn't fit."""
-        between = self.encoder(observation, is_closed=context.ending == "eos")
+        images = images_in(observation)
+        _expect_room(images, max_tokens, origin, "generator.max_new_tokens, which counts observations too,")
+        between = self.encoder(observation, context.ending == "eos", origin)
         # An observation with no template round it, such as a search's result, may fall within the reasoning.
         is_inline = isinstance(observation, Verbatim) or self.form.template is None
         chat = None if is_inline or context.chat is None else [*context.chat, *as_messages(observation)]
@@ -92,10 +97,8 @@ class ContextBuilder:
             return replace(self.opening(chat, room, origin), observed=between)
         text = detokenize(self.form.tokenizer, between, keep_special_tokens=True)
         open_tag = tag_left_open(text, context.open_tag if is_inline and context.ending != "eos" else "")
-        token_ids = context.token_ids + between
-        return replace(
-            context, token_ids=token_ids, chat=chat, room=room, open_tag=open_tag, ending=None, observed=between
-        )
+        longer = replace(context, token_ids=context.token_ids + between, images=[*context.images, *images])
+        return replace(longer, chat=chat, room=room, open_tag=open_tag, ending=None, observed=between)
 
     def _reasonings_shown(self, chat: Chat) -> int | None:
         """Returns how many turns' reasoning the template writes, or None if it refuses the chat."""
@@ -104,6 +107,17 @@ class ContextBuilder:
         with suppress(UserError):
             return self.form.apply(marked, "").count(_MARK)
         return None
+
+
+def _expect_room(images: Sequence[Image], limit: int | None, origin: str, name: str) -> None:
+    """Refuses an image that no episode has room for, since it would cut off every episode that shows it."""
+    for image in images:
+        if limit is not None and (count := measured(image).count) >= limit:
+            raise UserError(
+                f"{origin}: an image of {image.size[0]} x {image.size[1]} pixels can never fit. It takes {count} "
+                f"tokens, and {name} is {limit}. Give it more room, or lower its resolution in "
+                "model.processor_kwargs."
+            )
 
 
 def _marked(message: dict[str, Any]) -> dict[str, Any]:
@@ -127,8 +141,8 @@ class Transcript:
     opening: tuple[str | Chat, str] | None = None  # the content and text that took the prompt's place
     ending: StopReason = "length"
 
-    def completion(self, shared: int) -> Completion:
-        """Returns the finished episode, whose first `shared` tokens are its group's prompt."""
+    def completion(self, prompt: Prompt, shared: int) -> Completion:
+        """Returns the finished episode of a row's `prompt`. Its first `shared` tokens are those of all its group."""
         drafts: list[_Draft] = []
         for context, turn in self.turns:
             continued = (each for each in drafts if context.token_ids[: len(each.ids)] == each.ids)
@@ -141,13 +155,20 @@ class Transcript:
         token_ids = [token for each in drafts for token in (*each.observed, *each.ids[each.start :])]
         mask = [flag for each in drafts for flag in [False] * len(each.observed) + each.mask[each.start :]]
         sequences = [TokenSequence(np.array(each.ids, np.int64), np.array(each.mask)) for each in drafts]
-        open_tag = self.turns[-1][0].open_tag
-        episode = Episode(mask, self.messages, self.reward, self.metrics, self.opening, open_tag, sequences)
+        open_tag, images = self.turns[-1][0].open_tag, self._images_beyond(prompt)
+        episode = Episode(mask, self.messages, self.reward, self.metrics, self.opening, open_tag, sequences, images)
         turns = [turn for draft in drafts for turn in draft.turns]
         logprobs, routes = [turn.logprobs for turn in turns], [each.routes for each in turns if each.routes is not None]
         return Completion(
             token_ids, np.concatenate(logprobs), self.ending, episode, np.concatenate(routes) if routes else None
         )
+
+    def _images_beyond(self, prompt: Prompt) -> list[Image]:
+        """Returns the images of the messages, and then those that only a context has, such as a replaced history's."""
+        images = images_in(self.messages)
+        listed = by_id([*(images_in(self.opening[0]) if self.opening else prompt.images), *images])
+        read = by_id(image for context, _ in self.turns for image in context.images)
+        return images + [image for image in read.values() if image.id not in listed]
 
 
 @dataclass

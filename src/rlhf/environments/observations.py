@@ -9,11 +9,13 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from rlhf.agent import Observation, Verbatim
+from rlhf.agent import Verbatim
 from rlhf.data.chat import PromptFormat
 from rlhf.environments.call_syntaxes import ToolCall
 from rlhf.environments.tool_calls import QUESTION, chat_with_calls, writes_calls
 from rlhf.errors import UserError
+from rlhf.images.illustrated import Illustrated, Part, images_in, joined, parts_of, with_texts
+from rlhf.images.markers import MARKER, marker, with_tags
 from rlhf.reasoning import TAGS
 from rlhf.types import Chat
 
@@ -34,9 +36,23 @@ class SampledText(Verbatim):
         return sampled
 
 
-def as_messages(observation: Observation) -> Chat:
+class _IllustratedVerbatim(Illustrated, Verbatim):
+    """A text with images that has no chat template round it."""
+
+
+def verbatim(parts: Sequence[Part]) -> Verbatim:
+    text = _IllustratedVerbatim.of(parts)
+    return text if images_in(text) else Verbatim(text)
+
+
+def without_roles(chat: Chat) -> list[Part]:
+    """Returns the texts and images of some messages, with a line break between one message and the next."""
+    return [part for message in chat for part in ("\n", *parts_of(message["content"]))][1:]
+
+
+def as_messages(observation: str | Chat) -> Chat:
     """Returns an observation as chat messages. A plain text becomes the user's message."""
-    return [{"role": "user", "content": str(observation)}] if isinstance(observation, str) else observation
+    return [{"role": "user", "content": joined(parts_of(observation))}] if isinstance(observation, str) else observation
 
 
 class ObservationEncoder:
@@ -46,24 +62,26 @@ class ObservationEncoder:
         self._form = form
         self._tokenizer = form.tokenizer
         self._eos_token_ids = frozenset(eos_token_ids)
-        self._special_tokens = [
-            token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special
-        ]
+        # What a template writes for an image, and the first character of a marker, which no text may bring along.
+        self._image_signs = [form.processor.image_token, MARKER.pattern[0]] if form.processor else []
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self._special_tokens = [*special, *(sign for sign in self._image_signs if sign not in special)]
 
     @cached_property
     def _writes_calls(self) -> bool:
         return writes_calls(self._form)
 
-    def __call__(self, observation: Observation, is_closed: bool) -> list[int]:
+    def __call__(self, observation: str | Chat, is_closed: bool, origin: str = "An observation") -> list[int]:
         """Returns the ids to append to the model's turn. `is_closed` says that the turn ended with a sampled EOS."""
         if isinstance(observation, Verbatim):
-            return self._encode(observation)
+            return self._encode_escaped(self._framed(self._escape(observation, self._image_signs)))
         if self._form.template is None:
-            return self._encode("\n".join(message["content"] for message in as_messages(observation)), as_text=True)
+            return self._encode_as_text(joined(without_roles(as_messages(observation))))
         messages = as_messages(observation)
         placeholders = [message | {"content": _OBSERVATION} for message in messages]
-        frame = self._encode(self._render_after_turn(placeholders).partition(_OBSERVATION)[0])
-        token_ids = self._encode_escaped(self._render_after_turn(list(map(self._escape_special_tokens, messages))))
+        frame = self._encode(self._render_after_turn(placeholders, origin).partition(_OBSERVATION)[0])
+        escaped = list(map(self._escape_special_tokens, messages))
+        token_ids = self._encode_escaped(self._render_after_turn(escaped, origin))
         # The template's way to finish the assistant's turn comes first, and ends in an EOS.
         end = next((position for position, token in enumerate(frame) if token in self._eos_token_ids), None)
         if end is None and any(message["role"] == "tool" for message in messages):
@@ -88,9 +106,38 @@ class ObservationEncoder:
         for number, after in zip(map(int, rest[::2]), rest[1::2], strict=True):
             spelt = sampled[number].token_ids if number < len(sampled) else self._encode(_SAMPLED.format(number))
             token_ids += spelt + self._encode_escaped(after)
-        return self._form.with_bos(token_ids), self._form.render(chat, origin)
+        return self._form.with_bos(token_ids), self.text(chat, origin)
 
-    def _render_after_turn(self, messages: Chat) -> str:
+    def trusted(self, content: str | Chat, origin: str) -> list[int]:
+        """Returns the ids of an opening whose special tokens count."""
+        return self._form.with_bos(self._encode_escaped(self._render(content, origin)))
+
+    def text(self, content: str | Chat, origin: str) -> str:
+        """Returns an opening in the chat template, with the model's image token for each image."""
+        text = self._render(content, origin)
+        if self._form.processor is not None:
+            text = with_tags(text, self._form.processor.image_token)
+        for sign in self._image_signs:
+            text = text.replace(_ESCAPED.format(self._special_tokens.index(sign)), sign)
+        return text
+
+    def is_bare(self, content: str | Chat) -> bool:
+        """Tells whether an opening gets no chat template round it."""
+        return isinstance(content, Verbatim) or self._form.template is None or self._form.is_formatted(content)
+
+    def _render(self, content: str | Chat, origin: str) -> str:
+        escaped = with_texts(content, lambda text: self._escape(text, self._image_signs))
+        if isinstance(content, str) and self.is_bare(content):
+            return self._framed(escaped)
+        return self._form.render(escaped, origin)
+
+    def _framed(self, text: str) -> str:
+        """Puts round each marker what a chat template would, unless the text has it already."""
+        before, after = self._form.processor.frame if self._form.processor else ("", "")
+        pattern = f"(?:{re.escape(before)})?({MARKER.pattern})(?:{re.escape(after)})?"
+        return re.sub(pattern, lambda found: before + found[1] + after, text)
+
+    def _render_after_turn(self, messages: Chat, origin: str) -> str:
         """Returns what the template writes after the last words of an assistant's turn, if these messages follow."""
         names = [message.get("name", "tool") for message in messages if message["role"] == "tool"]
         earlier: Chat = [QUESTION, {"role": "assistant", "content": _ANSWER}]
@@ -98,7 +145,7 @@ class ObservationEncoder:
             earlier = chat_with_calls([ToolCall(name, {"text": _ANSWER}) for name in names])
             ids = (each["id"] for each in earlier[-1]["tool_calls"])
             messages = [each | {"tool_call_id": next(ids)} if each["role"] == "tool" else each for each in messages]
-        text = self._form.apply([*earlier, *messages], "An observation")
+        text = self._form.apply([*earlier, *messages], origin)
         parts = text.split(_ANSWER, max(1, len(names)))
         if len(parts) == 1:
             raise UserError("data.chat_template leaves out earlier turns, so it can't hold an episode.")
@@ -106,12 +153,29 @@ class ObservationEncoder:
 
     def _escape_special_tokens(self, message: dict[str, str]) -> dict[str, str]:
         """Replaces special tokens with placeholders, since a tool's output may spell one and must not become one."""
-        if isinstance(content := message["content"], Verbatim):
-            return message
-        for number, special in enumerate(self._special_tokens):
-            if message["role"] != "assistant" or not any(tag.startswith(special) for tag in (*TAGS, *TAGS.values())):
-                content = content.replace(special, _ESCAPED.format(number))
-        return message | {"content": content}
+        tokens = self._image_signs if isinstance(message["content"], Verbatim) else self._special_tokens
+        if message["role"] == "assistant":
+            tokens = [each for each in tokens if not any(tag.startswith(each) for tag in (*TAGS, *TAGS.values()))]
+        return message | {"content": self._escape(message["content"], tokens)}
+
+    def _escape(self, text: str, tokens: Sequence[str]) -> str:
+        """Returns a text with a placeholder for each of these tokens, and a marker for each of its images."""
+
+        def escaped(piece: str) -> str:
+            for token in tokens:
+                if token in piece:
+                    piece = piece.replace(token, _ESCAPED.format(self._special_tokens.index(token)))
+            return piece
+
+        return "".join(escaped(part) if isinstance(part, str) else marker(part) for part in parts_of(text))
+
+    def _encode_as_text(self, text: str) -> list[int]:
+        """Encodes a text that has no template round it, and in which no special token counts."""
+        pieces = (
+            self._encode(part, as_text=True) if isinstance(part, str) else self._encode(self._framed(marker(part)))
+            for part in parts_of(text)
+        )
+        return list(itertools.chain(*pieces))
 
     def _encode_escaped(self, text: str) -> list[int]:
         """Encodes rendered text, with each escaped special token spelt out as ordinary text."""
@@ -127,7 +191,6 @@ class ObservationEncoder:
         return list(itertools.chain(*pieces))
 
     def _encode(self, text: str, as_text: bool = False) -> list[int]:
-        encoded = self._tokenizer.encode(
-            str(text), add_special_tokens=False, split_special_tokens=as_text, verbose=False
-        )
-        return list(encoded)
+        if not as_text:
+            return self._form.encode_part(str(text))
+        return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))

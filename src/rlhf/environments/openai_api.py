@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from rlhf.environments.contexts import REASONING
+from rlhf.images.sources import is_web_url
 from rlhf.types import Chat
 
 Json = dict[str, Any]
@@ -44,6 +45,23 @@ class _TextPart(BaseModel):
     text: str
 
 
+class _ImageUrl(BaseModel):
+    url: str
+
+    @field_validator("url")
+    @classmethod
+    def _is_no_file(cls, url: str) -> str:
+        """A request may hold what the model or a web page has written, so it must not reach this machine's files."""
+        if not (url.startswith("data:") or is_web_url(url)):
+            raise ValueError("a request can't name a file, so send the image as a data URL")
+        return url
+
+
+class _ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+
 class _Function(BaseModel):
     name: str
     arguments: str | Json = "{}"
@@ -63,7 +81,7 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[_TextPart] | str | None = None
+    content: list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
@@ -120,12 +138,10 @@ class ChatRequest(BaseModel):
         ]
 
     def chat(self) -> Chat:
-        """Returns the messages as chat templates take them."""
+        """Returns the messages as chat templates take them, except that their contents may still be in parts."""
         chat, names = [], dict[str | None, str]()
         for given in self.messages:
-            content = (
-                "\n".join(part.text for part in given.content) if isinstance(given.content, list) else given.content
-            )
+            content = given.model_dump(include={"content"})["content"]
             message: Json = {"role": given.role.replace("developer", "system"), "content": content or ""}
             if given.reasoning_content:
                 message[REASONING] = given.reasoning_content

@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, field_validator
 
-from rlhf.agent import Environment, Observation, Step, Task
+from rlhf.agent import Environment, Step, Task
 from rlhf.data.chat import PromptFormat
 from rlhf.environments.base import EnvironmentFactory, EnvironmentSettings
-from rlhf.environments.observations import as_messages
+from rlhf.environments.message_parts import has_messages
 from rlhf.environments.tool_calls import Parser, parser_for
 from rlhf.errors import UserError, require
 from rlhf.generators.base import SamplingSettings
 from rlhf.reasoning import with_open_tag
 from rlhf.rewards.external.endpoint import read_api_key
+from rlhf.types import Chat
 
 if TYPE_CHECKING:
     from rlhf.environments.openenv_session import Session
@@ -72,25 +73,26 @@ class OpenEnvSettings(EnvironmentSettings):
             {"name": tool["name"], "description": tool["description"], "parameters": tool["input_schema"]}
             for tool in listed
         ]
-        tools = [{"type": "function", "function": function} for function in functions]
+        tools, sees = [{"type": "function", "function": each} for each in functions], form.processor is not None
         try:
             parse = parser_for(form, tools)
         except UserError:
-            return EnvironmentFactory(lambda: _JsonToolEpisode(self, new_session(), functions))
-        return EnvironmentFactory(lambda: _ToolEpisode(self, new_session(), parse), {"tools": tools})
+            return EnvironmentFactory(lambda: _JsonToolEpisode(self, new_session(), functions, sees))
+        return EnvironmentFactory(lambda: _ToolEpisode(self, new_session(), parse, sees), {"tools": tools})
 
 
 class _Episode(Environment):
     """What all kinds of server share: the reset, the sending of actions, and the text of observations."""
 
     instructions = ""  # on how to write an action, which follow the first observation
+    shows_images = False  # those in the results of MCP tools
 
     def __init__(self, settings: OpenEnvSettings, session: "Session") -> None:
         self._settings = settings
         self._session = session
         self._counts = {"invalid_actions": 0}
 
-    def reset(self, task: Task) -> Observation:
+    def reset(self, task: Task) -> Chat:
         self._prompt = task.text
         own = task.columns.get("reset") or {}
         if isinstance(own, str):  # a table's cell
@@ -104,12 +106,12 @@ class _Episode(Environment):
         if fields and not answer["observation"].keys() & set(fields):
             known = ", ".join(answer["observation"])
             raise UserError(f"environment.observation_fields: the server has none of these. It has {known}.")
-        chat = [dict(message) for message in as_messages(task.prompt)]
+        chat: list[Any] = list(task.prompt) if has_messages(task.prompt) else [{"role": "user", "content": task.prompt}]
         if task.columns.get(_PLACEHOLDER):
             chat.pop()
         asked = chat.pop()["content"] if chat and chat[-1]["role"] == "user" else ""
-        text = "\n\n".join(filter(None, (asked, self._shown(answer["observation"]), self.instructions)))
-        return [*chat, {"role": "user", "content": text}]
+        content = _joined([each for each in (asked, self._shown(answer["observation"]), self.instructions) if each])
+        return [*chat, {"role": "user", "content": content}]
 
     def close(self) -> None:
         self._session.close()
@@ -141,10 +143,10 @@ class _Episode(Environment):
         self._counts["invalid_actions"] += 1
         return Step(f"Error: {reason}", done=done, metrics=self._counts)
 
-    def _shown(self, observation: dict[str, Any]) -> str:
-        """Returns an observation as text: a lone field's value, or else a line for each field."""
+    def _shown(self, observation: dict[str, Any]) -> str | list[Any]:
+        """Returns a tool's result, a lone field's value, or else a line for each field."""
         if observation.keys() >= {"tool_name", "result", "error"}:
-            return _tool_result(observation)
+            return _tool_result(observation, self.shows_images)
         if names := self._settings.observation_fields:
             fields = {name: observation[name] for name in names if name in observation}
         else:
@@ -190,8 +192,9 @@ class _ActionEpisode(_Episode):
 class _ToolEpisode(_Episode):
     """An episode of an MCP environment, whose tools the chat template shows. A turn without a call ends it."""
 
-    def __init__(self, settings: OpenEnvSettings, session: "Session", parse: Parser) -> None:
+    def __init__(self, settings: OpenEnvSettings, session: "Session", parse: Parser, shows_images: bool) -> None:
         super().__init__(settings, session)
+        self.shows_images = shows_images
         self._parse = parse
 
     def step(self, action: str, _open_tag: str = "") -> Step:
@@ -208,8 +211,11 @@ class _ToolEpisode(_Episode):
 class _JsonToolEpisode(_Episode):
     """An episode of an MCP environment for a chat template that knows no tools, so the prompt describes them."""
 
-    def __init__(self, settings: OpenEnvSettings, session: "Session", functions: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, settings: OpenEnvSettings, session: "Session", functions: list[dict[str, Any]], shows_images: bool
+    ) -> None:
         super().__init__(settings, session)
+        self.shows_images = shows_images
         how = 'To call one of these tools, reply with {"name": ..., "arguments": {...}}.'
         self.instructions = "\n".join([how, *map(_as_text, functions)])
 
@@ -219,16 +225,31 @@ class _JsonToolEpisode(_Episode):
         return self._call_tool(call.get("name"), call.get("arguments", {}))
 
 
-def _tool_result(observation: dict[str, Any]) -> str:
-    """Returns the text of an MCP tool's result, or of an error that the model may have caused."""
+def _joined(contents: list[Any]) -> str | list[Any]:
+    """Joins texts and lists of parts, with an empty line between them."""
+    if all(isinstance(each, str) for each in contents):
+        return "\n\n".join(contents)
+    return [part for each in contents for part in ("", *([each] if isinstance(each, str) else each))][1:]
+
+
+def _tool_result(observation: dict[str, Any], shows_images: bool) -> str | list[Any]:
+    """Returns an MCP tool's result, or the text of an error that the model may have caused."""
     if error := observation["error"]:
         if error["error_type"] in ("timeout", "transport_error"):  # the others may be the model's mistakes
             raise UserError(f"The OpenEnv server reports that a tool gave no answer: {error['message']}")
         return f"Error: {error['message']}"
     result = observation["result"]
     if isinstance(result, dict) and isinstance(blocks := result.get("content"), list):
-        return "\n".join(block.get("text", f"[{block.get('type')}]") for block in blocks)
+        parts = [_part_of(block, shows_images) for block in blocks]
+        return "\n".join(parts) if all(isinstance(part, str) for part in parts) else parts
     return _as_text(result)
+
+
+def _part_of(block: dict[str, Any], shows_images: bool) -> Any:
+    """Takes only an image's own bytes, so that a server can't name a file of this machine."""
+    if shows_images and block.get("type") == "image":
+        return {"type": "image", "data": str(block.get("data"))}
+    return block.get("text", f"[{block.get('type')}]")
 
 
 def _as_text(value: object) -> str:

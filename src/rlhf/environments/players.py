@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from rlhf.agent import Environment, Observation, Step, Task, Verbatim
+from rlhf.agent import Environment, Step, Task, Verbatim
 from rlhf.data.chat import detokenize, reply_text
 from rlhf.environments.base import EnvironmentFactory, EnvironmentSettings
 from rlhf.environments.contexts import Context, ContextBuilder, Transcript
-from rlhf.environments.observations import as_messages
+from rlhf.environments.message_parts import PartsReader, in_openai_parts
+from rlhf.environments.observations import as_messages, verbatim, without_roles
 from rlhf.environments.runner import USES_THREADS, EnvironmentRunner, call_user_code, requested_keywords
 from rlhf.errors import UserError, first_line
+from rlhf.images.illustrated import illustrated, images_in, joined, parts_of
+from rlhf.images.image import Image
 from rlhf.reasoning import split_reasoning
 from rlhf.rewards.external.results import finite_number
 from rlhf.seeds import derive_seed
@@ -22,8 +25,8 @@ from rlhf.types import Chat, Completion, Prompt
 
 log = logging.getLogger(__name__)
 
-# Samples a turn for each seed, from a context's ids, the seeds, a limit on tokens, and stop texts or None.
-Generate = Callable[[list[int], list[int], int, Sequence[str] | None], Awaitable[list[Completion]]]
+# Samples a turn for each seed, from a context's ids, the seeds, a limit on tokens, stop texts or None, and its images.
+Generate = Callable[[list[int], list[int], int, Sequence[str] | None, Sequence[Image]], Awaitable[list[Completion]]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ class EpisodeSpec:
     def task(self) -> Task:
         """Returns the row as users' code sees it, in a copy that the code may change."""
         content, label, columns = copy.deepcopy((self.prompt.content, self.prompt.label, self.prompt.columns))
-        return Task(content, self.prompt.text, label, columns, self.group_seed % 2**32)
+        prompt = in_openai_parts(illustrated(content, self.prompt.images))
+        return Task(prompt, self.prompt.text, label, columns, self.group_seed % 2**32, self.prompt.images)
 
 
 class Player(Protocol):
@@ -61,11 +65,13 @@ class EnvironmentPlayer:
         settings: EnvironmentSettings,
         factory: EnvironmentFactory,
         contexts: ContextBuilder,
+        reader: PartsReader,
         runner: EnvironmentRunner,
     ) -> None:
         self._settings = settings
         self._factory = factory
         self._contexts = contexts
+        self._reader = reader
         self._runner = runner
         self._open: dict[asyncio.Task[Environment], str] = {}  # the origins, by the tasks that make the environments
         self._closing: set[asyncio.Task[UserError | None]] = set()
@@ -98,12 +104,12 @@ class EnvironmentPlayer:
         for number in range(self._settings.max_turns):
             limit = min(context.room, self._settings.max_turn_tokens or context.room)
             seed = derive_seed(spec.seed, number) if number else spec.seed
-            (turn,) = await spec.generate(context.token_ids, [seed], limit, stop)
+            (turn,) = await spec.generate(context.token_ids, [seed], limit, stop, context.images)
             step = await self._step(environment, context, turn, transcript, origin)
             if step.done:
                 transcript.ending = turn.stop_reason
                 break
-            context, messages = self._next_context(self._contexts.after_turn(context, turn), step, spec)
+            context, messages = await self._next_context(self._contexts.after_turn(context, turn), step, spec)
             if context.room < 1 or number + 1 == self._settings.max_turns:
                 break
             transcript.messages += messages
@@ -115,9 +121,9 @@ class EnvironmentPlayer:
         opening = await self._call("reset", origin, partial(call_user_code, environment.reset, spec.task()))
         if opening is None:
             return self._contexts.of_prompt(spec.prompt, spec.max_tokens)
-        opening = _checked(opening, "reset gave the observation", origin)
+        opening = await self._read_opening(opening, "reset gave the observation", spec.prompt)
         context = self._contexts.opening(opening, spec.max_tokens, origin, is_trusted=True)
-        transcript.opening = str(opening) if isinstance(opening, str) else opening, context.text
+        transcript.opening = joined(parts_of(opening)) if isinstance(opening, str) else opening, context.text
         if not context.token_ids or context.room < 1:
             raise UserError(
                 f"{origin}: the environment's reset gave {len(context.token_ids)} tokens. Give at least one, and "
@@ -141,23 +147,35 @@ class EnvironmentPlayer:
         record_step(transcript, step, f"{origin}: the environment's step")
         return step
 
-    def _next_context(self, context: Context, step: Step, spec: EpisodeSpec) -> tuple[Context, Chat]:
+    async def _next_context(self, context: Context, step: Step, spec: EpisodeSpec) -> tuple[Context, Chat]:
         """Returns what the model reads after a step, and the messages in it that are new."""
         origin = spec.prompt.origin
-        observation = _checked(step.observation, "step gave the observation", origin)
+        observation = await self._read(step.observation, "step gave the observation", spec.prompt)
         if any(message["role"] == "assistant" for message in as_messages(observation)):
             raise UserError(f"{origin}: an observation can't be the assistant's. Give it another role.")
         if step.history is None:
-            return self._contexts.after_observation(context, observation, origin), as_messages(observation)
-        history = _checked(step.history, "step gave the history", origin)
+            context = self._contexts.after_observation(context, observation, spec.max_tokens, origin)
+            return context, as_messages(observation)
+        history = await self._read_opening(step.history, "step gave the history", spec.prompt)
         if isinstance(history, str) and (isinstance(history, Verbatim) or self._contexts.form.template is None):
-            history = Verbatim(history + "\n".join(message["content"] for message in as_messages(observation)))
+            history = verbatim([*parts_of(history), *without_roles(as_messages(observation))])
         elif observation:
             history = [*as_messages(history), *as_messages(observation)]
         context = self._contexts.opening(history, spec.max_tokens, origin)
         if not context.token_ids:
             raise UserError(f"{origin}: the environment's step gave a history of no tokens. Give at least one.")
         return context, after_last_turn(as_messages(history))
+
+    async def _read(self, given: object, what: str, prompt: Prompt) -> str | Chat:
+        return await self._reader(given, prompt.origin, f"the environment's {what}", prompt.images)
+
+    async def _read_opening(self, given: object, what: str, prompt: Prompt) -> str | Chat:
+        """In a text that gets no template, such as `task.text`, the model's image tokens are the row's images."""
+        content, processor = await self._read(given, what, prompt), self._contexts.form.processor
+        if not (processor and isinstance(content, str) and self._contexts.encoder.is_bare(content)):
+            return content
+        placed = content if images_in(content) else illustrated(content, prompt.images, processor.image_token)
+        return verbatim(parts_of(placed)) if images_in(placed) else content
 
     async def _call(self, method: str, origin: str, work: Callable[[], Awaitable[Any]]) -> Any:
         # Code that blocks the loop would otherwise time out in one episode after another before any is cancelled.
@@ -214,18 +232,3 @@ def record_step(transcript: Transcript, step: Step, giver: str) -> None:
 
     transcript.reward = (transcript.reward or 0.0) + number(step.reward, "reward")
     transcript.metrics = {**transcript.metrics, **{str(name): number(v, name) for name, v in step.metrics.items()}}
-
-
-def _checked(observation: Observation, what: str, origin: str) -> Observation:
-    """Returns a copy of what an environment has given, which it may go on to change, if that is text or messages."""
-
-    def is_message(item: object) -> bool:
-        return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
-
-    is_chat = isinstance(observation, list) and observation and all(map(is_message, observation))
-    if not (is_chat or isinstance(observation, str)):
-        raise UserError(
-            f"{origin}: the environment's {what} {observation!r:.80}. "
-            'Give text, or a list of {"role": text, "content": text} messages.'
-        )
-    return copy.deepcopy(observation)

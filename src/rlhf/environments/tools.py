@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import PIL.Image
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError, field_validator, validate_call
 from transformers.utils import chat_template_utils as schemas
 
@@ -79,8 +80,8 @@ class _ToolEnvironment(Environment):
         ]
         return Step(results, done=not results, metrics=self._counts)
 
-    async def _call_tool(self, call: ToolCall) -> str:
-        """Returns a call's result as text. A bad call is usually the model's mistake, so it is shown the error."""
+    async def _call_tool(self, call: ToolCall) -> str | list[Any]:
+        """Returns a call's result as text and images. A bad call is usually the model's mistake, so it is told."""
         self._counts["tool_calls"] += 1
         try:
             if not isinstance(call.arguments, dict):
@@ -91,7 +92,21 @@ class _ToolEnvironment(Environment):
         except Exception as error:
             self._counts["tool_errors"] += 1
             return f"Error: {_describe_error(error)}"
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        parts = result if isinstance(result, list | tuple) else [result]
+        if any(isinstance(part, PIL.Image.Image) for part in parts):
+            return [part if isinstance(part, PIL.Image.Image) else _as_text(part) for part in parts]
+        return _as_text(result)
+
+
+def _as_text(result: object) -> str:
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_written)
+
+
+def _written(value: object) -> str:
+    """Returns what stands in JSON for a value that JSON lacks. The model would never see an image there."""
+    if isinstance(value, PIL.Image.Image):
+        raise UserError("environment.tools: a tool returned an image within other data. Return it alone, or in a list.")
+    return str(value)
 
 
 def _describe_error(error: Exception) -> str:

@@ -53,4 +53,4 @@ class EpisodeRunner:
                 "Draw what is random from the task's seed."
             )
         failures = [each for each in ordered if isinstance(each, str)]
-        return openings[0][:shared], [each.completion(shared) for each in played], failures
+        return openings[0][:shared], [each.completion(specs[0].prompt, shared) for each in played], failures

@@ -8,6 +8,8 @@ from typing import Any
 from rlhf.data.chat import PromptFormat
 from rlhf.data.conversations import with_last_question
 from rlhf.data.shapes.prompts import with_content
+from rlhf.images.illustrated import parts_of
+from rlhf.images.markers import with_markers
 from rlhf.rollout.orders import Rollout
 from rlhf.rollout.sampler import SeedPath
 from rlhf.rollout.source import RolloutSource, score_groups
@@ -29,7 +31,19 @@ def _reward(candidate: tuple[float, Branch]) -> float:
 
 def _reply(branch: Branch) -> Any:
     """Returns a response's text, or all the turns of an episode, whose `completion` is only the last."""
-    return branch.record.get("turns", branch.record["completion"])
+    turns = branch.record.get("turns")
+    return branch.record["completion"] if turns is None else list(map(_as_data, turns))
+
+
+def _as_data(turn: Line) -> Line:
+    """Returns a turn with its images as parts of its content, which is where a row of data has them."""
+    if "images" not in turn:
+        return turn
+    parts = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+        for part in parts_of(turn["content"])
+    ]
+    return {name: value for name, value in turn.items() if name != "images"} | {"content": parts}
 
 
 def best(least: float | None, group: Group) -> list[tuple[Group, Line]]:
@@ -69,7 +83,7 @@ class ConditionOnReward:
         chosen = []
         for reward, branch in _rewarded(group):
             branch.record["prompt"] = content = self._stated(branch.record["prompt"], reward)
-            text = self.form.render(self.form.with_images(content, branch.images) if branch.images else content, "")
+            text = self.form.render(with_markers(content, branch.images) if branch.images else content, "")
             chosen.append((Group(self.form.encode([text])[0], [branch]), branch.record))
         return chosen
 

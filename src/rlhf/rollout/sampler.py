@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from rlhf.data.chat import PromptFormat
 from rlhf.environments.base import EnvironmentSettings
 from rlhf.errors import UserError
+from rlhf.images.illustrated import images_in
 from rlhf.protocols import ColocatedGenerator, Progress, Ranks, WeightProvider
 from rlhf.rollout.engine_pool import EnginePool
 from rlhf.rollout.orders import Order, Rollout, SeededPrompt, log_time_spent
@@ -163,8 +164,18 @@ def response_metrics(responses: Sequence[Response], ranks: Ranks) -> Metrics:
 
 
 def episode_columns(response: Response) -> dict[str, Any]:
-    """Returns what an episode adds to a response's line in samples.jsonl or outputs.jsonl."""
+    """Returns what an episode adds to a response's line in samples.jsonl or outputs.jsonl.
+
+    Images stay as they are, and get their files only if the line is written.
+    """
     if (episode := response.completion.episode) is None:
         return {}
-    turns = {"turns": [turn | {"trained": turn["role"] == "assistant"} for turn in episode.turns]}
-    return turns if episode.opening is None else {"prompt": response.prompt.content, **turns}
+    turns = [
+        turn | {"trained": turn["role"] == "assistant"} | ({"images": shown} if (shown := images_in([turn])) else {})
+        for turn in episode.turns
+    ]
+    if episode.opening is None:
+        return {"turns": turns}
+    prompt = response.prompt
+    images = {"images": list(prompt.images)} if prompt.images or "images" in prompt.columns else {}
+    return {"prompt": prompt.content, **images, "turns": turns}

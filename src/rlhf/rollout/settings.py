@@ -13,6 +13,7 @@ from rlhf.environments.agent import AgentPlayer
 from rlhf.environments.base import AgentProgram, EnvironmentSettings, NoEnvironment
 from rlhf.environments.chat_completions import ChatCompletions
 from rlhf.environments.contexts import ContextBuilder
+from rlhf.environments.message_parts import PartsReader
 from rlhf.environments.observations import ObservationEncoder
 from rlhf.environments.players import EnvironmentPlayer, Player
 from rlhf.environments.runner import EnvironmentRunner
@@ -70,14 +71,15 @@ class RolloutSettings:
             return None, form
         built, runner = environment.build(form, self.generator), EnvironmentRunner(environment.timeout_seconds)
         eos_token_ids, context_length = self.eos_token_ids, self.pretrained.context_length
+        reader = PartsReader(form.processor, self.data.max_image_pixels, self.data.allow_image_urls)
         player: Player
         if isinstance(built, AgentProgram):
-            chats = ChatCompletions(environment, form, self.generator, eos_token_ids, context_length)
+            chats = ChatCompletions(environment, form, self.generator, eos_token_ids, context_length, reader)
             player = AgentPlayer(built, chats, runner)
         else:
             form = form.with_arguments(built.template_arguments)
             contexts = ContextBuilder(form, ObservationEncoder(form, eos_token_ids), context_length)
-            player = EnvironmentPlayer(environment, built, contexts, runner)
+            player = EnvironmentPlayer(environment, built, contexts, reader, runner)
         return EpisodeRunner(environment, player, runner), form
 
     def reward_context(self, device: torch.device) -> RewardContext:

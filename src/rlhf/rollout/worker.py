@@ -24,6 +24,7 @@ from rlhf.environments.agent import AgentPlayer
 from rlhf.environments.players import EpisodeSpec
 from rlhf.environments.runner import CLOSING_SECONDS
 from rlhf.generators.base import EnginePlan
+from rlhf.images.illustrated import images_in
 from rlhf.images.image import Image
 from rlhf.protocols import Generator, ProgressCallback
 from rlhf.rewards.early import EarlyScorer
@@ -176,11 +177,7 @@ class RolloutWorker:
         limit = rollout.sampling.get("max_new_tokens", self._settings.generator.max_new_tokens)
 
         async def generate(
-            ids: list[int],
-            seeds: list[int],
-            limit: int,
-            stop: Sequence[str] | None,
-            images: Sequence[Image] = prompt.images,
+            ids: list[int], seeds: list[int], limit: int, stop: Sequence[str] | None, images: Sequence[Image]
         ) -> list[Completion]:
             return await self._scheduler.generate(
                 Request(ids, seeds, limit, stop, rollout.sampling, bool(self._episodes), images)
@@ -192,7 +189,7 @@ class RolloutWorker:
             self._wake()
 
         if self._episodes is None:
-            completions, failures = await generate(prompt.token_ids, seeds, limit, None), list[str]()
+            completions, failures = await generate(prompt.token_ids, seeds, limit, None, prompt.images), list[str]()
             self._unfinished -= len(seeds)
         else:
             specs = [EpisodeSpec(prompt, seed, seeds[0], limit, generate) for seed in seeds]
@@ -287,5 +284,7 @@ def _response(prompt: Prompt, completion: Completion, tokenizer: PreTrainedToken
     decode = partial(detokenize, tokenizer, keep_special_tokens=True)
     if (episode := completion.episode) is None:
         return Response(prompt, completion, reply_text(tokenizer, completion.spoken_ids), decode)
-    seen = replace(prompt, content=episode.opening[0], text=episode.opening[1]) if episode.opening else prompt
-    return Response(seen, completion, str(episode.turns[-1]["content"]), decode)
+    if episode.opening is not None:
+        content, text = episode.opening
+        prompt = replace(prompt, content=content, text=text, images=images_in(content))
+    return Response(prompt, completion, str(episode.turns[-1]["content"]), decode)

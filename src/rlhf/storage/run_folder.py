@@ -16,7 +16,9 @@ from typing import Any
 
 from rlhf import durable
 from rlhf.errors import UserError
-from rlhf.images.image import with_placeholders
+from rlhf.images.illustrated import Illustrated
+from rlhf.images.image import Image, with_placeholders
+from rlhf.images.store import store_image
 from rlhf.storage.exporting import ADAPTER
 from rlhf.storage.manifests import MANIFEST
 from rlhf.types import Branch, Group, Metrics, TokenSequence
@@ -48,6 +50,7 @@ class RunFolder:
         self._metrics = path / "metrics.jsonl"
         self._samples = path / "samples.jsonl"
         self._rounds = path / "rounds"
+        self._images = path / "images"
         if path.exists() and not path.is_dir():
             raise UserError(f"output_dir: {path} is a file. Give a folder.")
         ours = self._config.is_file() and self._config.read_bytes().startswith(_HEADER.encode())
@@ -141,7 +144,7 @@ class RunFolder:
     def log_samples(self, step: int, groups: Sequence[Group]) -> list[dict[str, Any]]:
         """Appends a line to samples.jsonl for each response, and returns those lines."""
         lines = [
-            {"step": step, "group": index, **branch.record}
+            {"step": step, "group": index, **self.with_image_files(branch.record)}
             | {"prompt_ids": with_placeholders(group.prompt_ids, branch.images)}
             | {"completion_ids": with_placeholders(branch.token_ids.tolist(), branch.images)}
             | ({} if branch.mask is None else {"completion_mask": list(map(int, branch.mask))})
@@ -156,7 +159,18 @@ class RunFolder:
         """Writes the responses that a round trained on to rounds/round-N.jsonl."""
         with durable.writing(path := self._rounds / f"round-{step}.jsonl"):
             self._rounds.mkdir(exist_ok=True)
-            durable.write_text(path, _jsonl(lines))
+            durable.write_text(path, _jsonl(self.with_image_files(lines)))
+
+    def with_image_files(self, value: Any) -> Any:
+        """Returns lines with a path in place of each image. One that has no file is written to images/."""
+        if isinstance(value, Image):
+            with durable.writing(self._images):
+                return value.path or str(store_image(value, self._images))
+        if isinstance(value, dict):
+            return {key: self.with_image_files(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.with_image_files, value))
+        return str(value) if isinstance(value, Illustrated) else value
 
     def sync(self) -> None:
         """Flushes the logs to the disk, so that no crash leaves a checkpoint without the lines that lead up to it."""

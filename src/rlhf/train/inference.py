@@ -35,13 +35,13 @@ class Outputs:
     """Writes outputs.jsonl a batch at a time, with a record of the progress from which a job can resume."""
 
     def __init__(self, folder: RunFolder, identity: Mapping[str, Any]) -> None:
-        self._folder = folder
+        self.folder = folder
         self._identity = identity
         self._checksum = RunningChecksum(folder.outputs)
 
     def read_progress(self, allow_changes: bool) -> Written:
         """Returns how much is written already, and refuses a folder that the job can't go on in."""
-        folder, written = self._folder, Written()
+        folder, written = self.folder, Written()
         if folder.model.exists() or folder.checkpoints.exists():
             raise UserError(f"output_dir: {folder.path} holds a training run. Give a new folder.")
         if folder.progress.exists():
@@ -66,7 +66,7 @@ class Outputs:
 
     def open(self, config: str, allow_changes: bool) -> Written:
         """Opens the folder for writing, and drops whatever a crash left after the last whole batch."""
-        folder, written = self._folder, self.read_progress(allow_changes)
+        folder, written = self.folder, self.read_progress(allow_changes)
         folder.open(config, written.step or None)
         self._write(written)
         with durable.writing(folder.outputs):
@@ -75,18 +75,18 @@ class Outputs:
         return written
 
     def add(self, lines: Sequence[Mapping[str, Any]], metrics: Metrics, step: int, rows: int) -> Written:
-        self._folder.log(step, metrics)
-        append_lines(self._folder.outputs, lines)
-        with durable.writing(self._folder.outputs):
-            durable.sync(self._folder.outputs)
-        self._folder.sync()
-        self._write(written := Written(step, rows, self._folder.outputs.stat().st_size))
+        self.folder.log(step, metrics)
+        append_lines(self.folder.outputs, lines)
+        with durable.writing(self.folder.outputs):
+            durable.sync(self.folder.outputs)
+        self.folder.sync()
+        self._write(written := Written(step, rows, self.folder.outputs.stat().st_size))
         return written
 
     def _write(self, written: Written) -> None:
-        files = {self._folder.outputs.name: self._checksum.up_to(written.bytes)} if written.bytes else {}
-        with durable.writing(self._folder.progress):
-            durable.write_text(self._folder.progress, manifests.text_of(written, self._identity, files))
+        files = {self.folder.outputs.name: self._checksum.up_to(written.bytes)} if written.bytes else {}
+        with durable.writing(self.folder.progress):
+            durable.write_text(self.folder.progress, manifests.text_of(written, self._identity, files))
 
 
 def steps_in_all(written: Written, rows: int, batch_size: int, most: int | None) -> int:
@@ -124,8 +124,9 @@ class InferenceLoop:
         metrics = {"rows": len(rows), **metrics, **self.progress.phase_times(), "time/step": self.progress.elapsed()}
 
         def write() -> Written:
-            written = self.outputs.add(lines, metrics, step, rows.stop)
-            self.loggers.log(step, metrics, lines)
+            stored = self.outputs.folder.with_image_files(lines)
+            written = self.outputs.add(stored, metrics, step, rows.stop)
+            self.loggers.log(step, metrics, stored)
             return written
 
         self.written = self.ranks.first(write)
