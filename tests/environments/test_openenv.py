@@ -7,6 +7,7 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import PIL.Image
 import pytest
 
 from rlhf.agent import Task
@@ -14,7 +15,7 @@ from rlhf.config.command_line import plan
 from rlhf.config.validation import validate
 from rlhf.data.chat import PromptFormat
 from rlhf.errors import UserError
-from support import tiny
+from support import tiny, vision
 from support.runs import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.openenv
@@ -175,6 +176,21 @@ def test_mcp_tools_are_described_in_the_prompt_if_the_template_knows_none(url):
         step = environment.step("", '{"name": "add", "arguments": {"a": 1, "b": 3}}')
         assert (step.observation, step.reward, step.done) == ("4", -0.25, False)
         assert environment.step("", "Done.").done
+
+
+def test_an_mcp_tools_image_is_shown_to_a_model_that_sees_and_named_to_another(runner, url, monkeypatch):
+    with episode(factory(f"{url}/camera")) as (environment, _):
+        assert environment.step("", '{"name": "look", "arguments": {}}').observation == "Here:\n[image]"
+    monkeypatch.setattr("rlhf.environments.openenv._json_object", lambda _: {"name": "look"})  # as the model's call
+    vision.write_pictures(runner.path)
+    rows = write_jsonl(runner.path / "rows.jsonl", [{"prompt": "Like <image>", "images": "0.png"}])
+    settings = f"model.path={vision.save('qwen3_vl', runner.path / 'model')}", f"data.train={rows}", "train.steps=1"
+    limits = "generator.max_new_tokens=60", "environment.max_turn_tokens=4", "environment.max_turns=2"
+    for sample in runner.train(*chosen(f"{url}/camera", *settings, *limits)).samples():
+        assert sample["prompt"][0]["content"].startswith("Like <image>\nLook\n\nTo call")
+        assert sample["images"] == [str(runner.path / "0.png")]
+        assert sample["turns"][1]["content"] == "Here:<image>"
+        assert PIL.Image.open(*sample["turns"][1]["images"]).getcolors() == [(24 * 16, (255, 0, 0))]
 
 
 @pytest.mark.parametrize(("fault", "shown"), [("raises", "the board fell over"), ("observes", "text: Input should")])

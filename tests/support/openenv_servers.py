@@ -1,13 +1,16 @@
 """Environments written as OpenEnv's authors would, served by its real server. It prints its port when it listens."""
 
 import asyncio
+import io
 import random
 import socket
 from typing import Literal
 
+import PIL.Image
 import uvicorn
 from fastapi import FastAPI
 from fastmcp import FastMCP
+from fastmcp.utilities.types import Image
 from openenv.core.env_server import Action, Environment, Observation, State, create_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
@@ -111,6 +114,28 @@ class Adder(MCPEnvironment):
         raise TypeError(action)
 
 
+class Camera(MCPEnvironment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def __init__(self):
+        tools = FastMCP("camera")
+
+        @tools.tool
+        def look():
+            """Takes a picture."""
+            PIL.Image.new("RGB", (24, 16), "red").save(png := io.BytesIO(), "PNG")
+            return ["Here:", Image(data=png.getvalue(), format="png")]
+
+        super().__init__(tools)
+
+    def reset(self):
+        return Observation(metadata={"task": "Look"})
+
+    def _step_impl(self, action):
+        raise TypeError(action)
+
+
 if __name__ == "__main__":
     app = FastAPI()
     app.mount("/letters", create_app(Letters, Say, Told, max_concurrent_envs=64))
@@ -118,6 +143,7 @@ if __name__ == "__main__":
     app.mount("/ladder", create_app(Ladder, Move, Place, max_concurrent_envs=64))
     app.mount("/doubling", create_app(Doubling, Pick, Told, max_concurrent_envs=64))
     app.mount("/adder", create_app(Adder, CallToolAction, CallToolObservation, max_concurrent_envs=64))
+    app.mount("/camera", create_app(Camera, CallToolAction, CallToolObservation, max_concurrent_envs=64))
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
     uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
