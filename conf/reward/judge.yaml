@@ -10,6 +10,7 @@ model: null  # the model's name at the endpoint; null sends none
 prompt_file: ???  # the judge's instructions, with {completion} or {completion_answer}, and {completion_reasoning}, {prompt} and {label} if wanted
 pattern: '(?i)\bscore[\s*"]*[:=][\s*"]*(-?\d*\.?\d+)'  # a regular expression whose last match in the reply is the score
 parameters: {}  # more fields of the request, such as max_tokens; temperature is 0 unless set here or refused by the server
+images: true  # send a response's images along; false for a judge that reads only text
 concurrency: 8  # requests at a time from each process
 timeout_seconds: 180  # for each try; null: no limit
 retries: 4  # more tries after a time-out, a lost connection, or HTTP 408, 429 or 5xx

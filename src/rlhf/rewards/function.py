@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from pydantic import Field, PositiveInt
@@ -16,12 +17,14 @@ from rlhf.rewards.external.caller import ExternalRewardSettings, RewardCaller
 from rlhf.rewards.external.conventions import (
     OpenRlhfCall,
     RewardCall,
+    TrlCall,
     VerlBatchCall,
     VerlCall,
     detect_convention,
     ground_truth,
     is_required,
 )
+from rlhf.rewards.external.pictures import PICTURE_NAMES, LazyList, Pictures
 from rlhf.rewards.external.results import Batch, ResponseScore, Result, RewardFailure, to_python
 from rlhf.types import Completion, Prompt, Response, Scores, StepInfo
 from rlhf.user_code.event_loop import ThreadCall
@@ -60,13 +63,14 @@ class FunctionReward(BaseReward):
         self._by_position = [
             name
             for name, parameter in self._parameters.items()
-            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and name not in (*self._kwargs, *PART_NAMES)
+            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and name not in (*self._kwargs, *PART_NAMES, "images")
         ]
         self._max_positional = None if inspect.Parameter.VAR_POSITIONAL in kinds else len(self._by_position)
         self._is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         self._caller = RewardCaller(name, settings.path, settings, settings.concurrency)
         self._returns_dict: bool | None = None
         self._needs_thread = False
+        self._has_images = context.sees_images
         if not self._takes_any_keyword and (unknown := [key for key in self._kwargs if key not in self._parameters]):
             raise UserError(
                 f"reward.{name}.kwargs.{unknown[0]}: {settings.path} has no such argument."
@@ -75,10 +79,11 @@ class FunctionReward(BaseReward):
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuses a function that requires an argument which it wouldn't be given for this data."""
+        self._has_images |= any(image.fault is None for prompt in prompts for image in prompt.images)
         convention = detect_convention(self._function, prompts[0].columns)
         example = convention([Response(prompts[0], Completion([], [], "eos"), "")], StepInfo(0, 1))
         positional = self._by_position[: len(example.positional())]
-        offered = [*example.keywords(), *example.optional_keywords(), *self._kwargs]
+        offered = [*example.keywords(), *example.optional_keywords(), "images", *self._kwargs]
         for name, parameter in self._parameters.items():
             passed = name in positional or (name in offered and parameter.kind is not parameter.POSITIONAL_ONLY)
             if is_required(parameter) and not passed:
@@ -125,19 +130,20 @@ class FunctionReward(BaseReward):
         read: Callable[[RewardCall, Any], list[Result]],
     ) -> Scores:
         """Calls the function once for each batch. `prepare` makes the arguments, and `read` reads the result."""
+        pictures = Pictures()
 
         def attempt(batch: Batch) -> list[Result]:
-            call = prepare(batch)
+            invoke = self._bound(call := prepare(batch), batch, pictures)
             with _as_reward_failure():
-                returned = self._invoke_sync(call)
+                returned = self._invoke_sync(invoke)
                 # A plain decorator hides that a function is async.
                 returned = _materialize(self._caller.run(returned) if inspect.iscoroutine(returned) else returned)
             return read(call, returned)
 
         async def attempt_async(batch: Batch) -> list[Result]:
-            call = prepare(batch)
+            invoke = self._bound(call := prepare(batch), batch, pictures)
             with _as_reward_failure():
-                returned = _materialize(await self._invoke(call))
+                returned = _materialize(await invoke())
             return read(call, returned)
 
         return (
@@ -146,24 +152,44 @@ class FunctionReward(BaseReward):
             else self._caller.score_serially(attempt, batches)
         )
 
-    def _invoke_sync(self, call: RewardCall) -> Any:
+    def _invoke_sync(self, invoke: Callable[[], Any]) -> Any:
         """Calls a plain function. One that fails to start an event loop, as in a notebook, moves to a thread."""
         if not self._needs_thread:
             try:
-                return self._invoke(call)
+                return invoke()
             except RuntimeError as error:
                 if not _NESTED_LOOP.search(str(error)):
                     raise
                 self._needs_thread = True
-        return ThreadCall(lambda: self._invoke(call)).start_thread().result()
+        return ThreadCall(invoke).start_thread().result()
 
-    def _invoke(self, call: RewardCall) -> Any:
-        """Calls the function with those of the arguments that it accepts."""
-        requested = {name: value for name, value in call.optional_keywords().items() if name in self._parameters}
-        keywords = requested | call.keywords() | self._kwargs
-        if not self._takes_any_keyword:
-            keywords = {name: value for name, value in keywords.items() if name in self._parameters}
-        return self._function(*call.positional()[: self._max_positional], **keywords)
+    def _bound(self, call: RewardCall, batch: Batch, pictures: Pictures) -> Callable[[], Any]:
+        """Returns what calls the function with those of the arguments that it accepts.
+
+        Its images are decoded already, so that a fault in one is never taken for the function's and given a fallback.
+        """
+        shown = self._picture_keywords(call, batch, pictures)
+
+        def invoke() -> Any:
+            requested = {name: value for name, value in call.optional_keywords().items() if name in self._parameters}
+            keywords = requested | call.keywords() | shown | self._kwargs
+            if not self._takes_any_keyword:
+                keywords = {name: value for name, value in keywords.items() if name in self._parameters}
+            return self._function(*call.positional()[: self._max_positional], **keywords)
+
+        return invoke
+
+    def _picture_keywords(self, call: RewardCall, batch: Batch, pictures: Pictures) -> dict[str, Any]:
+        """Returns the arguments that hold pictures. In data with no images, a column of their names stays as it is."""
+        self._has_images |= any(image.fault is None for response in batch for image in response.images)
+        columns, keywords = batch[0].prompt.columns if isinstance(call, TrlCall) else {}, {}
+        for name in PICTURE_NAMES:
+            decode = partial(call.for_each, partial(pictures.named, name))
+            if name in columns and self._has_images:
+                keywords[name] = decode() if name in self._parameters else LazyList(decode)
+            elif name == "images" and name in self._parameters and name not in columns:
+                keywords[name] = decode()
+        return keywords
 
     def close(self) -> None:
         self._caller.close()

@@ -1,5 +1,6 @@
 """`reward=judge`: asks a language model behind an OpenAI-compatible endpoint for a score."""
 
+import itertools
 import json
 import logging
 import re
@@ -12,6 +13,9 @@ from pydantic import field_validator
 
 from rlhf.data.chat import as_text
 from rlhf.errors import UserError, missing_file
+from rlhf.images.data_urls import data_url
+from rlhf.images.image import Image
+from rlhf.images.markers import TAG
 from rlhf.reasoning import PART_NAMES, split_reasoning
 from rlhf.rewards.base import BaseReward, RewardContext, compile_pattern
 from rlhf.rewards.external.caller import RewardCaller
@@ -46,6 +50,7 @@ class JudgeSettings(EndpointSettings):
     prompt_file: str
     pattern: str
     parameters: dict[str, Any]
+    images: bool = True
 
     @field_validator("url")
     @classmethod
@@ -69,6 +74,7 @@ class JudgeReward(BaseReward):
     def __init__(self, name: str, settings: JudgeSettings) -> None:
         self._name = name
         self._template = _read_template(f"reward.{name}.prompt_file", Path(settings.prompt_file).expanduser())
+        self._sends_images = settings.images
         self._pattern = re.compile(settings.pattern)
         parameters = {"model": settings.model, "temperature": 0} | settings.parameters
         self._parameters = {key: value for key, value in parameters.items() if value is not None}
@@ -89,8 +95,12 @@ class JudgeReward(BaseReward):
 
     async def _judge(self, batch: Batch) -> list[Result]:
         (response,) = batch
-        messages = [{"role": "user", "content": self._fill_template(response)}]
-        text = self._reply_text(await self._post(messages))
+        try:
+            text = self._reply_text(await self._post([{"role": "user", "content": self._content(response)}]))
+        except BadRequest as refusal:
+            if self._sends_images and response.images:
+                refusal.args = (f"{refusal}\nIf it takes no images, set reward.{self._name}.images=false.",)
+            raise
         try:
             score = float(self._pattern.findall(_without_reasoning(text))[-1])
         except (IndexError, ValueError):
@@ -132,7 +142,26 @@ class JudgeReward(BaseReward):
             raise refusal
         return adapted
 
-    def _fill_template(self, response: Response) -> str:
+    def _content(self, response: Response) -> str | list[dict[str, Any]]:
+        """Returns the user's message. The prompt's images have their places in `{prompt}`, and any others come last."""
+        if not (self._sends_images and response.images):
+            return self._fill(self._template, response)
+        if faulty := next((image for image in response.images if image.fault), None):
+            raise UserError(f"{faulty.origin}: {faulty.fault}\nOr set reward.{self._name}.images=false.")
+        before, found, after = self._template.partition("{prompt}")
+        texts = as_text(response.prompt.content).split(TAG, len(response.prompt.images)) if found else [""]
+        texts[0] = self._fill(before, response) + texts[0]
+        texts[-1] += self._fill(after, response)
+        parts = itertools.chain.from_iterable(itertools.zip_longest(texts, response.images))
+        return [
+            {"type": "image_url", "image_url": {"url": data_url(part)}}
+            if isinstance(part, Image)
+            else {"type": "text", "text": part}
+            for part in parts
+            if part
+        ]
+
+    def _fill(self, template: str, response: Response) -> str:
         """Fills the placeholders in one pass, so that a response's own braces are never taken for placeholders."""
         label = response.prompt.label
         values = {
@@ -142,7 +171,7 @@ class JudgeReward(BaseReward):
             **response.split.by_name(),
             "label": label if isinstance(label, str) else json.dumps(label, ensure_ascii=False, default=str),
         }
-        return _PLACEHOLDER.sub(lambda found: values[found[1]], self._template)
+        return _PLACEHOLDER.sub(lambda found: values[found[1]], template)
 
     def _reply_text(self, reply: dict[str, Any]) -> str:
         """Returns the text of a chat completion, or raises the failure that says why it has none to use."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import PositiveInt, field_validator
 
+from rlhf.images.data_urls import data_url
 from rlhf.rewards.base import BaseReward, RewardContext
 from rlhf.rewards.external import openrlhf
 from rlhf.rewards.external.caller import RewardCaller
@@ -19,6 +20,7 @@ class RemoteSettings(EndpointSettings):
 
     url: str | list[str]
     batch_size: PositiveInt
+    images: bool = False
 
     @field_validator("url")
     @classmethod
@@ -38,6 +40,7 @@ class RemoteReward(BaseReward):
         urls = [settings.url] if isinstance(settings.url, str) else settings.url
         self._name = name
         self._batch_size = settings.batch_size
+        self._sends_images = settings.images
         self._endpoint = Endpoint(name, urls, settings)
         self._caller = RewardCaller(name, ", ".join(urls), settings, settings.concurrency, settings.retries)
 
@@ -48,7 +51,10 @@ class RemoteReward(BaseReward):
         )
 
     async def _score_batch(self, batch: Batch) -> list[Result]:
-        reply = await self._endpoint.post(openrlhf.make_request(batch))
+        request = openrlhf.make_request(batch)
+        if self._sends_images:
+            request["images"] = [list(map(data_url, response.images)) for response in batch]
+        reply = await self._endpoint.post(request)
         fix = f"If the server takes one at a time, set reward.{self._name}.batch_size=1."
         # Many JSON writers turn NaN into null, so null can't be taken for "doesn't apply".
         return openrlhf.read_reply(reply, batch, allow_none=False, fix=fix)

@@ -56,9 +56,10 @@ class RewardServer:
                 answer.set_result(self._score(body))
 
     def _score(self, body: RewardRequest) -> JSONResponse:
-        if not (responses := body.responses()):
+        if not body.query:
             return JSONResponse({"rewards": [], "extra_logs": {}})
         try:
+            responses = body.responses()
             self._reward.check([response.prompt for response in responses])
         except UserError as error:
             return _error(422, str(error))

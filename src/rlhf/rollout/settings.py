@@ -83,4 +83,5 @@ class RolloutSettings:
         return EpisodeRunner(environment, player, runner), form
 
     def reward_context(self, device: torch.device) -> RewardContext:
-        return RewardContext(self.generator.max_new_tokens, device, self.pretrained.tokenizer, self.has_episodes)
+        limit, tokenizer = self.generator.max_new_tokens, self.pretrained.tokenizer
+        return RewardContext(limit, device, tokenizer, self.has_episodes, self.model.sees_images)

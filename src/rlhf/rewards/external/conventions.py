@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import TrainerState
 
+from rlhf.images.image import with_placeholders
 from rlhf.reasoning import PART_NAMES
 from rlhf.rewards.external import openrlhf
 from rlhf.rewards.external.results import (
@@ -24,7 +25,7 @@ from rlhf.rewards.external.results import (
 from rlhf.types import Prompt, Response, StepInfo
 
 _TRL_KEYWORDS = (
-    *("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"),
+    *("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "images"),
     *PART_NAMES,
 )
 _VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -51,6 +52,10 @@ class RewardCall(ABC):
         rows = [response.split.by_name() for response in self._batch]
         return {name: [row[name] for row in rows] for name in rows[0]}
 
+    def for_each(self, value_of: Callable[[Response], Any]) -> Any:
+        """Returns a value for each response, in the form in which this convention passes those."""
+        return list(map(value_of, self._batch))
+
     @abstractmethod
     def read(self, returned: Any) -> list[Result]:
         """Returns each response's score or failure, from what the function returned."""
@@ -68,7 +73,9 @@ class TrlCall(RewardCall):
         prompts = [response.prompt for response in self._batch]
         keywords = {name: [copy.deepcopy(prompt.columns[name]) for prompt in prompts] for name in prompts[0].columns}
         if prompts[0].token_ids:  # not where responses arrive as text
-            keywords["completion_ids"] = [response.completion.token_ids.tolist() for response in self._batch]
+            keywords["completion_ids"] = self.for_each(
+                lambda response: with_placeholders(response.completion.token_ids.tolist(), response.images)
+            )
         return keywords | {
             "prompts": [copy.deepcopy(prompt.content) for prompt in prompts],
             "completions": [
@@ -114,6 +121,9 @@ class VerlCall(RewardCall):
 
     def optional_keywords(self) -> dict[str, Any]:
         return self._batch[0].split.by_name()
+
+    def for_each(self, value_of: Callable[[Response], Any]) -> Any:
+        return value_of(self._batch[0])
 
     def read(self, returned: Any) -> list[Result]:
         return [_read_verl_score(returned, self._batch[0])]

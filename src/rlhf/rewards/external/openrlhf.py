@@ -13,6 +13,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
+from rlhf.errors import UserError
+from rlhf.images.image import Image
+from rlhf.images.sources import read_inline
 from rlhf.rewards.external.results import Batch, Result, RewardFailure, expect_one_per_response, read_score, to_python
 from rlhf.types import Completion, Prompt, Response, Scores
 
@@ -23,16 +26,26 @@ _LAST_SPECIAL_TOKEN = re.compile(
     r"(?:<[|\uff5c][^<>\s]+[|\uff5c]>|</s>|<(?:eos|pad|unk|end_of_turn)>|\[PAD\])\s{0,4}\Z"
 )
 _MAX_SPECIAL_TOKEN_LENGTH = 64
+_MAX_IMAGE_PIXELS = 64_000_000
 _LABEL_COLUMNS = ("label", "answer", "solution")
 
 
 def make_request(batch: Batch) -> dict[str, list[Any]]:
     """Returns the lists of a request, in the order in which a reward function takes them as arguments."""
     return {
-        "query": [response.transcript for response in batch],
+        "query": list(map(_query, batch)),
         "prompts": [response.prompt.text for response in batch],
         "labels": ["" if response.prompt.label is None else copy.deepcopy(response.prompt.label) for response in batch],
     }
+
+
+def _query(response: Response) -> str:
+    """Returns the transcript. An image's tokens spell nothing, so a prompt with images is written as in `prompts`."""
+    if not (response.prompt.images and response.decode):
+        return response.transcript
+    episode = response.completion.episode  # its tokens may begin with the end of its opening
+    start = episode.mask.index(True) if episode and any(episode.mask) else 0
+    return response.prompt.text + response.decode(response.completion.token_ids[start:].tolist())
 
 
 def read_reply(reply: Mapping[str, Any], batch: Batch, allow_none: bool, fix: str) -> list[Result]:
@@ -75,21 +88,35 @@ class RewardRequest(BaseModel):
     query: list[str]
     prompts: list[str] | None = None
     labels: list[Any] | None = None
+    images: list[list[str]] | None = None  # data URLs
 
     @model_validator(mode="after")
     def _lists_match(self) -> Self:
-        for name, values in (("prompts", self.prompts), ("labels", self.labels)):
+        for name, values in (("prompts", self.prompts), ("labels", self.labels), ("images", self.images)):
             if values is not None and len(values) != len(self.query):
                 raise ValueError(f"{name} has {len(values)} items and query has {len(self.query)}")
         return self
 
     def responses(self) -> list[Response]:
-        blanks = [""] * len(self.query)
-        rows = zip(self.query, self.prompts or blanks, self.labels or blanks, strict=True)
+        blanks, known = [""] * len(self.query), dict[str, Image]()
+        for index, urls in enumerate(self.images or []):
+            known |= {url: _as_image(f"images[{index}]", url) for url in urls if url not in known}
+        images = [[known[url] for url in urls] for urls in self.images or blanks]
+        rows = zip(self.query, self.prompts or blanks, self.labels or blanks, images, strict=True)
         return [_as_response(f"query[{index}]", *row) for index, row in enumerate(rows)]
 
 
-def _as_response(origin: str, query: str, prompt: str, label: Any) -> Response:
+def _as_image(origin: str, url: str) -> Image:
+    """Reads a data URL. A request may name no file or address for the server to read."""
+    if not url.startswith("data:"):
+        raise UserError(f"{origin}: send each image as a data URL.")
+    try:
+        return Image.of_bytes(read_inline(url, allows_urls=False), origin, "its data URL", _MAX_IMAGE_PIXELS)
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from error
+
+
+def _as_response(origin: str, query: str, prompt: str, label: Any, images: list[Image]) -> Response:
     """Cuts the prompt and closing special tokens from a query. With no such token it counts as cut off."""
     label = None if label == "" else label
     text = _text_after_prompt(prompt, query)
@@ -100,7 +127,7 @@ def _as_response(origin: str, query: str, prompt: str, label: Any) -> Response:
     while token := _LAST_SPECIAL_TOKEN.search(text, max(0, end - _MAX_SPECIAL_TOKEN_LENGTH), end):
         end = token.start()
     return Response(
-        Prompt(origin, prompt, prompt, [], label, {"prompt": prompt} | dict.fromkeys(_LABEL_COLUMNS, label)),
+        Prompt(origin, prompt, prompt, [], label, {"prompt": prompt} | dict.fromkeys(_LABEL_COLUMNS, label), images),
         Completion([], [], "eos" if end < len(text) else "length"),
         text[:end],
         lambda _: query,
