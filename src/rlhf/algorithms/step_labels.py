@@ -15,6 +15,7 @@ from rlhf.data.loading import load_every_row
 from rlhf.data.records import Records
 from rlhf.data.shapes.completions import Solutions, response_of
 from rlhf.errors import UserError
+from rlhf.images.image import image_columns
 from rlhf.protocols import Inference, Rewards, Workload
 from rlhf.rollout.orders import Rollout
 from rlhf.rollout.sampler import Sampler, response_metrics
@@ -87,7 +88,7 @@ class _Labelling:
             labels = [self._label([next(rewards) for _ in step]) for step in trials[row]]
             # With a column of each name, a PRM couldn't tell which to read.
             listed = "steps" if "steps" in prompt.columns and "completions" not in prompt.columns else "completions"
-            given = {"prompt": prompt.content, listed: steps}
+            given = {"prompt": prompt.content, listed: steps} | image_columns(prompt.images)
             changed = {name: value for name, value in given.items() if prompt.columns.get(name) != value}
             lines.append(line_of(prompt, changed | {"labels": labels}))
         labels = [label for line in lines for label in line["labels"]]

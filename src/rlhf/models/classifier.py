@@ -2,8 +2,10 @@
 
 import copy
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +19,12 @@ from transformers import (
     PreTrainedModel,
 )
 
-from rlhf.errors import UserError
+from rlhf.errors import UserError, first_line
+from rlhf.images.image import Image, shown_in, with_placeholders
+from rlhf.images.processor import CONFIG_FILES, Processor
+from rlhf.models.classifier_classes import classifier_class
 from rlhf.models.files import code_args, explain_load_errors, load_tokenizer, locate
+from rlhf.models.multimodal import takes_images
 from rlhf.models.pretrained import INPUT_FORMAT_KEY
 from rlhf.models.weight_files import WeightFiles
 
@@ -71,6 +77,18 @@ class ClassifierFiles(ClassifierConfig):
         self._head = self._custom_head_names()
         if self._head:
             self.config.num_labels = len(self._weights[self._head[-1]])
+        self.processor, self.no_processor_cause = self._load_processor()
+
+    def _load_processor(self) -> tuple[Processor | None, str]:
+        """Returns the model's processor, or None and the cause. That is no error, since a run may have only text."""
+        if not takes_images(self.config):
+            return None, "it has no vision tower"
+        if not any(map(self._files.find, CONFIG_FILES)):
+            return None, "its files hold no processor"
+        try:
+            return Processor.load(self.config, self._files.loading_args() | {"trust_remote_code": self._trusts}, {}), ""
+        except Exception as error:  # each family's processor raises what it likes
+            return None, f"its processor doesn't load ({first_line(error)})"
 
     @property
     def has_custom_head(self) -> bool:
@@ -120,7 +138,7 @@ class ClassifierFiles(ClassifierConfig):
 
     def load(self, dtype: torch.dtype, is_standardized: bool) -> "Classifier":
         """Loads the weights into host memory. If `is_standardized`, scores use the model's stored statistics."""
-        kind = AutoModelForTokenClassification if self.labels_steps else AutoModelForSequenceClassification
+        kind = classifier_class(self.config, self.labels_steps)
         renamed: Any = {"key_mapping": {f"^{_COMPOSE_RL_BODY}": ""}} if self._is_compose_rl else {}
         with self._explain_errors("weights"):
             loaded: Any = kind.from_pretrained(
@@ -137,7 +155,8 @@ class ClassifierFiles(ClassifierConfig):
             first, *rest = (_linear(self._weights[name].to(dtype)) for name in self._head)
             network.score = nn.Sequential(first, nn.Tanh(), *rest) if rest else first
         shift = self._raw_config.get("bias" if self._is_compose_rl else "mean", 0.0) if is_standardized else 0.0
-        return Classifier(network.eval(), shift, self._raw_config.get("std", 1.0) if is_standardized else 1.0)
+        scale = self._raw_config.get("std", 1.0) if is_standardized else 1.0
+        return Classifier(network.eval(), shift, scale, self.processor)
 
 
 def _linear(weight: Tensor) -> nn.Linear:
@@ -151,12 +170,14 @@ class ScoreQuery(NamedTuple):
 
     ids: list[int]
     position: int | None = None
+    images: Sequence[Image] = ()  # at least those whose ids are in the text
 
 
 class Classifier:
     """A loaded reward model, whose scores are shifted by `mean` and divided by `std`."""
 
-    def __init__(self, network: PreTrainedModel, mean: float, std: float) -> None:
+    def __init__(self, network: PreTrainedModel, mean: float, std: float, processor: Processor | None) -> None:
+        self._processor = processor
         self.network = network
         self._mean = mean
         self._std = std
@@ -171,15 +192,36 @@ class Classifier:
             by_text.setdefault(tuple(query.ids), []).append(number)
         rows, numbers = list(map(list, by_text)), list(by_text.values())
         logits = torch.empty(len(queries), self.network.config.num_labels or 1, dtype=torch.float64)
-        for batch in _batches(rows, max_tokens):
-            row_scores, tokens = self._forward([rows[row] for row in batch])
+        images = [shown_in(row, queries[own[0]].images) for row, own in zip(rows, numbers, strict=True)]
+        for batch, (row_scores, tokens) in self._passes(rows, images, max_tokens):
             for at, row in enumerate(batch):
                 for number in numbers[row]:
                     position = queries[number].position
                     logits[number] = row_scores[at] if position is None else tokens[0][at, position]
         return (logits - self._mean) / self._std
 
-    def _forward(self, rows: list[list[int]]) -> tuple[Tensor, list[Tensor]]:
+    def _passes(
+        self, rows: list[list[int]], images: list[list[Image]], max_tokens: int
+    ) -> Iterator[tuple[list[int], tuple[Tensor, list[Tensor]]]]:
+        """Yields the indices of each pass's rows, with its result.
+
+        A row with images has a pass of its own, since families differ in how they batch pixels. Neighbours with the
+        same images, as a group's responses are, have them encoded once.
+        """
+        for batch in _batches({row: ids for row, ids in enumerate(rows) if not images[row]}, max_tokens):
+            yield batch, self._forward([rows[row] for row in batch])
+        for shown, group in groupby((row for row in range(len(rows)) if images[row]), images.__getitem__):
+            assert self._processor is not None
+            pixels, device = self._processor.inputs([image.open() for image in shown]), self.network.device
+            pixels = {name: each.to(device) if isinstance(each, Tensor) else each for name, each in pixels.items()}
+            del pixels["input_ids"]
+            with _encoding_once(self.network.base_model):
+                for row in group:
+                    is_image = (torch.tensor([rows[row]], device=device) < 0).long()
+                    inputs = pixels | {name: is_image for name in pixels if name.endswith("token_type_ids")}
+                    yield [row], self._forward([with_placeholders(rows[row], shown)], **inputs)
+
+    def _forward(self, rows: list[list[int]], **inputs: Any) -> tuple[Tensor, list[Tensor]]:
         """Returns each row's score, and a list that holds every token's scores if the model gives those."""
         # transformers reads a decoder's score at the last token that isn't padding, and the usual padding is the EOS.
         padding = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
@@ -189,14 +231,34 @@ class Classifier:
         mask = torch.tensor([[1] * len(row) + [0] * (longest - len(row)) for row in rows], device=device)
         tokens: list[Tensor] = []
         head: nn.Module = getattr(self.network, "score", nn.Identity())
+        if hasattr(self.network.base_model, "rope_deltas"):  # Qwen-VL keeps the position shift of its last images
+            vars(self.network.base_model)["rope_deltas"] = None
         with head.register_forward_hook(lambda _, __, output: tokens.append(output.cpu())):
-            logits = self.network(input_ids=ids, attention_mask=mask).logits.cpu()
+            logits = self.network(input_ids=ids, attention_mask=mask, **inputs).logits.cpu()
         return logits, [logits] if logits.ndim == 3 else tokens
 
 
-def _batches(rows: Sequence[list[int]], max_tokens: int) -> Iterator[list[int]]:
+@contextmanager
+def _encoding_once(body: nn.Module) -> Iterator[None]:
+    """Within the block, a model's tower runs only in the first pass, whose features the later ones get."""
+    original: Any = getattr(body, "get_image_features", None)
+    features: list[Any] = []
+
+    def encode(*arguments: Any, **keywords: Any) -> Any:
+        if not features:
+            features.append(original(*arguments, **keywords))
+        return features[0]
+
+    vars(body)["get_image_features"] = encode
+    try:
+        yield
+    finally:
+        del vars(body)["get_image_features"]
+
+
+def _batches(rows: Mapping[int, list[int]], max_tokens: int) -> Iterator[list[int]]:
     """Groups the indices of rows of similar length: at most 64, so that the padding's id lies within any vocabulary."""
-    places = sorted(range(len(rows)), key=lambda place: -len(rows[place]))
+    places = sorted(rows, key=lambda place: -len(rows[place]))
     while places:
         count = max(1, min(64, max_tokens // len(rows[places[0]])))
         yield places[:count]

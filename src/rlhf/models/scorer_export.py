@@ -16,6 +16,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
+from rlhf.models.classifier_classes import classifier_class, has_classifier
 from rlhf.models.lora import TrainedParts
 from rlhf.models.multimodal import is_text_part, text_decoder
 from rlhf.models.pretrained import INPUT_FORMAT_KEY, Pretrained
@@ -26,11 +27,9 @@ from rlhf.types import ModelStats
 def _meta_classifier(config: PreTrainedConfig, is_by_step: bool) -> tuple[PreTrainedModel, str]:
     """Builds the family's classifier on the meta device, and returns it with the name of its head."""
     kind = "Token" if is_by_step else "Sequence"
-    if type(config) in getattr(transformers, f"MODEL_FOR_{kind.upper()}_CLASSIFICATION_MAPPING"):
+    if has_classifier(config, is_by_step):
         with torch.device("meta"):
-            network = getattr(transformers, f"AutoModelFor{kind}Classification").from_config(
-                config, dtype=torch.float32
-            )
+            network = classifier_class(config, is_by_step).from_config(config, dtype=torch.float32)
         heads = {name: part for name, part in network.named_children() if part is not network.base_model}
         match [(name, part) for name, part in heads.items() if list(part.parameters())]:
             case [(name, nn.Linear() as head)] if (head.bias is not None) == is_by_step:

@@ -71,6 +71,7 @@ class ModelReward(BaseReward):
         is_standardized = self._files.has_custom_head if settings.standardize == "auto" else settings.standardize
         self._classifier = self._files.load(dtype_of(settings.precision, has_bf16(self._device)), is_standardized)
         self._label = self._label_index()
+        self._has_warned = False
         text = self._files.input_format.get("text", "auto") if settings.text == "auto" else settings.text
         shares_vocabulary = bool(context.tokenizer and context.tokenizer.get_vocab() == tokenizer.get_vocab())
         reads_tokens = text == "transcript" or settings.granularity != "response" or self._files.labels_steps
@@ -117,16 +118,24 @@ class ModelReward(BaseReward):
 
     def score(self, responses: Sequence[Response], step_info: StepInfo) -> Scores:
         """Scores each whole response. With a finer `granularity`, the score after each earlier segment is added."""
+        self._warn_of_unseen_images(responses)
         if self._step_encoder is not None:
             return self._score_steps(responses, self._step_encoder)
         rows, truncated = zip(*map(self._encode, responses), strict=True)
         segments = list(map(self._segment_queries, responses, rows, truncated))
         segment_queries = [query for by_position in segments for query in by_position.values()]
-        scores, is_top = self._run_model([*map(ScoreQuery, rows), *segment_queries])
+        scores, is_top = self._run_model([*rows, *segment_queries])
         final = [next(scores) for _ in rows]
         early = [{position: next(scores) for position in by_position} for by_position in segments]
         totals = [value + sum(by_position.values()) for value, by_position in zip(final, early, strict=True)]
         return Scores([*totals], {}, self._label_share(is_top[: len(rows)]), self._truncation_count(truncated), early)
+
+    def _warn_of_unseen_images(self, responses: Sequence[Response]) -> None:
+        if self._has_warned or not any(image.fault is None for each in responses for image in each.images):
+            return
+        self._has_warned = True
+        if cause := "its text is the response" if self._encoder.text == "response" else self._files.no_processor_cause:
+            log.warning("%s can't see the images, and scores the text alone: %s.", self._key, cause)
 
     def _score_steps(self, responses: Sequence[Response], steps: StepEncoder) -> Scores:
         """Scores each step with a process reward model, and aggregates the steps of each response."""
@@ -170,7 +179,7 @@ class ModelReward(BaseReward):
     def _truncation_count(self, truncated: Sequence[bool]) -> dict[str, int]:
         return {f"reward/{self._name}/truncated": sum(truncated)} if self._settings.max_tokens else {}
 
-    def _segment_queries(self, response: Response, whole_ids: list[int], is_truncated: bool) -> dict[int, ScoreQuery]:
+    def _segment_queries(self, response: Response, whole: ScoreQuery, is_truncated: bool) -> dict[int, ScoreQuery]:
         """Returns what to score for each segment but the last, by the position of the policy's token that ends it.
 
         A decoder scores every token, so a segment is read from the pass over the whole response where it can be.
@@ -180,20 +189,20 @@ class ModelReward(BaseReward):
         assert self._policy_tokenizer is not None
         queries = {}
         for prefix in segment_prefixes(response, self._settings.granularity, self._policy_tokenizer):
-            ids, _ = self._encode(prefix)
-            shared = shared_length(ids, whole_ids) if self._classifier.scores_every_token and not is_truncated else 0
-            queries[len(prefix.completion.token_ids) - 1] = (
-                ScoreQuery(whole_ids, shared - 1) if shared else ScoreQuery(ids)
+            own, _ = self._encode(prefix)
+            shared = (
+                shared_length(own.ids, whole.ids) if self._classifier.scores_every_token and not is_truncated else 0
             )
+            queries[len(prefix.completion.token_ids) - 1] = whole._replace(position=shared - 1) if shared else own
         return queries
 
-    def _encode(self, response: Response) -> tuple[list[int], bool]:
-        """Returns the ids to score, and whether `max_tokens` cut off their start."""
-        ids, limit = self._encoder.encode(response), self._settings.max_tokens
+    def _encode(self, response: Response) -> tuple[ScoreQuery, bool]:
+        """Returns what to score, and whether `max_tokens` cut off its start."""
+        ids, images, limit = self._encoder.encode(response), self._encoder.images(response), self._settings.max_tokens
         if limit is not None and len(ids) > limit:
-            return self._encoder.encode(response, limit), True
+            return ScoreQuery(self._encoder.encode(response, limit), images=images), True
         self._check_length(ids, response)
-        return ids, False
+        return ScoreQuery(ids, images=images), False
 
     def _check_length(self, ids: list[int], response: Response) -> None:
         if not 0 < len(ids) <= self._files.context_length:

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.data.chat import PromptFormat, as_text
 from rlhf.data.shapes.steps import step_tokens
 from rlhf.models.classifier import ScoreQuery
+from rlhf.rewards.model_inputs.images import framed, last_tokens, measured_by, with_image_places
 from rlhf.rewards.model_inputs.segments import count_tokens_until
 from rlhf.types import Response
 
@@ -40,15 +41,19 @@ class StepEncoder:
 
     def queries(self, response: Response) -> tuple[list[ScoreQuery], bool]:
         """Returns what to score for each step, and whether `max_tokens` cut off the start of any."""
-        content = response.prompt.content
-        text = self.form.render(content, response.prompt.origin) if self.form.template else as_text(content)
+        images = measured_by(self.form.processor, response)
+        response = with_image_places(response, self.form) if response.images else response
+        if self.form.template and not self.form.is_formatted(content := response.prompt.content):
+            text = self.form.render(content, response.prompt.origin)
+        else:
+            text = framed(as_text(response.prompt.content), self.form.processor)
         steps = [step for step, _ in self._split(response.text)]
         ids, is_end = step_tokens(self.form, self.form.encode([text])[0], steps, self.separator)
         ends = [position for position, marked in enumerate(is_end) if marked]
         if self.max_tokens is None or len(ids) <= self.max_tokens:
-            return [ScoreQuery(ids, end) for end in ends], False
-        windows = [ids[: end + 1][-self.max_tokens :] for end in ends]
-        return [ScoreQuery(window, len(window) - 1) for window in windows], True
+            return [ScoreQuery(ids, end, images) for end in ends], False
+        windows = [last_tokens(ids[: end + 1], self.max_tokens, images) for end in ends]
+        return [ScoreQuery(window, len(window) - 1, images) for window in windows], True
 
     def early_rewards(
         self, response: Response, scores: Sequence[float], policy_tokenizer: PreTrainedTokenizerBase
