@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -19,10 +20,12 @@ from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.transfer import HostMemorySender, unpack_bucket
 from rlhf.models.full_weights import named_full_weights
 from rlhf.models.language_model import LanguageModel
+from rlhf.models.multimodal import tower_names
 from rlhf.models.packing import FEWEST_SHARED, shared_ids
 from rlhf.models.peft_layers import unwrapped
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.spec import LanguageModelSpec
+from rlhf.models.vision import FeatureCache
 from rlhf.protocols import ColocatedGenerator, Engine, Handle, ProgressCallback, Ranks, WeightProvider, WeightSender
 from rlhf.types import Completion, Request, WeightBucket
 
@@ -224,6 +227,8 @@ class HFEngine(HFGenerator):
         super().__init__(settings, pretrained.tokenizer, eos_token_ids)
         files = Pretrained(pretrained.settings.frozen())
         self._model = LanguageModelSpec(files).load(torch.device("cuda" if plan.gpus else "cpu"), plan.dtype)
+        self._tower_names = tower_names(self._model.network)
+        self._cache_bytes = files.settings.image_cache_gb * 1e9
 
     def begin_weights(self) -> None:
         self.clear_cache()
@@ -232,6 +237,8 @@ class HFEngine(HFGenerator):
     def take_weights(self, bucket: WeightBucket) -> None:
         for name, tensor in unpack_bucket(bucket):
             self._tensors[name].copy_(tensor)
+            if name in self._tower_names and (vision := self._model.vision):  # its cached features are now stale
+                self._model.vision = replace(vision, cache=FeatureCache(self._cache_bytes))
 
     def end_weights(self) -> None:
         del self._tensors

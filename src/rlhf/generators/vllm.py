@@ -94,7 +94,13 @@ class VLLMSettings(GeneratorSettings):
             tie = {"tie_word_embeddings": plan.is_tied}
             of_text = {"text_config": tie} if "text_config" in pretrained.config.sub_configs else {}
             arguments |= {"load_format": "dummy", "hf_overrides": tie | of_text}
-        if is_multimodal(pretrained.config):
+        if pretrained.settings.sees_images:
+            arguments |= {
+                "limit_mm_per_prompt": {"video": 0, "audio": 0},
+                "mm_processor_kwargs": pretrained.settings.processor_kwargs | {"backend": "pil"},  # as the trainer's
+                "mm_processor_cache_gb": 0,  # `PromptInputs` keeps what is still needed
+            }
+        elif is_multimodal(pretrained.config):
             arguments |= {"language_model_only": True}
         if plan.gpus:
             arguments |= {"gpu_memory_utilization": plan.memory_share, "enable_sleep_mode": plan.is_shared}
@@ -133,7 +139,8 @@ class VLLMSettings(GeneratorSettings):
         network, names = pretrained.meta_network(copy.deepcopy(pretrained.config)), None
         if is_text_part(network, pretrained.config):  # vLLM runs the whole model's class, whose names differ
             names = FileNames(network, ranks.first(lambda: list(pretrained.weight_files())))
-        stream: Stream = partial(named_full_weights, policy, plan.dtype, True, names)
+        # A frozen tower is sent each time too, since vLLM starts without it and drops it in its sleep.
+        stream: Stream = partial(named_full_weights, policy, plan.dtype, True, names, with_frozen_towers=True)
         if pretrained.config.model_type == "gpt_oss":
             stream = partial(_expert_by_expert, stream)
         if (backend := self.transfer_backend(plan.gpus > 0, plan.is_shared)) is None:

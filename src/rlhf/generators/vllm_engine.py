@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 from vllm import LLM, EngineArgs, SamplingParams
-from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from rlhf.errors import UserError, did_you_mean
 from rlhf.generators.base import GeneratorSettings, SamplingSettings, stop_reason
+from rlhf.generators.vllm_images import PromptInputs
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.routing import Routing
 from rlhf.protocols import ProgressCallback
@@ -42,6 +42,7 @@ class VLLMEngine:
     ) -> None:
         self._settings = settings
         self._tokenizer = pretrained.tokenizer
+        self._sees_images = pretrained.settings.sees_images
         self._eos_token_ids = frozenset(eos_token_ids)
         self._routed_layers = (
             Routing(pretrained.meta_network(copy.deepcopy(pretrained.config))).layers if settings.replay_routing else []
@@ -50,6 +51,7 @@ class VLLMEngine:
         self._llm = LLM(**arguments)
         self.on_workers("temper_logits", settings.temperature)
         self._engine = self._llm.llm_engine
+        self._inputs = PromptInputs(self._llm.renderer)
         self.max_rows: int = self._engine.vllm_config.scheduler_config.max_num_seqs
         self._ids = map(str, itertools.count())
         self._running: dict[str, tuple[Request, Any]] = {}  # with their `SamplingParams`, by vLLM's request id
@@ -63,10 +65,11 @@ class VLLMEngine:
         """Sends vLLM one request a response, so that each has its own seed. The prefix cache shares their prompt."""
         for request in sorted(requests, key=lambda each: (each.prompt_ids, each.seeds)):
             settings = self._settings.model_copy(update=request.sampling)
+            inputs = self._inputs(request.prompt_ids, request.images)
             self._completions[request] = dict.fromkeys(itertools.islice(self._ids, len(request.seeds)))
             for name, seed in zip(self._completions[request], request.seeds, strict=True):
                 self._running[name] = request, (sampling := self._sampling_params(settings, request, seed))
-                self._engine.add_request(name, tokens_input(request.prompt_ids), sampling)
+                self._engine.add_request(name, inputs, sampling)
 
     def step(self, advance: ProgressCallback) -> list[tuple[Request, list[Completion]]]:
         ended = []
@@ -86,6 +89,8 @@ class VLLMEngine:
     def clear_cache(self) -> None:
         if not self._llm.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("vLLM kept its prefix cache, which may be of old weights.")
+        if self._sees_images:
+            self._engine.reset_encoder_cache()
 
     def _sampling_params(self, settings: SamplingSettings, request: Request, seed: int) -> Any:
         stop = list(settings.stop if request.stop is None else request.stop)

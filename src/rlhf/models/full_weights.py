@@ -20,13 +20,13 @@ _LAYER = re.compile(r".*?\.\d+\.|.*")
 
 
 def named_full_weights(
-    policy: WeightProvider, dtype: torch.dtype, as_in_files: bool, file_names: FileNames | None = None
+    policy: WeightProvider, dtype: torch.dtype, as_in_files: bool, file_names: FileNames | None = None, with_frozen_towers: bool = False
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields each weight's name and full tensor, with any adapter merged in. All ranks must iterate together.
 
     With `as_in_files`, tensors are named and split as in a model's files. For some, such as experts, that differs from
     how transformers holds them in memory. `file_names` are those of one model's files, in place of its family's usual
-    ones. Frozen towers are left out.
+    ones. Towers that training changes are always there, and with `with_frozen_towers` all that are shown images.
     """
     model, full_tensor = policy.parts()
     assert isinstance(model, LanguageModel)
@@ -47,8 +47,9 @@ def named_full_weights(
         return (adapted[id(weight)](gathered) if id(weight) in adapted else gathered(weight)).to(dtype)
 
     stored = [*dict(network.named_parameters()), *(name for name in buffers if _is_stored(network, name))]
-    frozen = frozen_tower_names(network)
-    stored = [name for name in stored if name not in frozen]
+    if model.vision is None or not (with_frozen_towers or model.vision.cache is None):
+        frozen = frozen_tower_names(network)
+        stored = [name for name in stored if name not in frozen]
     for _, layer in itertools.groupby(
         itertools.filterfalse(OF_ADAPTER.search, stored), lambda name: _LAYER.findall(name)[0]
     ):
