@@ -97,7 +97,8 @@ class VLLMSettings(GeneratorSettings):
         if pretrained.settings.sees_images:
             arguments |= {
                 "limit_mm_per_prompt": {"video": 0, "audio": 0},
-                "mm_processor_kwargs": pretrained.settings.processor_kwargs | {"backend": "pil"},  # as the trainer's
+                "mm_processor_kwargs": pretrained.settings.processor_kwargs,
+                "mm_device_do_normalize": False,  # it would overrule the processor's settings
                 "mm_processor_cache_gb": 0,  # `PromptInputs` keeps what is still needed
             }
         elif is_multimodal(pretrained.config):

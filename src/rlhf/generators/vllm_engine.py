@@ -5,6 +5,7 @@ the same, but which step they join doesn't depend on timing, so a synchronous ru
 """
 
 import copy
+import importlib.util
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,8 @@ from vllm.sampling_params import RequestOutputKind
 
 from rlhf.errors import UserError, did_you_mean
 from rlhf.generators.base import GeneratorSettings, SamplingSettings, stop_reason
-from rlhf.generators.vllm_images import PromptInputs
+from rlhf.generators.vllm_images import PromptInputs, resize_with_pillow
+from rlhf.models.multimodal import is_multimodal
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.routing import Routing
 from rlhf.protocols import ProgressCallback
@@ -28,6 +30,30 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
     known = {*inspect.signature(EngineArgs).parameters, *inspect.signature(LLM).parameters}
     if unknown := sorted(arguments.keys() - known):
         raise UserError(f"generator.options: vLLM has no argument {unknown[0]}.{did_you_mean(unknown[0], known)}")
+
+
+def _start(arguments: Mapping[str, Any], pretrained: Pretrained) -> Any:
+    """Starts vLLM, and refuses a model whose images it would show in another way than the trainer does."""
+    check_arguments(arguments)
+    path, sees_images = pretrained.settings.path, pretrained.settings.sees_images
+    if sees_images:
+        resize_with_pillow(arguments)
+    try:
+        llm = LLM(**arguments)
+    except (ImportError, ValueError) as error:  # vLLM imports a model in another process, and only logs the cause
+        is_import = isinstance(error, ImportError) or "failed to be inspected" in str(error)
+        if is_import and is_multimodal(pretrained.config) and importlib.util.find_spec("torchvision") is None:
+            raise UserError(
+                f"vLLM can't import its code for {path}. Many of its multimodal models need torchvision, which isn't "
+                "installed.\nInstall the torchvision that fits your torch, or choose generator=hf."
+            ) from error
+        raise
+    if sees_images and (backend := llm.collective_rpc("backend_that_masks_images")[0]):
+        raise UserError(
+            f"In {path} an image's tokens also attend to its later ones, which vLLM's attention backend {backend} "
+            "can't do.\nChoose generator=hf."
+        )
+    return llm
 
 
 class VLLMEngine:
@@ -47,8 +73,7 @@ class VLLMEngine:
         self._routed_layers = (
             Routing(pretrained.meta_network(copy.deepcopy(pretrained.config))).layers if settings.replay_routing else []
         )
-        check_arguments(arguments)
-        self._llm = LLM(**arguments)
+        self._llm = _start(arguments, pretrained)
         self.on_workers("temper_logits", settings.temperature)
         self._engine = self._llm.llm_engine
         self._inputs = PromptInputs(self._llm.renderer)

@@ -4,17 +4,34 @@ Given a whole prompt, vLLM would look for one placeholder an image and expand it
 a placeholder that the model has sampled. So vLLM processes each image alone, and is told where its tokens are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from transformers import AutoImageProcessor
 from vllm.inputs import mm_input, tokens_input
 from vllm.multimodal.inputs import PlaceholderRange
+from vllm.multimodal.processing.context import InputProcessingContext
 
 from rlhf.errors import UserError
 from rlhf.images.image import Image, measured, shown_in, with_placeholders
+
+
+def resize_with_pillow(arguments: Mapping[str, Any]) -> None:
+    """Has vLLM compute the trainer's pixels in this process. It would use torchvision, which resizes differently."""
+    files = {name: arguments[name] for name in ("revision", "trust_remote_code")}
+    changes = arguments["mm_processor_kwargs"]
+    image_processor = AutoImageProcessor.from_pretrained(arguments["model"], **files, **changes, backend="pil")
+    get_processor = InputProcessingContext.get_hf_processor
+
+    def with_pillow(*args: Any, **keywords: Any) -> Any:
+        processor = get_processor(*args, **keywords)
+        processor.image_processor = image_processor
+        return processor
+
+    InputProcessingContext.get_hf_processor = with_pillow
 
 
 class _Processed(NamedTuple):

@@ -3,6 +3,7 @@
 import copy
 import statistics
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,6 @@ from rlhf.types import Group, Metrics, SampledGroup, Scores, StepInfo, branches_
 
 @dataclass(frozen=True)
 class _QueuedBatch:
-    prompts: list[SeededPrompt]
     rollout: PendingRollout
     order_after: dict[str, Any]  # the position in the data once this batch is used
 
@@ -57,9 +57,9 @@ class AsyncRollouts(RolloutSource):
             prompts = self._own_prompts(self.prompts.train, self._order_ahead.take())
             order_after = self._order_ahead.state()
             seeded = self.sampler.with_seeds(prompts, self.group_size, ("ahead", *order_after.values()))
-            self._queue.append(_QueuedBatch(seeded, self._start(seeded, step_info), order_after))
+            self._queue.append(_QueuedBatch(self._start(seeded, step_info), order_after))
 
-    def _start(self, prompts: list[SeededPrompt], step_info: StepInfo) -> PendingRollout:
+    def _start(self, prompts: Sequence[SeededPrompt], step_info: StepInfo) -> PendingRollout:
         return self.sampler.pool.start(Rollout({}, step_info, is_ahead=True), prompts)
 
     def _next_batch(self, path: SeedPath, step_info: StepInfo) -> tuple[list[SampledGroup], Scores]:
@@ -68,7 +68,7 @@ class AsyncRollouts(RolloutSource):
         batch, pool = self._queue.popleft(), self.sampler.pool
         sampled = pool.finish(batch.rollout)
         if pool.version - min(gather_all(self.ranks, [group.version for group in sampled])) > self.max_staleness:
-            sampled = pool.finish(self._start(batch.prompts, step_info))  # steps have used fewer batches than foreseen
+            sampled = pool.finish(self._start(batch.rollout.prompts, step_info))  # steps used fewer batches than foreseen
         self.order.restore(batch.order_after)
         self._batches_used += 1
         scores = score_groups(self.sampler.checked(sampled), self.reward, step_info, self.ranks, self.sampler.progress)

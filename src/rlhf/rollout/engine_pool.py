@@ -26,7 +26,7 @@ from rlhf.models.language_model import LanguageModel
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Handle, Progress, Ranks, ResourcePool, WeightProvider, WeightSender
 from rlhf.rollout.engine_connection import EngineConnection, EngineTask
-from rlhf.rollout.orders import Rollout, SeededPrompt, log_time_spent, set_decoder
+from rlhf.rollout.orders import Rollout, SeededPrompt, log_time_spent, set_decoder, with_prompt_images
 from rlhf.rollout.shutdown import close_workers
 from rlhf.rollout.worker import EngineWorker
 from rlhf.shares import gather_all, share_index, share_range
@@ -44,6 +44,7 @@ class PendingRollout:
 
     tasks: dict[int, EngineTask]
     counts: list[int]  # of the prompts that came from each rank
+    prompts: Sequence[SeededPrompt]  # this rank's
 
 
 @dataclass
@@ -101,7 +102,7 @@ class EnginePool:
             tasks[engine].own[position] = prompt
         for engine, task in tasks.items():
             self._owned[engine].assign(task)
-        return PendingRollout(tasks, counts)
+        return PendingRollout(tasks, counts, prompts)
 
     def _take_spare(self, spare: Sequence[T], rollout: int) -> T | None:
         """Returns the next of a rollout's spare prompts that no engine of any rank has taken."""
@@ -135,7 +136,10 @@ class EnginePool:
         received = {
             position: group for part in self.ranks.exchange(by_sender).values() for position, group in part.items()
         }
-        groups = [received[position] for position in sorted(received)]
+        groups = [
+            with_prompt_images(received[position], prompt.images)
+            for position, (prompt, _) in zip(sorted(received), rollout.prompts, strict=True)
+        ]
         set_decoder(groups, self.pretrained.tokenizer)
         return groups
 

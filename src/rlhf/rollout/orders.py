@@ -8,8 +8,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.chat import detokenize
+from rlhf.images.image import Image
 from rlhf.protocols import Progress
-from rlhf.types import Prompt, SampledGroup, StepInfo
+from rlhf.types import Prompt, Response, SampledGroup, StepInfo
 
 SeededPrompt = tuple[Prompt, list[int]]  # with a seed for each response
 
@@ -39,6 +40,23 @@ class Share:
 
     groups: dict[int, SampledGroup]
     time_spent: dict[str, float]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves an engine without its prompts' images, whose bytes would travel back to a rank that has them."""
+        groups = {position: with_prompt_images(group, ()) for position, group in self.groups.items()}
+        return Share, (groups, self.time_spent)
+
+
+def with_prompt_images(group: SampledGroup, images: Sequence[Image]) -> SampledGroup:
+    """Returns the group with these images in its prompt. An environment's opening, which replaces it, keeps its own."""
+
+    def changed(response: Response) -> Response:
+        episode = response.completion.episode
+        if episode is not None and episode.opening is not None:
+            return response
+        return replace(response, prompt=replace(response.prompt, images=images))
+
+    return replace(group, responses=list(map(changed, group.responses)))
 
 
 def set_decoder(groups: Iterable[SampledGroup], tokenizer: PreTrainedTokenizerBase | None) -> None:
