@@ -1,12 +1,10 @@
 """Converts between the parts in which users' code gives and takes messages, and texts that carry their images."""
 
-import base64
 import copy
 import hashlib
-import io
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,10 @@ import PIL.Image
 from rlhf.environments.runner import call_user_code
 from rlhf.errors import UserError, first_line
 from rlhf.images import sources
-from rlhf.images.illustrated import Part, images_in, joined, parts_of, with_texts
+from rlhf.images.data_urls import data_url
+from rlhf.images.illustrated import Part, images_in, joined, parts_of
 from rlhf.images.image import Image
+from rlhf.images.markers import with_texts
 from rlhf.images.processor import Processor
 from rlhf.types import Chat
 
@@ -32,15 +32,9 @@ def in_openai_parts(content: str | Chat) -> Any:
     def written(part: Part) -> dict[str, Any]:
         if isinstance(part, str):
             return {"type": "text", "text": part}
-        return {"type": "image_url", "image_url": {"url": _data_url(part)}}
+        return {"type": "image_url", "image_url": {"url": data_url(part)}}
 
     return with_texts(content, lambda text: list(map(written, parts_of(text))) if images_in(text) else text)
-
-
-@lru_cache(maxsize=8)  # a group's episodes start together, and share one copy
-def _data_url(image: Image) -> str:
-    kind = PIL.Image.open(io.BytesIO(data := image.read())).get_format_mimetype()
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def has_messages(given: object) -> bool:

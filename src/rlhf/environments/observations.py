@@ -14,8 +14,8 @@ from rlhf.data.chat import PromptFormat
 from rlhf.environments.call_syntaxes import ToolCall
 from rlhf.environments.tool_calls import QUESTION, chat_with_calls, writes_calls
 from rlhf.errors import UserError
-from rlhf.images.illustrated import Illustrated, Part, images_in, joined, parts_of, with_texts
-from rlhf.images.markers import MARKER, marker, with_tags
+from rlhf.images.illustrated import Illustrated, Part, images_in, joined, parts_of
+from rlhf.images.markers import MARKER, marker, with_tags, with_texts
 from rlhf.reasoning import TAGS
 from rlhf.types import Chat
 

@@ -1,7 +1,7 @@
 """Turns a request's token ids and images into vLLM's input.
 
-Given a whole prompt, vLLM would look for one placeholder an image and expand it. Ours are expanded already, and may hold
-a placeholder that the model has sampled. So vLLM processes each image alone, and is told where its tokens are.
+Given a whole prompt, vLLM would look for one placeholder an image and expand it. Ours are expanded already, and may
+hold a placeholder that the model has sampled. So vLLM processes each image alone, and is told where its tokens are.
 """
 
 from collections.abc import Mapping, Sequence

@@ -38,7 +38,9 @@ class WorkerExtension:
         vLLM checks this when it chooses a backend for a GPU, but not for a CPU.
         """
         layers = (module for module in self.get_model().modules() if getattr(module, "use_mm_prefix", False))
-        return next((each.attn_backend.get_name() for each in layers if not each.attn_backend.supports_mm_prefix()), None)
+        return next(
+            (each.attn_backend.get_name() for each in layers if not each.attn_backend.supports_mm_prefix()), None
+        )
 
     def take_bucket(self: Any, bucket: WeightBucket) -> None:
         """Loads a bucket of weights. The first bucket of an update starts vLLM's reload."""

@@ -1,4 +1,4 @@
-"""Writes an image as a data URL, for a server."""
+"""Writes an image as a data URL, for a server or an agent."""
 
 import base64
 import io

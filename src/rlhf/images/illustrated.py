@@ -10,7 +10,7 @@ from typing import Any, Self
 from uuid import uuid4
 
 from rlhf.images.image import Image
-from rlhf.images.markers import TAG
+from rlhf.images.markers import TAG, with_texts
 
 Part = str | Image
 _Chat = list[dict[str, Any]]
@@ -44,13 +44,6 @@ def joined(parts: Iterable[Part]) -> str:
 def images_in(content: str | _Chat) -> list[Image]:
     texts = [content] if isinstance(content, str) else [message.get("content") or "" for message in content]
     return [part for text in texts for part in parts_of(text) if isinstance(part, Image)]
-
-
-def with_texts(content: str | _Chat, change: Callable[[str], Any]) -> Any:
-    """Returns a text or a chat with `change` applied to each text in it, in order."""
-    if isinstance(content, str):
-        return change(content)
-    return [each | {"content": change(each["content"])} if each.get("content") else each for each in content]
 
 
 def illustrated(content: str | _Chat, images: Sequence[Image], tag: str = TAG) -> Any:

@@ -5,7 +5,7 @@ Users write `<image>`, and are shown it. In between, each place holds a marker t
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from rlhf.errors import UserError
 from rlhf.images.image import Image, by_id
@@ -24,13 +24,11 @@ def _texts(content: str | list[dict[str, Any]]) -> list[str]:
     return [content] if isinstance(content, str) else [message.get("content") or "" for message in content]
 
 
-def _changed(content: Content, change: Callable[[str], str]) -> Content:
+def with_texts(content: str | list[dict[str, Any]], change: Callable[[str], Any]) -> Any:
     """Returns a text or a chat with `change` applied to each text in it, in order."""
     if isinstance(content, str):
-        return change(content)  # type: ignore[return-value]
-    return [  # type: ignore[return-value]
-        each | {"content": change(each["content"])} if each.get("content") else each for each in content
-    ]
+        return change(content)
+    return [each | {"content": change(each["content"])} if each.get("content") else each for each in content]
 
 
 def with_markers(content: Content, images: Sequence[Image], tag: str = TAG) -> Content:
@@ -42,7 +40,7 @@ def with_markers(content: Content, images: Sequence[Image], tag: str = TAG) -> C
             "parts). Give one place for each image, or none."
         )
     if places or not images:
-        return _changed(content, lambda text: re.sub(re.escape(tag), lambda _: next(markers), text))
+        return cast(Content, with_texts(content, lambda text: re.sub(re.escape(tag), lambda _: next(markers), text)))
     if isinstance(content, str):
         return "".join(markers) + content  # type: ignore[return-value]
     first = next((place for place, message in enumerate(content) if message["role"] == "user"), None)
@@ -54,7 +52,9 @@ def with_markers(content: Content, images: Sequence[Image], tag: str = TAG) -> C
 
 def with_tags(content: Content, tag: str = TAG) -> Content:
     """Returns a text or a chat as users see it, with a tag in each marker's place."""
-    return _changed(content, lambda text: MARKER.sub(lambda _: tag, text) if MARKER.search(text) else text)
+    return cast(
+        Content, with_texts(content, lambda text: MARKER.sub(lambda _: tag, text) if MARKER.search(text) else text)
+    )
 
 
 def marked_in(content: str | list[dict[str, Any]], images: Iterable[Image]) -> tuple[Image, ...]:

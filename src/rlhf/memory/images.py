@@ -44,10 +44,9 @@ class ImageLoad:
         if not (images := by_id(image for row in sample for image in row).values()):
             return None
         assert policy.processor is not None
-        largest = max(images, key=lambda image: measured(image).count)
+        largest, patch = max(images, key=lambda image: measured(image).count), policy.size.patch
         pixels = policy.processor.inputs([PIL.Image.new("RGB", largest.size)]).get("pixel_values")
-        has_patches = pixels is not None and policy.size.patch
-        ratio = pixels.numel() / policy.size.patch / measured(largest).count if has_patches else 1
+        ratio = 1 if pixels is None or not patch else pixels.numel() / patch / measured(largest).count
         held_out = sum(len(rows.lengths) for name, rows in workload.sets.items() if name.startswith("eval"))
         tokens = sum(measured(image).count for image in images)
         return cls(largest, ratio, tokens * (len(workload.rows) + held_out) / len(sample))

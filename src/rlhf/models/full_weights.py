@@ -20,7 +20,11 @@ _LAYER = re.compile(r".*?\.\d+\.|.*")
 
 
 def named_full_weights(
-    policy: WeightProvider, dtype: torch.dtype, as_in_files: bool, file_names: FileNames | None = None, with_frozen_towers: bool = False
+    policy: WeightProvider,
+    dtype: torch.dtype,
+    as_in_files: bool,
+    file_names: FileNames | None = None,
+    with_frozen_towers: bool = False,
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields each weight's name and full tensor, with any adapter merged in. All ranks must iterate together.
 

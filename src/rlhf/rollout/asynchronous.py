@@ -68,7 +68,9 @@ class AsyncRollouts(RolloutSource):
         batch, pool = self._queue.popleft(), self.sampler.pool
         sampled = pool.finish(batch.rollout)
         if pool.version - min(gather_all(self.ranks, [group.version for group in sampled])) > self.max_staleness:
-            sampled = pool.finish(self._start(batch.rollout.prompts, step_info))  # steps used fewer batches than foreseen
+            sampled = pool.finish(
+                self._start(batch.rollout.prompts, step_info)
+            )  # steps used fewer batches than foreseen
         self.order.restore(batch.order_after)
         self._batches_used += 1
         scores = score_groups(self.sampler.checked(sampled), self.reward, step_info, self.ranks, self.sampler.progress)

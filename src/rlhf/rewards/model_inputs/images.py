@@ -1,14 +1,14 @@
 """Shows a response's images to a reward model through its own processor, or leaves them out for one that has none."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from rlhf.data.chat import PromptFormat
 from rlhf.errors import UserError
 from rlhf.images.image import Image, by_id, measured
-from rlhf.images.markers import MARKER, TAG, marker, with_markers, with_tags
+from rlhf.images.markers import MARKER, TAG, marker, with_markers, with_tags, with_texts
 from rlhf.images.processor import Processor
 from rlhf.types import Completion, Response
 
@@ -46,7 +46,7 @@ def with_image_places(response: Response, form: PromptFormat) -> Response:
         return "".join(map(str.__add__, ["", *places], map(plain, [first, *rest])))
 
     left = list(prompt.images)
-    content = _each_text(prompt.content, lambda text: placed(text, left))
+    content = with_texts(prompt.content, lambda text: placed(text, left))
     if left and processor:  # a server is sent the prompt in the policy's template, whose image token may be another
         content = with_markers(content, left)
     later = response.images[len(prompt.images) :]
@@ -69,12 +69,6 @@ def _without(text: str, spellings: Sequence[Any]) -> str:
     for spelling in spellings:
         text = text.replace(spelling, "")
     return text
-
-
-def _each_text(content: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(content, str):
-        return change(content)
-    return [each | {"content": change(each["content"])} if each.get("content") else each for each in content]
 
 
 def _is_same_but_for_images(content: str, text: str) -> bool:
