@@ -11,11 +11,12 @@ from transformers import Qwen2Config
 
 from rlhf.generators.base import EnginePlan
 from rlhf.models.pretrained import Pretrained
-from support import tiny
+from support import tiny, vision
 from support.engines import NO_SYNC, assert_responses_go_on_under_new_weights, dying, lay_fuses
 from support.model_files import assert_same_model, published, store_in_mxfp4
 from support.online_oracle import Oracle
 from support.replay import ADAM, replay
+from support.runs import write_jsonl
 from support.settings import job
 
 pytestmark = pytest.mark.vllm
@@ -84,6 +85,30 @@ def test_a_multimodal_checkpoint_whose_text_decoder_alone_is_trained(runner):
     run = runner.launch(*VLLM, "strategy.precision=bf16", f"model.path={folder}", before=WITH_TORCHVISION)
     assert all(line["sampler_gap"] < 0.02 and line["grad_norm"] > 0 for line in run.steps())
     assert_same_model(folder, run.path / "model")
+
+
+def with_images(runner, family, **changes):
+    vision.write_pictures(runner.path)
+    folder = vision.save(family, runner.path / "start", **SIZES | changes)
+    data = write_jsonl(runner.path / "pictures.jsonl", vision.PROMPTS)
+    return [*VLLM, f"model.path={folder}", f"data.train={data}", "train.batch_size=6"]
+
+
+def test_images_in_tiles_follow_a_tower_that_is_trained(runner):
+    settings = [*with_images(runner, "smolvlm"), "model.freeze_vision=false"]
+    assert_in_step(runner.launch(*settings, before=WITH_TORCHVISION))
+
+
+def test_images_with_positions_of_their_own_and_features_for_several_layers(runner):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 4, 4], "mrope_interleaved": True}
+    settings = with_images(runner, "qwen3_vl", head_dim=32, rope_parameters=rope)
+    assert_in_step(runner.launch(*settings, "model.lora.rank=4", before=WITH_TORCHVISION))
+
+
+def test_an_engine_that_would_be_causal_inside_an_image_is_refused(runner):
+    launch = runner.start(*with_images(runner, "gemma3", head_dim=32, sliding_window=32), before=WITH_TORCHVISION)
+    assert launch.wait() == 1
+    assert "an image's tokens also attend to its later ones" in launch.err
 
 
 def test_routing_is_not_replayed_from_vllm_on_a_cpu(runner):

@@ -1,9 +1,11 @@
+import io
 import shutil
 
+import PIL.Image
 import pytest
 
 from rlhf.report import report
-from support.reports import HOSTILE, hostile_run
+from support.reports import HOSTILE, hostile_run, sample, write_run
 
 pytestmark = pytest.mark.monitoring
 
@@ -67,3 +69,12 @@ def test_the_page_would_run_no_script_that_slipped_in(tmp_path, browser):
         page.goto(path.as_uri())
         assert page.locator("script").count() == 1
         assert page.title() == folder.name
+
+
+def test_a_thumbnail_is_drawn_whatever_its_file_is_called(tmp_path, visit):
+    PIL.Image.new("RGB", (400, 200), "red").save(path := tmp_path / '"><img src=a onerror=alert(1)>.png')
+    samples = [sample(1, 0, "Red", reward, images=[str(path)]) for reward in (0, 1)]
+    page = visit(report([write_run(tmp_path / "run", {"reward": [1]}, samples)]), 375)
+    drawn = PIL.Image.open(io.BytesIO(page.get_by_title(path.name).screenshot()))
+    assert drawn.getpixel((80, 40))[:3] == pytest.approx((255, 0, 0), abs=3)
+    assert page.locator("img, [onerror]").count() == 0

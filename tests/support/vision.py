@@ -76,6 +76,7 @@ def _gemma3():
         transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32}),
         _with_named_tokens(_GEMMA_TOKENS),
     )
+    tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])  # which merge with those round an image
     processor = transformers.Gemma3Processor(images, tokenizer, _TEMPLATE.replace("IMAGE", "<start_of_image>"), 16)
     ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in _GEMMA_TOKENS.items()}
     text = _TEXT | tiny._MIXED | {"head_dim": 8, "query_pre_attn_scalar": 8}
@@ -100,6 +101,8 @@ _BUILDERS = {
 def save(family, folder, seed=0, **text_changes):
     model_type, settings, processor = _BUILDERS[family]()
     ids = {"vocab_size": len(processor.tokenizer), "bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS}
+    if "out_hidden_size" in settings["vision_config"]:
+        settings["vision_config"]["out_hidden_size"] = text_changes.get("hidden_size", _TEXT["hidden_size"])
     settings["text_config"] = settings["text_config"] | ids | {"pad_token_id": None} | text_changes
     torch.manual_seed(seed)
     built = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **settings))
