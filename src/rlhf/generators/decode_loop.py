@@ -1,6 +1,6 @@
 """The decoding batch of `generator=hf`, which samples its rows token by token while others join and leave."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -49,11 +49,11 @@ class DecodeBatch:
     def steps_per_sync(self) -> int:
         return 1 if self._device.type == "cpu" else _GPU_STEPS_PER_SYNC
 
-    def admit(self, rows: Sequence[Row], sampling: Sampling) -> Drawn:
+    def admit(self, rows: Sequence[Row], sampling: Sampling, on_prompt: Callable[[], object] = lambda: None) -> Drawn:
         """Adds rows, and returns a token and its log-prob for each, as [rows, 1]. A batch has one kind of sampling."""
         if sampling != self._sampling:
             self._sampling, self._graph = sampling, CudaGraphRunner()
-        logits = self._decoder.prefill(self.rows, rows)
+        logits = self._decoder.prefill(self.rows, rows, on_prompt)
         seeds, drawn = torch.tensor([(row.seed, len(row.token_ids)) for row in rows], device=self._device).T
         self.rows, self._has_changed = [*self.rows, *rows], True
         tokens, logprobs = sample(logits, seeds, drawn, sampling)

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -82,8 +82,11 @@ class Decoder(Protocol):
     def overwritten(self) -> Sequence[Tensor]:
         """The tensors that a step both reads and changes. Apart from those, repeating a step does no harm."""
 
-    def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
-        """Computes each new prefix once, and returns the first logits of the rows that join the batch."""
+    def prefill(self, running: Sequence[Row], joining: Sequence[Row], on_prompt: Callable[[], object]) -> Tensor:
+        """Computes each new prefix once, and returns the first logits of the rows that join the batch.
+
+        Many prompts with images take minutes on a CPU, so `on_prompt` is called after each as a sign of life.
+        """
 
     def keep(self, rows: Sequence[Row], indices: list[int]) -> None:
         """Makes row i continue what was row `indices[i]`, and drops the others, which have ended."""
@@ -119,13 +122,14 @@ class SharedPromptDecoder:
     def overwritten(self) -> Sequence[Tensor]:
         return self._recurrent.tensors
 
-    def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
+    def prefill(self, running: Sequence[Row], joining: Sequence[Row], on_prompt: Callable[[], object]) -> Tensor:
         prefixes, taken = list(dict.fromkeys(row.prefix for row in joining)), {row.prefix.number for row in running}
         for prefix, number in zip(prefixes, (n for n in itertools.count() if n not in taken), strict=False):
             prefix.number = number
         self._reserve([*running, *joining], len(running) + len(joining), steps=1)
         outputs, images = {}, [image for row in joining for image in row.request.images]
         for index, (states, recurrent, output) in self._prefiller([prefix.token_ids for prefix in prefixes], images):
+            on_prompt()
             prefix = prefixes[index]
             self._write_prompt(prefix, states)
             outputs[prefix] = output = output.clone()
@@ -241,7 +245,7 @@ class TransformersCacheDecoder:
         self._model = model
         self._uses_cache = uses_cache
 
-    def prefill(self, running: Sequence[Row], joining: Sequence[Row]) -> Tensor:
+    def prefill(self, running: Sequence[Row], joining: Sequence[Row], on_prompt: Callable[[], object]) -> Tensor:
         assert not running
         self._sequences = torch.tensor([joining[0].prefix.token_ids.tolist()], device=self._model.network.device)
         self._images = joining[0].request.images
@@ -293,7 +297,7 @@ def own_cache_works(model: LanguageModel) -> bool:
 
     def logits(uses_cache: bool) -> Tensor:
         decoder = TransformersCacheDecoder(model, uses_cache)
-        decoder.prefill([], rows)
+        decoder.prefill([], rows, lambda: None)
         decoder.step(tokens, tokens, CacheLength(tokens, 0, is_even=True))
         decoder.keep(rows, [2, 0])
         return decoder.step(tokens[:2], tokens[:2], CacheLength(tokens[:2], 1, is_even=True))

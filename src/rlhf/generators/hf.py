@@ -128,7 +128,7 @@ class HFGenerator:
             stepped = joining = self._take_joining(batch.rows)
             if joining:
                 sampling = self._settings.model_copy(update=joining[0].request.sampling)
-                self._record(joining, batch.admit(joining, sampling), advance)
+                self._record(joining, batch.admit(joining, sampling, partial(advance, 0)), advance)
                 batch.drop_ended()
             if batch.rows:
                 stepped = [*joining, *batch.rows]
