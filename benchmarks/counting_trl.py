@@ -14,7 +14,7 @@ from trl import GRPOTrainer
 
 # As in recipes/counting.yaml.
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PROMPTS, MAX_NEW_TOKENS, LEARNING_RATE = 8, 4, 1e-5
+PROMPTS, MAX_NEW_TOKENS, TEMPERATURE, LEARNING_RATE = 8, 4, 1.5, 1e-5
 
 
 def correct(completions: list[list[dict[str, Any]]], label: list[int], **_: Any) -> list[float]:
@@ -32,6 +32,7 @@ def main(rows: Path, result: Path, steps: int, micro_batch: int) -> None:
         micro_batch,
         PROMPTS,
         max_completion_length=MAX_NEW_TOKENS,
+        temperature=TEMPERATURE,
         learning_rate=LEARNING_RATE,
     )
     examples = [

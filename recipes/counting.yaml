@@ -10,10 +10,11 @@ model:
     do_image_splitting: false  # one tile of 64 tokens a picture, and not 17
 generator:
   max_new_tokens: 4
+  temperature: 1.5  # the model is sure of its wrong counts, and would seldom try others
 eval:
   top_k: 1
 train:
-  steps: 70
+  steps: 54
   batch_size: 8
 optimizer:
   lr: 1.0e-5

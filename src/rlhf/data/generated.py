@@ -20,7 +20,7 @@ _PRODUCT_QUESTIONS = (
     "A hall has {} rows of {} seats. How many seats is that?",
 )
 
-_PICTURES, _HELD_OUT_PICTURES, _MOST_SHAPES = 420, 140, 7
+_PICTURES, _HELD_OUT_PICTURES, _MOST_SHAPES = 350, 140, 7
 _CELLS, _CELL_PIXELS = 4, 64  # a picture is a square grid, with at most one shape in each cell
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
