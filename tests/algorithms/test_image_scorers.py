@@ -208,5 +208,5 @@ def test_generate_writes_what_transformers_does_and_score_reads_it_back(runner, 
         inputs = vision.inputs(processor, row["prompt"], [PIL.Image.open(runner.path / name) for name in row["images"]])
         ids = network.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         assert line["completion"] == processor.tokenizer.decode(ids, skip_special_tokens=True)
-    for file in (written, outputs(runner, "score", written)):
+    for file in (written, outputs(runner, "score", written, f"model.path={folders[family]}")):
         assert [line["reward"] for line in read_jsonl(file)] == [0, 32, 32, 48, 24, 0]

@@ -13,12 +13,15 @@ import PIL.Image
 import pytest
 
 from rlhf.errors import UserError
+from rlhf.generators.hf import HFGenerator
 from rlhf.images.decoding import decode
 from rlhf.images.image import Image
+from rlhf.images.processor import Processor
 from support import vision
 from support.runs import read_jsonl, write_jsonl
 
 QUESTION, ANSWER = "What is it?", "Noise."
+LATER_TURNS = [{"role": role, "content": "And <image>"} for role in ("assistant", "user", "assistant")]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +62,7 @@ def row(image):
 
 
 def test_the_shapes_that_peers_write_all_give_the_processors_own_tokens_and_the_same_image(runner, folders, home, sft):
-    data = (home / "2.png").read_bytes()
+    (home / "~2.png").write_bytes(data := (home / "2.png").read_bytes())
     text = base64.b64encode(data).decode()
     tagged = [{"role": "user", "content": f"<image>{QUESTION}"}, {"role": "assistant", "content": ANSWER}]
     sharegpt = [{"from": "human", "value": f"<image>{QUESTION}"}, {"from": "gpt", "value": ANSWER}]
@@ -72,6 +75,8 @@ def test_the_shapes_that_peers_write_all_give_the_processors_own_tokens_and_the_
         "llama-factory": {"messages": tagged, "images": ["2.png"]},
         "llava": {"conversations": sharegpt, "Image": "2.png"},
         "verl": {"prompt": tagged[:1], "completion": ANSWER, "images": [{"image": (home / "2.png").as_uri()}]},
+        "twice": {"messages": chat({"type": "image", "image": "2.png"}), "images": ["2.png"]},
+        "tilde": row("~2.png"),
         "transformers": {"messages": chat({"type": "image", "path": "2.png"})},
         "openai": {"messages": chat({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{text}"}})},
         "anthropic": {"messages": chat({"type": "image", "source": {"type": "base64", "data": text}})},
@@ -89,7 +94,7 @@ def test_the_shapes_that_peers_write_all_give_the_processors_own_tokens_and_the_
     listed = f"[{','.join(map(str, sources))}]"
     lines = runner.train(*sft(listed, f"train.batch_size={len(sources)}", "train.sample_groups=99")).samples()
     expected = vision.inputs(vision.processor(folders["smolvlm"]), QUESTION, [vision.picture(2)])["input_ids"]
-    assert [line["prompt_ids"] for line in lines] == expected.tolist() * 15
+    assert [line["prompt_ids"] for line in lines] == expected.tolist() * 17
     assert {PIL.Image.open(path).tobytes() for line in lines for path in line["images"]} == {
         vision.picture(2).tobytes()
     }
@@ -155,6 +160,8 @@ def test_a_cut_leaves_no_part_of_an_image(runner, home, sft):
         (row("data:image/png;base64,AAA"), "its image is damaged"),
         (row("large.png"), "raise data.max_image_pixels"),
         (row("thin.png"), "the model's processor refuses its image"),
+        (row("python:3.11"), "If the column holds no images, set data.columns.images=."),
+        (row("0.png") | {"completion": LATER_TURNS}, "a turn of its reply has a place for an image"),
         (row(7), "unknown form"),
         (row("http://me:secret@127.0.0.1:9/a.png?key=secret"), "data.allow_image_urls=true"),
         (row("0.png") | {"prompt": "<image><image>"}, "it has 1 images and 2 of <image>"),
@@ -271,6 +278,55 @@ def test_scoring_text_needs_no_image_to_be_there(runner, home):
     scored = runner.train("algorithm=score", f"data.train={data}")
     assert read_jsonl(scored.path / "outputs.jsonl")[0]["reward"] == 0.5
     assert "have an image that no reward could look at" in runner.err
+
+
+@pytest.mark.parametrize(
+    ("cell", "setting", "condition"),
+    [
+        ("0.png", "seed=0", "image[0] == '0.png' and images[0][0].width == 32"),
+        ("0.png", "data.columns.images=image", "image[0].width == 32"),
+        ("0.png", "model.path={smolvlm}", "image[0].width == 32"),
+        ("~5 cats", "model.path={smolvlm}", "image[0] == '~5 cats' and images == [[]]"),
+    ],
+)
+def test_scoring_keeps_a_column_that_is_not_said_to_have_images(runner, folders, home, cell, setting, condition):
+    runner.set_reward(f"def score(completions, image, images): return [float({condition})]")
+    data = write_jsonl(home / "rows.jsonl", [{"prompt": QUESTION, "completion": ANSWER, "image": cell}])
+    scored = runner.train("algorithm=score", f"data.train={data}", setting.format(**folders))
+    assert read_jsonl(scored.path / "outputs.jsonl")[0]["reward"] == 1
+    assert "no reward could look at" not in runner.err
+
+
+@pytest.mark.parametrize(("algorithm", "cell"), [("sft", "python:3.11-slim"), ("pretrain", "0.png")])
+def test_a_column_that_shows_the_model_nothing_leaves_its_tower_unused(runner, folders, home, algorithm, cell):
+    data = write_jsonl(home / "rows.jsonl", [{"text": "Some words.", "image": cell}])
+    trained = runner.train(f"algorithm={algorithm}", f"model.path={folders['gemma3']}", f"data.train={data}")
+    assert "'image' isn't shown to the model" in runner.err
+    assert not list(trained.path.glob("checkpoints/*/description/vision.txt"))
+
+
+def test_a_prompt_that_is_rendered_again_keeps_one_frame_round_its_image(runner, folders, home, monkeypatch):
+    data = write_jsonl(home / "rows.jsonl", [{"prompt": "See <image>", "images": "0.png"}])
+    given = [f"model.path={folders['qwen3_vl']}", f"data.train={data}", "data.chat_template=none"]
+    asked, submit = [], HFGenerator.submit
+    monkeypatch.setattr(HFGenerator, "submit", lambda self, requests: asked.extend(requests) or submit(self, requests))
+    runner.train("algorithm=rejection_sampling", "algorithm.condition_on=1", *given)
+    start = vision.processor(folders["qwen3_vl"]).vision_start_token_id
+    assert {request.prompt_ids.count(start) for request in asked} == {1}
+
+
+def test_a_processor_that_lacks_a_library_is_an_error_only_if_there_are_images(runner, folders, home, monkeypatch):
+    def load(*_):
+        raise ImportError("\nIts processor requires the Torchvision library.")
+
+    monkeypatch.setattr(Processor, "load", load)
+    (home / "game.py").write_text(
+        "from rlhf.agent import *\nclass Game(Environment):\n    def step(self, action): return Step('', 1, True)"
+    )
+    given = [f"model.path={folders['smolvlm']}", "environment=custom", f"environment.path={home}/game.py:Game"]
+    assert len(runner.train(*given).steps()) == 2
+    message = runner.error(*given, f"data.train={write_jsonl(home / 'rows.jsonl', [row('0.png')])}", name="other")
+    assert "needs a library that is missing: Its processor requires the Torchvision library." in message
 
 
 def test_a_photo_is_turned_by_its_exif_tag():

@@ -278,9 +278,14 @@ def test_the_endpoint_reads_no_file_and_fetches_only_if_it_is_allowed(runner, fo
 @pytest.mark.parametrize(
     ("family", "settings", "why"),
     [
+        ("gemma3", [], "sees no images in this run"),
         ("qwen3_5", [], "sees no images in this run. If it has a vision tower, set model.vision=true"),
-        ("gemma3", ["generator.max_new_tokens=16"], "can never fit. It takes 16 tokens, and generator.max_new_tokens"),
-        ("gemma3", ["data.max_image_pixels=700"], "has 32 x 24 pixels, and the limit is 700"),
+        (
+            "gemma3",
+            ["model.vision=true", "generator.max_new_tokens=16"],
+            "It takes 16 tokens, and generator.max_new",
+        ),
+        ("smolvlm", ["data.max_image_pixels=700"], "has 32 x 24 pixels, and the limit is 700"),
     ],
 )
 def test_an_image_that_cannot_be_shown_is_an_error_that_names_the_row(runner, folders, family, settings, why):

@@ -1,5 +1,6 @@
 import functools
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 
@@ -30,10 +31,10 @@ def server(monkeypatch):
 def scored():
     """Takes each entry's changes to its kind's defaults, under the kind's name."""
 
-    def scored(responses, **changes):
+    def scored(responses, sees_images=False, **changes):
         entries = {kind: Groups().defaults({"reward": kind})["reward"][kind] | changes[kind] for kind in changes}
         settings = validate_rewards(Composition({}, {"reward": entries}, data_is_default=False))
-        with closing(WeightedRewards(settings, _one_rank(), SUPPLIES)) as reward:
+        with closing(WeightedRewards(settings, _one_rank(), replace(SUPPLIES, sees_images=sees_images))) as reward:
             reward.check([each.prompt for each in responses])
             return reward.score(responses, CLOCK)
 

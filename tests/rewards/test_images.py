@@ -46,17 +46,22 @@ def group(tmp_path):
 def test_a_function_gets_pictures_that_are_decoded_once(scored, function, group, monkeypatch, source, decodings):
     opened, decode = [], Image.open
     monkeypatch.setattr(Image, "open", lambda image: opened.append(image) or decode(image))
-    assert scored(group, function=function(source)).values == [16, 16, 0]
+    assert scored(group, sees_images=True, function=function(source)).values == [16, 16, 0]
     assert len(opened) == decodings
 
 
-def test_a_column_is_text_unless_the_data_has_images_and_then_a_missing_one_is_an_error(scored, function, group):
+def test_a_column_is_text_unless_the_run_shows_images_and_then_a_missing_one_is_an_error(scored, function, group):
     entry = function("def f(images, image): return [len(a) + len(b) for a, b in zip(images, image)]", fallback=0)
     text = response("a", images="three", image="ubuntu:24")
     missing = replace(text, prompt=replace(text.prompt, images=[Image("0" * 64, (0, 0), "line 2", fault="missing.")]))
     assert scored([text, missing], function=entry).values == [14, 14]
     with pytest.raises(UserError, match="line 2: missing"):
-        scored([group[0], missing], function=entry)
+        scored([group[0], missing], sees_images=True, function=entry)
+
+
+def test_a_run_without_images_leaves_a_default_of_that_name_alone(scored, function):
+    entry = function("def f(completions, images=None): return [float(images is None)]")
+    assert scored([response("a")], function=entry).values == [1]
 
 
 def test_a_function_gets_the_models_own_ids_for_an_image_in_an_episode(scored, function, group):

@@ -16,7 +16,7 @@ from rlhf.data import long_texts, values
 from rlhf.errors import UserError, first_line, missing_file
 from rlhf.images.image import Image
 from rlhf.images.markers import MARKER, TAG, Content, as_parts, with_markers
-from rlhf.images.processor import Processor
+from rlhf.images.processor import Processor, framed
 from rlhf.reasoning import TAGS
 from rlhf.types import Chat
 
@@ -156,8 +156,7 @@ class PromptFormat:
             return with_markers(content, images, self.processor.image_token)
         if images and TAG not in content and self.template is not None:
             raise UserError(f"it is in the chat template already, so its images need their places marked by {TAG}.")
-        framed = r"\g<0>".join(self.processor.frame)
-        return MARKER.sub(framed, with_markers(str(content), images))  # type: ignore[return-value]
+        return framed(with_markers(str(content), images), self.processor)  # type: ignore[return-value]
 
     def render(self, content: str | Chat, origin: str) -> str:
         """Returns the text that the model sees for a prompt. `origin` names the row in errors."""

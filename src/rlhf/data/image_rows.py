@@ -37,10 +37,18 @@ def has_images(rows: Iterable[Row], named: str | None) -> bool:
         return bool(named)
     usual = [name for names in USUAL_NAMES["images"] for name in names.split()]
     return any(
-        not values.is_blank(cell) if plain_name(str(name)) in usual else _chat_with_images(cell)
+        _may_hold_images(cell, row.folder) if plain_name(str(name)) in usual else _chat_with_images(cell)
         for row in rows
         for name, cell in row.values.items()
     )
+
+
+def _listed(cell: Any) -> list[Any]:
+    return [each for each in (cell if isinstance(cell, list) else [cell]) if not values.is_blank(each)]
+
+
+def _may_hold_images(cell: Any, folder: Path) -> bool:
+    return any(sources.may_be_image(each, folder) for each in _listed(values.parse_nested(cell)))
 
 
 def _chat_with_images(cell: Any) -> list[dict[str, Any]] | None:
@@ -92,6 +100,11 @@ class ImageReader:
         chats = [columns.taken[field] for field in _CHAT_FIELDS if field in columns.taken]
         return cls(convert, column, chats, processor, settings, store)
 
+    @property
+    def _is_shown(self) -> bool:
+        """Whether the column is known to hold images. If it isn't, rewards get its cells as the data has them."""
+        return self.processor is not None or (self.column is not None and self.column.is_named)
+
     def __call__(self, row: Row, notes: RowNotes) -> ConvertedRow[Any]:
         try:
             return self._with_images(row, notes)
@@ -127,12 +140,17 @@ class ImageReader:
                 marked = _with_cell(marked, column.path, _with_image_parts(chat, as_text))
                 stored = _with_cell(stored, column.path, _with_image_parts(chat, with_path))
                 listed = ()
-        if self.column is not None:
-            cell = values.parse_nested(self.column(row))
-            given = [each for each in (cell if isinstance(cell, list) else [cell]) if not values.is_blank(each)]
-            listed = tuple(map(load, given))
-            paths = [image.path for image in listed]
-            stored = _with_cell(stored, self.column.path, paths if isinstance(cell, list) else next(iter(paths), None))
+        if self.column is not None and (self._is_shown or _may_hold_images(self.column(row), row.folder)):
+            in_parts, cell = {image.digest for image in read.values()}, values.parse_nested(self.column(row))
+            listed = tuple(map(load, _listed(cell)))
+            if self._is_shown:
+                paths = [image.path for image in listed]
+                stored = _with_cell(
+                    stored, self.column.path, paths if isinstance(cell, list) else next(iter(paths), None)
+                )
+            is_repeated = in_parts and {image.digest for image in listed} <= in_parts
+            if is_repeated and not any(TAG in str(column(replace(row, values=marked))) for column in self.chats):
+                listed = ()
         records, holdout_key = self.convert(replace(row, values=marked, images=listed), notes)
         images = tuple(read.values())
         notes.image_digests.extend(image.digest for image in images)

@@ -16,6 +16,7 @@ from rlhf.environments.tool_calls import QUESTION, chat_with_calls, writes_calls
 from rlhf.errors import UserError
 from rlhf.images.illustrated import Illustrated, Part, images_in, joined, parts_of
 from rlhf.images.markers import MARKER, marker, with_tags, with_texts
+from rlhf.images.processor import framed
 from rlhf.reasoning import TAGS
 from rlhf.types import Chat
 
@@ -74,7 +75,7 @@ class ObservationEncoder:
     def __call__(self, observation: str | Chat, is_closed: bool, origin: str = "An observation") -> list[int]:
         """Returns the ids to append to the model's turn. `is_closed` says that the turn ended with a sampled EOS."""
         if isinstance(observation, Verbatim):
-            return self._encode_escaped(self._framed(self._escape(observation, self._image_signs)))
+            return self._encode_escaped(framed(self._escape(observation, self._image_signs), self._form.processor))
         if self._form.template is None:
             return self._encode_as_text(joined(without_roles(as_messages(observation))))
         messages = as_messages(observation)
@@ -128,14 +129,8 @@ class ObservationEncoder:
     def _render(self, content: str | Chat, origin: str) -> str:
         escaped = with_texts(content, lambda text: self._escape(text, self._image_signs))
         if isinstance(content, str) and self.is_bare(content):
-            return self._framed(escaped)
+            return framed(escaped, self._form.processor)
         return self._form.render(escaped, origin)
-
-    def _framed(self, text: str) -> str:
-        """Puts round each marker what a chat template would, unless the text has it already."""
-        before, after = self._form.processor.frame if self._form.processor else ("", "")
-        pattern = f"(?:{re.escape(before)})?({MARKER.pattern})(?:{re.escape(after)})?"
-        return re.sub(pattern, lambda found: before + found[1] + after, text)
 
     def _render_after_turn(self, messages: Chat, origin: str) -> str:
         """Returns what the template writes after the last words of an assistant's turn, if these messages follow."""
@@ -172,7 +167,9 @@ class ObservationEncoder:
     def _encode_as_text(self, text: str) -> list[int]:
         """Encodes a text that has no template round it, and in which no special token counts."""
         pieces = (
-            self._encode(part, as_text=True) if isinstance(part, str) else self._encode(self._framed(marker(part)))
+            self._encode(part, as_text=True)
+            if isinstance(part, str)
+            else self._encode(framed(marker(part), self._form.processor))
             for part in parts_of(text)
         )
         return list(itertools.chain(*pieces))

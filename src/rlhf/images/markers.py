@@ -52,9 +52,11 @@ def with_markers(content: Content, images: Sequence[Image], tag: str = TAG) -> C
 
 def with_tags(content: Content, tag: str = TAG) -> Content:
     """Returns a text or a chat as users see it, with a tag in each marker's place."""
-    return cast(
-        Content, with_texts(content, lambda text: MARKER.sub(lambda _: tag, text) if MARKER.search(text) else text)
-    )
+
+    def tagged(text: str) -> str:
+        return MARKER.sub(lambda _: tag, text) if MARKER.search(text) else text  # which keeps its class
+
+    return cast(Content, with_texts(content, tagged))
 
 
 def marked_in(content: str | list[dict[str, Any]], images: Iterable[Image]) -> tuple[Image, ...]:

@@ -73,7 +73,7 @@ class Processor:
 
     @property
     def frame(self) -> tuple[str, str]:
-        """What a chat template writes before and after an image, for a text that goes through no template."""
+        """What a chat template writes before and after an image."""
         return getattr(self._processor, "vision_start_token", ""), getattr(self._processor, "vision_end_token", "")
 
     def measured(self, image: Image) -> Image:
@@ -135,6 +135,13 @@ class Processor:
 
     def _of_marker(self, found: re.Match[str]) -> tuple[str, ImageTokens]:
         return self._expansion((int(found["width"]), int(found["height"])))
+
+
+def framed(text: str, processor: Processor | None) -> str:
+    """Puts round each marker what a chat template would, unless the text has it already."""
+    before, after = processor.frame if processor else ("", "")
+    pattern = f"(?:{re.escape(before)})?({MARKER.pattern})(?:{re.escape(after)})?"
+    return re.sub(pattern, lambda found: before + found[1] + after, text)
 
 
 def _without_video_and_sound(kind: Any, arguments: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:

@@ -3,6 +3,8 @@
 import base64
 import binascii
 import io
+import os
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -14,6 +16,7 @@ from rlhf.redaction import redact
 MAX_IMAGE_BYTES = 128 << 20
 IMAGE_PARTS = ("image", "image_url", "input_image")  # the types of a message's part that is an image
 _URL_SECONDS = 30
+_SUFFIX = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif|p[bgp]m|heic|svg)\s*$", re.IGNORECASE)
 _FORMS = 'a path, a data URL or {"bytes": ...}'
 
 
@@ -44,8 +47,17 @@ def path_of(source: object, folder: Path) -> Path | None:
         return None
     if source.startswith("file://"):
         source = url2pathname(source.removeprefix("file://").removeprefix("localhost"))
-    path = folder / Path(source).expanduser()
-    return (path if "\\" not in source or path.exists() else folder / source.replace("\\", "/")).absolute()
+    path = folder / os.path.expanduser(source)  # noqa: PTH111 (pathlib raises for a name such as ~1.png)
+    is_as_typed = "\\" not in source or os.path.exists(path)  # noqa: PTH110 (any text is safe here)
+    return (path if is_as_typed else folder / source.replace("\\", "/")).absolute()
+
+
+def may_be_image(given: Any, folder: Path) -> bool:
+    """Tells an image, even a missing one, from another value of a column `image`, such as the name of a container."""
+    if not isinstance(source := source_of(given), str):
+        return isinstance(source, bytes)
+    path = path_of(source, folder)
+    return path is None or bool(_SUFFIX.search(source)) or os.path.isfile(path)  # noqa: PTH113 (any text is safe here)
 
 
 def name_of(source: object) -> str:
@@ -59,7 +71,8 @@ def name_of(source: object) -> str:
 def read_file(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise UserError(f"its image is missing ({path!s:.300}). A relative path starts at the data file.")
+            other = "" if _SUFFIX.search(path.name) else " If the column holds no images, set data.columns.images=."
+            raise UserError(f"its image is missing ({path!s:.300}). A relative path starts at the data file.{other}")
         if path.stat().st_size > MAX_IMAGE_BYTES:
             raise _too_large(str(path))
         return path.read_bytes()

@@ -115,6 +115,11 @@ def explain_load_errors(key: str, path: str, part: str, trust_key: str = "model"
     """
     try:
         yield
+    except ImportError as error:
+        cause = first_line(error.__cause__ or error)
+        raise UserError(
+            f"{key}.path: the {part} of {path} needs a library that is missing: {cause}\nInstall it."
+        ) from error
     except (OSError, ValueError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(

@@ -209,15 +209,15 @@ class _Card(NamedTuple):
 def _responses(run: Run, thumbnails: Thumbnails) -> list[tuple[str, list[_Card]]]:
     """Returns a few responses from the start and the end of a run, each set with the place that it comes from."""
     return [
-        (excerpt.place, [_card(title, record, run.folder, thumbnails) for title, record in excerpt.records.items()])
+        (excerpt.place, [_card(title, record, thumbnails) for title, record in excerpt.records.items()])
         for excerpt in excerpts(run.folder, run.is_training)
     ]
 
 
-def _card(title: str, record: Record, folder: Path, thumbnails: Thumbnails) -> _Card:
+def _card(title: str, record: Record, thumbnails: Thumbnails) -> _Card:
     texts = texts_with_images(record)
     prompt, completion = (
-        tuple(piece if isinstance(piece, str) else thumbnails.of(folder / piece) for piece in texts.get(name, ()))
+        tuple(piece if isinstance(piece, str) else thumbnails.of(piece) for piece in texts.get(name, ()))
         for name in ("prompt", "completion")
     )
     scores = [name for name in record if name.split("/")[0] in ("reward", "advantage")]

@@ -57,11 +57,11 @@ def _prompt_of(line: Record) -> Any:
 def image_paths(holder: Record) -> list[str]:
     """Returns the files of the images that a record, a turn or an image part names.
 
-    An output keeps the data's own column, which may be `image`. A run makes the paths in that one absolute.
+    An output keeps the data's own column, which may be `image`. Its paths are absolute if the run has read them.
     """
     named = holder.get("images") or holder.get("image")
     paths = [each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str) and each]
-    return [path for path in paths[:_MAX_IMAGES] if holder.get("images") or Path(path).is_absolute()]
+    return [path for path in paths[:_MAX_IMAGES] if Path(path).is_absolute()]
 
 
 def display_texts(line: Record) -> dict[str, str]:

@@ -24,7 +24,7 @@ class RewardContext:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     tokenizer: PreTrainedTokenizerBase | None = None  # the policy's
     has_episodes: bool = False
-    sees_images: bool = False  # whether the policy does
+    sees_images: bool = False  # whether the policy does or, where there is none, the data is said to have them
 
     def require_token_limit(self, name: str) -> int:
         """Returns `max_new_tokens` for the entry `name`, which is refused where responses come without tokens."""

@@ -79,7 +79,6 @@ class FunctionReward(BaseReward):
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuses a function that requires an argument which it wouldn't be given for this data."""
-        self._has_images |= any(image.fault is None for prompt in prompts for image in prompt.images)
         convention = detect_convention(self._function, prompts[0].columns)
         example = convention([Response(prompts[0], Completion([], [], "eos"), "")], StepInfo(0, 1))
         positional = self._by_position[: len(example.positional())]
@@ -180,15 +179,15 @@ class FunctionReward(BaseReward):
         return invoke
 
     def _picture_keywords(self, call: RewardCall, batch: Batch, pictures: Pictures) -> dict[str, Any]:
-        """Returns the arguments that hold pictures. In data with no images, a column of their names stays as it is."""
-        self._has_images |= any(image.fault is None for response in batch for image in response.images)
+        """Returns the arguments that hold pictures. In a run without images, a column or a default stays as it is."""
         columns, keywords = batch[0].prompt.columns if isinstance(call, TrlCall) else {}, {}
         for name in PICTURE_NAMES:
             decode = partial(call.for_each, partial(pictures.named, name))
             if name in columns and self._has_images:
                 keywords[name] = decode() if name in self._parameters else LazyList(decode)
             elif name == "images" and name in self._parameters and name not in columns:
-                keywords[name] = decode()
+                has_any = self._has_images or any(response.images for response in batch)
+                keywords |= {name: decode()} if has_any or is_required(self._parameters[name]) else {}
         return keywords
 
     def close(self) -> None:

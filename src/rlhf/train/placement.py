@@ -68,7 +68,10 @@ class Placement(RunContext):
 
     def build_rewards(self, entries: Mapping[str, RewardSettings], has_tokens: bool = True) -> Rewards:
         device = self.ranks.device
-        context = self.reward_context(device) if has_tokens else RewardContext(None, device)
+        if has_tokens:
+            context = self.reward_context(device)
+        else:
+            context = RewardContext(None, device, sees_images=self.model.sees_images or bool(self.data.columns.images))
         rewards: Rewards
         if "reward" in self.job.cluster.roles_apart:
             build = partial(RemoteRewardWorker, self._settings_to_send(entries))

@@ -5,8 +5,10 @@ import secrets
 from contextlib import ExitStack, suppress
 
 from torch.distributed import PrefixStore
+from transformers import AutoModelForImageTextToText
 
 from rlhf.algorithms.inference import ScoreSettings
+from rlhf.algorithms.pretraining import PretrainSettings
 from rlhf.cluster.rank_info import RankInfo, connect
 from rlhf.data.loading import data_has_images
 from rlhf.environments.base import EnvironmentSettings
@@ -15,6 +17,7 @@ from rlhf.generators.base import GeneratorSettings
 from rlhf.hub import ANSWERS
 from rlhf.images.processor import CONFIG_FILES
 from rlhf.models.files import explain_load_errors, locate
+from rlhf.models.multimodal import auto_class
 from rlhf.models.pretrained import LORA_SETTINGS_FILE, VISION_FILE, ModelSettings, Pretrained, read_lora_settings
 from rlhf.protocols import Ranks
 from rlhf.rewards.model import ModelRewardSettings
@@ -71,18 +74,34 @@ def _needs_vision(job: Job, folder: RunFolder) -> bool:
     """Resolves `model.vision=auto`. A run that resumes loads the same parts of the model as it did before."""
     if saved := list(folder.checkpoints.glob(f"step-*[0-9]/{DESCRIPTION}")):
         return any((each / VISION_FILE).exists() for each in saved)
-    if isinstance(job.algorithm, ScoreSettings) and not job.algorithm.tokenize:  # it loads no model
+    if isinstance(job.algorithm, PretrainSettings):
         return False
-    # Most models are told by their files alone, which saves loading their tokenizer twice.
-    files = locate("model", job.model.path, job.model.revision)
-    with explain_load_errors("model", job.model.path, "configuration"):
+    if isinstance(job.algorithm, ScoreSettings) and not job.algorithm.tokenize:  # it needs no model
+        with suppress(UserError):
+            return data_has_images(job.data, job.environment) and _vision_model(job.model) is not None
+        return False
+    if (pretrained := _vision_model(job.model)) is None:
+        return False
+    is_for_episodes = isinstance(job.environment, EnvironmentSettings) and _is_made_for_images(pretrained)
+    return is_for_episodes or data_has_images(job.data, job.environment)
+
+
+def _vision_model(settings: ModelSettings) -> Pretrained | None:
+    """Returns the model if it can see images. Most are told by their files, which saves loading a tokenizer twice."""
+    files = locate("model", settings.path, settings.revision)
+    with explain_load_errors("model", settings.path, "configuration"):
         if not any(map(files.find, (*CONFIG_FILES, "adapter_config.json"))):
-            return False
-    if not (pretrained := Pretrained(job.model)).can_see_images:
+            return None
+    return pretrained if (pretrained := Pretrained(settings)).can_see_images else None
+
+
+def _is_made_for_images(pretrained: Pretrained) -> bool:
+    """Tells whether a model has no class for text alone and a processor that loads."""
+    if auto_class(pretrained.config) is not AutoModelForImageTextToText:
         return False
-    # An environment may show images at any time, so a tower that is loaded in any case is kept ready.
-    is_ready = isinstance(job.environment, EnvironmentSettings) and pretrained.size.towers > 0
-    return is_ready or data_has_images(job.data, job.environment)
+    with suppress(UserError):
+        return Pretrained(pretrained.settings.model_copy(update={"vision": True})).processor is not None
+    return False
 
 
 def _with_saved_lora_version(model: ModelSettings, folder: RunFolder) -> ModelSettings:

@@ -84,6 +84,7 @@ def _split_reader(column: Column, prompt_reader: PromptReader) -> CompletionRead
     def read(row: Row) -> PromptCompletion:
         if chat := prompt_reader.whole_chat(reply := _reply(row, column), row):
             return PromptCompletion(None, prompt_reader.apply_templates(chat, row), prompt_reader.arguments(row))
+        prompt_reader.expect_no_image_places(reply, row)
         return PromptCompletion(prompt_reader(row), reply, prompt_reader.arguments(row))
 
     return read

@@ -102,6 +102,8 @@ class Pairs(OfflineShape):
             replies = [*chats] if len(chats) == len(replies) else replies
         wholes = [chat for reply in replies if (chat := prompt_reader.whole_chat(reply, row))]
         if not wholes:
+            for reply in replies:
+                prompt_reader.expect_no_image_places(reply, row)
             prompt = prompt_reader(row)
             if prompt is None and not all(isinstance(reply, str | TokenIds) for reply in replies):
                 raise UserError(f"it has replies but no prompt. {_NAME_THE_PROMPT}")
@@ -113,6 +115,7 @@ class Pairs(OfflineShape):
         parting = min(parting, len(first) - 1, len(second) - 1)
         if {first[parting]["role"], second[parting]["role"]} != {"assistant"}:
             raise UserError(f"{sides[0]} and {sides[1]} part at a turn that isn't the assistant's. Mend the row.")
+        prompt_reader.expect_no_image_places([*first[parting:], *second[parting:]], row)
         prompt = prompt_reader.apply_templates(first[:parting], row)
         return [PromptCompletion(prompt, chat[parting:], arguments) for chat in (first, second)]
 

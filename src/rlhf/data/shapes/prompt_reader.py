@@ -20,7 +20,7 @@ from rlhf.data.conversations import (
 from rlhf.data.settings import DataSettings
 from rlhf.data.sources import Row
 from rlhf.errors import UserError
-from rlhf.images.markers import with_markers
+from rlhf.images.markers import TAG, with_markers
 from rlhf.types import Chat
 
 
@@ -132,6 +132,15 @@ class PromptReader:
         if isinstance(content, str) and self._form is not None and self._form.template is None:
             return f"{system}\n\n{content}"
         return [{"role": "system", "content": system}, *as_chat(content, "user")]
+
+    def expect_no_image_places(self, reply: Content, row: Row) -> None:
+        """Refuses a reply whose later turns have a place for an image, since a row's images go into its prompt."""
+        turns = [] if row.images is None or isinstance(reply, str | TokenIds) else reply
+        if any(TAG in (turn.get("content") or "") for turn in turns if turn["role"] != "assistant"):
+            raise UserError(
+                "a turn of its reply has a place for an image. Put the image itself there, as a part such as "
+                '{"type": "image", "image": "a.png"}.'
+            )
 
     def whole_chat(self, reply: Content, row: Row) -> Chat | None:
         """Returns the reply as a whole chat if it repeats the prompt, or None if it continues from the prompt."""

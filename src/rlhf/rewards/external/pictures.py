@@ -23,10 +23,13 @@ class Pictures:
         return list(map(self._open, response.images)) if name == "images" else self._in_column(name, response.prompt)
 
     def _in_column(self, name: str, prompt: Prompt) -> Any:
-        by_path, cell = {image.path: self._open(image) for image in prompt.images}, prompt.columns.get(name)
+        """A cell's entries are the prompt's images in order, unless the chat's parts hold others."""
+        by_path, cell, left = {each.path: each for each in prompt.images}, prompt.columns.get(name), list(prompt.images)
 
         def picture(given: Any) -> Any:
-            return by_path.get(given, given) if isinstance(given, str) else given
+            if not (given and left):
+                return given
+            return self._open(by_path.get(str(given), left.pop(0)))
 
         return list(map(picture, cell)) if isinstance(cell, list) else picture(cell)
 

@@ -8,7 +8,7 @@ from typing import Any
 from rlhf.data.chat import PromptFormat
 from rlhf.errors import UserError
 from rlhf.images.image import Image, by_id, measured
-from rlhf.images.markers import MARKER, TAG, marker, with_markers, with_tags, with_texts
+from rlhf.images.markers import TAG, marker, with_markers, with_tags, with_texts
 from rlhf.images.processor import Processor
 from rlhf.types import Completion, Response
 
@@ -74,11 +74,6 @@ def _without(text: str, spellings: Sequence[Any]) -> str:
 def _is_same_but_for_images(content: str, text: str) -> bool:
     """Tells whether the text that the policy saw is the prompt itself, with the policy's own token for each tag."""
     return re.fullmatch(r"<[^<>\s]+>".join(map(re.escape, content.split(TAG))), text) is not None
-
-
-def framed(text: str, processor: Processor | None) -> str:
-    """Puts round each marker what a chat template would have, for a text that goes through no template."""
-    return MARKER.sub(r"\g<0>".join(processor.frame), text) if processor else text
 
 
 def last_tokens(token_ids: list[int], limit: int | None, images: Sequence[Image]) -> list[int]:

@@ -11,8 +11,9 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.chat import PromptFormat, as_text
 from rlhf.data.shapes.steps import step_tokens
+from rlhf.images.processor import framed
 from rlhf.models.classifier import ScoreQuery
-from rlhf.rewards.model_inputs.images import framed, last_tokens, measured_by, with_image_places
+from rlhf.rewards.model_inputs.images import last_tokens, measured_by, with_image_places
 from rlhf.rewards.model_inputs.segments import count_tokens_until
 from rlhf.types import Response
 

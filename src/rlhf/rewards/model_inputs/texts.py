@@ -9,10 +9,11 @@ from rlhf.data.conversations import as_chat
 from rlhf.data.loss_masks import turn_ending
 from rlhf.errors import UserError, first_line
 from rlhf.images.image import Image
+from rlhf.images.processor import framed
 from rlhf.models.classifier import ClassifierFiles
 from rlhf.models.multimodal import takes_images
 from rlhf.reasoning import split_reasoning, tag_left_open
-from rlhf.rewards.model_inputs.images import framed, last_tokens, measured_by, with_image_places
+from rlhf.rewards.model_inputs.images import last_tokens, measured_by, with_image_places
 from rlhf.types import Chat, Completion, Response
 
 TextFormat = Literal["auto", "chat", "transcript", "plain", "joined", "response"]
