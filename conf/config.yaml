@@ -112,6 +112,10 @@ train:
   micro_batch_tokens: auto  # tokens a forward pass; changes memory and speed, never the result
   eval_every: 100  # steps between evaluations, besides one before the first step and one after the last
   sample_groups: 8  # groups of each step that go to samples.jsonl
+  early_stopping:
+    metric: null  # an evaluation metric, such as eval/reward; the run ends when it no longer improves
+    patience: 3  # evaluations after the best that it takes
+    lower_is_better: null  # null: if its name ends in loss
 
 optimizer:
   lr: ${rlhf.if:${model.lora.rank},1.0e-5,1.0e-6}  # AdamW's peak learning rate; by default ten times higher with LoRA
@@ -135,6 +139,7 @@ memory:
   gigabytes: null  # of each device; null: as the hardware has
   check: true  # refuse a run that is estimated not to fit; false tries it all the same
 
+callbacks: []  # your own classes, as file.py:Name, with any of on_step, on_evaluate and on_save
 dry_run: false  # check everything, show the data and estimate the memory, but load no weights and submit nothing
 seed: 0  # decides the order of the data and every sample
 deterministic: false  # use only reproducible kernels, and batch episodes whatever their timing; slower on a GPU and with episodes

@@ -2,10 +2,10 @@ _target_: rlhf.algorithms.policy_gradient.PolicyGradientSettings
 group_size: 8  # responses a prompt
 resample_rounds: 0  # further batches that a step may draw, to replace groups with equal rewards
 penalize_overlong: false  # add reward.length_penalty, unless the rewards have one
-advantage: standardised  # a reward against its group's: standardised, centred or leave_one_out; or just the reward
+advantage: standardised  # a reward against its group's: standardised, centred or leave_one_out; just the reward; or your own, as file.py:name
 gamma: 1.0  # discount from one token to the next
 whiten: false  # scale the advantages of the step's tokens to mean 0 and variance 1
-loss: ppo  # ppo (a clipped ratio per token), gspo (one per response) or cispo (a clipped weight)
+loss: ppo  # ppo (a clipped ratio per token), gspo (one per response), cispo (a clipped weight) or your own, as file.py:name
 clip_low: 0.2  # the probability ratio is clipped at 1 - clip_low
 clip_high: 0.2  # and at 1 + clip_high
 dual_clip: null  # where the advantage is negative, the ratio is also capped at this, such as 3

@@ -17,3 +17,4 @@ apart:
   critic: 0  # processes of its own, with a GPU each; 0: the trainer's
   reference: 0  # processes of its own, with a GPU each; 0: the trainer's
   reward: 0  # processes of their own, with a GPU each; 0: the trainer's
+  teacher: 0  # processes of its own for that of on_policy_distill, with a GPU each; 0: the trainer's

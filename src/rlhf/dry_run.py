@@ -34,6 +34,7 @@ from rlhf.protocols import Rows, Workload
 from rlhf.storage.disk_space import Disk, expect_disk_space
 from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.single import SingleSettings
+from rlhf.train.callbacks import Callbacks
 from rlhf.train.checkpoints import Checkpoints
 from rlhf.train.inference import Outputs, Written, steps_in_all
 from rlhf.train.job import Job
@@ -143,7 +144,8 @@ def _workload_and_steps(job: Job, context: RunContext, folder: RunFolder, faults
                 written := Outputs(folder, job.identity(work.fingerprint)).read_progress(job.checkpoint.allow_changes)
             ).rows:
                 log.info("The run would resume after row %d.", written.rows)
-        return work.workload(), steps_in_all(written, len(work), job.train.batch_size, job.train.steps)
+        batch_size = job.algorithm.rows_per_step(job.train.batch_size, len(work))
+        return work.workload(), steps_in_all(written, len(work), batch_size, job.train.steps)
     source = job.algorithm.source(context)
     steps = job.train.length(source.order.steps_per_epoch)
     identity = job.identity(source.fingerprint)
@@ -153,11 +155,13 @@ def _workload_and_steps(job: Job, context: RunContext, folder: RunFolder, faults
             log.info("The run would resume after step %d.", position.step)
     with _noting(faults):
         job.algorithm.trial(context)
+    with _noting(faults):
+        Callbacks(job.callbacks)
     return source.workload(steps), steps
 
 
 def _try_rewards(job: Job, context: RunContext, workload: Workload, steps: int) -> None:
-    if workload.rewards is not None and (responses := _trial_responses(job, context, workload)):
+    if job.reward and workload.rewards is not None and (responses := _trial_responses(job, context, workload)):
         _show(_scores_section(list(job.reward), responses, workload.rewards.trial(responses, StepInfo(0, steps))))
 
 
@@ -182,7 +186,8 @@ def _summary(job: Job, plan: Plan, steps: int) -> Iterator[str]:
         adapter = plan.trained_parameters(plan.policy) if job.model.lora.rank else 0
         yield f"  {job.model.path} has {plan.policy.size.parameters + adapter:,.0f} parameters{trained}."
     responses = [f"with {_counted(rollout.samples, 'response')} each" for rollout in plan.workload.rollouts[:1]]
-    rows = min(job.train.batch_size, len(plan.workload.sets["train"].lengths))
+    train = plan.workload.sets.get("train")  # `evaluate` has none, and takes all its rows at once
+    rows = len(plan.workload.rows) if train is None else min(job.train.batch_size, len(train.lengths))
     yield "  " + ", ".join([f"{_counted(steps, 'step')} of {_counted(rows, 'row')}", *responses]) + "."
     chosen = [f"strategy={job.strategy.chosen(plan.processes).name}"] * (plan.requirements is not None)
     chosen += [f"generator={plan.generator.name}"] * bool(plan.workload.rollouts)

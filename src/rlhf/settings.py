@@ -6,9 +6,9 @@ leaves such a value out, so they still resume.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationInfo, field_validator
 
 
 class Settings(BaseModel):
@@ -25,12 +25,23 @@ class Settings(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class NameIn:
-    """Makes a setting that is `Annotated[str, NameIn(table)]` take only the names in that table."""
+    """Makes a setting that is `Annotated[str, NameIn(table)]` take only the names in that table.
+
+    With `or_code`, it also takes the place of a user's own function, as `file.py:name`.
+    """
 
     table: Mapping[str, object]
+    or_code: bool = False
 
     def __get_pydantic_core_schema__(self, _: object, handler: GetCoreSchemaHandler) -> Any:
-        return handler.generate_schema(Literal[*self.table])
+        return handler.generate_schema(
+            Annotated[str, AfterValidator(self._name_or_code)] if self.or_code else Literal[*self.table]
+        )
+
+    def _name_or_code(self, value: str) -> str:
+        if value not in self.table and ":" not in value:
+            raise ValueError(f"it should be {', '.join(map(repr, self.table))} or your own, as file.py:name")
+        return value
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """The values that pass between the parts of a run: prompts, responses, groups and micro-batches."""
 
-from collections.abc import Callable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
@@ -212,6 +213,11 @@ class Scores:
         return [*parts[:1], *(replace(part, counts={}) for part in parts[1:])]
 
 
+def mean_of_present(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None
+
+
 RawScores = Mapping[str, Scores]  # each reward's own scores for some responses
 
 
@@ -255,12 +261,16 @@ class Branch:
         numbers: dict[str, float] | None = None,
         sequences: Sequence[TokenSequence] = (),
         images: Sequence[Image] = (),
+        columns: Mapping[str, Any] | None = None,
+        reward_parts: Mapping[str, float] | None = None,
     ) -> None:
         self.token_ids: NDArray[np.int64] = np.asarray(token_ids, np.int64)
         self.mask: NDArray[np.bool_] | None = None if mask is None else np.asarray(mask, np.bool_)
         self.sequences = sequences
         self.images = images
         self.reward = reward
+        self.reward_parts = reward_parts or {}  # each reward's score before its weight, or NaN where it doesn't apply
+        self.columns = columns or {}  # of a sampled response's row
         self.early_rewards = early_rewards or {}  # the parts of `reward` that are paid before the last target
         self.labels = labels  # from the data: one for each target of a scorer, and otherwise one for the branch
         self.per_token = per_token or {}  # what annotators add for each target, such as "advantages"

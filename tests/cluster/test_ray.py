@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support import tiny
 from support.engines import dying, lay_fuses
 from support.layouts import UNEVEN
 from support.online_oracle import Oracle
@@ -78,6 +79,16 @@ def test_critic_reference_and_reward_apart_give_the_same_run_and_checkpoints(run
     oracle = Oracle(advantage="reward", whiten=True, critic="separate", warmup_steps=1, **usual)
     oracle.check(runner.train(*ppo, "train.steps=4"), model_folder)
     assert "has no critic" in runner.error(*apart)
+
+
+def test_a_teacher_apart_gives_the_same_run(runner, cluster):
+    given = [
+        *ADAM,
+        "algorithm=on_policy_distill",
+        f"algorithm.teacher.path={tiny.save('qwen2', runner.path / 'other')}",
+    ]
+    apart = runner.launch(*given, *joining(cluster), "cluster.apart.teacher=1")
+    apart.assert_close_run(runner.train(*given, name="alone"))
 
 
 def test_asking_for_more_than_there_is_gives_both_numbers(runner, cluster):

@@ -16,6 +16,7 @@ NEEDED = {
     "algorithm=custom": ["algorithm.path=a.py:B"],
     "algorithm=custom_offline": ["algorithm.path=a.py:B"],
     "algorithm=distill": ["algorithm.teacher.path=large"],
+    "algorithm=on_policy_distill": ["algorithm.teacher.path=large"],
     "recipe=llama8b_dpo_long": ["data.train=pairs.jsonl"],
     "reward=function": ["reward.function.path=a.py:f", "data=gsm8k"],
     "reward=remote": ["reward.remote.url=http://127.0.0.1:1", "data=gsm8k"],

@@ -123,7 +123,7 @@ class Runner:
     def arguments(self, *overrides, name="run"):
         chooses_reward = any(o.startswith("reward=") and "function" not in o for o in overrides)
         defaults = {k: v for k, v in self._defaults.items() if not (chooses_reward and k.startswith("reward"))}
-        if {"algorithm=generate", "algorithm=score", "algorithm=label_steps"} & set(overrides):
+        if {"algorithm=generate", "algorithm=score", "algorithm=label_steps", "algorithm=evaluate"} & set(overrides):
             del defaults["algorithm.group_size"], defaults["train.steps"]
         for algorithm in ROWS.keys() & {override.removeprefix("algorithm=") for override in overrides}:
             defaults = {k: v for k, v in defaults.items() if k.startswith(("model", "train", "optimizer"))}

@@ -139,7 +139,7 @@ class AlgorithmSettings(Settings, Generic[SourceT]):
 
     @property
     def roles(self) -> list[str]:
-        """The parts that `cluster.apart` may name: any of "reference", "critic" and "reward"."""
+        """The parts that `cluster.apart` may name: any of "reference", "teacher", "critic" and "reward"."""
         return []
 
     @property
@@ -179,6 +179,11 @@ class AlgorithmSettings(Settings, Generic[SourceT]):
 
 class InferenceSettings(Settings):
     """The base of every algorithm that trains nothing, such as `generate`. Each rank holds whole models."""
+
+    evaluates: ClassVar[bool] = False  # whether it reads the held-out sets, in one step, and not `data.train`
+
+    def rows_per_step(self, batch_size: int, rows: int) -> int:
+        return rows if self.evaluates else batch_size
 
     @abstractmethod
     def inference(self, context: RunContext) -> Inference:

@@ -8,6 +8,7 @@ from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import Annotator, Learner
 from rlhf.settings import Settings
 
+TEACHER = "algorithm.teacher"
 REFERENCE_OUTPUTS = {"reference_logprobs": "logprobs"}
 
 

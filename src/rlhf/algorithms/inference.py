@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -24,7 +24,7 @@ from rlhf.rollout.sampler import Sampler, episode_columns
 from rlhf.rollout.source import rollout_size, score_groups
 from rlhf.shares import gather_all, own_share
 from rlhf.strategies.single import SingleStrategy
-from rlhf.types import Line, Metrics, Prompt, Response, Scores, StepInfo, by_prompt
+from rlhf.types import Line, Metrics, Prompt, Response, SampledGroup, Scores, StepInfo, by_prompt
 
 log = logging.getLogger(__name__)
 
@@ -110,12 +110,7 @@ class _Generation:
         fitting = {row: prompt for row, prompt in prompts.items() if len(prompt.token_ids) <= self.limit}
         sampled = self.sampler.sample(fitting, size, ("rows",), Rollout({}, step_info))
         scores = score_groups(sampled, self.reward, step_info, ranks, progress) if self.reward else Scores([])
-        places, groups = itertools.count(), {}
-        for row, group in zip(fitting, sampled, strict=True):
-            groups[row] = [
-                _completion_columns(each) | _reward_columns(scores, next(places)) for each in group.responses
-            ]
-            groups[row] += [{"completion": None, "failure": cause} for cause in group.failures]
+        groups = dict(zip(fitting, results_of(sampled, scores), strict=True))
         lines = []
         for row, prompt in prompts.items():
             results = groups.get(row, [{"completion": None}] * size)
@@ -123,6 +118,16 @@ class _Generation:
                 line_of(prompt, each) for each in (results if keeps_all else [max(results, key=_reward_or_lowest)])
             ]
         return lines, scores.metrics | self.sampler.metrics(sampled)
+
+
+def results_of(groups: Sequence[SampledGroup], scores: Scores) -> list[list[Line]]:
+    """Returns, for each group, what each of its responses and failed episodes adds to the row's columns."""
+    places = itertools.count()
+    return [
+        [_completion_columns(each) | _reward_columns(scores, next(places)) for each in group.responses]
+        + [{"completion": None, "failure": cause} for cause in group.failures]
+        for group in groups
+    ]
 
 
 def _completion_columns(response: Response) -> Line:

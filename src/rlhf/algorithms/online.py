@@ -30,13 +30,14 @@ def rollout_source(
     max_staleness: int = 0,
     kind: Callable[..., RolloutSource] = RolloutSource,
     added_tokens: int = 0,
+    needs_reward: bool = True,
 ) -> RolloutSource:
     """Prepares the prompts, and checks them against every reward and model.
 
     `kind` is the class of the source, which may lengthen each prompt by `added_tokens`.
     """
     entries = dict(context.rewards)
-    if not entries:
+    if needs_reward and not entries:
         raise UserError("reward: this algorithm needs at least one. Choose one, such as reward=math.")
     not_of_length = [name for name, entry in entries.items() if not isinstance(entry, LengthPenaltySettings)]
     if penalize_overlong and len(not_of_length) == len(entries):

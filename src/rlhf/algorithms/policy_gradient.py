@@ -2,7 +2,7 @@
 
 from dataclasses import fields, replace
 from functools import partial
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -17,12 +17,13 @@ from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.errors import UserError
 from rlhf.models.micro_batches import branches_to_compute
 from rlhf.models.pretrained import Pretrained
-from rlhf.objectives.advantages import ADVANTAGES
+from rlhf.objectives.advantages import ADVANTAGES, AdvantageEstimator
 from rlhf.objectives.corrections import CORRECTIONS
 from rlhf.objectives.kl import ESTIMATORS, KLTerm
 from rlhf.objectives.policy_gradient import PolicyGradient
-from rlhf.objectives.policy_losses import POLICY_LOSSES, LossOptions
+from rlhf.objectives.policy_losses import POLICY_LOSSES, LossOptions, PolicyLoss
 from rlhf.objectives.reductions import REDUCTIONS, Reduction
+from rlhf.objectives.user_terms import UserAdvantage, UserLoss
 from rlhf.protocols import Annotator, Learner, StepCallback
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import NameIn
@@ -34,13 +35,15 @@ UnitInterval = Annotated[float, Field(ge=0, le=1)]
 class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
     """The `algorithm` keys of GRPO (arXiv:2402.03300) and of every variant of it."""
 
+    learns_without_reward: ClassVar[bool] = False  # from annotators of its own, which need every old log-prob
+
     group_size: PositiveInt
     resample_rounds: NonNegativeInt = 0
     penalize_overlong: bool = False
-    advantage: Annotated[str, NameIn(ADVANTAGES)] = "standardised"
+    advantage: Annotated[str, NameIn(ADVANTAGES, or_code=True)] = "standardised"
     gamma: UnitInterval = 1.0
     whiten: bool = False
-    loss: Annotated[str, NameIn(POLICY_LOSSES)] = "ppo"
+    loss: Annotated[str, NameIn(POLICY_LOSSES, or_code=True)] = "ppo"
     clip_low: UnitInterval
     clip_high: NonNegativeFloat
     dual_clip: Annotated[float, Field(gt=1)] | None = None
@@ -59,17 +62,29 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        compares = ADVANTAGES[self.advantage].compares_responses
-        if self.group_size < 2 and (compares or self.resample_rounds):
-            key = f"advantage={self.advantage}" if compares else "resample_rounds"
-            raise UserError(
-                f"algorithm.group_size=1: algorithm.{key} compares the responses to one prompt, so it needs at least 2."
-            )
+        if not self.learns_without_reward:
+            self._expect_a_group()
+        if self.loss not in POLICY_LOSSES and self.dual_clip is not None:
+            raise UserError("algorithm.dual_clip would go unused: your own algorithm.loss does any clipping.")
         if self.loss == "cispo" and self.dual_clip is not None:
             raise UserError("algorithm.dual_clip would go unused: algorithm.loss=cispo caps every ratio already.")
         if self.max_update_kl is not None and self.update_epochs == 1:
             raise UserError("algorithm.max_update_kl skips later epochs. Set algorithm.update_epochs above 1.")
         return self
+
+    def _expect_a_group(self) -> None:
+        compares = self.advantage in ADVANTAGES and ADVANTAGES[self.advantage].compares_responses
+        if self.group_size < 2 and (compares or self.resample_rounds):
+            key = f"advantage={self.advantage}" if compares else "resample_rounds"
+            raise UserError(
+                f"algorithm.group_size=1: algorithm.{key} compares the responses to one prompt, so it needs at least 2."
+            )
+
+    def _estimator(self) -> AdvantageEstimator:
+        return ADVANTAGES.get(self.advantage) or AdvantageEstimator(UserAdvantage(self.advantage))
+
+    def _policy_loss(self) -> PolicyLoss:
+        return POLICY_LOSSES.get(self.loss) or UserLoss(self.loss, has_reference=bool(self.kl.coef))
 
     @property
     def roles(self) -> list[str]:
@@ -93,9 +108,18 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
             raise UserError(f"algorithm.mini_batches: a step has only {responses} responses to share out. Lower it.")
         if not self.kl.coef and self.reference.path is not None:
             raise UserError("algorithm.reference.path would go unused. Set algorithm.kl.coef above 0, or drop it.")
+        if context.rewards:
+            self._expect_a_group()
+        self._estimator(), self._policy_loss()  # which refuses a function that can't be called
         requirements = self.requirements(context.pretrained)
         source = rollout_source(
-            context, requirements, self.group_size, self.resample_rounds, self.penalize_overlong, self.max_staleness
+            context,
+            requirements,
+            self.group_size,
+            self.resample_rounds,
+            self.penalize_overlong,
+            self.max_staleness,
+            needs_reward=not self.learns_without_reward,
         )
         source.documents = self.pretrain.documents(context)
         return source
@@ -113,7 +137,7 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
         objective = PolicyGradient(
             temperature=context.generator.temperature,
             on_policy=self.update_epochs == self.mini_batches == 1,
-            loss=POLICY_LOSSES[self.loss],
+            loss=self._policy_loss(),
             options=LossOptions(**{option.name: getattr(self, option.name) for option in fields(LossOptions)}),
             reduction=Reduction(REDUCTIONS[self.reduction], context.generator.max_new_tokens),
             correction=CORRECTIONS[self.correction],
@@ -136,22 +160,22 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
         self, context: RunContext, policy: Learner, objective: PolicyGradient, kl: KLTerm | None
     ) -> list[Annotator]:
         """Returns the annotators in the order in which they run. `kl` is given if it is taken from the reward."""
-        annotators: list[Annotator] = [ConstantGroups(context.ranks)] if self.group_size > 1 else []
+        annotators: list[Annotator] = [ConstantGroups(context.ranks)] if self.group_size > 1 and context.rewards else []
         if self.kl.coef:
             annotators.append(self.reference.annotator(context, policy, objective.temperature))
-        advantages = Advantages(
-            ADVANTAGES[self.advantage], self.gamma, self._gae_lambda, self.whiten, kl, context.ranks
-        )
-        has_shared_critic = self.heads == "both"
-        stored = {"old_logprobs": "logprobs"} | ({"old_values": "values"} if has_shared_critic else {})
-        old = ModelOutputs(context.runner(policy), stored, context.progress, objective.temperature)
-        if kl or has_shared_critic:  # the advantages depend on the policy's outputs
+        advantages = Advantages(self._estimator(), self.gamma, self._gae_lambda, self.whiten, kl, context.ranks)
+        old = self._old_outputs(context, policy)
+        if kl or self.heads == "both" or self.learns_without_reward:  # the advantages depend on the policy's outputs
             return [*annotators, old, advantages]
         if objective.on_policy:
             return [*annotators, advantages]
         if context.pretrained.settings.balance_loss_coef:  # the update computes every branch
             return [*annotators, advantages, old]
         return [*annotators, advantages, replace(old, chosen=partial(branches_to_compute, objective, context.ranks))]
+
+    def _old_outputs(self, context: RunContext, policy: Learner) -> ModelOutputs:
+        stored = {"old_logprobs": "logprobs"} | ({"old_values": "values"} if self.heads == "both" else {})
+        return ModelOutputs(context.runner(policy), stored, context.progress, context.generator.temperature)
 
     @property
     def _gae_lambda(self) -> float | None:

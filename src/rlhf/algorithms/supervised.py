@@ -3,7 +3,7 @@
 from typing import Literal
 
 from rlhf.algorithms.base import Algorithm, Requirements, RunContext, TrainingStart
-from rlhf.algorithms.extra_models import FrozenSettings
+from rlhf.algorithms.extra_models import TEACHER, FrozenSettings
 from rlhf.algorithms.offline import OfflineSettings, build_shape, expect_rows_to_fit
 from rlhf.algorithms.policy_gradient import UnitInterval
 from rlhf.data.offline_source import ExampleSource
@@ -11,8 +11,6 @@ from rlhf.data.shapes.demonstrations import Demonstrations
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
 from rlhf.objectives.supervised import CrossEntropy, Distillation
-
-_TEACHER = "algorithm.teacher"
 
 
 class SFTSettings(OfflineSettings):
@@ -34,14 +32,14 @@ class DistillSettings(SFTSettings):
     teacher_coef: UnitInterval
 
     def requirements(self, policy: Pretrained) -> Requirements:
-        return Requirements({"teacher": self.teacher.find(policy, _TEACHER)})
+        return Requirements({"teacher": self.teacher.find(policy, TEACHER)})
 
     def shape(self, context: RunContext) -> Demonstrations:
         if self.teacher.path is None:
-            raise UserError(f"{_TEACHER}.path must be set, to a model with the student's vocabulary.")
-        expect_rows_to_fit(self.teacher, context, _TEACHER)
+            raise UserError(f"{TEACHER}.path must be set, to a model with the student's vocabulary.")
+        expect_rows_to_fit(self.teacher, context, TEACHER)
         return super().shape(context)
 
     def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
-        teacher = context.strategy.freeze(self.teacher.spec(context, _TEACHER))
+        teacher = context.strategy.freeze(self.teacher.spec(context, TEACHER))
         return Algorithm([], Distillation(teacher, self.teacher_coef))

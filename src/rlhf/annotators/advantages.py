@@ -65,7 +65,7 @@ class Advantages:
         if self.estimator.includes_kl:
             rewards = [None if b.reward is None else b.reward - float(costs[b].sum()) for b in branches]
             costs = {branch: torch.zeros_like(costs[branch]) for branch in branches}
-        scores = zip(branches, self.estimator.function(rewards), strict=True)
+        scores = zip(branches, self.estimator.function(rewards, branches), strict=True)
         return {branch: self._of_tokens(branch, score, costs[branch]) for branch, score in scores}
 
     def _of_tokens(self, branch: Branch, score: float, costs: Tensor) -> Tensor:
@@ -87,6 +87,33 @@ class Advantages:
         errors = [each - branch.per_token["old_values"] for each, branch in zip(returns, branches, strict=True)]
         variance = moments(self.ranks, returns).variance
         return 1 - moments(self.ranks, errors).variance / variance if variance else None
+
+
+@dataclass(frozen=True)
+class TeacherAdvantages:
+    """Adds to each token's advantage `coef` times the teacher's log-prob less the student's."""
+
+    coef: float
+
+    def __call__(self, groups: Sequence[Group]) -> Metrics:
+        for branch in branches_of(groups):
+            branch.per_token["advantages"] = branch.per_token["advantages"] - self.coef * _above_teacher(branch)
+            branch.record["advantage"] = float(branch.per_token["advantages"][0])
+        return {}
+
+
+@dataclass(frozen=True)
+class TeacherKL:
+    """Estimates the KL a token from the student to its teacher, on the student's own samples."""
+
+    ranks: Ranks
+
+    def __call__(self, groups: Sequence[Group]) -> Metrics:
+        return {"teacher_kl": moments(self.ranks, [_above_teacher(each).double() for each in branches_of(groups)]).mean}
+
+
+def _above_teacher(branch: Branch) -> Tensor:
+    return branch.per_token["old_logprobs"] - branch.per_token["teacher_logprobs"]
 
 
 class ConstantGroups:

@@ -19,6 +19,7 @@ class ApartSettings(Settings):
     critic: NonNegativeInt
     reference: NonNegativeInt
     reward: NonNegativeInt
+    teacher: NonNegativeInt = 0
 
 
 class RaySettings(ClusterSettings):

@@ -118,7 +118,8 @@ def _inherited(group: str, name: str, groups: Groups) -> list[YamlKey]:
 def _read(path: Path, prefix: str) -> Option:
     text = path.read_text(encoding="utf-8")
     defaults = (yaml.safe_load(text) or {}).get("defaults") or []
-    parents = [entry.rpartition("/")[2] for entry in defaults if isinstance(entry, str) and entry != "_self_"]
+    named = (entry.partition("@")[0] for entry in defaults if isinstance(entry, str) and entry != "_self_")
+    parents = [entry.rpartition("/")[2] for entry in named]
     choices = {key.rpartition("/")[2]: entry[key] for entry in defaults if isinstance(entry, dict) for key in entry}
     lines = _lines(yaml.compose(text), text, "" if text.startswith("# @package _global_") else prefix)
     return Option(parents, choices, list(lines))

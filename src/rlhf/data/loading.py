@@ -57,17 +57,11 @@ def load_datasets(
     """
     settings = shape.settings
     parts, fingerprint = _load(shape, progress, key, settings.train, environment)
-    named = settings.eval if isinstance(settings.eval, dict) else {"": settings.eval} if settings.eval else {}
-    if settings.eval == f"{OF_ENVIRONMENT}eval" and isinstance(environment, HasRows) and not environment.rows("eval"):
-        log.info("data.eval: the environment has no data to evaluate on. data.holdout would split some off.")
-        named = {}
-    held_out, given = {}, {}
-    for name, sources in named.items():
-        own, _ = _load(shape, progress, eval_key := f"data.eval.{name}".rstrip("."), sources, environment, is_eval=True)
-        given[eval_key] = held_out[f"eval/{name}/" if name else "eval/"] = Records.joined(own)[: settings.eval_rows]
+    held_out, _ = _load_given_eval_sets(shape, progress, environment)
+    given = {f"data.{prefix[:-1].replace('/', '.', 1)}": records for prefix, records in held_out.items()}
     if settings.holdout is not None:
         is_held = _held_out(whole := Records.joined(parts), settings.holdout)
-        held_out["eval/holdout/" if named else "eval/"] = replace(whole[is_held][: settings.eval_rows], dropped=0)
+        held_out["eval/holdout/" if given else "eval/"] = replace(whole[is_held][: settings.eval_rows], dropped=0)
         masks = np.split(is_held, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
         parts = [part[~mask] for part, mask in zip(parts, masks, strict=True)]
         if not all(parts):
@@ -77,6 +71,32 @@ def load_datasets(
     for eval_key, records in given.items():
         _warn_of_overlap(eval_key, records, train)
     return Datasets(train, held_out, fingerprint, blend)
+
+
+def load_eval_sets(shape: Shape[T], progress: Progress, environment: object) -> tuple[dict[str, Records[T]], str]:
+    """Returns the held-out sets by their prefixes, with a fingerprint. Only `data.holdout` has `data.train` read."""
+    sets, fingerprint = _load_given_eval_sets(shape, progress, environment)
+    if shape.settings.holdout is None:
+        return sets, fingerprint
+    whole = load_datasets(shape, progress, environment=environment)
+    return dict(whole.eval), f"{whole.fingerprint}; {fingerprint}"
+
+
+def _load_given_eval_sets(
+    shape: Shape[T], progress: Progress, environment: object
+) -> tuple[dict[str, Records[T]], str]:
+    """Returns the sets of `data.eval` by the prefixes of their metrics, and one fingerprint of them all."""
+    settings = shape.settings
+    named = settings.eval if isinstance(settings.eval, dict) else {"": settings.eval} if settings.eval else {}
+    if settings.eval == f"{OF_ENVIRONMENT}eval" and isinstance(environment, HasRows) and not environment.rows("eval"):
+        log.info("data.eval: the environment has no data to evaluate on. data.holdout would split some off.")
+        named = {}
+    sets, fingerprints = {}, []
+    for name, sources in named.items():
+        own, fingerprint = _load(shape, progress, f"data.eval.{name}".rstrip("."), sources, environment, is_eval=True)
+        sets[f"eval/{name}/" if name else "eval/"] = Records.joined(own)[: settings.eval_rows]
+        fingerprints.append(fingerprint)
+    return sets, "; ".join(fingerprints)
 
 
 def load_every_row(shape: Shape[T], progress: Progress, environment: object = None) -> tuple[Records[T], str]:

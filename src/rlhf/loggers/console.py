@@ -10,7 +10,7 @@ from rlhf.loggers.base import LoggedRun, LoggerSettings
 from rlhf.redaction import printable
 from rlhf.types import Metrics
 
-_PRINTED_METRICS = ("reward", "accuracy", "loss", "kl", "grad_norm", "response_length", "constant_groups")
+_PRINTED_METRICS = ("reward", "accuracy", "loss", "kl", "teacher_kl", "grad_norm", "response_length", "constant_groups")
 _STEPS_AVERAGED = 10
 
 

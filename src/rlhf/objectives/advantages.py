@@ -9,11 +9,13 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from rlhf.shares import Moments
+from rlhf.types import Branch
 
 _STD_FLOOR = 1e-4
 _VARIANCE_FLOOR = 1e-8
@@ -49,16 +51,20 @@ def as_given(rewards: Sequence[float | None]) -> list[float]:
 class AdvantageEstimator:
     """A function from a group's rewards to its advantages, with what it assumes of those rewards."""
 
-    function: Callable[[Sequence[float | None]], list[float]]
-    compares_responses: bool = True  # so it needs two or more, and a reward can't be paid before the last token
+    function: Callable[[Sequence[float | None], Sequence[Branch]], list[float]]  # of the rewards and their responses
+    compares_responses: bool = True  # so a reward can't be paid before the last token
     includes_kl: bool = False  # a response's KL penalty is taken from its reward first, and not token by token
+
+    @classmethod
+    def of_rewards(cls, function: Callable[[Sequence[float | None]], list[float]], **assumptions: bool) -> Self:
+        return cls(lambda rewards, _: function(rewards), **assumptions)
 
 
 ADVANTAGES = {
-    "standardised": AdvantageEstimator(standardised),
-    "centred": AdvantageEstimator(centred),
-    "leave_one_out": AdvantageEstimator(leave_one_out, includes_kl=True),
-    "reward": AdvantageEstimator(as_given, compares_responses=False),
+    "standardised": AdvantageEstimator.of_rewards(standardised),
+    "centred": AdvantageEstimator.of_rewards(centred),
+    "leave_one_out": AdvantageEstimator.of_rewards(leave_one_out, includes_kl=True),
+    "reward": AdvantageEstimator.of_rewards(as_given, compares_responses=False),
 }
 
 

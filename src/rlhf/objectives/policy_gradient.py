@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from rlhf.objectives.corrections import Correction, Range
 from rlhf.objectives.kl import KLTerm, k3
-from rlhf.objectives.policy_losses import LossOptions, PolicyLoss, SampledTokens, ppo
+from rlhf.objectives.policy_losses import POLICY_LOSSES, LossOptions, PolicyLoss, SampledTokens, ppo
 from rlhf.objectives.reductions import BaseObjective, Reduction
 from rlhf.objectives.values import ValueRegression
 from rlhf.protocols import ParallelModel
-from rlhf.types import Branch, PackedBatch, Sum
+from rlhf.types import Branch, PackedBatch, Sum, branches_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class PolicyGradient(BaseObjective):
 
     @property
     def needs_every_branch(self) -> bool:
-        return bool(self.kl or self.entropy_coef or self.value_head)
+        return bool(self.kl or self.entropy_coef or self.value_head or self.loss not in POLICY_LOSSES.values())
 
     def computed(self, branches: Sequence[Branch]) -> list[Branch]:
         """Returns the branches that need a forward pass. One whose advantages are all 0 may add no gradient."""
@@ -40,12 +40,19 @@ class PolicyGradient(BaseObjective):
     def __call__(self, policy: ParallelModel, batch: PackedBatch) -> dict[str, Sum]:
         scores = policy(batch, self.temperature)
         old_logprobs = scores.logprobs.detach() if self.on_policy else batch.per_token("old_logprobs")
-        tokens = SampledTokens(scores.logprobs, old_logprobs, batch.per_token("advantages"), batch.response_lengths)
+        tokens = SampledTokens(
+            scores.logprobs,
+            old_logprobs,
+            batch.per_token("advantages"),
+            batch.response_lengths,
+            scores.entropy,
+            branches_of(batch.groups),
+        )
         losses, is_clipped = self.loss(tokens, self.options)
         gaps = old_logprobs - batch.per_token("sampler_logprobs")
         sums = {
             "entropy": Sum(scores.entropy.sum(), "computed tokens"),
-            "clip_fraction": Sum(is_clipped.sum(), "tokens"),
+            **({} if is_clipped is None else {"clip_fraction": Sum(is_clipped.sum(), "tokens")}),
             "sampler_gap": Sum(gaps.abs().sum(), "computed tokens"),
         }
         if self.correction:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rlhf.objectives.kl import MAX_LOG_RATIO
 from rlhf.objectives.reductions import response_means
+from rlhf.types import Branch
 
 
 class SampledTokens(NamedTuple):
@@ -22,6 +23,8 @@ class SampledTokens(NamedTuple):
     old_logprobs: Tensor  # under the weights from before the step's first update
     advantages: Tensor
     lengths: Sequence[int]  # of the responses
+    entropy: Tensor = torch.empty(0)  # with a gradient
+    branches: Sequence[Branch] = ()
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class LossOptions:
     dual_clip: float | None = None  # and, where the advantage is negative, below this
 
 
-PolicyLoss = Callable[[SampledTokens, LossOptions], tuple[Tensor, Tensor]]
+PolicyLoss = Callable[[SampledTokens, LossOptions], tuple[Tensor, Tensor | None]]
 
 
 def ppo(tokens: SampledTokens, options: LossOptions) -> tuple[Tensor, Tensor]:

@@ -79,7 +79,10 @@ class MathReward(BaseReward):
         if undecided := verdicts.count(None):
             log.warning("reward.%s: %d answers couldn't be checked in time, and earn 0.", self._name, undecided)
         counts = {f"reward/{self._name}/undecided": undecided}
-        return Scores(values, {"answer": answers}, {"accuracy": statistics.fmean(map(bool, verdicts))}, counts)
+        right = [float(bool(verdict)) for verdict in verdicts]
+        return Scores(
+            values, {"answer": answers}, {"accuracy": statistics.fmean(right)}, counts, terms={"accuracy": [*right]}
+        )
 
     def _check_answers(self, responses: Sequence[Response]) -> tuple[list[str | None], list[bool | None]]:
         """Returns each response's final answer, and whether it is right. None says that the check ran out of time."""

@@ -3,6 +3,7 @@
 import logging
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import torch
@@ -15,7 +16,7 @@ from rlhf.rewards.base import BaseReward, RewardContext, RewardSettings
 from rlhf.rewards.model_inputs.segments import Granularity, segment_prefixes
 from rlhf.rewards.model_inputs.steps import STEP_AGGREGATIONS, StepAggregation, StepEncoder
 from rlhf.rewards.model_inputs.texts import TextEncoder, TextFormat
-from rlhf.types import Metrics, Response, Scores, StepInfo, shared_length
+from rlhf.types import Response, Scores, StepInfo, shared_length
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +129,9 @@ class ModelReward(BaseReward):
         final = [next(scores) for _ in rows]
         early = [{position: next(scores) for position in by_position} for by_position in segments]
         totals = [value + sum(by_position.values()) for value, by_position in zip(final, early, strict=True)]
-        return Scores([*totals], {}, self._label_share(is_top[: len(rows)]), self._truncation_count(truncated), early)
+        return self._with_label_share(
+            Scores([*totals], {}, {}, self._truncation_count(truncated), early), is_top[: len(rows)]
+        )
 
     def _warn_of_unseen_images(self, responses: Sequence[Response]) -> None:
         if self._has_warned or not any(image.fault is None for each in responses for image in each.images):
@@ -154,7 +157,7 @@ class ModelReward(BaseReward):
                 for response, per_step in zip(responses, by_step, strict=True)
             ]
         columns = {f"reward/{self._name}/steps": by_step}
-        return Scores([*totals], columns, self._label_share(is_top), self._truncation_count(truncated), early)
+        return self._with_label_share(Scores([*totals], columns, {}, self._truncation_count(truncated), early), is_top)
 
     def _run_model(self, queries: Sequence[ScoreQuery]) -> tuple[Iterator[float], list[bool]]:
         """Returns a score for each query, and whether the rewarded label is its likeliest.
@@ -173,8 +176,11 @@ class ModelReward(BaseReward):
             raise UserError(f"{self._key} gave a score that isn't finite. Check its weights, or set precision=fp32.")
         return iter((scores.sigmoid() if self._settings.probability else scores).tolist()), is_top
 
-    def _label_share(self, is_top: Sequence[bool]) -> Metrics:
-        return {f"reward/{self._name}/label_share": statistics.fmean(is_top)} if is_top else {}
+    def _with_label_share(self, scores: Scores, is_top: Sequence[bool]) -> Scores:
+        """Adds how often the label is the likeliest. A share of steps has no term for each response."""
+        name = f"reward/{self._name}/label_share"
+        terms = {name: list[float | None](is_top)} if self._step_encoder is None else {}
+        return replace(scores, metrics={name: statistics.fmean(is_top)}, terms=terms) if is_top else scores
 
     def _truncation_count(self, truncated: Sequence[bool]) -> dict[str, int]:
         return {f"reward/{self._name}/truncated": sum(truncated)} if self._settings.max_tokens else {}

@@ -12,7 +12,18 @@ from rlhf.protocols import Ranks
 from rlhf.rewards.base import RewardContext, RewardSettings
 from rlhf.rewards.environment import EnvironmentReward, episode_reward
 from rlhf.shares import gather_all, locate
-from rlhf.types import Metrics, Prompt, RawScores, Response, SampledGroup, Scores, StepInfo, by_prompt, responses_in
+from rlhf.types import (
+    Metrics,
+    Prompt,
+    RawScores,
+    Response,
+    SampledGroup,
+    Scores,
+    StepInfo,
+    by_prompt,
+    mean_of_present,
+    responses_in,
+)
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +113,8 @@ class WeightedRewards:
         """
         self._warn_of_unused_episode_rewards(responses)
         start, total = locate(self._ranks, len(responses))
-        if not total:
-            return Scores([])
+        if not (total and self._entries):
+            return Scores([None] * len(responses))
         by_rank = self._ranks.gather(lambda: [_without_details(part) for part in parts])
         by_rank[self._ranks.index] = list(parts)
         return self._sum([part for theirs in by_rank for part in theirs if part]).part(start, start + len(responses))
@@ -123,15 +134,17 @@ class WeightedRewards:
         }
         totals = self._weighted_sums(trained, raw)
         columns: dict[str, list[Any]] = {"reward": totals}
-        metrics: Metrics = {"reward": _mean_of_present(self._weighted_sums(clipped, raw))}
+        terms = {"reward": self._weighted_sums(clipped, raw)}
+        metrics: Metrics = {"reward": mean_of_present(terms["reward"])}
         for name, scores in trained.items():
-            mean = _mean_of_present(clipped[name].values)
+            values = clipped[name].values
             columns |= {f"reward/{name}": scores.values} | _prefix_clashes(scores.columns, columns, name)
-            metrics |= {f"reward/{name}": mean} | _prefix_clashes(scores.metrics, metrics, name)
+            terms |= {f"reward/{name}": values} | _prefix_clashes(scores.terms, metrics, name)
+            metrics |= {f"reward/{name}": mean_of_present(values)} | _prefix_clashes(scores.metrics, metrics, name)
         counts = {key: count for scores in trained.values() for key, count in scores.counts.items()}
         if unscored := totals.count(None):
             counts["unscored"] = unscored
-        return Scores(totals, columns, metrics | counts, counts, self._early_rewards(raw, len(totals)))
+        return Scores(totals, columns, metrics | counts, counts, self._early_rewards(raw, len(totals)), terms)
 
     def _entries_counted(self, raw: Mapping[str, Scores], row: int) -> list[str]:
         """Returns the entries in a response's sum: all of them, unless one such as `bad_ending` replaces the others."""
@@ -209,8 +222,9 @@ def _clip(name: str, scores: Scores, bounds: tuple[float, float] | None) -> Scor
         return scores
     low, high = bounds
     values = [None if value is None else min(max(value, low), high) for value in scores.values]
-    fraction = _mean_of_present(None if value is None else not low <= value <= high for value in scores.values)
-    return _with_values(name, scores, values, {f"reward/{name}/clipped": fraction})
+    is_clipped: list[float | None] = [None if each is None else not low <= each <= high for each in scores.values]
+    scores = replace(scores, terms=scores.terms | {f"reward/{name}/clipped": is_clipped})
+    return _with_values(name, scores, values, {f"reward/{name}/clipped": mean_of_present(is_clipped)})
 
 
 def _normalize(name: str, scores: Scores) -> Scores:
@@ -224,14 +238,9 @@ def _normalize(name: str, scores: Scores) -> Scores:
 def _with_values(name: str, scores: Scores, values: list[float | None], metrics: Metrics) -> Scores:
     """Replaces an entry's values, and keeps the ones that it first gave in the column `raw`."""
     columns = {f"reward/{name}/raw": scores.values} | scores.columns
-    return Scores(values, columns, scores.metrics | metrics, scores.counts)
+    return Scores(values, columns, scores.metrics | metrics, scores.counts, terms=scores.terms)
 
 
 def _prefix_clashes(details: Mapping[str, Any], taken: Mapping[str, Any], name: str) -> dict[str, Any]:
     """Moves a column or metric under the entry's own name if an earlier entry has taken its key."""
     return {f"reward/{name}/{key}" if key in taken else key: value for key, value in details.items()}
-
-
-def _mean_of_present(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return statistics.fmean(present) if present else None

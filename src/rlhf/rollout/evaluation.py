@@ -1,7 +1,6 @@
 """The `eval` keys, which say how an online run samples and grades its held-out prompts."""
 
 import math
-import statistics
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from rlhf.data.records import Records
 from rlhf.errors import UserError
 from rlhf.settings import Settings
-from rlhf.types import Metrics, Prompt
+from rlhf.types import Metrics, Prompt, mean_of_present
 
 
 class EvalSettings(Settings):
@@ -36,16 +35,31 @@ class EvalSettings(Settings):
                 "model's context. Lower it, or data.max_prompt_tokens."
             )
 
-    def pass_rates(self, groups: Sequence[Sequence[float | None]]) -> Metrics:
-        """Returns pass@k for k = 1, 2, 4 and so on: the chance that k of a prompt's responses include a pass.
+    def pass_chances(self, rewards: Sequence[float | None]) -> Metrics:
+        """Returns one prompt's pass@k for k = 1, 2, 4 and so on: the chance that k of its responses include a pass.
 
-        A prompt counts only if it has k responses, which it may not if episodes have failed.
+        That is None if the prompt has fewer than k responses, which it may if episodes have failed.
         """
-        counts = [(len(each), sum(reward is None or reward < self.pass_reward for reward in each)) for each in groups]
-
-        def rate(k: int) -> float | None:
-            chances = [1 - math.comb(wrong, k) / math.comb(n, k) for n, wrong in counts if n >= k]
-            return statistics.fmean(chances) if chances else None
-
+        count, wrong = len(rewards), sum(reward is None or reward < self.pass_reward for reward in rewards)
         sizes = sorted({self.samples, *(1 << power for power in range(self.samples.bit_length()))})
-        return {f"pass@{k}": rate(k) for k in sizes if self.samples > 1}
+        chances = {f"pass@{k}": 1 - math.comb(wrong, k) / math.comb(count, k) if count >= k else None for k in sizes}
+        return chances if self.samples > 1 else {}
+
+    def pass_rates(self, groups: Sequence[Sequence[float | None]]) -> Metrics:
+        """Returns each pass@k as a mean over the prompts that have it."""
+        chances = list(map(self.pass_chances, groups))
+        return {name: mean_of_present(each[name] for each in chances) for name in self.pass_chances([])}
+
+
+def standard_error(by_prompt: Sequence[Sequence[float | None]]) -> float | None:
+    """Returns the standard error of the mean of all the values, or None if fewer than two prompts have any.
+
+    A prompt's responses are alike, so it is the prompts that count as independent (arXiv:2411.00640).
+    """
+    clusters = [present for each in by_prompt if (present := [value for value in each if value is not None])]
+    if (count := len(clusters)) < 2:
+        return None
+    total = sum(map(len, clusters))
+    mean = math.fsum(map(math.fsum, clusters)) / total
+    squares = math.fsum((math.fsum(each) - mean * len(each)) ** 2 for each in clusters)
+    return math.sqrt(squares * count / (count - 1)) / total

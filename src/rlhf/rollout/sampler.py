@@ -2,9 +2,9 @@
 
 import itertools
 import logging
-import statistics
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -20,7 +20,7 @@ from rlhf.rollout.settings import RolloutSettings
 from rlhf.rollout.worker import RolloutWorker
 from rlhf.seeds import derive_seed
 from rlhf.shares import gather_all
-from rlhf.types import Metrics, Prompt, Response, SampledGroup, responses_in
+from rlhf.types import Metrics, Prompt, Response, SampledGroup, mean_of_present, responses_in
 
 log = logging.getLogger(__name__)
 
@@ -141,26 +141,27 @@ class EngineSampler(Sampler):
         self.pool.close()
 
 
+def response_terms(responses: Sequence[Response]) -> dict[str, list[float | None]]:
+    """Returns each response's number for every mean that is logged of them. Lengths count only sampled tokens."""
+    terms = defaultdict[str, list[float | None]](list)
+    for completion in (response.completion for response in responses):
+        terms["response_length"].append(len(completion.logprobs))
+        terms["finished"].append(completion.finished)
+        if episode := completion.episode:
+            turns = sum(turn["role"] == "assistant" for turn in episode.turns)
+            for name, value in {**episode.metrics, "turns": turns}.items():
+                terms[f"environment/{name}"].append(value)
+    return dict(terms)
+
+
 def response_metrics(responses: Sequence[Response], ranks: Ranks) -> Metrics:
-    """Measures all ranks' responses and episodes together. Lengths count only the tokens that were sampled."""
-    completions = [response.completion for response in responses]
-    if not (facts := gather_all(ranks, [(len(each.logprobs), each.finished) for each in completions])):
+    """Measures all ranks' responses and episodes together."""
+    by_rank = ranks.gather(lambda: response_terms(responses))
+    terms = {name: [term for each in by_rank for term in each.get(name, ())] for name in itertools.chain(*by_rank)}
+    if not terms:
         return {}
-    tokens, finished = map(sum, zip(*facts, strict=True))
-    metrics: Metrics = {
-        "response_tokens": tokens,
-        "response_length": tokens / len(facts),
-        "finished": finished / len(facts),
-    }
-    own_episodes = [
-        {**episode.metrics, "turns": sum(turn["role"] == "assistant" for turn in episode.turns)}
-        for completion in completions
-        if (episode := completion.episode)
-    ]
-    episodes = gather_all(ranks, own_episodes)
-    for name in dict.fromkeys(itertools.chain(*episodes)):
-        metrics[f"environment/{name}"] = statistics.fmean(episode[name] for episode in episodes if name in episode)
-    return metrics
+    means = {name: mean_of_present(each) for name, each in terms.items()}
+    return {"response_tokens": sum(filter(None, terms["response_length"])), **means}
 
 
 def episode_columns(response: Response) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +15,7 @@ from rlhf.data.records import Records
 from rlhf.images.image import image_columns
 from rlhf.models.packing import ROUTES
 from rlhf.objectives.advantages import is_constant
-from rlhf.protocols import Learner, LossEvaluator, Progress, Ranks, Rewards, Rows, Workload
+from rlhf.protocols import Annotator, Learner, LossEvaluator, Progress, Ranks, Rewards, Rows, Workload
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.rollout.orders import Rollout
 from rlhf.rollout.sampler import FAILED, Sampler, SeedPath, episode_columns
@@ -22,6 +23,8 @@ from rlhf.shares import even_out, gather_all, locate, redistribute, share_range
 from rlhf.types import Branch, Example, Group, Metrics, Prompt, Response, RolloutSize, SampledGroup, Scores, StepInfo
 
 log = logging.getLogger(__name__)
+
+RollOut = Callable[[dict[int, Prompt], int, SeedPath, StepInfo, Mapping[str, Any]], tuple[list[SampledGroup], Scores]]
 
 
 @dataclass
@@ -42,6 +45,7 @@ class RolloutSource:
     evaluation: EvalSettings
     ranks: Ranks
     documents: Datasets[Example] | None = field(default=None, kw_only=True)  # of an auxiliary pretraining loss
+    eval_annotators: Sequence[Annotator] = field(default=(), kw_only=True)  # whose metrics evaluations give too
 
     @property
     def fingerprint(self) -> str:
@@ -81,8 +85,7 @@ class RolloutSource:
     def _roll_out(
         self, prompts: dict[int, Prompt], samples: int, path: SeedPath, step_info: StepInfo, sampling: Mapping[str, Any]
     ) -> tuple[list[SampledGroup], Scores]:
-        sampled = self.sampler.sample(prompts, samples, path, Rollout(sampling, step_info))
-        return sampled, score_groups(sampled, self.reward, step_info, self.ranks, self.sampler.progress)
+        return roll_out(self.sampler, self.reward, prompts, samples, path, step_info, sampling)
 
     def _resample(
         self, first: list[Group], wanted: int, metrics: Metrics, step_info: StepInfo
@@ -118,15 +121,54 @@ class RolloutSource:
     def evaluate(self, step_info: StepInfo, evaluate_loss: LossEvaluator) -> Metrics:
         metrics: Metrics = {}
         for prefix, records in self.prompts.eval.items():
-            prompts, settings = self._own_prompts(records, range(len(records))), self.evaluation
-            # The same seeds at every evaluation, so that a change comes from the weights alone.
-            sampled, scores = self._roll_out(prompts, settings.samples, (prefix,), step_info, settings.sampling)
-            rewards = [part.values for part in scores.split([len(group.responses) for group in sampled])]
-            found = (
-                scores.metrics | settings.pass_rates(gather_all(self.ranks, rewards)) | self.sampler.metrics(sampled)
-            )
-            metrics |= {prefix + name: value for name, value in found.items()}
+            found = evaluate_set(prefix, records, self.evaluation, self.sampler, self._roll_out, step_info)
+            own, groups = dict(found.metrics), _groups_of(found.groups, found.scores) if self.eval_annotators else []
+            for annotate in self.eval_annotators:
+                own |= annotate(groups)
+            metrics |= {prefix + name: value for name, value in own.items()}
         return metrics
+
+
+class EvaluatedSet(NamedTuple):
+    """This rank's share of a held-out set, with the metrics of the whole set."""
+
+    prompts: list[Prompt]
+    groups: list[SampledGroup]
+    scores: Scores
+    scores_by_group: list[Scores]
+    metrics: Metrics
+
+
+def evaluate_set(
+    prefix: str,
+    records: Records[Prompt],
+    settings: EvalSettings,
+    sampler: Sampler,
+    sample_and_score: RollOut,
+    step: StepInfo,
+) -> EvaluatedSet:
+    """Samples and scores one held-out set. The seeds are always the same, so a change comes from the weights alone."""
+    ranks = sampler.ranks
+    prompts = {row: records[row] for row in share_range(len(records), ranks.index, ranks.size)}
+    sampled, scores = sample_and_score(prompts, settings.samples, (prefix,), step, settings.sampling)
+    by_group = scores.split([len(group.responses) for group in sampled])
+    passes = settings.pass_rates(gather_all(ranks, [each.values for each in by_group]))
+    metrics = scores.metrics | (passes if sampler.settings.rewards else {}) | sampler.metrics(sampled)
+    return EvaluatedSet(list(prompts.values()), sampled, scores, by_group, metrics)
+
+
+def roll_out(
+    sampler: Sampler,
+    reward: Rewards,
+    prompts: dict[int, Prompt],
+    samples: int,
+    path: SeedPath,
+    step_info: StepInfo,
+    sampling: Mapping[str, Any],
+) -> tuple[list[SampledGroup], Scores]:
+    """Samples and scores responses to this rank's prompts. All ranks call this together."""
+    sampled = sampler.sample(prompts, samples, path, Rollout(sampling, step_info))
+    return sampled, score_groups(sampled, reward, step_info, sampler.ranks, sampler.progress)
 
 
 def score_groups(
@@ -179,4 +221,10 @@ def _branch_of(response: Response, scores: Scores, index: int) -> Branch:
         early_rewards=scores.early[index] if scores.early else None,
         sequences=() if completion.episode is None else completion.episode.sequences,
         images=response.images,
+        columns=prompt.columns,
+        reward_parts={
+            name.removeprefix("reward/"): math.nan if column[index] is None else column[index]
+            for name, column in scores.columns.items()
+            if name.startswith("reward/") and name.count("/") == 1
+        },
     )

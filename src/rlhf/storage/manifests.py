@@ -54,7 +54,8 @@ class _DamagedManifestError(Exception):
 
 def text_of(position: Any, identity: Mapping[str, Any], files: Checksums) -> str:
     """Returns the text of a manifest. `position` is a dataclass."""
-    content = {"format_version": FORMAT_VERSION, "position": asdict(position), "identity": identity, "files": files}
+    fields = {name: value for name, value in asdict(position).items() if value != {}}
+    content = {"format_version": FORMAT_VERSION, "position": fields, "identity": identity, "files": files}
     return json.dumps(content | {"checksum": _own_checksum(content)}, indent=1)
 
 

@@ -25,6 +25,7 @@ from rlhf.storage.exporting import has_dtype, write_model
 from rlhf.storage.manifests import differences
 from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.single import SingleSettings
+from rlhf.train.callbacks import Callbacks
 from rlhf.train.checkpoints import Checkpoints, Position, TrainState
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
@@ -57,6 +58,9 @@ def run(job: Job, config: str) -> None:
                     _infer(job, job.algorithm, config, ranks, folder, cleanup)
                     return
                 checkpoint, step = _train(job, job.algorithm, config, ranks, folder, lock, cleanup)
+            if step == 0:
+                log.info("The run has ended before its first step, so there is no model.")
+                return
             gc.collect()  # the model that is exported takes the place of the one that was trained
             ranks.note("the export")
             export = partial(write_model, checkpoint, save_dtype=job.model.save_dtype)
@@ -74,12 +78,13 @@ def _train(
     lock: ExitStack,
     cleanup: ExitStack,
 ) -> tuple[Path, int]:
-    """Trains to the last step, and returns that step's checkpoint and number."""
+    """Trains to the end, and returns the last step's checkpoint and number."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
     strategy = job.strategy.chosen(ranks.size)
     context = build_context(job, strategy, ranks, progress, folder, cleanup)
 
     # The data, and every check that needs no weights.
+    callbacks = ranks.each(lambda: Callbacks([] if ranks.index else job.callbacks))
     source = ranks.each(lambda: settings.source(context))
     steps = job.train.length(source.order.steps_per_epoch)
     identity = job.identity(source.fingerprint)
@@ -123,6 +128,7 @@ def _train(
     ranks.first(context.pretrained.hold_files)
     if resumed is not None:
         source.order.restore(resumed.source)
+        ranks.first(partial(callbacks.restore, resumed.callbacks))
     algorithm = settings.build(context, TrainingStart(source, policy, steps, resumed_step or 0, folder.path))
     if resumed is not None:
         checkpoints.load(TrainState(policy, algorithm), resumed)
@@ -130,7 +136,7 @@ def _train(
     ranks.first(checkpoints.set_aside_damaged)
     evaluations = ranks.first(lambda: folder.open(config, resumed_step))
     loggers, report = _open_loggers(job, LoggedRun(folder.path, config, steps, resumed_step), ranks, lock)
-    TrainingLoop(
+    last_step = TrainingLoop(
         settings=job.train,
         steps=steps,
         source=source,
@@ -146,8 +152,9 @@ def _train(
         ranks=ranks,
         position=resumed or Position(0, steps, source.order.state()),
         evaluations=evaluations,
+        callbacks=callbacks,
     ).run()
-    return checkpoints.path(steps), steps
+    return checkpoints.path(last_step), last_step
 
 
 def _infer(
@@ -163,9 +170,10 @@ def _infer(
     ranks.first(lambda: cleanup.enter_context(folder.locked()))
     outputs = Outputs(folder, identity)
     written = ranks.first(lambda: outputs.open(config, job.checkpoint.allow_changes))
-    steps = steps_in_all(written, len(work), job.train.batch_size, job.train.steps)
+    batch_size = algorithm.rows_per_step(job.train.batch_size, len(work))
+    steps = steps_in_all(written, len(work), batch_size, job.train.steps)
     loggers, _ = _open_loggers(job, LoggedRun(folder.path, config, steps, written.step or None), ranks, cleanup)
-    loop = InferenceLoop(work, outputs, written, steps, job.train.batch_size, loggers, progress, ranks)
+    loop = InferenceLoop(work, outputs, written, steps, batch_size, loggers, progress, ranks)
     loop.run()
     log.info("Done. %s holds the results of %d of %d rows.", folder.outputs, loop.written.rows, len(work))
 

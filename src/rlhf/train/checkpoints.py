@@ -5,12 +5,11 @@
 
 import itertools
 import logging
-import math
 import re
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from rlhf import durable
 from rlhf.algorithms.base import Algorithm
-from rlhf.errors import UserError, did_you_mean
+from rlhf.errors import UserError
 from rlhf.protocols import Learner, Ranks, Stateful
 from rlhf.settings import Settings
 from rlhf.storage import manifests
@@ -33,6 +32,7 @@ from rlhf.strategies.state import (
     load_tensors,
     save_tensors,
 )
+from rlhf.train.best_step import best_step, expect_metric
 from rlhf.types import Metrics, ModelStats
 
 log = logging.getLogger(__name__)
@@ -61,6 +61,7 @@ class Position:
     planned_steps: int
     source: dict[str, Any]
     stalled_steps: int = 0  # the latest steps in a row without a finite gradient
+    callbacks: dict[str, Any] = field(default_factory=dict)  # the states of the user's, by their paths
 
 
 class TrainState:
@@ -195,29 +196,23 @@ class Checkpoints:
 
     def expect_metric(self, evaluation: Metrics) -> None:
         """Refuses a `checkpoint.keep_best` that names no metric of the evaluation."""
-        if (name := self._settings.keep_best) is not None and name not in evaluation:
-            raise UserError(
-                f"checkpoint.keep_best: evaluations have no {name}.{did_you_mean(name, evaluation)} "
-                f"They give {', '.join(evaluation)}."
-            )
+        expect_metric("checkpoint.keep_best", self._settings.keep_best, evaluation)
 
     def _best(self, steps: Sequence[int], evaluations: Evaluations) -> int | None:
-        """Returns the step with the best `checkpoint.keep_best` metric, and of equal ones the earliest."""
-        if (name := self._settings.keep_best) is None:
-            return None
-        lower = self._settings.lower_is_better
-        sign = -1 if (name.endswith("loss") if lower is None else lower) else 1
-        values = {step: evaluations.get(step, {}).get(name) for step in steps}
-        scores = {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
-        return max(scores, key=scores.__getitem__, default=None)
+        metric, lower_is_better = self._settings.keep_best, self._settings.lower_is_better
+        return None if metric is None else best_step(steps, evaluations, metric, lower_is_better)
 
     def save(
         self, train_state: TrainState, position: Position, evaluations: Evaluations, stats: Callable[[], ModelStats]
-    ) -> None:
-        """Saves a checkpoint unless its step has one, and only then deletes old ones. All ranks must call this."""
-        if position.step not in self.ranks.first(self._saved_steps):
+    ) -> bool:
+        """Saves a checkpoint unless its step has one, and only then deletes old ones. All ranks must call this.
+
+        Returns whether the checkpoint is new.
+        """
+        if is_new := position.step not in self.ranks.first(self._saved_steps):
             self._write(train_state, position, stats())
         self.ranks.first(lambda: self._rotate(evaluations))
+        return is_new
 
     def _write(self, train_state: TrainState, position: Position, stats: ModelStats) -> None:
         """Writes into a draft folder, which gets the checkpoint's name once every rank's files are in it."""

@@ -41,6 +41,7 @@ class Job(Settings):
     checkpoint: CheckpointSettings
     logger: dict[str, LoggerSettings]
     memory: MemorySettings
+    callbacks: tuple[str, ...] = ()
     seed: int
     deterministic: bool
     dry_run: bool
@@ -83,8 +84,16 @@ class Job(Settings):
         normalized = [name for name, entry in self.reward.items() if entry.normalize]
         if normalized and isinstance(self.algorithm, InferenceSettings):
             raise UserError(f"reward.{normalized[0]}.normalize would make a row's reward depend on its batch. Drop it.")
-        if self.checkpoint.keep_best is not None and not (self.data.eval or self.data.holdout):
-            raise UserError("checkpoint.keep_best needs evaluations. Set data.eval or data.holdout.")
+        watched = {
+            "checkpoint.keep_best": self.checkpoint.keep_best,
+            "train.early_stopping": self.train.early_stopping.metric,
+        }
+        if (named := [key for key, metric in watched.items() if metric]) and not (self.data.eval or self.data.holdout):
+            raise UserError(f"{named[0]} needs evaluations. Set data.eval or data.holdout.")
+        if self.train.early_stopping.metric and self.train.eval_every is None:
+            raise UserError("train.early_stopping needs evaluations on the way. Set train.eval_every.")
+        if self.callbacks and isinstance(self.algorithm, InferenceSettings):
+            raise UserError("callbacks would go unused: this algorithm trains nothing. Set callbacks=[].")
         if not self._generates:
             given = {"reward": self.reward, "environment": isinstance(self.environment, EnvironmentSettings)}
             if unused := [group for group, is_given in given.items() if is_given]:
@@ -108,6 +117,8 @@ class Job(Settings):
             shaping["model"] |= {"vision", "freeze_vision", "processor_kwargs"}
         if isinstance(self.algorithm, InferenceSettings):
             del shaping["train"], shaping["optimizer"]
+            if self.algorithm.evaluates:
+                shaping |= {"eval": True, "data": DataSettings.model_fields.keys() - self.data.operational}
         values = self.model_dump(mode="json", include=shaping, exclude_defaults=True, serialize_as_any=True)
         data = {"content of data.train and chat template": fingerprint}
         return {key: value for key, value in leaves(values) if value != {}} | data

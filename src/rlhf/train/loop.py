@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlhf.algorithms.base import Algorithm
 from rlhf.cluster.ranks import BaseRanks
@@ -13,6 +13,8 @@ from rlhf.protocols import GroupSource
 from rlhf.reporting.writer import ReportWriter
 from rlhf.shares import gather_on_first
 from rlhf.storage.run_folder import Evaluations, RunFolder
+from rlhf.train.best_step import expect_metric
+from rlhf.train.callbacks import Callbacks
 from rlhf.train.checkpoints import Checkpoints, Position, TrainState
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.settings import TrainSettings
@@ -41,23 +43,42 @@ class TrainingLoop:
     ranks: BaseRanks
     position: Position
     evaluations: Evaluations
+    callbacks: Callbacks
     _had_gradient: bool = False
+    _is_ending_early: bool = False
 
-    def run(self) -> None:
-        has_steps_left = self.position.step < self.steps
+    def run(self) -> int:
+        """Trains until the last step, or until early stopping or a callback ends the run. Returns the step reached."""
+        first_step = self.position.step
         with self._saving_on_failure():
             self.source.sync_weights(self.trainer.learner)
             while True:
                 self._evaluate_if_due()
-                step = self.position.step
-                if step == self.steps or self.checkpoints.is_due(step, self.evaluations):
-                    self._save()
-                    self.ranks.release_interruptions()
-                if step == self.steps:
+                self._stop_early_if_due()
+                if self._is_at_the_end or self.checkpoints.is_due(self.position.step, self.evaluations):
+                    self._save_and_tell()
+                if self._is_at_the_end:
+                    self._evaluate_if_due()  # `on_save` may only now have made this step the last
                     break
                 self._step()
-        if has_steps_left and not self._had_gradient:
+        if self.position.step > first_step and not self._had_gradient:
             log.warning("Every gradient was 0, so nothing was learnt. samples.jsonl shows what the rewards were.")
+        return self.position.step
+
+    @property
+    def _is_at_the_end(self) -> bool:
+        return self._is_ending_early or self.position.step == self.steps
+
+    def _tell_callbacks(self, event: str, argument: object) -> None:
+        self._is_ending_early |= self.ranks.first(lambda: self.callbacks.call(event, self.position.step, argument))
+
+    def _stop_early_if_due(self) -> None:
+        stopping, step = self.settings.early_stopping, self.position.step
+        if not self._is_at_the_end and step in self.evaluations and stopping.is_due(self.evaluations):
+            log.info(
+                "Stopping at step %d: %s hasn't improved in %d evaluations.", step, stopping.metric, stopping.patience
+            )
+            self._is_ending_early = True
 
     def _step(self) -> None:
         step_info, step = StepInfo(self.position.step, self.steps), self.position.step + 1
@@ -79,7 +100,10 @@ class TrainingLoop:
         samples = gather_on_first(self.ranks, groups, self.settings.sample_groups)
         self.ranks.first(lambda: self._log(step, metrics, samples))
         self.position = Position(step, self.steps, self.source.order.state(), stalled_steps)
-        self.ranks.release_interruptions()
+        try:
+            self._tell_callbacks("on_step", metrics)
+        finally:  # the step is saved if a callback fails
+            self.ranks.release_interruptions()
 
     def _give_up(self, step: int, stalled_steps: int) -> None:
         """Ends a run whose gradient is never finite. The step before is saved, unless a critic has moved on from it."""
@@ -96,28 +120,46 @@ class TrainingLoop:
 
     def _evaluate_if_due(self) -> None:
         step, every = self.position.step, self.settings.eval_every
-        if step not in self.evaluations and (step in (0, self.steps) or (every is not None and step % every == 0)):
+        if step not in self.evaluations and (
+            step == 0 or self._is_at_the_end or (every is not None and step % every == 0)
+        ):
             self.progress.begin(f"evaluation at step {step}")
             if metrics := self.source.evaluate(StepInfo(step, self.steps), self.trainer.evaluate):
                 self.ranks.first(lambda: self._log(step, metrics | {"time/eval": self.progress.elapsed()}))
                 self.evaluations[step] = metrics
-                self.ranks.first(lambda: self.checkpoints.expect_metric(metrics))
+                self.ranks.first(lambda: self._expect_metrics(metrics))
+                self._tell_callbacks("on_evaluate", metrics)
+
+    def _expect_metrics(self, evaluation: Metrics) -> None:
+        self.checkpoints.expect_metric(evaluation)
+        expect_metric("train.early_stopping.metric", self.settings.early_stopping.metric, evaluation)
 
     def _log(self, step: int, metrics: Metrics, samples: Sequence[Group] = ()) -> None:
         lines = self.folder.log_samples(step, samples)
         self.folder.log(step, metrics)
         self.loggers.log(step, metrics, lines)
 
-    def _save(self, is_in_haste: bool = False) -> None:
-        """Saves the current step. In haste, as after a signal, the algorithm's statistics aren't measured."""
+    def _save_and_tell(self) -> None:
+        is_new = self._save()
+        self.ranks.release_interruptions()
+        if is_new:
+            self._tell_callbacks("on_save", self.checkpoints.path(self.position.step))
+
+    def _save(self, is_in_haste: bool = False) -> bool:
+        """Saves the current step, and says if that is new. In haste, as after a signal, no statistics are taken."""
         self.ranks.hold_interruptions()
-        if self.position.step > 0:
-            self.ranks.note(f"saving step {self.position.step}")
-            self.ranks.first(self.folder.sync)
-            stats = dict if is_in_haste else self.algorithm.stats
-            train_state = TrainState(self.trainer.learner, self.algorithm)
-            self.checkpoints.save(train_state, self.position, self.evaluations, stats)
-            self.ranks.first(self.report.refresh)
+        if self.position.step == 0:
+            return False
+        self.ranks.note(f"saving step {self.position.step}")
+        self.ranks.first(self.folder.sync)
+        position = replace(self.position, callbacks=self.ranks.first(self.callbacks.states))
+        stats, train_state = (
+            dict if is_in_haste else self.algorithm.stats,
+            TrainState(self.trainer.learner, self.algorithm),
+        )
+        is_new = self.checkpoints.save(train_state, position, self.evaluations, stats)
+        self.ranks.first(self.report.refresh)
+        return is_new
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
@@ -126,6 +168,6 @@ class TrainingLoop:
             yield
         except BaseException as error:
             if self.ranks.recover_from(error) and self.position.step > 0:
-                self._save(is_in_haste=self.position.step < self.steps)
+                self._save(is_in_haste=not self._is_at_the_end)
                 log.info("To go on, run the same command with output_dir=%s", self.folder.path)
             raise

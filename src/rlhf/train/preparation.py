@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from torch.distributed import PrefixStore
 from transformers import AutoModelForImageTextToText
 
+from rlhf.algorithms.base import InferenceSettings
 from rlhf.algorithms.inference import ScoreSettings
 from rlhf.algorithms.pretraining import PretrainSettings
 from rlhf.cluster.rank_info import RankInfo, connect
@@ -83,7 +84,9 @@ def _needs_vision(job: Job, folder: RunFolder) -> bool:
     if (pretrained := _vision_model(job.model)) is None:
         return False
     is_for_episodes = isinstance(job.environment, EnvironmentSettings) and _is_made_for_images(pretrained)
-    return is_for_episodes or data_has_images(job.data, job.environment)
+    skips_train = isinstance(job.algorithm, InferenceSettings) and job.algorithm.evaluates and not job.data.holdout
+    data = job.data.model_copy(update={"train": []}) if skips_train else job.data
+    return is_for_episodes or data_has_images(data, job.environment)
 
 
 def _vision_model(settings: ModelSettings) -> Pretrained | None:

@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from rlhf.models.micro_batches import MicroBatchPlanner, pass_limits
 from rlhf.protocols import Ranks
 from rlhf.settings import Settings
+from rlhf.train.best_step import EarlyStopping
 
 
 class TrainSettings(Settings):
@@ -16,6 +17,7 @@ class TrainSettings(Settings):
     micro_batch_tokens: PositiveInt | Literal["auto"]
     eval_every: PositiveInt | None
     sample_groups: NonNegativeInt
+    early_stopping: EarlyStopping = EarlyStopping()
 
     def length(self, steps_per_epoch: int) -> int:
         """Returns the number of steps in the run."""

@@ -1,0 +1,1 @@
+_target_: rlhf.algorithms.evaluation.EvaluateSettings
