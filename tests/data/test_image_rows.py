@@ -76,6 +76,7 @@ def test_the_shapes_that_peers_write_all_give_the_processors_own_tokens_and_the_
         "llava": {"conversations": sharegpt, "Image": "2.png"},
         "verl": {"prompt": tagged[:1], "completion": ANSWER, "images": [{"image": (home / "2.png").as_uri()}]},
         "twice": {"messages": chat({"type": "image", "image": "2.png"}), "images": ["2.png"]},
+        "spaces": row(" 2.png "),
         "tilde": row("~2.png"),
         "transformers": {"messages": chat({"type": "image", "path": "2.png"})},
         "openai": {"messages": chat({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{text}"}})},
@@ -94,7 +95,7 @@ def test_the_shapes_that_peers_write_all_give_the_processors_own_tokens_and_the_
     listed = f"[{','.join(map(str, sources))}]"
     lines = runner.train(*sft(listed, f"train.batch_size={len(sources)}", "train.sample_groups=99")).samples()
     expected = vision.inputs(vision.processor(folders["smolvlm"]), QUESTION, [vision.picture(2)])["input_ids"]
-    assert [line["prompt_ids"] for line in lines] == expected.tolist() * 17
+    assert [line["prompt_ids"] for line in lines] == expected.tolist() * 18
     assert {PIL.Image.open(path).tobytes() for line in lines for path in line["images"]} == {
         vision.picture(2).tobytes()
     }

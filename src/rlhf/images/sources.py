@@ -47,9 +47,9 @@ def path_of(source: object, folder: Path) -> Path | None:
         return None
     if source.startswith("file://"):
         source = url2pathname(source.removeprefix("file://").removeprefix("localhost"))
-    path = folder / os.path.expanduser(source)  # noqa: PTH111 (pathlib raises for a name such as ~1.png)
-    is_as_typed = "\\" not in source or os.path.exists(path)  # noqa: PTH110 (any text is safe here)
-    return (path if is_as_typed else folder / source.replace("\\", "/")).absolute()
+    # pathlib would raise for a name such as ~1.png, or for one that is too long.
+    typed, tidied = (folder / os.path.expanduser(each) for each in (source, source.strip().replace("\\", "/")))  # noqa: PTH111
+    return (typed if typed == tidied or os.path.exists(typed) else tidied).absolute()  # noqa: PTH110
 
 
 def may_be_image(given: Any, folder: Path) -> bool:
