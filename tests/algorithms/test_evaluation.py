@@ -62,6 +62,10 @@ def test_only_the_held_out_data_is_read(runner, model_folder):
     (line,) = runner.folder().lines()
     assert (line["rows"], line["eval/accuracy_stderr"]) == (10, pytest.approx(line["eval/reward_stderr"]))
     assert "data.train" not in runner.err
+    own = ["reward=function", f"reward.function.path={runner.reward}:score", "output_dir=own"]
+    assert runner.main([*given, *own]) == 0, runner.err
+    assert runner.main([EVALUATE, *own]) == 1
+    assert "add data.eval=FILE" in runner.err
 
 
 def test_a_holdout_is_the_trainings(runner):

@@ -63,7 +63,13 @@ def test_two_ranks_and_a_resume_give_the_run_of_one_process(runner, distil, layo
     settings = [*distil, *UNEVEN, "reward=[]", "algorithm.mini_batches=2", f"data.eval={runner.data}"]
     runner.train(*settings, "train.steps=2", "train.eval_every=2")
     resumed = runner.launch(*settings, "train.eval_every=2", *layout)
-    resumed.assert_close_run(runner.train(*settings, "train.eval_every=2", name="alone"))
+    alone = runner.train(*settings, "train.eval_every=2", name="alone")
+    for ours, theirs in zip(resumed.samples(), alone.samples(), strict=True):
+        assert ours == theirs | {"advantage": pytest.approx(theirs["advantage"], abs=1e-4)}
+    for ours, theirs in zip(resumed.lines(), alone.lines(), strict=True):
+        name = "teacher_kl" if "loss" in theirs else "eval/teacher_kl"
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+    torch.testing.assert_close(resumed.weights(), alone.weights(), rtol=1e-4, atol=1e-5)
 
 
 def test_a_teacher_with_another_vocabulary_is_refused_before_any_weights_load(runner, distil):
@@ -73,3 +79,6 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_any_weights_load(ru
     tokenizer.save_pretrained(other)
     assert "has another vocabulary" in runner.error(*distil, f"algorithm.teacher.path={other}")
     assert "needs at least 2" in runner.error(*distil, "algorithm.group_size=1")
+    assert "acts on the rewards" in runner.error(
+        *distil, "reward=[]", "algorithm.kl.coef=1", "algorithm.kl.placement=reward"
+    )

@@ -33,6 +33,10 @@ def undefined(rewards): return rewards * float("nan")
 def summed(logprobs, old_logprobs, advantages): return logprobs.sum()
 def detached(logprobs, old_logprobs, advantages): return old_logprobs
 def misspelt(rewards, token_id): return rewards
+def fails_later(rewards, calls=[]):
+    calls.append(None)
+    assert len(calls) < 3 or torch.distributed.get_rank() == 0
+    return rewards
 def broken(rewards): return 1 / 0
 """
 
@@ -99,6 +103,13 @@ def test_a_mistake_is_named(runner, own, key, name, words):
     message = runner.error(own(key, name))
     assert f"algorithm.{key}" in message
     assert words in message
+
+
+@layouts("ddp")
+def test_an_advantage_that_fails_on_one_rank_loses_no_step(runner, own, layout):
+    launch = runner.start(own("advantage", "fails_later"), *layout)
+    assert launch.wait() == 1
+    assert runner.folder().checkpoints() == ["step-1"]
 
 
 def test_the_examples_do_what_they_say(runner):

@@ -34,6 +34,9 @@ class Broken:
     def on_step(self, step, metrics): return 1 / (step - 2)
 class Foreign:
     def on_step_end(self, args, state, control): pass
+class Unsavable(AtStep):
+    def state_dict(self): return {1, 2}
+    def load_state_dict(self, state): pass
 class Forgetful(AtStep):
     def state_dict(self): return 1
 """
@@ -71,6 +74,16 @@ def test_true_gives_the_shorter_run_and_the_same_command_goes_on(runner, own, na
     runner.train(*given, own(name), "train.steps=3").assert_same_run(longer)
 
 
+def test_a_run_that_is_cut_off_as_it_ends_still_ends_there(runner, own):
+    given = [own("AtStep", "Broken"), "train.steps=4"]
+    (runner.path / "mine.py").write_text(
+        MINE.replace("on_step(self, step, metrics): return 1", "on_save(self, step, _): return 1")
+    )
+    runner.error(*given)
+    assert len(runner.train(*given).steps()) == 2
+    assert len(runner.train(*given).steps()) == 4
+
+
 def test_only_true_ends_a_run_and_at_step_0_there_is_no_model(runner, own):
     assert len(runner.train(own("Talkative")).steps()) == 2
     run = runner.train(own("AtOnce"), f"data.eval={runner.data}", name="none")
@@ -84,7 +97,12 @@ def test_a_failure_shows_the_users_frames_and_the_step_is_saved(runner, own):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("Foreign", "on_step_end would never be called"), ("Forgetful", "load_state_dict"), ("note", "never")],
+    [
+        ("Foreign", "on_step_end would never be called"),
+        ("Forgetful", "load_state_dict"),
+        ("note", "never"),
+        ("Unsavable", "what JSON holds"),
+    ],
 )
 def test_a_class_that_would_not_work_is_refused_by_a_dry_run(runner, own, name, words):
     assert words in runner.error(own(name), "dry_run=true")
@@ -114,3 +132,12 @@ def test_early_stopping_waits_for_its_patience_also_over_a_resume(runner, lower,
 def test_early_stopping_needs_a_metric_that_is_there(runner):
     assert "Set data.eval" in runner.error("train.early_stopping.metric=eval/reward")
     assert "Did you mean eval/reward?" in runner.error("train.early_stopping.metric=eval/rewards", "data.holdout=2")
+    runner.train("data.holdout=2")
+    assert "have no reward" in runner.error("train.early_stopping.metric=reward", "data.holdout=2", "train.steps=3")
+
+
+def test_the_evaluation_at_the_end_of_a_piece_tries_no_patience(runner):
+    runner.set_reward("def score(completions): return [0] * len(completions)")
+    given = ["data.holdout=2", "train.eval_every=2", "train.early_stopping.metric=eval/reward"]
+    runner.train(*given, "train.steps=1")
+    assert len(runner.train(*given, "train.early_stopping.patience=2", "train.steps=9").steps()) == 4

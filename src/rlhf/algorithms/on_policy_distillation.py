@@ -12,6 +12,7 @@ from rlhf.annotators.advantages import TeacherAdvantages, TeacherKL
 from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.errors import UserError
 from rlhf.models.pretrained import Pretrained
+from rlhf.objectives.advantages import ADVANTAGES
 from rlhf.rollout.source import RolloutSource
 
 
@@ -37,8 +38,13 @@ class OnPolicyDistillSettings(PolicyGradientSettings):
     def source(self, context: RunContext) -> RolloutSource:
         if self.teacher.path is None:
             raise UserError(f"{TEACHER}.path must be set, to a model with the student's vocabulary.")
-        if self.resample_rounds and not context.rewards:
-            raise UserError("algorithm.resample_rounds goes by the rewards, and there are none. Set it to 0.")
+        of_rewards = {
+            "resample_rounds": self.resample_rounds,
+            "kl.placement": self.kl.coef and self.kl.placement == "reward",
+            "advantage": self.advantage not in ADVANTAGES,
+        }
+        if not context.rewards and (unused := [key for key, is_set in of_rewards.items() if is_set]):
+            raise UserError(f"algorithm.{unused[0]} acts on the rewards, and there are none. Drop it, or add a reward.")
         return super().source(context)
 
     def build(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:

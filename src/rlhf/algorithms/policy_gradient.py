@@ -81,7 +81,9 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
             )
 
     def _estimator(self) -> AdvantageEstimator:
-        return ADVANTAGES.get(self.advantage) or AdvantageEstimator(UserAdvantage(self.advantage))
+        if self.advantage in ADVANTAGES:
+            return ADVANTAGES[self.advantage]
+        return AdvantageEstimator(UserAdvantage(self.advantage), compares_responses=self._gae_lambda is None)
 
     def _policy_loss(self) -> PolicyLoss:
         return POLICY_LOSSES.get(self.loss) or UserLoss(self.loss, has_reference=bool(self.kl.coef))

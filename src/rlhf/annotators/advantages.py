@@ -40,7 +40,8 @@ class Advantages:
         metrics: Metrics = {}
         if self.kl:
             metrics["kl"] = moments(self.ranks, list(map(self._kl_of, branches))).mean
-        advantages = {branch: found for group in groups for branch, found in self._of_group(group.branches).items()}
+        by_group = self.ranks.each(lambda: [self._of_group(group.branches) for group in groups])  # a user's may raise
+        advantages = {branch: found for each in by_group for branch, found in each.items()}
         if self.gae_lambda is not None:
             for branch in branches:
                 branch.per_token["returns"] = advantages[branch].float() + branch.per_token["old_values"]

@@ -208,7 +208,7 @@ def _concatenate(shares: Sequence[Scores]) -> Scores:
         {name: _exact_mean(each) for name, each in by_metric.items()},
         {name: sum(share.counts.get(name, 0) for share in shares) for name in names("counts")},
         [early for share in shares for early in share.early or []] or None,
-        by_metric,
+        {name: by_metric[name] for name in names("terms")},
     )
 
 

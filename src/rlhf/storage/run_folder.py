@@ -51,6 +51,7 @@ class RunFolder:
         self._samples = path / "samples.jsonl"
         self._rounds = path / "rounds"
         self._images = path / "images"
+        self._ending = path / ".ending"
         if path.exists() and not path.is_dir():
             raise UserError(f"output_dir: {path} is a file. Give a folder.")
         ours = self._config.is_file() and self._config.read_bytes().startswith(_HEADER.encode())
@@ -109,6 +110,20 @@ class RunFolder:
             if (number := path.stem.removeprefix("round-")).isdecimal() and int(number) > last_step:
                 path.unlink()
         return {line["step"]: line for line in _truncate_after(self._metrics, last_step)}
+
+    def mark_ending(self, step: int) -> None:
+        """Notes that a callback has ended the run, so that it still ends there if it is cut off before its export."""
+        with durable.writing(self._ending):
+            durable.write_text(self._ending, str(step))
+
+    def was_ending_at(self, step: int) -> bool:
+        """Tells whether the run was ending at this step. A note of any other step is dropped."""
+        if not (was := step > 0 and self._ending.exists() and self._ending.read_text() == str(step)):
+            self.forget_ending()
+        return was
+
+    def forget_ending(self) -> None:
+        self._ending.unlink(missing_ok=True)
 
     def _invalidate_model_after(self, step: int) -> None:
         """A model of a step that will be trained again loses its step.txt, so that the run's end replaces it."""

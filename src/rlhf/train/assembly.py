@@ -66,6 +66,7 @@ def run(job: Job, config: str) -> None:
             export = partial(write_model, checkpoint, save_dtype=job.model.save_dtype)
             is_of_type = partial(has_dtype, checkpoint, save_dtype=job.model.save_dtype)
             ranks.first(lambda: folder.save_model(step, export, is_of_type))
+            ranks.first(folder.forget_ending)
     log.info("Done. The trained model is in %s, and the report is %s.", folder.model, folder.path / REPORT)
 
 
@@ -136,7 +137,7 @@ def _train(
     ranks.first(checkpoints.set_aside_damaged)
     evaluations = ranks.first(lambda: folder.open(config, resumed_step))
     loggers, report = _open_loggers(job, LoggedRun(folder.path, config, steps, resumed_step), ranks, lock)
-    last_step = TrainingLoop(
+    loop = TrainingLoop(
         settings=job.train,
         steps=steps,
         source=source,
@@ -153,8 +154,9 @@ def _train(
         position=resumed or Position(0, steps, source.order.state()),
         evaluations=evaluations,
         callbacks=callbacks,
-    ).run()
-    return checkpoints.path(last_step), last_step
+    )
+    loop.run()
+    return checkpoints.path(loop.position.step), loop.position.step
 
 
 def _infer(

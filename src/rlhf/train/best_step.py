@@ -34,9 +34,13 @@ class EarlyStopping(Settings):
     patience: PositiveInt = 3
     lower_is_better: bool | None = None
 
-    def is_due(self, evaluations: Evaluations) -> bool:
-        """Tells whether `patience` evaluations have followed the best. It keeps no state, so a resume agrees."""
+    def is_due(self, evaluations: Evaluations, every: int) -> bool:
+        """Tells whether `patience` evaluations have followed the best. It keeps no state, so a resume agrees.
+
+        Only those at multiples of `every` count, since a run that is cut into pieces also evaluates at each end.
+        """
         if self.metric is None:
             return False
-        best = best_step(sorted(evaluations), evaluations, self.metric, self.lower_is_better)
-        return sum(step > (best or 0) for step in evaluations) >= self.patience
+        steps = sorted(step for step in evaluations if step % every == 0)
+        best = best_step(steps, evaluations, self.metric, self.lower_is_better)
+        return sum(step > (best or 0) for step in steps) >= self.patience

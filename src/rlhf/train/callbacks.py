@@ -19,6 +19,8 @@ class Callbacks:
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._instances = {path: _instance_of(path) for path in paths}
+        for path in paths:
+            self._state_of(path)  # which refuses it now, and not at the first save
 
     def call(self, event: str, step: int, argument: Any) -> bool:
         """Tells every callback of an event, and returns whether any of them asks to end the run."""
@@ -28,17 +30,22 @@ class Callbacks:
         return bool(ending)
 
     def states(self) -> dict[str, Any]:
-        """Returns what the callbacks keep in a checkpoint, as it will read back from JSON."""
+        """Returns what the callbacks keep in a checkpoint. One that fails is left out, to save the weights."""
         states = {}
         for path in self._instances:
-            if (state := self._call(path, "state_dict")) is not None:
-                try:
-                    states[path] = json.loads(json.dumps(state))
-                except (TypeError, ValueError) as error:
-                    raise UserError(
-                        f"callbacks ({path}): state_dict must give only what JSON holds. {first_line(error)}"
-                    ) from error
-        return states
+            try:
+                states[path] = self._state_of(path)
+            except UserError as error:
+                log.warning("The checkpoint will lack a callback's state. %s", error)
+        return {path: state for path, state in states.items() if state is not None}
+
+    def _state_of(self, path: str) -> Any:
+        """Returns a callback's state as it will read back from JSON."""
+        state = self._call(path, "state_dict")
+        try:
+            return json.loads(json.dumps(state))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"callbacks ({path}): state_dict must give what JSON holds. {first_line(error)}") from error
 
     def restore(self, states: Mapping[str, Any]) -> None:
         for path in self._instances:

@@ -47,9 +47,10 @@ class TrainingLoop:
     _had_gradient: bool = False
     _is_ending_early: bool = False
 
-    def run(self) -> int:
-        """Trains until the last step, or until early stopping or a callback ends the run. Returns the step reached."""
+    def run(self) -> None:
+        """Trains until the last step, or until early stopping or a callback ends the run."""
         first_step = self.position.step
+        self._is_ending_early = self.ranks.first(lambda: self.folder.was_ending_at(first_step))
         with self._saving_on_failure():
             self.source.sync_weights(self.trainer.learner)
             while True:
@@ -63,18 +64,25 @@ class TrainingLoop:
                 self._step()
         if self.position.step > first_step and not self._had_gradient:
             log.warning("Every gradient was 0, so nothing was learnt. samples.jsonl shows what the rewards were.")
-        return self.position.step
 
     @property
     def _is_at_the_end(self) -> bool:
         return self._is_ending_early or self.position.step == self.steps
 
     def _tell_callbacks(self, event: str, argument: object) -> None:
-        self._is_ending_early |= self.ranks.first(lambda: self.callbacks.call(event, self.position.step, argument))
+        def tell() -> bool:
+            if ends := self.callbacks.call(event, self.position.step, argument):
+                self.folder.mark_ending(self.position.step)
+            return ends
+
+        self._is_ending_early |= self.ranks.first(tell)
 
     def _stop_early_if_due(self) -> None:
-        stopping, step = self.settings.early_stopping, self.position.step
-        if not self._is_at_the_end and step in self.evaluations and stopping.is_due(self.evaluations):
+        stopping, every, step = self.settings.early_stopping, self.settings.eval_every, self.position.step
+        if not (stopping.metric and every and step in self.evaluations):
+            return
+        self.ranks.first(lambda: expect_metric("train.early_stopping.metric", stopping.metric, self.evaluations[step]))
+        if not self._is_at_the_end and stopping.is_due(self.evaluations, every):
             log.info(
                 "Stopping at step %d: %s hasn't improved in %d evaluations.", step, stopping.metric, stopping.patience
             )
@@ -127,12 +135,8 @@ class TrainingLoop:
             if metrics := self.source.evaluate(StepInfo(step, self.steps), self.trainer.evaluate):
                 self.ranks.first(lambda: self._log(step, metrics | {"time/eval": self.progress.elapsed()}))
                 self.evaluations[step] = metrics
-                self.ranks.first(lambda: self._expect_metrics(metrics))
+                self.ranks.first(lambda: self.checkpoints.expect_metric(metrics))
                 self._tell_callbacks("on_evaluate", metrics)
-
-    def _expect_metrics(self, evaluation: Metrics) -> None:
-        self.checkpoints.expect_metric(evaluation)
-        expect_metric("train.early_stopping.metric", self.settings.early_stopping.metric, evaluation)
 
     def _log(self, step: int, metrics: Metrics, samples: Sequence[Group] = ()) -> None:
         lines = self.folder.log_samples(step, samples)
