@@ -40,9 +40,10 @@ class Composition:
         """Refuses a job that leaves a required key unset, or that pairs the user's reward with the default data."""
         if missing := [key for key, value in leaves(self.values) if value == "???"]:
             raise UserError(f"{' and '.join(missing)} must be set. Add --help to this command to see how.")
-        data, evaluates = self.values["data"], self.choices["algorithm"] == "evaluate"
+        evaluates = self.choices.get("algorithm") == "evaluate"
         key = "data.eval" if evaluates else "data.train"
-        is_default = self.data_is_default and not (evaluates and data["eval"] != data["train"])
+        has_own_eval = evaluates and self.values["data"]["eval"] != self.values["data"]["train"]
+        is_default = self.data_is_default and not has_own_eval
         for name, entry in self.values["reward"].items():
             if entry["kind"] in _OWN_REWARDS and is_default and self.choices["data"] != "environment":
                 raise UserError(
