@@ -82,8 +82,8 @@ def test_settings_for_generating_are_refused(runner, setting, expected):
 
 @pytest.mark.parametrize(("family", "key"), [("llama", "model.path"), ("qwen2", "algorithm.teacher.path")])
 def test_a_head_that_cannot_be_fused_is_named(runner, monkeypatch, family, key):
-    def choose(network):
-        paths = choose_paths(network)
+    def choose(network, processor):
+        paths = choose_paths(network, processor)
         return replace(paths, fused_head=None) if network.config.model_type == family else paths
 
     monkeypatch.setattr("rlhf.models.spec.choose_paths", choose)

@@ -326,7 +326,7 @@ def test_a_template_without_tools_gets_them_as_text(runner):
 def test_reasoning_that_the_template_drops_is_in_no_later_context(runner):
     first = "<|user|>Hi</s><|assistant|><think>hm</think>A</s>"
     second = "<|user|>Hi</s><|assistant|>A</s><|user|>And?</s><|assistant|><think>so</think>B</s>"
-    folder = teach(runner.path / "start", THINKING, [first, second])
+    folder = teach(runner.path / "start", THINKING, [first, first, second])  # so that the first turn is no tie
     source = """
 def solve(task, llm):
     ask = lambda chat: client_of(llm).chat.completions.create(model=llm.model, messages=chat).choices[0].message

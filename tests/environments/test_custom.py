@@ -446,7 +446,8 @@ def test_each_turn_is_trained_in_the_context_that_a_template_with_reasoning_gave
     first = "<|user|>Hi</s><|assistant|>{<think>hm</think>A</s>}"
     then = "<|user|>And?</s><|assistant|>{<think>so</think>B</s>}"
     expected = [first + then] if role == "tool" else [first, "<|user|>Hi</s><|assistant|>A</s>" + then]
-    folder = teach(runner.path / "start", THINKING, [re.sub("[{}]", "", text) for text in expected])
+    # The first turn is taught twice, or rounding would decide whether it begins with its reasoning.
+    folder = teach(runner.path / "start", THINKING, [re.sub("[{}]", "", text) for text in [expected[0], *expected]])
     source = f"""
 class Game(Environment):
     def step(self, action): return Step([{{"role": "{role}", "content": "And?"}}], done=action.endswith("B"))
