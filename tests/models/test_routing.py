@@ -84,10 +84,10 @@ from rlhf.generators.decoders import SharedPromptDecoder
 from rlhf.models.language_model import LanguageModel
 import torch
 states = LanguageModel.packed_states
-def astray(model, places, input_ids, *others, routes=None):
+def astray(model, places, input_ids, *others, routes=None, images=None):
     if others[1].__qualname__.startswith("SharedPromptDecoder.step"):
         routes = ((input_ids[:, None, None] + torch.tensor([0, 1])) % 4).expand(-1, 2, -1)
-    return states(model, places, input_ids, *others, routes=routes)
+    return states(model, places, input_ids, *others, routes=routes, images=images)
 LanguageModel.packed_states = astray
 """
 
