@@ -35,7 +35,8 @@ UnitInterval = Annotated[float, Field(ge=0, le=1)]
 class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
     """The `algorithm` keys of GRPO (arXiv:2402.03300) and of every variant of it."""
 
-    learns_without_reward: ClassVar[bool] = False  # from annotators of its own, which need every old log-prob
+    # True for a subclass that adds advantages of its own, which it computes from the log-probs before the update.
+    learns_without_reward: ClassVar[bool] = False
 
     group_size: PositiveInt
     resample_rounds: NonNegativeInt = 0

@@ -31,6 +31,7 @@ class Datasets(Generic[T]):
     eval: dict[str, Records[T]]  # by the prefix of their metrics
     fingerprint: str
     blend: list[tuple[int, float]] | None  # each source's number of rows in `train`, and its weight
+    eval_fingerprint: str = ""  # of `data.eval`, which a training run may change when it resumes
 
     def order(self, batch_size: int, seed: int) -> RowOrder:
         """Returns the sampler that decides which training rows each step gets."""
@@ -57,7 +58,7 @@ def load_datasets(
     """
     settings = shape.settings
     parts, fingerprint = _load(shape, progress, key, settings.train, environment)
-    held_out, _ = _load_given_eval_sets(shape, progress, environment)
+    held_out, eval_fingerprint = _load_given_eval_sets(shape, progress, environment)
     given = {f"data.{prefix[:-1].replace('/', '.', 1)}": records for prefix, records in held_out.items()}
     if settings.holdout is not None:
         is_held = _held_out(whole := Records.joined(parts), settings.holdout)
@@ -70,16 +71,15 @@ def load_datasets(
     train = Records.joined(parts)
     for eval_key, records in given.items():
         _warn_of_overlap(eval_key, records, train)
-    return Datasets(train, held_out, fingerprint, blend)
+    return Datasets(train, held_out, fingerprint, blend, eval_fingerprint)
 
 
 def load_eval_sets(shape: Shape[T], progress: Progress, environment: object) -> tuple[dict[str, Records[T]], str]:
     """Returns the held-out sets by their prefixes, with a fingerprint. Only `data.holdout` has `data.train` read."""
-    sets, fingerprint = _load_given_eval_sets(shape, progress, environment)
     if shape.settings.holdout is None:
-        return sets, fingerprint
+        return _load_given_eval_sets(shape, progress, environment)
     whole = load_datasets(shape, progress, environment=environment)
-    return dict(whole.eval), f"{whole.fingerprint}; {fingerprint}"
+    return dict(whole.eval), f"{whole.fingerprint}; {whole.eval_fingerprint}"
 
 
 def _load_given_eval_sets(

@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from rlhf.algorithms.base import Requirements
-from rlhf.images.image import Image, by_id
+from rlhf.images.image import Image
 from rlhf.kernels.backends import REFERENCE, why_unavailable
+from rlhf.memory.images import images_in_groups
 from rlhf.memory.plan import Plan
 from rlhf.models.micro_batches import pass_limits
 from rlhf.models.packing import micro_batches, row_length
 from rlhf.models.recompute import MOST_KEPT, recomputation_for
 from rlhf.models.size import ModelSize
-from rlhf.types import Branch, Example, Group, Prompt, branches_of
+from rlhf.types import Branch, Example, Group, Prompt
 
 _MICRO_BATCHES_TRIED = 4
 
@@ -38,11 +39,7 @@ def heaviest_passes(plan: Plan, requirements: Requirements) -> list[Pass]:
         batches += micro_batches(tried, max_tokens, fill, requirements.splits_groups)
     documents = plan.workload.documents[: math.ceil(requirements.documents * context_ranks / plan.processes)]
     batches += micro_batches([group for document in documents for group in document.groups], max_tokens, fill)
-    return [Pass(math.ceil(row_length(one) / context_ranks), _images_in(one)) for one in batches]
-
-
-def _images_in(groups: list[Group]) -> list[Image]:
-    return list(by_id(image for branch in branches_of(groups) for image in branch.images).values())
+    return [Pass(math.ceil(row_length(one) / context_ranks), images_in_groups(one)) for one in batches]
 
 
 def _scaled(group: Group, plan: Plan) -> Group:

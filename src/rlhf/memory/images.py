@@ -10,15 +10,20 @@ import PIL.Image
 from rlhf.images.image import Image, by_id, measured
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Workload
-from rlhf.types import Example, Prompt, branches_of
+from rlhf.types import Example, Group, Prompt, branches_of
 
 _ROWS_SAMPLED = 512
+
+
+def images_in_groups(groups: Sequence[Group]) -> list[Image]:
+    """Returns the different images that these groups show."""
+    return list(by_id(image for branch in branches_of(groups) for image in branch.images).values())
 
 
 def images_of(row: Any) -> list[Image]:
     """Returns the images of one of a workload's rows."""
     if isinstance(row, Example):
-        return list(by_id(image for branch in branches_of(row.groups) for image in branch.images).values())
+        return images_in_groups(row.groups)
     return list((row if isinstance(row, Prompt) else row[0]).images)
 
 

@@ -26,6 +26,7 @@ from rlhf.models.classifier_classes import classifier_class
 from rlhf.models.files import code_args, explain_load_errors, load_tokenizer, locate
 from rlhf.models.multimodal import takes_images
 from rlhf.models.pretrained import INPUT_FORMAT_KEY
+from rlhf.models.vision import forget_position_shift, on_device, with_token_types
 from rlhf.models.weight_files import WeightFiles
 
 _KINDS = AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
@@ -212,13 +213,12 @@ class Classifier:
             yield batch, self._forward([rows[row] for row in batch])
         for shown, group in groupby((row for row in range(len(rows)) if images[row]), images.__getitem__):
             assert self._processor is not None
-            pixels, device = self._processor.inputs([image.open() for image in shown]), self.network.device
-            pixels = {name: each.to(device) if isinstance(each, Tensor) else each for name, each in pixels.items()}
+            device = self.network.device
+            pixels = on_device(device, self._processor.inputs([image.open() for image in shown]))
             del pixels["input_ids"]
             with _encoding_once(self.network.base_model):
                 for row in group:
-                    is_image = (torch.tensor([rows[row]], device=device) < 0).long()
-                    inputs = pixels | {name: is_image for name in pixels if name.endswith("token_type_ids")}
+                    inputs = with_token_types(pixels, torch.tensor([rows[row]], device=device) < 0)
                     yield [row], self._forward([with_placeholders(rows[row], shown)], **inputs)
 
     def _forward(self, rows: list[list[int]], **inputs: Any) -> tuple[Tensor, list[Tensor]]:
@@ -231,8 +231,7 @@ class Classifier:
         mask = torch.tensor([[1] * len(row) + [0] * (longest - len(row)) for row in rows], device=device)
         tokens: list[Tensor] = []
         head: nn.Module = getattr(self.network, "score", nn.Identity())
-        if hasattr(self.network.base_model, "rope_deltas"):  # Qwen-VL keeps the position shift of its last images
-            vars(self.network.base_model)["rope_deltas"] = None
+        forget_position_shift(self.network)
         with head.register_forward_hook(lambda _, __, output: tokens.append(output.cpu())):
             logits = self.network(input_ids=ids, attention_mask=mask, **inputs).logits.cpu()
         return logits, [logits] if logits.ndim == 3 else tokens

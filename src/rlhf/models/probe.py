@@ -31,7 +31,7 @@ from rlhf.models.packing import pack
 from rlhf.models.proxy_models import only_first_layers, with_short_windows
 from rlhf.models.recompute import EditedInPlace
 from rlhf.models.recurrent_layers import set_recurrence_kernels
-from rlhf.models.vision import FeatureCache, Vision
+from rlhf.models.vision import FeatureCache, Vision, on_device
 from rlhf.types import Branch, Group, Recomputation
 
 log = logging.getLogger(__name__)
@@ -209,7 +209,7 @@ def expect_images_to_work(network: PreTrainedModel, processor: Processor, name: 
         images = _probe_images(processor)
         text = f"a\n{marker(images[0])}b{marker(images[1])}\nc"
         own = processor.inputs([image.open() for image in images], with_tags(text, processor.image_token))
-        own = {key: value.to(network.device) if isinstance(value, Tensor) else value for key, value in own.items()}
+        own = on_device(network.device, own)
         with Vision(processor, None).plain_inputs(network, processor.token_ids(text), images) as inputs:
             is_same = all(torch.equal(value, inputs[key]) for key, value in own.items() if isinstance(value, Tensor))
         if not is_same:

@@ -76,7 +76,7 @@ class Vision:
         def stop(_: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
             raise _DecoderCall(keywords)
 
-        inputs = _on(network.device, self.processor.inputs([image.open()]))
+        inputs = on_device(network.device, self.processor.inputs([image.open()]))
         is_image = inputs["input_ids"][0] == self.processor.placeholder
         with (
             text_decoder(network).register_forward_pre_hook(stop, with_kwargs=True),
@@ -130,14 +130,13 @@ class Vision:
     ) -> Iterator[dict[str, Any]]:
         """Provides the inputs with which the model's own forward pass takes one whole sequence with its images."""
         input_ids = torch.tensor([with_placeholders(token_ids, images)], device=network.device)
-        if hasattr(network.base_model, "rope_deltas"):  # Qwen-VL keeps the position shift of its last prompt
-            network.base_model.rope_deltas = None  # type: ignore[assignment]
+        forget_position_shift(network)
         if not (shown := shown_in(token_ids, images)):
             yield {"input_ids": input_ids}
             return
-        inputs = _on(network.device, self.processor.inputs([image.open() for image in shown]))
+        inputs = on_device(network.device, self.processor.inputs([image.open() for image in shown]))
         is_image = input_ids.new_tensor([token_ids]) < 0
-        inputs |= {name: is_image.long() for name in inputs if name.endswith("token_type_ids")}
+        inputs = with_token_types(inputs, is_image)
         # The model would take a placeholder that was sampled for a part of an image, so only its embeddings see one.
         is_sampled = (input_ids == self.processor.placeholder) & ~is_image
         hidden = input_ids.masked_fill(is_sampled, int(self.processor.placeholder == 0))
@@ -151,5 +150,17 @@ class Vision:
             yield inputs | {"input_ids": hidden}
 
 
-def _on(device: torch.device, inputs: dict[str, Any]) -> dict[str, Any]:
+def forget_position_shift(network: PreTrainedModel) -> None:
+    """Clears the shift of positions that Qwen-VL keeps from the images of its last pass."""
+    if hasattr(network.base_model, "rope_deltas"):
+        vars(network.base_model)["rope_deltas"] = None
+
+
+def with_token_types(inputs: dict[str, Any], is_image: Tensor) -> dict[str, Any]:
+    """Returns a processor's inputs with any token types replaced by those of a whole sequence: 1 at its images."""
+    return inputs | {name: is_image.long() for name in inputs if name.endswith("token_type_ids")}
+
+
+def on_device(device: torch.device, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Moves the tensors among a processor's inputs to a device."""
     return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}

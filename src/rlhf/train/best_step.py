@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pydantic import PositiveInt
 
 from rlhf.errors import UserError, did_you_mean
+from rlhf.reporting.sweep_metric import is_lower_better
 from rlhf.settings import Settings
 from rlhf.storage.run_folder import Evaluations
 from rlhf.types import Metrics
@@ -13,7 +14,7 @@ from rlhf.types import Metrics
 
 def best_step(steps: Iterable[int], evaluations: Evaluations, metric: str, lower_is_better: bool | None) -> int | None:
     """Returns the step with the best value of a metric, and of equal ones the earliest."""
-    sign = -1 if (metric.endswith("loss") if lower_is_better is None else lower_is_better) else 1
+    sign = -1 if (is_lower_better(metric) if lower_is_better is None else lower_is_better) else 1
     values = {step: evaluations.get(step, {}).get(metric) for step in steps}
     scores = {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
     return max(scores, key=scores.__getitem__, default=None)

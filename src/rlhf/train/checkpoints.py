@@ -61,7 +61,7 @@ class Position:
     planned_steps: int
     source: dict[str, Any]
     stalled_steps: int = 0  # the latest steps in a row without a finite gradient
-    callbacks: dict[str, Any] = field(default_factory=dict)  # the states of the user's, by their paths
+    callbacks: dict[str, Any] = field(default_factory=dict)  # each callback's `state_dict()`, by its file.py:Name
 
 
 class TrainState:

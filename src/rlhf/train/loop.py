@@ -157,10 +157,8 @@ class TrainingLoop:
         self.ranks.note(f"saving step {self.position.step}")
         self.ranks.first(self.folder.sync)
         position = replace(self.position, callbacks=self.ranks.first(self.callbacks.states))
-        stats, train_state = (
-            dict if is_in_haste else self.algorithm.stats,
-            TrainState(self.trainer.learner, self.algorithm),
-        )
+        stats = dict if is_in_haste else self.algorithm.stats
+        train_state = TrainState(self.trainer.learner, self.algorithm)
         is_new = self.checkpoints.save(train_state, position, self.evaluations, stats)
         self.ranks.first(self.report.refresh)
         return is_new
