@@ -16,7 +16,7 @@ ON_EVERY_CORE = ("--numprocesses=logical", "--maxprocesses=8", "--dist=worksteal
 ISOLATED = "vllm or ray or slurm or monitoring or agents or sandbox"
 ECOSYSTEMS = "openenv or verifiers or verifiers_classic"
 # The settings of a logger or a launcher are valid only where its library is installed.
-LIGHT_EXTRAS = "modelscope,qlora,serve,slurm,tensorboard,wandb"
+LIGHT_EXTRAS = "mlflow,modelscope,qlora,serve,slurm,tensorboard,wandb"
 
 
 def install(session: nox.Session, *groups: str, extras: str = "", constraints: Path = Path("constraints.txt")) -> None:
@@ -141,8 +141,8 @@ def slurm(session: nox.Session) -> None:
 
 @nox.session
 def monitoring(session: nox.Session) -> None:
-    """The real wandb and TensorBoard, and the report in a browser. It needs Chromium, as `chromium` on the PATH."""
-    install(session, "test", "browser", extras="lora,tensorboard,wandb")
+    """The real wandb, TensorBoard and MLflow, and the report in a browser. It needs `chromium` on the PATH."""
+    install(session, "test", "browser", extras="lora,mlflow,tensorboard,wandb")
     run_isolated(session, "monitoring")
 
 

@@ -15,7 +15,7 @@ defaults:
   - override hydra/job_logging: none
 
 model:
-  path: ???  # Hub name or folder
+  path: ???  # Hub name or folder of a model or an adapter, or another run's checkpoint
   revision: null  # Hub branch, tag or commit
   trust_remote_code: false  # run the Python code that comes with the model, and with a reference, critic or teacher
   save_dtype: fp32  # of the exported model/: fp32, bf16, or original (the type that the model came in)
@@ -118,7 +118,9 @@ train:
     lower_is_better: null  # null: if its name ends in loss
 
 optimizer:
-  lr: ${rlhf.if:${model.lora.rank},1.0e-5,1.0e-6}  # AdamW's peak learning rate; by default ten times higher with LoRA
+  kind: adamw  # adamw, muon, adamw_8bit, or a torch optimizer's class, as torch.optim.SGD or file.py:Name
+  kwargs: {}  # more arguments for it, such as momentum
+  lr: ${rlhf.if:${model.lora.rank},1.0e-5,1.0e-6}  # peak learning rate; by default ten times higher with LoRA
   schedule: constant  # constant, linear or cosine, after the warm-up
   warmup_steps: 0  # steps of linear warm-up
   betas: [0.9, 0.999]  # decay of Adam's two moments
@@ -133,6 +135,10 @@ checkpoint:
   keep_best: null  # an evaluation metric, such as eval/reward, whose best step is saved and kept as well
   lower_is_better: null  # of keep_best; null: if its name ends in loss
   allow_changes: false  # resume although settings or data that shape the run have changed
+
+hub:
+  repo: null  # on the Hugging Face Hub, as user/name, to which model/ is pushed with a card when the run ends
+  private: true  # whether a repository that doesn't exist yet is made private
 
 memory:
   hardware: null  # the GPU that a dry run plans for, such as h100 or a100-40gb; null: this machine's

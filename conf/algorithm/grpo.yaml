@@ -1,6 +1,8 @@
 _target_: rlhf.algorithms.policy_gradient.PolicyGradientSettings
 group_size: 8  # responses a prompt
 resample_rounds: 0  # further batches that a step may draw, to replace groups with equal rewards
+curriculum:
+  weight: 1.0  # chance that a prompt is drawn in its turn if its latest group's rewards were all equal; 1: no curriculum
 penalize_overlong: false  # add reward.length_penalty, unless the rewards have one
 advantage: standardised  # a reward against its group's: standardised, centred or leave_one_out; just the reward; or your own, as file.py:name
 gamma: 1.0  # discount from one token to the next

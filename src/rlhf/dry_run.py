@@ -39,7 +39,7 @@ from rlhf.train.checkpoints import Checkpoints
 from rlhf.train.inference import Outputs, Written, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.preflight import plan_disks, plan_memory
-from rlhf.train.preparation import build_context, resolved_model, resume_point, share_hub_answers
+from rlhf.train.preparation import build_context, resume_point, share_hub_answers, with_resolved_model
 from rlhf.train.progress import ProgressDisplay
 from rlhf.types import Branch, Example, Prompt, Response, Scores, StepInfo
 from rlhf.user_code.loading import forget_user_code
@@ -68,7 +68,7 @@ def dry_run(job: Job) -> None:
     with _noting(faults):
         _expect_writable(folder.path)
     share_hub_answers(job, ranks)
-    job = job.model_copy(update={"model": resolved_model(job, folder)})
+    job = with_resolved_model(job, folder, ranks)
     with ExitStack() as cleanup:
         progress, strategy = ProgressDisplay(ranks.note, is_shown=True), SingleSettings(precision="fp32")
         context = build_context(job, strategy, ranks, progress, folder, cleanup, generator)
@@ -184,7 +184,7 @@ def _summary(job: Job, plan: Plan, steps: int) -> Iterator[str]:
     if plan.policy is not None:
         trained = f", of which {plan.trained_parameters(plan.policy):,.0f} are trained" if plan.requirements else ""
         adapter = plan.trained_parameters(plan.policy) if job.model.lora.rank else 0
-        yield f"  {job.model.path} has {plan.policy.size.parameters + adapter:,.0f} parameters{trained}."
+        yield f"  {job.given_model_path} has {plan.policy.size.parameters + adapter:,.0f} parameters{trained}."
     responses = [f"with {_counted(rollout.samples, 'response')} each" for rollout in plan.workload.rollouts[:1]]
     train = plan.workload.sets.get("train")  # `evaluate` has none, and takes all its rows at once
     rows = len(plan.workload.rows) if train is None else min(job.train.batch_size, len(train.lengths))

@@ -60,7 +60,8 @@ def user_code_error(what: str, error: BaseException) -> UserError:
 
 
 def _is_plumbing(module: str) -> bool:
-    return module.partition(".")[0] in {"rlhf", "asyncio", "contextlib", "importlib", "_frozen_importlib", "runpy"}
+    callers = {"rlhf", "torch", "asyncio", "contextlib", "importlib", "_frozen_importlib", "runpy"}
+    return module.partition(".")[0] in callers
 
 
 def first_line(error: BaseException) -> str:

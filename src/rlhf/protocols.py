@@ -148,7 +148,7 @@ class WeightProvider(Protocol):
 
 
 class Learner(ParallelModel, Stateful, WeightProvider, Protocol):
-    """A model that is being trained, with its optimizer. Its master weights and optimizer state are fp32."""
+    """A model that is being trained, with its optimizer. Its master weights are fp32."""
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the gradient, which is the sum over all calls on all ranks."""

@@ -254,6 +254,17 @@ def test_a_hybrid_holds_a_state_for_each_row_and_keys_only_in_its_attention_laye
     assert gigabytes(runner.out, "recurrent states") == pytest.approx(16 * row, abs=0.01)
 
 
+@pytest.mark.parametrize(("kind", "in_layers", "elsewhere"), [("muon", 4, 8), ("adamw_8bit", 2.04, 2.04)])
+def test_another_optimizers_state_is_spread_over_the_ranks_by_whole_weights(runner, tried, kind, in_layers, elsewhere):
+    head = 152064 * 3584 / 1e9  # and the embeddings are as large
+    whole = in_layers * (BILLIONS - 2 * head) + elsewhere * 2 * head
+    given = [H100, "memory.check=false", f"optimizer.kind={kind}"]
+    tried(*given)
+    assert gigabytes(runner.out, "optimizer") == pytest.approx(whole, abs=0.06)
+    tried(*given, "cluster.processes=8", "strategy=ddp")
+    assert whole / 8 < gigabytes(runner.out, "optimizer") <= whole / 8 + elsewhere * head
+
+
 def test_a_frozen_tower_has_no_optimizer_state(runner, tried):
     AutoConfig.for_model("gemma3").save_pretrained(folder := runner.path / "model")
     tiny.tokenizer().save_pretrained(folder)

@@ -53,6 +53,8 @@ def watched(runner, monkeypatch):
     [
         ["algorithm=sft", "train.steps=4", "checkpoint.every=1"],
         ["algorithm=reward_model", "model.save_dtype=bf16"],
+        ["algorithm=sft", "optimizer.kind=muon"],
+        ["algorithm=sft", "optimizer.kind=adamw_8bit"],
         ["algorithm=ppo", "algorithm.ema_decay=0.9", "train.steps=1"],
         ["algorithm=ppo", "algorithm.ema_decay=0.9", "train.steps=1", "model.lora.rank=128"],
     ],

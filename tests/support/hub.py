@@ -1,5 +1,6 @@
 """A server on loopback that plays the Hub, and runs of the real command line that know no other."""
 
+import base64
 import hashlib
 import json
 import os
@@ -43,11 +44,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(f"{self.command} {path}")
-        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         if (status := hub.fault(path)) == "hang up":
             return None
         if status:
             return self.answer({}, status)
+        if (reply := hub.write(self.command, path, body)) is not None:
+            return self.answer(reply)
         found = _API.fullmatch(path) or _FILE.fullmatch(path)
         name, verb, revision, inner = found.groups() if found else [None] * 4
         if name not in hub.commits:
@@ -64,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer([{"type": "file", "path": f, "size": len(d), "oid": _sha(d)} for f, d in listed.items()])
         return self.answer({"id": name, "sha": sha, "siblings": [{"rfilename": file} for file in files]})
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def answer(self, body, status=200, headers=None):
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -94,18 +97,59 @@ class Hub(ThreadingHTTPServer):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_HOME": str(self.cache), "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
         environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment["HF_HUB_DISABLE_XET"] = "1"  # large files go by Git LFS's protocol, which is easy to play
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._forker = subprocess.Popen([sys.executable, "-c", _FORKER], env=environment, text=True, **pipes)
 
     def reset(self):
         self.commits, self.requests, self.fault = {}, [], lambda _: None
+        self.created, self._large_files = [], {}
         shutil.rmtree(self.cache, ignore_errors=True)
 
     def push(self, name, folder):
         """Makes the folder's files the newest commit, and returns that."""
         files = {str(f.relative_to(folder)): f.read_bytes() for f in Path(folder).rglob("*") if f.is_file()}
+        return self._commit(name, files)
+
+    def _commit(self, name, files):
         self.commits.setdefault(name, {})[sha := _sha(repr(files).encode())] = files
         return sha
+
+    def files(self, name):
+        return [*self.commits[name].values()][-1]
+
+    def write(self, command, path, body):
+        """Answers a request that belongs to an upload, and returns None for any other."""
+        url = f"http://127.0.0.1:{self.server_port}"
+        if path == "/api/repos/create":
+            self.created.append(asked := json.loads(body))
+            if (name := f"us/{asked['name']}") not in self.commits:
+                self._commit(name, {})
+            return {"url": f"{url}/{name}"}
+        if path == "/api/validate-yaml" or "/auth-check" in path:
+            return {}
+        if "/preupload/" in path:
+            modes = {file["path"]: "lfs" if file["size"] > 20_000 else "regular" for file in json.loads(body)["files"]}
+            return {"files": [{"path": p, "uploadMode": mode, "shouldIgnore": False} for p, mode in modes.items()]}
+        if path.endswith("/info/lfs/objects/batch"):
+            objects = json.loads(body)["objects"]
+            return {"objects": [o | {"actions": {"upload": {"href": f"{url}/{o['oid']}"}}} for o in objects]}
+        if command == "PUT":
+            self._large_files[path[1:]] = body
+            return {}
+        if found := re.fullmatch("/api/models/(us/[^/]+)/commit/main", path):
+            files = dict(self.files(found[1]))
+            for kind, value in (json.loads(line).values() for line in body.splitlines()[1:]):
+                if kind == "deletedFile":
+                    del files[value["path"]]
+                else:
+                    is_large = kind == "lfsFile"
+                    files[value["path"]] = (
+                        self._large_files[value["oid"]] if is_large else base64.b64decode(value["content"])
+                    )
+            sha = self._commit(found[1], files)
+            return {"commitUrl": f"{url}/{found[1]}/commit/{sha}", "commitOid": sha}
+        return None
 
     def run(self, arguments, folder, before=""):
         """Returns the exit status. `err` and `requests` are then this run's."""

@@ -1,5 +1,6 @@
 """GRPO and its kin. Each is a YAML file that picks an advantage, a surrogate loss and a reduction."""
 
+import logging
 from dataclasses import fields, replace
 from functools import partial
 from typing import Annotated, ClassVar, Self
@@ -25,9 +26,12 @@ from rlhf.objectives.policy_losses import POLICY_LOSSES, LossOptions, PolicyLoss
 from rlhf.objectives.reductions import REDUCTIONS, Reduction
 from rlhf.objectives.user_terms import UserAdvantage, UserLoss
 from rlhf.protocols import Annotator, Learner, StepCallback
+from rlhf.rollout.curriculum import Curriculum, CurriculumSettings
 from rlhf.rollout.source import RolloutSource
 from rlhf.settings import NameIn
 from rlhf.types import Metrics
+
+log = logging.getLogger(__name__)
 
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 
@@ -40,6 +44,7 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
 
     group_size: PositiveInt
     resample_rounds: NonNegativeInt = 0
+    curriculum: CurriculumSettings = CurriculumSettings()
     penalize_overlong: bool = False
     advantage: Annotated[str, NameIn(ADVANTAGES, or_code=True)] = "standardised"
     gamma: UnitInterval = 1.0
@@ -75,8 +80,9 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
 
     def _expect_a_group(self) -> None:
         compares = self.advantage in ADVANTAGES and ADVANTAGES[self.advantage].compares_responses
-        if self.group_size < 2 and (compares or self.resample_rounds):
-            key = f"advantage={self.advantage}" if compares else "resample_rounds"
+        if self.group_size < 2 and (compares or self.resample_rounds or self.curriculum.is_on):
+            other = "resample_rounds" if self.resample_rounds else "curriculum"
+            key = f"advantage={self.advantage}" if compares else other
             raise UserError(
                 f"algorithm.group_size=1: algorithm.{key} compares the responses to one prompt, so it needs at least 2."
             )
@@ -113,6 +119,8 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
             raise UserError("algorithm.reference.path would go unused. Set algorithm.kl.coef above 0, or drop it.")
         if context.rewards:
             self._expect_a_group()
+        elif self.curriculum.is_on:
+            raise UserError("algorithm.curriculum goes by rewards, and this run has none. Drop it, or choose a reward.")
         self._estimator(), self._policy_loss()  # which refuses a function that can't be called
         requirements = self.requirements(context.pretrained)
         source = rollout_source(
@@ -125,6 +133,9 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
             needs_reward=not self.learns_without_reward,
         )
         source.documents = self.pretrain.documents(context)
+        if self.curriculum.is_on:
+            rows = len(source.prompts.train)
+            source.curriculum = Curriculum(self.curriculum, rows, context.batch_size, context.seed, context.ranks)
         return source
 
     def build(self, context: RunContext, start: TrainingStart[RolloutSource]) -> Algorithm:
@@ -136,6 +147,10 @@ class PolicyGradientSettings(AlgorithmSettings[RolloutSource]):
             kl = KLTerm(ESTIMATORS[self.kl.estimator], controller.coef)
         if self.ema_decay is not None:
             callbacks[AVERAGE] = MovingAverage(policy, self.ema_decay)
+        if start.source.curriculum is not None:
+            callbacks["curriculum"] = start.source.curriculum
+            if start.steps <= start.source.order.steps_per_epoch and not self.resample_rounds:
+                log.warning("algorithm.curriculum acts from the second epoch on. Raise train.epochs or train.steps.")
         in_loss, in_reward = (kl, None) if self.kl.placement == "loss" else (None, kl)
         objective = PolicyGradient(
             temperature=context.generator.temperature,

@@ -30,11 +30,11 @@ class RowOrder:
         self.steps_per_epoch = math.ceil(rows / batch_size)
         self.restore({"epoch": 0, "offset": 0})
 
-    def take(self) -> list[int]:
-        """Returns the row indices of the next batch, and advances past them."""
+    def take(self, count: int | None = None) -> list[int]:
+        """Returns the row indices of the next batch, or of one of `count` rows, and advances past them."""
         if self._offset >= self._rows:
             self.restore({"epoch": self._epoch + 1, "offset": 0})
-        batch = self._of_epoch(self._epoch)[self._offset : self._offset + self._batch_size]
+        batch = self._of_epoch(self._epoch)[self._offset : self._offset + (count or self._batch_size)]
         self._offset += len(batch)
         return batch
 

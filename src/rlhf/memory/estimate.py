@@ -117,7 +117,7 @@ def _reward_models(plan: Plan) -> tuple[Parts, Parts]:
 def _footprint(plan: Plan, strategy: StrategySettings, processes: int, can_offload: bool = True) -> Footprint:
     """Returns the bytes that one parameter takes on each device, under this strategy."""
     can_offload = can_offload and not plan.hardware.is_cpu
-    return strategy.chosen(processes).footprint(processes, plan.dtype.itemsize, can_offload)
+    return strategy.chosen(processes).footprint(processes, plan.dtype.itemsize, can_offload)._replace(ranks=processes)
 
 
 def _trainer_footprint(plan: Plan, can_offload: bool = True) -> Footprint:
@@ -137,7 +137,20 @@ def _weights_and_optimizer(plan: Plan, model: Pretrained, footprint: Footprint) 
     if plan.model.lora.rank:
         base = _frozen_bytes(size, footprint.base, is_unsharded=not footprint.gathered)
         base -= (footprint.base - _QUANTIZED_BYTES) * size.linear if plan.model.lora.quantize else 0
-    return {"weights": base + footprint.weights * trained, "optimizer": footprint.optimizer * trained}
+    return {"weights": base + footprint.weights * trained, "optimizer": _optimizer(plan, model, footprint)}
+
+
+def _optimizer(plan: Plan, model: Pretrained, footprint: Footprint) -> float:
+    """Returns what the optimizer holds on the rank that holds most.
+
+    Any optimizer but AdamW has a weight's state whole on one rank, and the first rank has the largest weight.
+    """
+    size, trained = plan.size(model), plan.trained_parameters(model)
+    if (state := plan.optimizer_state) is None or not footprint.optimizer:  # in which case it is offloaded
+        return footprint.optimizer * trained
+    whole = state.total(trained, size.in_layers(trained))
+    largest = 0 if plan.model.lora.rank else state.elsewhere * size.head
+    return largest + (whole - largest) / footprint.ranks + footprint.optimizer_extra * trained
 
 
 def _training_state(plan: Plan, policy: Pretrained, requirements: Requirements, can_offload: bool = True) -> Parts:

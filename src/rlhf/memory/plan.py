@@ -15,6 +15,7 @@ from rlhf.models.pretrained import ModelSettings, Pretrained
 from rlhf.models.size import ModelSize
 from rlhf.protocols import Workload
 from rlhf.strategies.base import StrategySettings
+from rlhf.strategies.whole_weights import StateBytes
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Plan:
     can_add_nodes: bool
     apart: Mapping[str, int]  # the roles that have devices of their own, and their numbers of processes
     strategy: StrategySettings
+    optimizer_state: StateBytes | None  # None under AdamW, whose state each strategy shards in its own way
     model: ModelSettings
     policy: Pretrained | None  # None where only rewards run
     requirements: Requirements | None  # None where nothing is trained

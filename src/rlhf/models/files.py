@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder, on the Hugging Face Hub or on ModelScope."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -104,6 +105,11 @@ def locate(key: str, path: str, revision: str | None) -> ModelFiles:
     folder = Path(path).expanduser()
     if not folder.is_dir() and (folder.exists() or path.startswith(("/", ".", "~"))):
         raise UserError(f"{key}.path: there is no folder {folder}. Give a model's folder or its Hub name.")
+    if (folder / "description/config.json").is_file() and not (folder / "config.json").exists():
+        raise UserError(
+            f"{key}.path: {folder} is a checkpoint, and a model is needed here. "
+            f"Make one with: python -m rlhf.export {shlex.quote(str(folder))} FOLDER"
+        )
     return model_files(str(folder.resolve()) if folder.is_dir() else path, revision)
 
 

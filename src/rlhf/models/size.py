@@ -76,6 +76,10 @@ class ModelSize:
             features_per_token=width * (1 + len(getattr(vision_config, "deepstack_visual_indexes", ()))),
         )
 
+    def in_layers(self, trained: float) -> float:
+        """Counts how many of so many trained parameters are in the matrices of the decoder's layers."""
+        return min(trained, self.linear - self.tower_linear + self.experts)
+
     def scaled_to(self, parameters: float) -> Self:
         """Guesses the sizes of a similar model with so many parameters, by scaling depth and width alike."""
         side = (parameters / self.parameters) ** (1 / 3)

@@ -12,13 +12,14 @@ from rlhf.data.order import RowOrder
 from rlhf.rollout.engine_pool import PendingRollout
 from rlhf.rollout.orders import Rollout, SeededPrompt
 from rlhf.rollout.sampler import EngineSampler, SeedPath
-from rlhf.rollout.source import RolloutSource, score_groups
+from rlhf.rollout.source import RolloutSource, ScoredBatch, score_groups
 from rlhf.shares import gather_all
-from rlhf.types import Group, Metrics, SampledGroup, Scores, StepInfo, branches_of
+from rlhf.types import Group, Metrics, StepInfo, branches_of
 
 
 @dataclass(frozen=True)
 class _QueuedBatch:
+    rows: list[int]
     rollout: PendingRollout
     order_after: dict[str, Any]  # the position in the data once this batch is used
 
@@ -54,15 +55,15 @@ class AsyncRollouts(RolloutSource):
 
     def _fill_queue(self, batches: int, step_info: StepInfo) -> None:
         while len(self._queue) < batches:
-            prompts = self._own_prompts(self.prompts.train, self._order_ahead.take())
+            prompts = self._own_prompts(self.prompts.train, rows := self._take(self._order_ahead))
             order_after = self._order_ahead.state()
             seeded = self.sampler.with_seeds(prompts, self.group_size, ("ahead", *order_after.values()))
-            self._queue.append(_QueuedBatch(self._start(seeded, step_info), order_after))
+            self._queue.append(_QueuedBatch(rows, self._start(seeded, step_info), order_after))
 
     def _start(self, prompts: Sequence[SeededPrompt], step_info: StepInfo) -> PendingRollout:
         return self.sampler.pool.start(Rollout({}, step_info, is_ahead=True), prompts)
 
-    def _next_batch(self, path: SeedPath, step_info: StepInfo) -> tuple[list[SampledGroup], Scores]:
+    def _next_batch(self, path: SeedPath, step_info: StepInfo) -> ScoredBatch:
         """Takes the oldest queued batch."""
         self._fill_queue(1, step_info)
         batch, pool = self._queue.popleft(), self.sampler.pool
@@ -77,4 +78,4 @@ class AsyncRollouts(RolloutSource):
         scores.columns["version"] = [
             step_info.done - pool.version + each.version for each in sampled for _ in each.responses
         ]
-        return sampled, scores
+        return ScoredBatch(batch.rows, sampled, scores)

@@ -16,6 +16,7 @@ from rlhf.images.image import image_columns
 from rlhf.models.packing import ROUTES
 from rlhf.objectives.advantages import is_constant
 from rlhf.protocols import Annotator, Learner, LossEvaluator, Progress, Ranks, Rewards, Rows, Workload
+from rlhf.rollout.curriculum import Curriculum
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.rollout.orders import Rollout
 from rlhf.rollout.sampler import FAILED, Sampler, SeedPath, episode_columns
@@ -25,6 +26,14 @@ from rlhf.types import Branch, Example, Group, Metrics, Prompt, Response, Rollou
 log = logging.getLogger(__name__)
 
 RollOut = Callable[[dict[int, Prompt], int, SeedPath, StepInfo, Mapping[str, Any]], tuple[list[SampledGroup], Scores]]
+
+
+class ScoredBatch(NamedTuple):
+    """The indices of a whole batch's rows, with this rank's share of their responses and scores."""
+
+    rows: list[int]
+    sampled: list[SampledGroup]
+    scores: Scores
 
 
 @dataclass
@@ -46,6 +55,7 @@ class RolloutSource:
     ranks: Ranks
     documents: Datasets[Example] | None = field(default=None, kw_only=True)  # of an auxiliary pretraining loss
     eval_annotators: Sequence[Annotator] = field(default=(), kw_only=True)  # whose metrics evaluations give too
+    curriculum: Curriculum | None = field(default=None, kw_only=True)
 
     @property
     def fingerprint(self) -> str:
@@ -66,16 +76,29 @@ class RolloutSource:
         self.sampler.load_weights(policy)
 
     def collect(self, step_info: StepInfo) -> tuple[list[Group], Metrics]:
-        sampled, scores = self._next_batch(("rollout", step_info.done), step_info)
-        groups, metrics = _groups_of(sampled, scores), scores.metrics | self.sampler.metrics(sampled)
+        groups, batch = self._next_groups(("rollout", step_info.done), step_info)
+        metrics = batch.scores.metrics | self.sampler.metrics(batch.sampled)
         if self.resample_rounds:
-            return self._resample(groups, locate(self.ranks, len(sampled))[1], metrics, step_info)
+            return self._resample(groups, len(batch.rows), metrics, step_info)
         return even_out(self.ranks, groups), metrics
 
-    def _next_batch(self, path: SeedPath, step_info: StepInfo) -> tuple[list[SampledGroup], Scores]:
-        """Samples and scores the next batch of the training data, and returns this rank's share."""
-        prompts = self._own_prompts(self.prompts.train, self.order.take())
-        return self._roll_out(prompts, self.group_size, path, step_info, {})
+    def _next_groups(self, path: SeedPath, step_info: StepInfo) -> tuple[list[Group], ScoredBatch]:
+        """Returns this rank's groups of the next batch, after showing them to any curriculum, and the batch."""
+        batch = self._next_batch(path, step_info)
+        groups = _groups_of(batch.sampled, batch.scores)
+        if self.curriculum is not None:
+            own = zip(share_range(len(batch.rows), self.ranks.index, self.ranks.size), batch.sampled, strict=True)
+            rows = [batch.rows[position] for position, sampled in own if sampled.responses]
+            self.curriculum.observe({row: not self._teaches(group) for row, group in zip(rows, groups, strict=True)})
+        return groups, batch
+
+    def _next_batch(self, path: SeedPath, step_info: StepInfo) -> ScoredBatch:
+        """Samples and scores the next batch of the training data."""
+        prompts = self._own_prompts(self.prompts.train, rows := self._take(self.order))
+        return ScoredBatch(rows, *self._roll_out(prompts, self.group_size, path, step_info, {}))
+
+    def _take(self, order: RowOrder) -> list[int]:
+        return order.take() if self.curriculum is None else self.curriculum.take(order)
 
     def _own_prompts(self, records: Records[Prompt], rows: Sequence[int]) -> dict[int, Prompt]:
         """Reads this rank's share of a batch's rows. The keys are the positions in the batch, which seed them."""
@@ -105,8 +128,8 @@ class RolloutSource:
             drawn_count += locate(self.ranks, len(groups))[1]
             if kept_count == wanted or attempt == self.resample_rounds:
                 break
-            sampled, scores = self._next_batch(("resampling", step_info.done, attempt), step_info)
-            groups, more = _groups_of(sampled, scores), scores.metrics | self.sampler.metrics(sampled)
+            groups, (_, sampled, scores) = self._next_groups(("resampling", step_info.done, attempt), step_info)
+            more = scores.metrics | self.sampler.metrics(sampled)
             totals = [name for name in (*scores.counts, "response_tokens", FAILED) if name in more]
             metrics |= {name: (metrics.get(name) or 0) + (more[name] or 0) for name in totals}
         own = redistribute(self.ranks, kept, kept_count) if kept_count else even_out(self.ranks, first)

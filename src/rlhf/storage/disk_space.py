@@ -17,11 +17,11 @@ from rlhf.errors import UserError
 from rlhf.memory.advice import SAFE_SHARE
 from rlhf.memory.hardware import in_gigabytes
 from rlhf.models.pretrained import Pretrained, SaveDtype, stated_dtype
+from rlhf.strategies.whole_weights import StateBytes
 
 log = logging.getLogger(__name__)
 
 _FP32 = 4
-_FP32_WITH_ADAM = 3 * _FP32  # a weight and its two moments
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,18 @@ class DiskPlan:
         return max(0.0, max(peak, sum(held[-keep:]) + self.export) - sum(self.existing))
 
 
-def checkpoint_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool) -> float:
+def checkpoint_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool, state: StateBytes) -> float:
     """A checkpoint holds what is trained, in fp32 and with its optimizer's state, any average, and frozen towers."""
-    critics = sum(_trained_parameters(model, is_scorer=True) for model in requirements.trained.values())
-    trained = (_FP32_WITH_ADAM + _FP32 * requirements.has_average) * _trained_parameters(policy, is_scorer)
+
+    def with_state(model: Pretrained, is_scorer: bool) -> float:
+        trained = _trained_parameters(model, is_scorer)
+        return _FP32 * trained + state.total(trained, model.size.in_layers(trained))
+
+    critics = sum(with_state(model, is_scorer=True) for model in requirements.trained.values())
+    average = _FP32 * requirements.has_average * _trained_parameters(policy, is_scorer)
     itemsize = (stated_dtype(policy.config) or torch.float32).itemsize
     towers = 0 if policy.settings.lora.rank else itemsize * _frozen_towers(policy)
-    return trained + towers + _FP32_WITH_ADAM * critics
+    return with_state(policy, is_scorer) + average + towers + critics
 
 
 def export_bytes(policy: Pretrained, requirements: Requirements, is_scorer: bool, save_dtype: SaveDtype) -> float:

@@ -41,6 +41,7 @@ class RunFolder:
     def __init__(self, path: Path, has_adapter: bool) -> None:
         self.path = path
         self.model = path / "model"
+        self.start = path / "start"  # the export of a checkpoint that the run began from
         self._adapter = path / ADAPTER
         self._lock = path / ".lock"
         self.checkpoints = path / "checkpoints"
@@ -60,6 +61,11 @@ class RunFolder:
             for entry in [*outputs, *self.checkpoints.glob("step-*"), *self._rounds.glob("round-*.jsonl")]:
                 if entry.exists():
                     raise UserError(f"output_dir: {entry} is no run's, and would be overwritten. Give another folder.")
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the folder holds anything to resume from."""
+        return self.progress.exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
 
     @contextmanager
     def locked(self) -> Iterator[str]:

@@ -16,10 +16,12 @@ class Footprint(NamedTuple):
 
     weights: float
     gradients: float
-    optimizer: float
+    optimizer: float  # under AdamW
     base: float  # in a linear layer under an adapter
     frozen: float  # in a model that isn't trained
     gathered: int = 0  # while a sharded one is in use
+    optimizer_extra: float = 0  # what the strategy itself holds beside any other optimizer's state
+    ranks: int = 1  # that share the model
 
 
 class StrategySettings(Settings):

@@ -1,4 +1,4 @@
-"""Data parallelism: every rank holds the whole model and optimizer."""
+"""Data parallelism: every rank holds the whole model."""
 
 import torch.distributed as dist
 from torch import Tensor
@@ -26,7 +26,8 @@ class DDPStrategy(DistributedStrategy):
     """Gives every rank a whole copy of the trained model. Frozen models are sharded, as under FSDP."""
 
     def train(self, spec: ModelSpec) -> "DDPLearner":
-        return DDPLearner(self.wrap(cast_frozen_linears(self.load_unsharded(spec), self.compute_dtype)), self.optimizer)
+        model = cast_frozen_linears(self.load_unsharded(spec), self.compute_dtype)
+        return DDPLearner(self.wrap(model), self.optimizer, self.ranks)
 
 
 class DDPLearner(TorchLearner):

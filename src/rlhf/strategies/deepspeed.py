@@ -33,12 +33,18 @@ class DeepSpeedSettings(DistributedSettings):
         return self.stage == 3
 
     def footprint(self, processes: int, compute_bytes: int, can_offload: bool) -> Footprint:
-        """Returns a parameter's memory. Below stage 3 the optimizer also holds a copy of its share of the weights."""
+        """Returns a parameter's memory.
+
+        Below stage 3 the optimizer also holds a copy of its share of the weights. For any optimizer but AdamW, a copy
+        of the gradient is kept.
+        """
         optimized = 0 if self.offload_optimizer and can_offload else 4 / processes
         sharded = 0 if self.offload_parameters and can_offload else 4 / processes
         if self.stage == 3:
-            return Footprint(sharded, optimized, 2 * optimized, sharded, sharded, gathered=4)
-        return Footprint(4, optimized if self.stage == 2 else 4, 3 * optimized, 4, sharded)
+            return Footprint(sharded, optimized, 2 * optimized, sharded, sharded, gathered=4, optimizer_extra=optimized)
+        return Footprint(
+            4, optimized if self.stage == 2 else 4, 3 * optimized, 4, sharded, optimizer_extra=2 * optimized
+        )
 
     def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> Strategy:
         os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)  # read as DeepSpeed is imported

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch.distributed as dist
 from pydantic import PositiveInt
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rlhf.protocols import Model, ModelSpec, Ranks
 from rlhf.strategies.base import Footprint, StrategySettings
@@ -59,12 +59,12 @@ class FSDPStrategy(DistributedStrategy):
 
 
 class FSDPLearner(TorchLearner):
-    """Trains a sharded model. Each rank's optimizer updates only that rank's shards."""
+    """Trains a sharded model. Under AdamW, each rank updates only its own shards."""
 
     def __init__(self, model: Model, strategy: FSDPStrategy) -> None:
         self._meta_model = MetaModel(model)
         strategy.shard(model)
-        super().__init__(strategy.wrap(model), strategy.optimizer)
+        super().__init__(strategy.wrap(model), strategy.optimizer, strategy.ranks)
         self._shards = dict(model.named_parameters())
         self._shard_group = strategy.mesh.get_group("inner")
         self._weight_dtype = strategy.weight_dtype
@@ -76,12 +76,27 @@ class FSDPLearner(TorchLearner):
         return squared.sqrt()
 
     def _full_tensor(self, name: str) -> Tensor:
-        shard = self._shards[name].detach().to(self.device, self._weight_dtype)
+        return _gathered(self._shards[name].detach().to(self.device, self._weight_dtype))
+
+    def whole_weight(self, name: str) -> Tensor:
+        return _gathered(super().whole_weight(name).to(self.device))
+
+    def whole_gradient(self, name: str) -> Tensor:
+        return _gathered(super().whole_gradient(name).to(self.device))
+
+    def set_whole_weight(self, name: str, whole: Tensor) -> None:
+        shard = self._weights[name].detach()
         assert isinstance(shard, DTensor)
-        return shard.full_tensor()
+        own = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
+        shard.to_local().copy_(own.to_local())
 
     def replica(self) -> AbstractContextManager[Model]:
         return self._meta_model.materialized(self._full_tensor, self.device)
 
     def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
         return self._wrapped.model, self._full_tensor
+
+
+def _gathered(shard: Tensor) -> Tensor:
+    assert isinstance(shard, DTensor)
+    return shard.full_tensor()

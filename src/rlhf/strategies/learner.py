@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
-from rlhf.protocols import Model
+from rlhf.protocols import Model, Ranks
 from rlhf.strategies.context_parallel import context_parallel_forward
 from rlhf.strategies.optimizer import OptimizerSettings, initial_state
 from rlhf.strategies.state import weights_of
+from rlhf.strategies.whole_weights import WholeWeightOptimizer
 from rlhf.types import PackedBatch, TokenScores
 
 
@@ -81,17 +82,44 @@ class BaseLearner:
         """Does nothing, since the learner's memory is freed with it. DeepSpeed's needs more."""
 
 
-class TorchLearner(BaseLearner):
-    """Trains a model with torch's own AdamW. On several ranks a subclass says how gradients are summed."""
+class _ShardedAdamW:
+    """torch's AdamW, with which each rank updates whatever part of a weight it holds."""
 
-    def __init__(self, wrapped: WrappedModel, settings: OptimizerSettings) -> None:
-        super().__init__(wrapped)
-        self._max_grad_norm = settings.max_grad_norm
-        self._optimizer = settings.build(wrapped.model)
-        self._stored = weights_of(wrapped.model)
+    def __init__(self, settings: OptimizerSettings, model: Model) -> None:
+        self._adam = settings.adamw(model)
+        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         # Made now rather than at the first step, so that there is always a whole state to save or to load into.
         for weight in self._weights.values():
-            self._optimizer.state[weight] = initial_state(weight)
+            self._adam.state[weight] = initial_state(weight)
+
+    def step(self, lr: float) -> None:
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        self._adam.step()
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{part}/{name}": tensor
+            for name, weight in self._weights.items()
+            for part, tensor in self._adam.state[weight].items()
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Does nothing: `state` returns the live tensors, so loading a checkpoint into them has restored them."""
+
+
+class TorchLearner(BaseLearner):
+    """Trains a model with torch alone. On several `ranks`, a subclass says how gradients are summed."""
+
+    def __init__(self, wrapped: WrappedModel, settings: OptimizerSettings, ranks: Ranks | None = None) -> None:
+        super().__init__(wrapped)
+        self._max_grad_norm = settings.max_grad_norm
+        self._stored = weights_of(wrapped.model)
+        self._optimizer = (
+            _ShardedAdamW(settings, wrapped.model)
+            if settings.updates_shards
+            else WholeWeightOptimizer(settings, wrapped.model, self, ranks, next(iter(self._weights.values())).device)
+        )
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -99,7 +127,7 @@ class TorchLearner(BaseLearner):
     def step(self, lr: float) -> float:
         gradients = []
         for weight in self._weights.values():
-            # An expert that saw no token still takes Adam's step, as it would had its zero gradient been computed.
+            # An expert that saw no token still takes a step, as it would had its zero gradient been computed.
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
             gradients.append(weight.grad.to_local() if isinstance(weight.grad, DTensor) else weight.grad)
@@ -107,27 +135,35 @@ class TorchLearner(BaseLearner):
         if math.isfinite(norm):
             if self._max_grad_norm is not None and norm > self._max_grad_norm:
                 torch._foreach_mul_(gradients, self._max_grad_norm / (norm + 1e-6))
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr
-            self._optimizer.step()
-        self._optimizer.zero_grad()
+            self._optimizer.step(lr)
+        for weight in self._weights.values():
+            weight.grad = None
         return norm
 
     def _reduce_gradients(self, gradients: list[Tensor]) -> Tensor:
         """Sums the gradients over all ranks, where that is still to do, and returns the whole gradient's norm."""
         return nn.utils.get_total_norm(gradients)
 
+    def whole_weight(self, name: str) -> Tensor:
+        return self._weights[name].detach()
+
+    def whole_gradient(self, name: str) -> Tensor:
+        gradient = self._weights[name].grad
+        assert gradient is not None
+        return gradient
+
+    def set_whole_weight(self, name: str, whole: Tensor) -> None:
+        self._weights[name].detach().copy_(whole)
+
     def weights(self) -> dict[str, Tensor]:
         return dict(self._stored)
 
     def state(self) -> dict[str, Tensor]:
-        state = self.weights()
-        for name, weight in self._weights.items():
-            state |= {f"{part}/{name}": tensor for part, tensor in self._optimizer.state[weight].items()}
-        return state
+        return self.weights() | self._optimizer.state()
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Does nothing: `state` returns the live tensors, so loading a checkpoint into them has restored them."""
+        """Restores the optimizer. The weights that `state` returned are the live ones, so they are loaded already."""
+        self._optimizer.restore(state)
 
 
 class MetaModel:

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from rlhf.protocols import Model, ModelSpec, Ranks
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
 from rlhf.strategies.learner import BaseLearner, MetaModel
-from rlhf.strategies.optimizer import MOMENTS, OptimizerSettings, initial_state
+from rlhf.strategies.optimizer import MOMENTS, OptimizerSettings, initial_state, whole_shape
 from rlhf.strategies.state import WEIGHT
+from rlhf.strategies.whole_weights import WholeWeightOptimizer
 
 deepspeed.logger.setLevel(logging.ERROR)
 # DeepSpeed itself makes these calls.
@@ -28,6 +29,7 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 # In elements. DeepSpeed's default buckets take 2 GB whatever the model's size.
 _LARGEST_BUCKET = 200_000_000
+_GRADIENT = "gradient"
 
 
 class ZeroStrategy(DistributedStrategy):
@@ -66,6 +68,7 @@ class ZeroStrategy(DistributedStrategy):
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": self.optimizer.max_grad_norm or 0.0,
+            "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {
                 "stage": self._stage,
@@ -84,31 +87,69 @@ class ZeroStrategy(DistributedStrategy):
         }
 
 
+class _GradientKeeper(torch.optim.Optimizer):
+    """Takes the optimizer's place in DeepSpeed, which has only flat shards to offer, if it needs whole weights.
+
+    It changes no weight. It keeps the summed and clipped gradient as its state, from where that can be gathered.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__([weight for weight in model.parameters() if weight.requires_grad], {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for flat in group["params"]:
+                self.state[flat][_GRADIENT].copy_(flat.grad)
+
+
 class ZeroLearner(BaseLearner):
     """Trains with ZeRO stage 1 or 2, where every rank has the whole weights and a shard of the optimizer state."""
 
     def __init__(self, model: Model, config: dict[str, Any], strategy: ZeroStrategy) -> None:
-        self._ranks = strategy.ranks
-        self._adam = strategy.optimizer.build(model)
-        self._engine, self._zero, _, _ = deepspeed.initialize(model=model, optimizer=self._adam, config=config)
+        self._ranks, settings = strategy.ranks, strategy.optimizer
+        self._inner = settings.adamw(model) if settings.updates_shards else _GradientKeeper(model)
+        self._engine, self._zero, _, _ = deepspeed.initialize(model=model, optimizer=self._inner, config=config)
         super().__init__(strategy.wrap(model, self._engine))
         self._stored = model.stored()
-        self._create_moments()
+        # The state is made now. DeepSpeed would wait for the first step, but a checkpoint is loaded before it.
+        flats = self._flat_shards()
+        self._whole: WholeWeightOptimizer | None = None
+        if settings.updates_shards:
+            self._inner.state.update({flat: initial_state(flat) for flat in flats})
+        else:
+            self._inner.state.update({flat: {_GRADIENT: torch.zeros_like(flat)} for flat in flats})
+            self._whole = WholeWeightOptimizer(settings, model, self, self._ranks, flats[0].device)
+        self._link_state()
 
-    def _create_moments(self) -> None:
-        """Creates Adam's state now. DeepSpeed would wait for the first step, but a checkpoint is loaded before it."""
-        for flat in self._zero.single_partition_of_fp32_groups:
-            self._adam.state[flat] = initial_state(flat)
+    def _flat_shards(self) -> list[Tensor]:
+        return list(self._zero.single_partition_of_fp32_groups)
+
+    def _link_state(self) -> None:
+        """Lets DeepSpeed find each weight's part of the optimizer's state."""
         self._zero._lazy_init_hp_params_optimizer_state()
 
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss * self._ranks.size)  # DeepSpeed takes the mean over ranks
 
     def step(self, lr: float) -> float:
-        for group in self._adam.param_groups:
+        for group in self._inner.param_groups:
             group["lr"] = lr
         self._engine.step()
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
+        if not self._engine.was_step_applied():
+            return math.nan
+        if self._whole is not None:
+            self._whole.step(lr)
+        return float(self._engine.get_global_grad_norm())
+
+    def whole_weight(self, name: str) -> Tensor:
+        return self._full_tensor(name)
+
+    def whole_gradient(self, name: str) -> Tensor:
+        gradient: Tensor = fragments.safe_get_full_optimizer_state(self._weights[name], _GRADIENT)
+        return gradient
+
+    def set_whole_weight(self, name: str, whole: Tensor) -> None:
+        self._load_tensor(self._weights[name], WEIGHT, whole)
 
     def close(self) -> None:
         self._engine.destroy()
@@ -119,7 +160,7 @@ class ZeroLearner(BaseLearner):
         Each is saved and loaded whole by its owner, in host memory.
         """
         for number, name in enumerate(self._stored):
-            for part in (WEIGHT, *MOMENTS) if name in self._weights else (WEIGHT,):
+            for part in (WEIGHT, *MOMENTS) if name in self._weights and self._whole is None else (WEIGHT,):
                 yield number % self._ranks.size, part, name
 
     def _full_tensor(self, name: str) -> Tensor:
@@ -129,7 +170,9 @@ class ZeroLearner(BaseLearner):
         return self._gather(entry for entry in self._entries() if entry[1] == WEIGHT)
 
     def state(self) -> dict[str, Tensor]:
-        steps = next(iter(self._adam.state.values()))["step"]
+        if self._whole is not None:
+            return self.weights() | self._whole.state()
+        steps = next(iter(self._inner.state.values()))["step"]
         return self._gather(self._entries()) | {f"step/{name}": steps.to("cpu", copy=True) for name in self._weights}
 
     def _gather(self, entries: Iterator[tuple[int, str, str]]) -> dict[str, Tensor]:
@@ -149,13 +192,16 @@ class ZeroLearner(BaseLearner):
         """
         for owner, part, name in self._entries():
             if (weight := self._weights.get(name)) is not None:
-                full = torch.empty(getattr(weight, "ds_shape", weight.shape), device=self.device)
+                full = torch.empty(whole_shape(weight), device=self.device)
                 if owner == self._ranks.index:
                     full.copy_(state[f"{part}/{name}"])
                 dist.broadcast(full, src=owner)
                 self._load_tensor(weight, part, full)
-        for moments in self._adam.state.values():
-            moments["step"].copy_(state[f"step/{next(iter(self._weights))}"])
+        if self._whole is not None:
+            self._whole.restore(state)
+        else:
+            for moments in self._inner.state.values():
+                moments["step"].copy_(state[f"step/{next(iter(self._weights))}"])
 
     def _load_tensor(self, weight: Any, part: str, full: Tensor) -> None:
         if part == WEIGHT:
@@ -208,9 +254,11 @@ class Zero3Learner(ZeroLearner):
             if id(handle.hooks_dict_ref()) not in kept:
                 handle.remove()
 
-    def _create_moments(self) -> None:
-        for flat in self._zero.fp32_partitioned_groups_flat:
-            self._adam.state[flat] = initial_state(flat)
+    def _flat_shards(self) -> list[Tensor]:
+        return list(self._zero.fp32_partitioned_groups_flat)
+
+    def _link_state(self) -> None:
+        """Does nothing, since ZeRO-3 looks each weight's part up when it is asked for."""
 
     def _full_tensor(self, name: str) -> Tensor:
         tensor: Any = self._tensors[name]

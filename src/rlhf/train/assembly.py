@@ -10,6 +10,7 @@ from typing import Any
 
 import transformers
 
+from rlhf import durable
 from rlhf.algorithms.base import AlgorithmSettings, InferenceSettings, TrainingStart
 from rlhf.cluster.ranks import BaseRanks
 from rlhf.cluster.watch import LOADING
@@ -25,13 +26,14 @@ from rlhf.storage.exporting import has_dtype, write_model
 from rlhf.storage.manifests import differences
 from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.single import SingleSettings
+from rlhf.strategies.whole_weights import measure_state
 from rlhf.train.callbacks import Callbacks
 from rlhf.train.checkpoints import Checkpoints, Position, TrainState
 from rlhf.train.inference import InferenceLoop, Outputs, steps_in_all
 from rlhf.train.job import Job
 from rlhf.train.loop import TrainingLoop
 from rlhf.train.preflight import check_memory, plan_disks
-from rlhf.train.preparation import build_context, resolved_model, resume_point, share_hub_answers
+from rlhf.train.preparation import build_context, resume_point, share_hub_answers, with_resolved_model
 from rlhf.train.progress import ProgressDisplay
 from rlhf.train.runtime import deterministic_algorithms, retain_freed_memory
 from rlhf.train.update import Trainer
@@ -52,7 +54,8 @@ def run(job: Job, config: str) -> None:
             path = ranks.first(lambda: Path(job.output_dir).expanduser())
             folder = ranks.each(lambda: RunFolder(path, has_adapter=job.model.lora.rank > 0))
             share_hub_answers(job, ranks)
-            job = job.model_copy(update={"model": ranks.first(partial(resolved_model, job, folder))})
+            job = with_resolved_model(job, folder, ranks)
+            repo = ranks.first(job.hub.create_repo) if job.hub.repo else None
             with retain_freed_memory(ranks.device), ExitStack() as cleanup:
                 if isinstance(job.algorithm, InferenceSettings):
                     _infer(job, job.algorithm, config, ranks, folder, cleanup)
@@ -67,6 +70,9 @@ def run(job: Job, config: str) -> None:
             is_of_type = partial(has_dtype, checkpoint, save_dtype=job.model.save_dtype)
             ranks.first(lambda: folder.save_model(step, export, is_of_type))
             ranks.first(folder.forget_ending)
+            if repo is not None:
+                ranks.note("the upload")
+                ranks.first(partial(job.hub.push, repo, folder, config, job.given_model_path))
     log.info("Done. The trained model is in %s, and the report is %s.", folder.model, folder.path / REPORT)
 
 
@@ -86,6 +92,7 @@ def _train(
 
     # The data, and every check that needs no weights.
     callbacks = ranks.each(lambda: Callbacks([] if ranks.index else job.callbacks))
+    ranks.each(lambda: measure_state(job.optimizer))
     source = ranks.each(lambda: settings.source(context))
     steps = job.train.length(source.order.steps_per_epoch)
     identity = job.identity(source.fingerprint)
@@ -177,6 +184,8 @@ def _infer(
     loggers, _ = _open_loggers(job, LoggedRun(folder.path, config, steps, written.step or None), ranks, cleanup)
     loop = InferenceLoop(work, outputs, written, steps, batch_size, loggers, progress, ranks)
     loop.run()
+    if job.model.path != job.given_model_path and loop.written.rows == len(work):
+        ranks.first(partial(durable.remove, folder.start))  # or each evaluation would leave a copy of the model
     log.info("Done. %s holds the results of %d of %d rows.", folder.outputs, loop.written.rows, len(work))
 
 

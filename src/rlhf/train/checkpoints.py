@@ -142,6 +142,11 @@ class Checkpoints:
     def _position_in(self, path: Path) -> Position:
         position, identity = manifests.read(path / MANIFEST, Position, RESUME_FROM_EARLIER)
         manifests.expect_same_run(identity, self._identity, path, self._settings.allow_changes)
+        if identity.get("optimizer.kind") != self._identity.get("optimizer.kind"):
+            raise UserError(
+                f"optimizer.kind: {path} holds the state of {identity.get('optimizer.kind', 'adamw')}, which no other "
+                f"optimizer can take over.\nTo go on from its weights, give model.path={path} and a new output_dir."
+            )
         return position
 
     def _refuse_to_start_afresh(self) -> None:

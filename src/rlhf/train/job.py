@@ -17,6 +17,7 @@ from rlhf.models.pretrained import ModelSettings
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings, leaves
+from rlhf.storage.publishing import HubSettings
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.train.checkpoints import CheckpointSettings
@@ -41,12 +42,14 @@ class Job(Settings):
     checkpoint: CheckpointSettings
     logger: dict[str, LoggerSettings]
     memory: MemorySettings
+    hub: HubSettings = HubSettings()
     callbacks: tuple[str, ...] = ()
     seed: int
     deterministic: bool
     dry_run: bool
     sweep_metric: str | None = None
     output_dir: str
+    _given_model_path: str | None = None
 
     @property
     def processes(self) -> int:
@@ -94,11 +97,23 @@ class Job(Settings):
             raise UserError("train.early_stopping needs evaluations on the way. Set train.eval_every.")
         if self.callbacks and isinstance(self.algorithm, InferenceSettings):
             raise UserError("callbacks would go unused: this algorithm trains nothing. Set callbacks=[].")
+        if self.hub.repo and isinstance(self.algorithm, InferenceSettings):
+            raise UserError("hub.repo would go unused: this algorithm trains nothing. Set hub.repo=null.")
         if not self._generates:
             given = {"reward": self.reward, "environment": isinstance(self.environment, EnvironmentSettings)}
             if unused := [group for group, is_given in given.items() if is_given]:
                 raise UserError(f"{unused[0]} would go unused: this algorithm learns from its data alone. Drop it.")
         return self
+
+    @property
+    def given_model_path(self) -> str:
+        """`model.path` as the user gave it. If that is a checkpoint, `model.path` has become its export."""
+        return self._given_model_path or self.model.path
+
+    def with_model_path(self, path: str) -> Self:
+        job = self.model_copy(update={"model": self.model.model_copy(update={"path": path})})
+        job._given_model_path = self.given_model_path
+        return job
 
     def identity(self, fingerprint: str) -> dict[str, Any]:
         """Returns the settings that decide what is learnt, with the data's fingerprint. A resume may change others."""
@@ -120,5 +135,6 @@ class Job(Settings):
             if self.algorithm.evaluates:
                 shaping |= {"eval": True, "data": DataSettings.model_fields.keys() - self.data.operational}
         values = self.model_dump(mode="json", include=shaping, exclude_defaults=True, serialize_as_any=True)
+        values["model"]["path"] = self.given_model_path
         data = {"content of data.train and chat template": fingerprint}
         return {key: value for key, value in leaves(values) if value != {}} | data

@@ -26,6 +26,7 @@ from rlhf.storage.disk_space import (
 )
 from rlhf.storage.run_folder import RunFolder
 from rlhf.strategies.ddp import DDPSettings
+from rlhf.strategies.whole_weights import measure_state
 from rlhf.train.job import Job
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Har
         can_add_nodes=nodes > 0,
         apart=job.cluster.roles_apart,
         strategy=job.strategy if requirements else DDPSettings(precision=job.strategy.precision, context_parallel=1),
+        optimizer_state=measure_state(job.optimizer) if requirements and not job.optimizer.updates_shards else None,
         model=job.model,
         policy=policy,
         requirements=requirements,
@@ -88,7 +90,7 @@ def plan_disks(
     steps_done, settings = max(saved, default=0), job.checkpoint
     is_exported = steps_done >= steps and folder.model.exists()
     plan = DiskPlan(
-        checkpoint=checkpoint_bytes(*described),
+        checkpoint=checkpoint_bytes(*described, measure_state(job.optimizer)),
         export=0 if is_exported else export_bytes(*described, job.model.save_dtype),
         existing=tuple(bytes_in([path]) for path in saved.values()),
         steps_done=steps_done,

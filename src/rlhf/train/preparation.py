@@ -3,6 +3,7 @@
 import logging
 import secrets
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from torch.distributed import PrefixStore
 from transformers import AutoModelForImageTextToText
@@ -24,6 +25,7 @@ from rlhf.protocols import Ranks
 from rlhf.rewards.model import ModelRewardSettings
 from rlhf.storage.manifests import DESCRIPTION
 from rlhf.storage.run_folder import RunFolder
+from rlhf.storage.start_model import start_model
 from rlhf.strategies.base import StrategySettings
 from rlhf.train.checkpoints import Checkpoints, Position
 from rlhf.train.job import Job
@@ -65,8 +67,14 @@ def build_context(
     )
 
 
-def resolved_model(job: Job, folder: RunFolder) -> ModelSettings:
-    """Returns the `model` settings with what follows from the data and from any checkpoints in the folder."""
+def with_resolved_model(job: Job, folder: RunFolder, ranks: Ranks) -> Job:
+    """Completes the `model` settings with what follows from the data and from checkpoints. All ranks call this."""
+    if start := ranks.first(partial(start_model, job.model.path, folder, job.dry_run)):
+        job = job.with_model_path(str(start))
+    return job.model_copy(update={"model": ranks.first(partial(_resolved_model, job, folder))})
+
+
+def _resolved_model(job: Job, folder: RunFolder) -> ModelSettings:
     model = _with_saved_lora_version(job.model, folder)
     return model if model.vision != "auto" else model.model_copy(update={"vision": _needs_vision(job, folder)})
 
