@@ -47,13 +47,17 @@ def win(difference: float) -> float:
     return (difference > 0) + (difference == 0) / 2
 
 
-def reward_model(folder: Path, tokenizer: Any) -> None:
+def rated_pairs(folder: Path) -> list[dict[str, str]]:
+    """Pairs the rated sentences at random, each at most once, and keeps the pairs whose ratings clearly differ."""
     lines = (folder / "movie_review_sentiment.tsv").read_text(encoding="utf-8").splitlines()
     rated = list({text: float(rating) for _, rating, text in (line.split("\t", 2) for line in lines)}.items())
     random.Random(0).shuffle(rated)
     couples = (sorted(couple, key=lambda each: -each[1]) for couple in zip(rated[::2], rated[1::2], strict=False))
-    pairs = [{"chosen": a, "rejected": b} for (a, high), (b, low) in couples if high - low >= CLEAR_DIFFERENCE]
-    settings = ["algorithm=reward_model", "optimizer.lr=5e-5"]
+    return [{"chosen": a, "rejected": b} for (a, high), (b, low) in couples if high - low >= CLEAR_DIFFERENCE]
+
+
+def reward_model(folder: Path, tokenizer: Any) -> None:
+    pairs, settings = rated_pairs(folder), ["algorithm=reward_model", "optimizer.lr=5e-5"]
     model = train(pairs[400:1040], *settings, kind=transformers.AutoModelForSequenceClassification)
 
     @torch.no_grad()

@@ -36,7 +36,9 @@ def test_each_runs_with_tiny_models_on_this_machine(runner, model_folder, name):
     settings = [f"recipe={name}", f"output_dir={runner.path}/run", f"model.path={model_folder}", "cluster=local"]
     settings += ["generator=hf", "generator.max_new_tokens=8", "train.batch_size=4", "train.steps=2"]
     settings += [f"data.train={runner.data}", "data.subset=null", "data.holdout=null"]
-    if name == "counting":
+    if name == "reversal":  # its reward takes lists of words
+        write_jsonl(runner.data, [{"prompt": f"Reverse 1 {n}", "label": f"{n} 1"} for n in range(10)])
+    if name in ("counting", "reversal"):
         settings += ["data.eval_rows=4"]
     if algorithm == "distill":
         settings += [f"algorithm.teacher.path={model_folder}"]

@@ -24,6 +24,18 @@ _PICTURES, _HELD_OUT_PICTURES, _MOST_SHAPES = 350, 140, 7
 _CELLS, _CELL_PIXELS = 4, 64  # a picture is a square grid, with at most one shape in each cell
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
+_WORD_LISTS, _HELD_OUT_WORD_LISTS, _HELD_OUT_WORDS = 2000, 200, 30
+_WORDS = (
+    *("apple", "bread", "cheese", "milk", "rice", "salt", "sugar", "tea", "butter", "egg", "honey", "lemon", "soup"),
+    *("cat", "dog", "horse", "bird", "fish", "mouse", "sheep", "wolf", "bear", "lion", "duck", "snake", "frog", "goat"),
+    *("river", "lake", "hill", "forest", "stone", "sand", "snow", "rain", "wind", "cloud", "moon", "star", "fire"),
+    *("table", "chair", "door", "window", "lamp", "bed", "clock", "mirror", "cup", "plate", "knife", "box", "key"),
+    *("car", "train", "boat", "road", "bridge", "tower", "church", "school", "farm", "market", "garden", "castle"),
+    *("shirt", "hat", "shoe", "coat", "ring", "bag", "book", "pen", "paper", "map", "letter", "ball", "drum", "rope"),
+    *("king", "queen", "doctor", "teacher", "baby", "friend", "soldier", "farmer", "hand", "foot", "nose", "heart"),
+    *("tree", "leaf", "flower", "grass", "seed", "gold", "iron", "glass", "wood", "winter", "summer", "night", "song"),
+)
+
 _LEADS = (
     *("I saw this movie last night, and", "We went to the cinema on Friday, and", "After reading the book, I thought"),
     *("To be honest,", "In this sequel,", "For a film from the nineties,", "I had heard a lot about it, but"),
@@ -56,6 +68,34 @@ def multiplication() -> Splits:
     pairs = [draw.sample(pair, 2) for pair in draw.sample(list(combinations(range(100, 1000), 2)), _PRODUCTS)]
     rows = [{"prompt": draw.choice(_PRODUCT_QUESTIONS).format(a, b), "label": a * b} for a, b in pairs]
     return {"train": rows[_HELD_OUT_PRODUCTS:], "test": rows[:_HELD_OUT_PRODUCTS]}
+
+
+def reversed_words() -> Splits:
+    """Returns lists of three to five words, labelled with their reverse. The test split has words of its own."""
+    draw = random.Random(0)
+    words = draw.sample(_WORDS, len(_WORDS))
+
+    def rows(choices: list[str], count: int) -> list[dict[str, Any]]:
+        lists = [draw.sample(choices, draw.randint(3, 5)) for _ in range(count)]
+        return [{"prompt": f"Reverse these words: {' '.join(each)}.", "label": " ".join(each[::-1])} for each in lists]
+
+    return {
+        "train": rows(words[_HELD_OUT_WORDS:], _WORD_LISTS),
+        "test": rows(words[:_HELD_OUT_WORDS], _HELD_OUT_WORD_LISTS),
+    }
+
+
+def shuffled_words() -> Splits:
+    """Returns the prompts of `reversed_words` with replies in a random order, which teach SFT the format alone."""
+    draw = random.Random(1)
+
+    def reply(words: list[str]) -> str:
+        return f"Reversed: {' '.join(draw.sample(words, len(words)))}"
+
+    return {
+        split: [{"prompt": row["prompt"], "completion": reply(row["label"].split())} for row in rows]
+        for split, rows in reversed_words().items()
+    }
 
 
 def review_openings() -> Splits:
@@ -107,5 +147,9 @@ def _shapes(count: int, draw: random.Random) -> bytes:
 
 
 TASKS: dict[str, Callable[[], Splits]] = {
-    task.__name__: task for task in (addition, multiplication, review_openings, review_pairs, reviews, counting)
+    task.__name__: task
+    for task in (
+        *(addition, multiplication, reversed_words, shuffled_words),
+        *(review_openings, review_pairs, reviews, counting),
+    )
 }

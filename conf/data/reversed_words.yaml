@@ -1,0 +1,2 @@
+train: generated:reversed_words
+eval: generated:reversed_words

@@ -1,0 +1,2 @@
+train: generated:shuffled_words
+eval: generated:shuffled_words
