@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoTokenizer, pipeline
 from rlhf.data.generated import review_openings
 
 MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-STEPS, TOKENS, SAMPLES, KL_COEF = 70, 16, 8, 0.05
+STEPS, TOKENS, SAMPLES, KL_COEF = 100, 16, 8, 0.05
 SETTINGS = (
     *("recipe=ppo_sentiment", f"train.steps={STEPS}", "train.batch_size=16", "algorithm.group_size=2"),
     *("algorithm.critic.lr=1e-4", "optimizer.lr=5e-6", "optimizer.schedule=linear", "data.eval=null"),
@@ -73,7 +73,7 @@ def main() -> None:
     for seed in options.seeds:
         runs.append(results.train(folder := options.folder / f"critic-{seed}", *SETTINGS, f"seed={seed}"))
         logged = results.curve(runs[-1], "critic/explained_variance")[1]
-        results.show("logged", {"explained variance in the last ten steps": statistics.fmean(logged[-10:])})
+        results.show("logged", {"explained variance in the last 20 steps": statistics.fmean(logged[-20:])})
         results.show("plain transformers", plain_scores(folder))
     titles = {"Explained variance, before each step": "critic/explained_variance", "Reward": "reward"}
     panels = {title: {"": [results.curve(lines, metric) for lines in runs]} for title, metric in titles.items()}

@@ -1,24 +1,22 @@
-"""On-policy distillation from SmolLM2-360M-Instruct into the 135M, on the start of answers to GSM8K's questions.
+"""On-policy distillation, without a reward, from the model that `recipe=reversal` has trained into the one it began as.
 
 Plain transformers measures the exact KL to the teacher, over the whole vocabulary. Two controls rule out easier ways
 to lower it: the student is also held to the texts that it wrote before training, and the untrained one is sharpened.
 """
 
-from pathlib import Path
 from typing import Any
 
 import results
 import torch
+from results_reversal import TOKENS, plain_scores, train_grpo, train_start
 from transformers import AutoTokenizer
-from workloads import MODEL
 
-TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TOKENS, HELD_OUT = 32, 64
-TEMPERATURES = (1.0, 0.9, 0.8, 0.7, 0.6)
+from rlhf.data.generated import reversed_words
+
+TEMPERATURES = (1.0, 0.7, 0.5)
 SETTINGS = (
-    *("algorithm=on_policy_distill", f"algorithm.teacher.path={TEACHER}", f"generator.max_new_tokens={TOKENS}"),
-    *("train.batch_size=4", "train.steps=40", "train.eval_every=20", f"data.eval_rows={HELD_OUT}"),
-    *("optimizer.lr=5e-5", "optimizer.schedule=linear"),
+    *("algorithm=on_policy_distill", "data=reversed_words", f"generator.max_new_tokens={TOKENS}"),
+    *("train.batch_size=8", "train.steps=20", "train.eval_every=10", "optimizer.lr=3e-5", "optimizer.schedule=linear"),
 )
 
 
@@ -31,29 +29,31 @@ def kl(student: torch.Tensor, teacher: torch.Tensor) -> float:
 
 
 def main() -> None:
-    parser = results.parser(__doc__)
-    parser.add_argument("data", type=Path, help="a folder with GSM8K as gsm8k_train.jsonl and gsm8k_test.jsonl")
-    options = parser.parse_args()
-    train, test = (options.data / f"gsm8k_{split}.jsonl" for split in ("train", "test"))
-    tokenizer, teacher, start = AutoTokenizer.from_pretrained(MODEL), results.load(TEACHER), results.load(MODEL)
-    prompts = [results.chat_ids(tokenizer, row["question"]) for row in results.read_jsonl(test)[:HELD_OUT]]
+    options = results.parser(__doc__).parse_args()
+    start_path, teacher_path = train_start(options.folder), train_grpo(options.folder, seed=0)[0]
+    tokenizer, start, teacher = (
+        AutoTokenizer.from_pretrained(start_path),
+        *map(results.load, (start_path, teacher_path)),
+    )
+    prompts = [results.chat_ids(tokenizer, row["prompt"]) for row in reversed_words()["test"]]
     first_texts = results.replies(start, prompts, TOKENS)
     before, taught = (distributions(model, prompts, first_texts) for model in (start, teacher))
     sharpened = {f"KL at temperature {each}": kl((before / each).log_softmax(-1), taught) for each in TEMPERATURES}
-    results.show("the start", sharpened | {"tokens": len(before) / HELD_OUT})
+    results.show("the start", sharpened)
     runs = []
     for seed in options.seeds:
-        folder = options.folder / f"distillation-{seed}"
-        runs.append(results.train(folder, *SETTINGS, f"data.train={train}", f"data.eval={test}", f"seed={seed}"))
+        models = f"model.path={start_path}", f"algorithm.teacher.path={teacher_path}"
+        runs.append(
+            results.train(folder := options.folder / f"distillation-{seed}", *SETTINGS, *models, f"seed={seed}")
+        )
         logged = results.curve(runs[-1], "eval/teacher_kl")[1]
         results.show("logged", {"before": logged[0], "after": logged[-1]})
         texts = results.replies(student := results.load(folder / "model"), prompts, TOKENS)
         figures = {
             "KL": kl(*(distributions(model, prompts, texts) for model in (student, teacher))),
             "KL on the start's texts": kl(distributions(student, prompts, first_texts), taught),
-            "tokens": sum(map(len, texts)) / HELD_OUT,
         }
-        results.show("plain transformers", figures)
+        results.show("plain transformers", figures | plain_scores(folder / "model"))
     titles = {"KL a token to the teacher, in training": "teacher_kl", "Held out": "eval/teacher_kl"}
     panels = {title: {"": [results.curve(lines, metric) for lines in runs]} for title, metric in titles.items()}
     results.draw(options.folder / "distillation.svg", panels)
