@@ -1,6 +1,7 @@
 """What the scripts behind docs/results.md share: running a seed, sampling in plain transformers, and drawing curves.
 
-Runs are kept in `--folder`, so a script that is started again goes on where it was.
+Runs are kept in `--folder`, so a script that is started again goes on where it was. After changing a setting,
+give a new folder.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """DPO learns which of two sentences from film reviews people rated the kinder, here and in TRL on the same batches.
 
 Plain transformers scores both exports. The trivial baselines are the longer sentence, and the one that the start
-already finds the likelier.
+already finds the likelier, and the opposite of each.
 """
 
 import statistics
@@ -54,8 +54,14 @@ def main() -> None:
         for name, each in {"train": rows, "eval": held_out}.items()
     ]
     start = sums(MODEL, held_out)
-    show("The longer", list(enumerate(win(chosen[1] - rejected[1]) for chosen, rejected in start)))
-    show("The likelier a token", list(enumerate(win(a[0] / a[1] - b[0] / b[1]) for a, b in start)))
+    baselines = {
+        "The longer": [win(chosen[1] - rejected[1]) for chosen, rejected in start],
+        "The likelier a token": [win(a[0] / a[1] - b[0] / b[1]) for a, b in start],
+    }
+    baselines |= {f"{name}, reversed": [1 - won for won in wins] for name, wins in baselines.items()}
+    for name, wins in baselines.items():
+        show(name, list(enumerate(wins)))
+    best = max(baselines.values(), key=sum)
     runs: dict[str, list[results.Lines]] = {"rlhf": [], "TRL": []}
     for seed in options.seeds:
         ours, theirs = options.folder / f"dpo-{seed}", options.folder / f"dpo-trl-{seed}"
@@ -68,6 +74,7 @@ def main() -> None:
             both = zip(sums(folder / "model", held_out), start, strict=True)
             wins = [win((a[0] - a_start[0]) - (b[0] - b_start[0])) for (a, b), (a_start, b_start) in both]
             show(f"  {name}", list(enumerate(wins)))
+            show("    less the best baseline", list(enumerate(a - b for a, b in zip(wins, best, strict=True))))
             shares = {
                 name: statistics.fmean(won for won, (a, b) in zip(wins, start, strict=True) if (a[1] > b[1]) == longer)
                 for name, longer in {"the longer": True, "not": False}.items()

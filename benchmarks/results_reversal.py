@@ -43,7 +43,8 @@ def train_grpo(folder: Path, seed: int, is_control: bool = False) -> tuple[Path,
             row | {"label": " ".join(draw.sample(words := row["label"].split(), len(words)))}
             for row in reversed_words()["train"]
         ]
-        settings.append(f"data.train={results.write_jsonl(folder / f'{name}.jsonl', rows)}")
+        data = results.write_jsonl(folder / f"{name}.jsonl", rows)
+        settings += [f"data.train={data}", "data.eval=generated:reversed_words"]
     return folder / f"{name}-{seed}/model", results.train(folder / f"{name}-{seed}", "recipe=reversal", *settings)
 
 

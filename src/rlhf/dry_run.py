@@ -157,6 +157,9 @@ def _workload_and_steps(job: Job, context: RunContext, folder: RunFolder, faults
         job.algorithm.trial(context)
     with _noting(faults):
         Callbacks(job.callbacks)
+    with _noting(faults):
+        if job.hub.repo:
+            job.hub.expect_token()
     return source.workload(steps), steps
 
 

@@ -58,3 +58,13 @@ def test_a_store_that_fails_stops_no_training_and_usage_is_not_reported(runner, 
     assert "logger.mlflow failed" in runner.err
     assert len(run.steps()) == 2
     assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"
+
+
+def test_runs_that_start_together_share_a_new_database(runner, client):
+    from mlflow import MlflowClient
+
+    uri = f"sqlite:///{runner.path}/new.db"
+    launches = [runner.start("logger=mlflow", f"logger.mlflow.tracking_uri={uri}", name=name) for name in "ab"]
+    assert [launch.wait() for launch in launches] == [0, 0]
+    found = runs_in(MlflowClient(uri))
+    assert sorted((each.info.run_name, "loss" in each.data.metrics) for each in found) == [("a", True), ("b", True)]

@@ -30,7 +30,7 @@ def test_a_constant_prompt_is_drawn_by_its_weight_until_it_varies_again():
 
     def share_of_the_first_half():
         batches = [curriculum.take(order) for _ in range(1000)]
-        assert {len(set(batch)) for batch in batches} == {4}
+        assert {len(batch) for batch in batches} == {4}
         return sum(row < 20 for batch in batches for row in batch) / 4000
 
     curriculum.observe({row: row < 20 for row in range(40)})
@@ -46,7 +46,18 @@ def test_a_batch_is_filled_although_every_prompt_is_constant():
     curriculum = Curriculum(CurriculumSettings(weight=0.01), 3, 8, 0, Alone())
     curriculum.observe(dict.fromkeys(range(3), True))
     curriculum.on_step_end([], {})
-    assert sorted(curriculum.take(RowOrder(3, 8, seed=0))) == [0, 1, 2]
+    assert len(curriculum.take(RowOrder(3, 8, seed=0))) == 3
+
+
+def test_a_blend_keeps_its_weights():
+    order, plain = (RowOrder(2020, 128, seed=0, blend=[(20, 1), (2000, 1)]) for _ in range(2))
+    curriculum = Curriculum(CurriculumSettings(weight=0.1), 2020, 128, 0, Alone())
+    assert [curriculum.take(order) for _ in range(3)] == [plain.take() for _ in range(3)]
+
+
+def test_one_that_is_added_to_a_run_is_told_to_begin_anew(runner):
+    runner.train()
+    assert "with model.path=" in runner.error(GIVEN[0], "train.steps=3", "checkpoint.allow_changes=true")
 
 
 @pytest.mark.parametrize("more", [[], ["algorithm.resample_rounds=1"]])

@@ -23,7 +23,7 @@ def test_a_run_from_a_checkpoint_is_the_run_from_its_export_and_outlives_it(runn
     train(checkpoint_of(earlier), *given, "train.steps=1")
     shutil.rmtree(earlier.path)
     runner.folder().path.rename(runner.path / "moved")
-    train(checkpoint_of(earlier), *given, name="moved").assert_same_run(expected)
+    train(checkpoint_of(earlier) + "/", *given, name="moved").assert_same_run(expected)
 
 
 def test_a_new_adapter_starts_from_the_checkpoint_of_another_at_full_precision(runner):
@@ -58,6 +58,21 @@ def test_a_folder_keeps_the_start_that_its_run_had(runner, earlier):
     run.assert_same_run(runner.train(f"model.path={earlier.path}/model", name="expected"))
     assert "didn't start from" in runner.error(checkpoint_of(other), "checkpoint.allow_changes=true")
     assert "didn't start from" in runner.error(checkpoint_of(earlier), name="earlier")
+    shutil.rmtree(run.path / "checkpoints")  # an adapter would still need the start
+    assert "didn't start from" in runner.error(checkpoint_of(other))
+    assert (run.path / "start/model.safetensors").read_bytes() == (
+        earlier.path / "model/model.safetensors"
+    ).read_bytes()
+
+
+def test_the_evaluation_of_one_checkpoint_does_not_pass_for_that_of_the_next(runner):
+    earlier = runner.train("checkpoint.every=1", name="earlier")
+    given = ["algorithm=evaluate", f"data.eval={runner.data}", f"model.path={(link := runner.path / 'best')}"]
+    link.symlink_to(earlier.path / "checkpoints/step-1")
+    runner.train(*given)
+    link.unlink()
+    link.symlink_to(earlier.path / "checkpoints/step-2")
+    assert "model.checkpoint" in runner.error(*given)
 
 
 def test_nothing_of_the_users_is_overwritten(runner, earlier):

@@ -31,17 +31,34 @@ import torch
 
 class Counting(torch.optim.Optimizer):
     def __init__(self, params, lr):
-        super().__init__(params, {"lr": lr, "calls": 0})
+        super().__init__([{"params": params}, {"params": []}], {"lr": lr, "calls": 0})
 
     def step(self):
-        (group,) = self.param_groups
+        group = self.param_groups[0]
         group["calls"] += 1
+        self.state["scale"] = self.state.get("scale", 1) * 0.9
         for weight in group["params"]:
             state = self.state[weight]
             state.setdefault("start", weight.detach().clone())
             state["past"] = [weight.grad.clone(), state.get("past", [0, 1])[1] / 3]
-            pull = (weight - state["start"]) * state["past"][1]
+            pull = (weight - state["start"]) * state["past"][1] * self.state["scale"]
             weight.data = weight.data - group["lr"] * (weight.grad + pull) / len(range(group["calls"]))
+
+class Growing(torch.optim.SGD):
+    def step(self):
+        (weight,) = self.param_groups[0]["params"]
+        self.state[weight].setdefault("past", []).append(weight.grad)
+
+class Late(torch.optim.SGD):
+    def step(self):
+        state = self.state[self.param_groups[0]["params"][0]]
+        state["steps"] = state.get("steps", 0) + 1
+        if state["steps"] == 4:
+            state["late"] = 1
+
+class Forwarding(torch.optim.AdamW):
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
 
 class Opaque(torch.optim.SGD):
     def step(self):
@@ -121,7 +138,7 @@ def test_plain_numbers_and_nested_state_resume_and_so_does_a_policy_that_has_not
     given = ["algorithm=ppo", "algorithm.critic.warmup_steps=1", "optimizer.kind=mine.py:Counting", "train.steps=3"]
     state = assert_resumes(runner.train, *given, "optimizer.lr=0.1").state()
     weight = "network.model.norm.weight"
-    assert (state[f"optimizer.group.calls/{weight}"], state[f"critic/optimizer.group.calls/{weight}"]) == (8, 12)
+    assert (state[f"optimizer.group0.calls/{weight}"], state[f"critic/optimizer.group0.calls/{weight}"]) == (8, 12)
 
 
 def test_muon_takes_the_layers_matrices_and_each_expert_on_its_own(runner):
@@ -146,7 +163,12 @@ def test_muon_takes_the_layers_matrices_and_each_expert_on_its_own(runner):
 
 def test_an_adapter_is_trained_by_muon(runner):
     state = assert_resumes(runner.train, "model.lora.rank=2", "optimizer.kind=muon").state()
-    assert {key.partition("/")[0] for key in state} == {"weight", "step", "optimizer.momentum_buffer"}
+    assert {key.partition("/")[0] for key in state} == {
+        "weight",
+        "step",
+        "optimizer.momentum_buffer",
+        "optimizer_entries",
+    }
 
 
 @pytest.mark.parametrize(
@@ -170,6 +192,8 @@ def test_the_state_is_measured(kind, expected):
         (["optimizer.kind=torch.optim.Adam", "optimizer.eps=1e-6"], "Set optimizer.kwargs.eps"),
         (["optimizer.kind=torch.optim.LBFGS"], "closure"),
         (["optimizer.kind=mine.py:Counting", "optimizer.weight_decay=0.1"], "weight_decay"),
+        (["optimizer.kind=torch.optim.Muon"], "Choose muon"),
+        (["optimizer.kind=mine.py:Growing"], "its state grows"),
         (["optimizer.kind=mine.py:Opaque"], "can't hold optimizer.projector"),
     ],
 )
@@ -182,3 +206,24 @@ def test_an_optimizer_that_cannot_work_is_refused_at_the_start(runner, given, me
 def test_another_optimizer_cannot_take_over_a_checkpoint(runner):
     runner.train("train.steps=1")
     assert "holds the state of adamw" in runner.error("optimizer.kind=muon", "checkpoint.allow_changes=true")
+
+
+def test_a_subclass_gets_the_runs_settings_and_not_its_own_defaults_or_the_checkpoints(runner):
+    (runner.path / "mine.py").write_text(COUNTING)
+    runs = []
+    for first, then in [("torch.optim.AdamW", "torch.optim:AdamW"), ("mine.py:Forwarding", "./mine.py:Forwarding")]:
+        runner.train(f"optimizer.kind={first}", "train.steps=1", name=str(len(runs)))
+        changed = ["optimizer.kwargs.betas=[0.5,0.5]", "checkpoint.allow_changes=true"]
+        runs.append(runner.train(f"optimizer.kind={then}", *changed, name=str(len(runs))))
+    runs[1].assert_same_run(runs[0])
+    assert (
+        runs[0]
+        .state(1)["weight/network.model.norm.weight"]
+        .allclose(runner.train("train.steps=1").state()["weight/network.model.norm.weight"], rtol=0, atol=1e-6)
+    )
+
+
+def test_state_that_appears_late_is_not_dropped_in_silence(runner):
+    (runner.path / "mine.py").write_text(COUNTING)
+    runner.train("optimizer.kind=mine.py:Late", "train.steps=4")
+    assert "other entries" in runner.error("optimizer.kind=mine.py:Late", "train.steps=5")

@@ -126,7 +126,7 @@ class Hub(ThreadingHTTPServer):
             if (name := f"us/{asked['name']}") not in self.commits:
                 self._commit(name, {})
             return {"url": f"{url}/{name}"}
-        if path == "/api/validate-yaml" or "/auth-check" in path:
+        if path in ("/api/validate-yaml", "/api/whoami-v2") or "/auth-check" in path:
             return {}
         if "/preupload/" in path:
             modes = {file["path"]: "lfs" if file["size"] > 20_000 else "regular" for file in json.loads(body)["files"]}

@@ -59,6 +59,11 @@ class CommandPlan:
                     f"{count} jobs would share the folder {folder}. Leave hydra.sweep.subdir unset, "
                     "or put ${hydra.job.num} in it."
                 )
+        for repo, count in Counter(job.values.get("hub", {}).get("repo") for job in jobs).items():
+            if repo and count > 1:
+                raise UserError(
+                    f"{count} jobs would push to {repo}. Name each its own, as in 'hub.repo={repo}-${{seed}}'."
+                )
         if self.sweep and any("wandb" in job.values["logger"] for job in jobs):
             parents = [folder.resolve().parent for folder in self.folders]
             self.loader.sweep_name = Path(os.path.commonpath(parents)).name

@@ -5,8 +5,10 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, Self
 
+from filelock import FileLock
 from pydantic import PositiveInt, model_validator
 
 from rlhf.errors import require
@@ -16,6 +18,8 @@ from rlhf.settings import leaves
 from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
+
+_SQLITE = "sqlite:///"
 
 
 class MLflowSettings(LoggerSettings):
@@ -42,9 +46,12 @@ class MLflowLogger:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         import mlflow
 
-        self._settings, self._run, self._entities = settings, run, mlflow.entities
-        self._client = mlflow.MlflowClient(settings.tracking_uri)
-        logged = self._open()
+        self._settings, self._run, self._mlflow = settings, run, mlflow
+        uri = settings.tracking_uri or mlflow.get_tracking_uri()
+        # The jobs of a sweep would all make a new database's tables at once.
+        with FileLock(f"{uri.removeprefix(_SQLITE)}.lock") if uri.startswith(_SQLITE) else nullcontext():
+            self._client = mlflow.MlflowClient(uri)
+            logged = self._open()
         self._id = logged.info.run_id
         # A parameter can't be changed, so a setting that a resumed run has changed becomes a tag.
         values = {_key(name): str(value) for name, value in leaves(redacted_settings(run.config))}
@@ -57,8 +64,11 @@ class MLflowLogger:
     def _open(self) -> Any:
         """Returns the MLflow run that a resumed run had, if this experiment has it, and otherwise a new one."""
         title = self._settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "rlhf"
-        found = self._client.get_experiment_by_name(title)
-        experiment = found.experiment_id if found else self._client.create_experiment(title)
+        with suppress(self._mlflow.MlflowException):  # it exists, or else the next call fails too
+            self._client.create_experiment(title)
+        if (found := self._client.get_experiment_by_name(title)) is None:
+            raise RuntimeError(f"there is no experiment {title}, and it can't be made")
+        experiment = found.experiment_id
         (file := self._run.folder / "mlflow" / "id.txt").parent.mkdir(exist_ok=True)
         if self._run.resumed_step is not None and file.exists():
             for earlier in self._client.search_runs([experiment], f"run_id = '{file.read_text().strip()}'"):
@@ -73,7 +83,8 @@ class MLflowLogger:
     def log(self, step: int, metrics: Metrics, samples: Sequence[Mapping[str, Any]]) -> None:
         now, due = int(1000 * time.time()), self._run.metrics_to_log(step, self._settings.every, metrics)
         if due:
-            self._client.log_batch(self._id, [self._entities.Metric(_key(k), v, now, step) for k, v in due.items()])
+            points = [self._mlflow.entities.Metric(_key(name), value, now, step) for name, value in due.items()]
+            self._client.log_batch(self._id, points)
 
     def close(self, has_failed: bool) -> None:
         self._client.set_terminated(self._id, "FAILED" if has_failed else "FINISHED")

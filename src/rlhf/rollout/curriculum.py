@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Annotated
 
 import torch
@@ -40,11 +41,7 @@ class Curriculum:
 
     def take(self, order: RowOrder) -> list[int]:
         """Returns the next batch of `order` without the rows that are passed over, filled up from those that follow."""
-        batch: dict[int, None] = {}
-        rows = self._drawn_rows(order)
-        while len(batch) < self._batch_size:
-            batch[next(rows)] = None
-        return list(batch)
+        return list(islice(self._drawn_rows(order), self._batch_size))
 
     def _drawn_rows(self, order: RowOrder) -> Iterator[int]:
         while True:

@@ -23,10 +23,9 @@ def write_model(checkpoint: Path, folder: Path, save_dtype: SaveDtype | None = N
     A LoRA run's adapter and a moving average each go in a folder of their own inside `folder`.
     """
     dtype = export_dtype(checkpoint / DESCRIPTION, save_dtype)
-    with without_importing_deepspeed():
-        _write(checkpoint, "", dtype, folder)
-        if weight_names(checkpoint / STATE, f"{AVERAGE}/"):
-            _write(checkpoint, f"{AVERAGE}/", dtype, folder / AVERAGE)
+    write_weights(checkpoint, folder, dtype)
+    if weight_names(checkpoint / STATE, f"{AVERAGE}/"):
+        write_weights(checkpoint, folder / AVERAGE, dtype, f"{AVERAGE}/")
 
 
 def has_dtype(checkpoint: Path, folder: Path, save_dtype: SaveDtype) -> bool:
@@ -38,16 +37,18 @@ def has_dtype(checkpoint: Path, folder: Path, save_dtype: SaveDtype) -> bool:
     return f"torch.{stated}" == str(export_dtype(checkpoint / DESCRIPTION, save_dtype))
 
 
-def _write(checkpoint: Path, prefix: str, dtype: torch.dtype, folder: Path) -> None:
+def write_weights(checkpoint: Path, folder: Path, dtype: torch.dtype = torch.float32, prefix: str = "") -> None:
+    """Exports the weights whose keys in the checkpoint follow `prefix`, which by default are the policy's."""
     state = checkpoint / STATE
-    export_model(
-        checkpoint / DESCRIPTION,
-        weight_names(state, prefix),
-        lambda model: load_tensors({prefix + key: weight for key, weight in weights_of(model).items()}, state),
-        dtype,
-        folder,
-        folder / ADAPTER,
-    )
+    with without_importing_deepspeed():
+        export_model(
+            checkpoint / DESCRIPTION,
+            weight_names(state, prefix),
+            lambda model: load_tensors({prefix + key: weight for key, weight in weights_of(model).items()}, state),
+            dtype,
+            folder,
+            folder / ADAPTER,
+        )
 
 
 @contextmanager

@@ -21,10 +21,12 @@ from rlhf.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 _CARD = "README.md"
-_WEIGHTS = re.compile(r"(ema/)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
+_WEIGHTS = re.compile(
+    r"(ema/)?(pytorch_|adapter_)?model[-\dof]*\.(safetensors|bin)(\.index\.json)?|adapter_config\.json"
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
 _NOT_IN_A_CELL = re.compile(r"[`|\s]")
-_OF_THIS_RUN_ALONE = ("output_dir", "hub", "logger")
+_OF_THIS_RUN_ALONE = ("output_dir", "hub", "logger", "cluster")
 
 
 class HubSettings(Settings):
@@ -40,21 +42,28 @@ class HubSettings(Settings):
             validate_repo_id(repo)
         return repo
 
-    def create_repo(self) -> str:
-        """Makes the repository unless it exists, and returns its full name. Without the right to write, it fails."""
-        assert self.repo is not None
-        with _explaining(f"can't write to {self.repo}"):
-            name: str = HfApi().create_repo(self.repo, private=self.private, exist_ok=True).repo_id
-            HfApi().auth_check(name, write=True)
-        return name
+    def expect_token(self) -> None:
+        """Refuses a missing or invalid token, and changes nothing on the Hub."""
+        with _explaining(f"can't write to {self.repo}", can_wait=True):
+            HfApi().whoami()
 
-    def push(self, name: str, folder: RunFolder, config: str, start: str) -> None:
-        """Uploads model/ and a card to the repository `name`, in one commit that also removes any earlier weights."""
+    def prepare(self) -> None:
+        """Makes the repository before training, so that a token which can't write there is refused at once."""
+        with _explaining(f"can't write to {self.repo}", can_wait=True):
+            HfApi().auth_check(self._create_repo(), write=True)
+
+    def _create_repo(self) -> str:
+        """Makes the repository unless it exists, and returns its full name."""
+        return str(HfApi().create_repo(str(self.repo), private=self.private, exist_ok=True).repo_id)
+
+    def push(self, folder: RunFolder, config: str, start: str) -> None:
+        """Uploads model/ and a card, in one commit that also removes any earlier weights."""
         files: dict[str, Path | bytes] = {
             path.relative_to(folder.model).as_posix(): path for path in folder.model.rglob("*") if path.is_file()
         }
         files.setdefault(_CARD, model_card(folder, config, start).encode())
-        with _explaining(f"the model is safe in {folder.model}, but it can't be pushed to {name}"):
+        with _explaining(f"the model is safe in {folder.model}, but it can't be pushed to {self.repo}"):
+            name = self._create_repo()
             stale = [file for file in HfApi().list_repo_files(name) if _WEIGHTS.fullmatch(file) and file not in files]
             changes: list[CommitOperation] = [CommitOperationDelete(file) for file in stale]
             changes += [CommitOperationAdd(*each) for each in files.items()]
@@ -63,15 +72,18 @@ class HubSettings(Settings):
 
 
 @contextmanager
-def _explaining(what: str) -> Iterator[None]:
+def _explaining(what: str, can_wait: bool = False) -> Iterator[None]:
+    """Turns the Hub's failure into a message. With `can_wait`, an outage is only warned of."""
     try:
         yield
     except Exception as error:
-        if is_outage(error):
-            cause, fix = describe_failure(error), "Once the Hub answers"
-        else:
-            cause, fix = first_line(error), "With a token that may write there (`hf auth login`)"
-        raise UserError(f"hub.repo: {what}: {cause}\n{fix}, run the same command again.") from error
+        if not is_outage(error):
+            fix = "With a token that may write there (`hf auth login`), run the same command again."
+            raise UserError(f"hub.repo: {what}: {first_line(error)}\n{fix}") from error
+        if not can_wait:
+            fix = "Once the Hub answers, run the same command again."
+            raise UserError(f"hub.repo: {what}: {describe_failure(error)}\n{fix}") from error
+        log.warning("hub.repo: %s just now (%s). It is tried again at the end.", what, describe_failure(error))
 
 
 def model_card(folder: RunFolder, config: str, start: str) -> str:

@@ -63,9 +63,9 @@ class RunFolder:
                     raise UserError(f"output_dir: {entry} is no run's, and would be overwritten. Give another folder.")
 
     @property
-    def has_begun(self) -> bool:
-        """Whether the folder holds anything to resume from."""
-        return self.progress.exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
+    def has_trained(self) -> bool:
+        """Whether the folder holds a checkpoint or a trained model."""
+        return self.model.exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
 
     @contextmanager
     def locked(self) -> Iterator[str]:
@@ -97,8 +97,12 @@ class RunFolder:
 
         Rank 0 must not call this: closing that file anywhere in its process would release its lock.
         """
+        self.wait_for(lambda: self._lock.exists() and self._lock.read_text() == token)
+
+    def wait_for(self, has_appeared: Callable[[], bool]) -> None:
+        """Waits until this rank sees something that rank 0 has written to the folder."""
         deadline = time.monotonic() + _SECONDS_TO_APPEAR
-        while not (self._lock.exists() and self._lock.read_text() == token):
+        while not has_appeared():
             if time.monotonic() > deadline:
                 raise UserError(f"output_dir: {self.path} isn't the folder that rank 0 sees. Give one that all share.")
             time.sleep(0.5)

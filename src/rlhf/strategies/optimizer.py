@@ -1,6 +1,5 @@
 """The optimizer's settings: its kind, gradient clipping and the learning-rate schedule."""
 
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -54,6 +53,10 @@ class OptimizerSettings(Settings):
     def _is_a_name_or_a_path(cls, kind: str) -> str:
         if kind.lower() in _BUILT_IN:
             return kind.lower()
+        if kind in ("torch.optim.Muon", "torch.optim:Muon"):
+            raise UserError(
+                "optimizer.kind: torch's Muon takes only matrices. Choose muon, which adds AdamW for the rest."
+            )
         if "." not in kind and ":" not in kind:
             raise UserError(
                 f"optimizer.kind: there is no optimizer {kind}.{did_you_mean(kind, _BUILT_IN)} Choose "
@@ -100,9 +103,16 @@ class OptimizerSettings(Settings):
         if self.kind == "adamw_8bit":
             return partial(load_callable("optimizer.kind", "bitsandbytes.optim:AdamW8bit"), **adam, **self.kwargs)
         path = self.kind if ":" in self.kind or self.kind.endswith(".py") else ":".join(self.kind.rsplit(".", 1))
-        make = load_callable("optimizer.kind", path, "class")
-        takes_decay = self.weight_decay or "weight_decay" in inspect.signature(make).parameters
-        return partial(make, lr=self.lr, **(decay if takes_decay else {}), **self.kwargs)
+        return partial(self._make_users, load_callable("optimizer.kind", path, "class"), decay["weight_decay"])
+
+    def _make_users(self, make: Callable[..., Any], decay: float, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
+        """Makes a user's optimizer. Its class needs no `weight_decay` argument unless there is to be any decay."""
+        options = {"weight_decay": decay} if self.weight_decay else {}
+        optimizer: torch.optim.Optimizer = make(weights, lr=self.lr, **options, **self.kwargs)
+        for group in optimizer.param_groups:
+            if not decay and "weight_decay" in group:  # the class's own default may be another
+                group["weight_decay"] = 0.0
+        return optimizer
 
     def rate(self, update: int, steps: int, updates_per_step: int) -> float:
         """Returns the learning rate of an update, counted from 0. Neither the first nor the last gets a rate of 0."""

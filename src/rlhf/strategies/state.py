@@ -6,6 +6,7 @@ Tensors are keyed by parameter name, so a checkpoint doesn't depend on the strat
 import io
 import os
 import pickle
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -122,6 +123,11 @@ def incomplete_file(folder: Path) -> str | None:
 
 
 def _unreadable(folder: Path, cause: Exception) -> UserError:
+    if missing := re.match(r"Missing key in checkpoint state_dict: (.+)\.", str(cause)):
+        return UserError(
+            f"Can't load {folder}: it has no {missing[1]}, which this run's settings need.\n"
+            f"Undo the change, or begin a new run from its weights with model.path={folder.parent}."
+        )
     retry = "Run the same command again once it can be read. If it never can: " if isinstance(cause, OSError) else ""
     return UserError(f"Can't load {folder}: {first_line(cause)}\n{retry}{RESUME_FROM_EARLIER}")
 

@@ -18,7 +18,9 @@ from rlhf.protocols import Model, Ranks
 from rlhf.strategies.optimizer import OptimizerFactory, OptimizerSettings, WeightKind, whole_shape
 
 _STATE = "optimizer"
-_TRIAL_SIDE = 512
+_ENTRIES = "optimizer_entries"
+_TRIAL_SIDE, _TRIAL_STEPS = 512, 3
+_CHANGING_STATE = "Have it make all of its state in its first step."
 
 
 class WholeWeights(Protocol):
@@ -137,7 +139,7 @@ class _OneWeight:
             return value
 
         self._map_state(note)
-        return found
+        return found | {_ENTRIES: torch.tensor(float(len(found)))}
 
     def restore(self, loaded: Mapping[str, Tensor], suffix: str) -> None:
         """Takes over the plain numbers, once a checkpoint has been read into the tensors that `state` returned."""
@@ -148,15 +150,21 @@ class _OneWeight:
             number = loaded[entry + suffix].item()
             return type(value)(number) if number % 1 == 0 else number
 
+        if loaded[_ENTRIES + suffix] != self.state()[_ENTRIES]:
+            raise UserError(f"optimizer.kind: its saved state has other entries than a first step's. {_CHANGING_STATE}")
         self._map_state(restored)
         self._is_a_trial = False
 
     def _map_state(self, change: Callable[[str, Any], Any]) -> None:
-        """Changes each tensor and number of the state, and those that the optimizer has added to its group."""
-        (group,), state = self._optimizer.param_groups, self._optimizer.state[self._weight]
-        settings = {"params", "lr", "weight_decay", *inspect.signature(type(self._optimizer)).parameters}
-        state.update(_mapped(state, _STATE, change))
-        group.update(_mapped({key: group[key] for key in group.keys() - settings}, f"{_STATE}.group", change))
+        """Changes each tensor and number of the state, and those that the optimizer has added to its groups."""
+        states, own = self._optimizer.state, self._optimizer.state[self._weight]
+        own.update(_mapped(own, _STATE, change))
+        states.update(_mapped({k: v for k, v in states.items() if isinstance(k, str)}, f"{_STATE}.shared", change))
+        classes = type(self._optimizer).__mro__
+        settings = {"params", "lr", "weight_decay"}.union(*(inspect.signature(each).parameters for each in classes))
+        for number, group in enumerate(self._optimizer.param_groups):
+            added = {key: value for key, value in group.items() if key not in settings}
+            group.update(_mapped(added, f"{_STATE}.group{number}", change))
 
 
 def _mapped(value: Any, entry: str, change: Callable[[str, Any], Any]) -> Any:
@@ -185,10 +193,21 @@ class StateBytes(NamedTuple):
 
 
 def measure_state(settings: OptimizerSettings) -> StateBytes:
-    """Tries the optimizer on a small matrix, which also refuses one that can't run, and returns its state's size."""
+    """Tries the optimizer on small weights, which also refuses one that can't run, and returns its state's size."""
+    if settings.updates_shards:
+        return StateBytes(8, 8)
+    _trial(settings.factory("vector"), torch.Size([_TRIAL_SIDE]))
+    matrix = torch.Size([_TRIAL_SIDE, _TRIAL_SIDE])
+    return StateBytes(_trial(settings.factory("layer matrix"), matrix), _trial(settings.factory("matrix"), matrix))
 
-    def measured(kind: WeightKind) -> float:
-        state = _OneWeight(settings.factory(kind), torch.Size([_TRIAL_SIDE] * 2), torch.device("cpu")).state()
-        return round(sum(tensor.nbytes for tensor in state.values()) / _TRIAL_SIDE**2, 2)
 
-    return StateBytes(8, 8) if settings.kind == "adamw" else StateBytes(measured("layer matrix"), measured("matrix"))
+def _trial(factory: OptimizerFactory, shape: torch.Size) -> float:
+    """Takes a few steps, and returns the bytes of state for each parameter."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    optimizer, layouts = _OneWeight(factory, shape, device), []
+    for _ in range(_TRIAL_STEPS):
+        optimizer.step(weight := torch.ones(shape, device=device), torch.ones_like(weight))
+        layouts.append({entry: tensor.nbytes for entry, tensor in optimizer.state().items()})
+    if layouts[0] != layouts[-1]:
+        raise UserError(f"optimizer.kind: its state grows, so a checkpoint couldn't be loaded. {_CHANGING_STATE}")
+    return round(sum(layouts[0].values()) / shape.numel(), 2)

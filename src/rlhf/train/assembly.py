@@ -55,7 +55,6 @@ def run(job: Job, config: str) -> None:
             folder = ranks.each(lambda: RunFolder(path, has_adapter=job.model.lora.rank > 0))
             share_hub_answers(job, ranks)
             job = with_resolved_model(job, folder, ranks)
-            repo = ranks.first(job.hub.create_repo) if job.hub.repo else None
             with retain_freed_memory(ranks.device), ExitStack() as cleanup:
                 if isinstance(job.algorithm, InferenceSettings):
                     _infer(job, job.algorithm, config, ranks, folder, cleanup)
@@ -69,10 +68,10 @@ def run(job: Job, config: str) -> None:
             export = partial(write_model, checkpoint, save_dtype=job.model.save_dtype)
             is_of_type = partial(has_dtype, checkpoint, save_dtype=job.model.save_dtype)
             ranks.first(lambda: folder.save_model(step, export, is_of_type))
-            ranks.first(folder.forget_ending)
-            if repo is not None:
+            if job.hub.repo:
                 ranks.note("the upload")
-                ranks.first(partial(job.hub.push, repo, folder, config, job.given_model_path))
+                ranks.first(partial(job.hub.push, folder, config, job.given_model_path))
+            ranks.first(folder.forget_ending)
     log.info("Done. The trained model is in %s, and the report is %s.", folder.model, folder.path / REPORT)
 
 
@@ -102,6 +101,8 @@ def _train(
         ranks.first(lambda: expect_disk_space(plan_disks(job, settings, context.pretrained, folder, steps), True))
     if settings.generates:
         ranks.each(lambda: context.generator.check_transfer(ranks.device, is_shared=not job.engines_are_apart))
+    if job.hub.repo:
+        ranks.first(job.hub.prepare)
     context.load_rewards()
 
     # The run folder, and the checkpoint to resume from.

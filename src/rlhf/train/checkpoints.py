@@ -142,9 +142,9 @@ class Checkpoints:
     def _position_in(self, path: Path) -> Position:
         position, identity = manifests.read(path / MANIFEST, Position, RESUME_FROM_EARLIER)
         manifests.expect_same_run(identity, self._identity, path, self._settings.allow_changes)
-        if identity.get("optimizer.kind") != self._identity.get("optimizer.kind"):
+        if _optimizer_name(identity) != _optimizer_name(self._identity):
             raise UserError(
-                f"optimizer.kind: {path} holds the state of {identity.get('optimizer.kind', 'adamw')}, which no other "
+                f"optimizer.kind: {path} holds the state of {_optimizer_name(identity)}, which no other "
                 f"optimizer can take over.\nTo go on from its weights, give model.path={path} and a new output_dir."
             )
         return position
@@ -268,3 +268,8 @@ class Checkpoints:
         for step in steps[: -self._settings.keep] if self._settings.keep else []:
             if step != best:
                 durable.remove(self.path(step))
+
+
+def _optimizer_name(identity: Mapping[str, Any]) -> str:
+    """Returns the optimizer's name without its module or file, which may have moved."""
+    return re.split("[.:]", str(identity.get("optimizer.kind", "adamw")))[-1]

@@ -1,5 +1,6 @@
 """All the settings of a run, and the checks that span its groups."""
 
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -18,6 +19,7 @@ from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings, leaves
 from rlhf.storage.publishing import HubSettings
+from rlhf.storage.start_model import StartModel
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.optimizer import OptimizerSettings
 from rlhf.train.checkpoints import CheckpointSettings
@@ -49,7 +51,7 @@ class Job(Settings):
     dry_run: bool
     sweep_metric: str | None = None
     output_dir: str
-    _given_model_path: str | None = None
+    _start: StartModel | None = None
 
     @property
     def processes(self) -> int:
@@ -99,6 +101,8 @@ class Job(Settings):
             raise UserError("callbacks would go unused: this algorithm trains nothing. Set callbacks=[].")
         if self.hub.repo and isinstance(self.algorithm, InferenceSettings):
             raise UserError("hub.repo would go unused: this algorithm trains nothing. Set hub.repo=null.")
+        if self.hub.repo and self.hub.repo.lower() == self.model.path.lower() and not Path(self.model.path).exists():
+            raise UserError("hub.repo would replace the model that this run starts from. Give another repository.")
         if not self._generates:
             given = {"reward": self.reward, "environment": isinstance(self.environment, EnvironmentSettings)}
             if unused := [group for group, is_given in given.items() if is_given]:
@@ -108,11 +112,11 @@ class Job(Settings):
     @property
     def given_model_path(self) -> str:
         """`model.path` as the user gave it. If that is a checkpoint, `model.path` has become its export."""
-        return self._given_model_path or self.model.path
+        return self._start.path if self._start else self.model.path
 
-    def with_model_path(self, path: str) -> Self:
-        job = self.model_copy(update={"model": self.model.model_copy(update={"path": path})})
-        job._given_model_path = self.given_model_path
+    def starting_from(self, start: StartModel) -> Self:
+        job = self.model_copy(update={"model": self.model.model_copy(update={"path": str(start.folder)})})
+        job._start = start
         return job
 
     def identity(self, fingerprint: str) -> dict[str, Any]:
@@ -135,6 +139,7 @@ class Job(Settings):
             if self.algorithm.evaluates:
                 shaping |= {"eval": True, "data": DataSettings.model_fields.keys() - self.data.operational}
         values = self.model_dump(mode="json", include=shaping, exclude_defaults=True, serialize_as_any=True)
-        values["model"]["path"] = self.given_model_path
+        if self._start:
+            values["model"] |= {"path": self._start.path, "checkpoint": self._start.checksum}
         data = {"content of data.train and chat template": fingerprint}
         return {key: value for key, value in leaves(values) if value != {}} | data

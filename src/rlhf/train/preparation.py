@@ -70,7 +70,8 @@ def build_context(
 def with_resolved_model(job: Job, folder: RunFolder, ranks: Ranks) -> Job:
     """Completes the `model` settings with what follows from the data and from checkpoints. All ranks call this."""
     if start := ranks.first(partial(start_model, job.model.path, folder, job.dry_run)):
-        job = job.with_model_path(str(start))
+        ranks.each(partial(folder.wait_for, start.folder.exists))
+        job = job.starting_from(start)
     return job.model_copy(update={"model": ranks.first(partial(_resolved_model, job, folder))})
 
 
