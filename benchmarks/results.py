@@ -72,9 +72,11 @@ def chat_ids(tokenizer: Any, question: str) -> list[int]:
     return tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True).input_ids
 
 
-def replies(model: Any, prompts: list[list[int]], tokens: int, is_greedy: bool = False) -> list[list[int]]:
+def replies(
+    model: Any, prompts: list[list[int]], tokens: int, is_greedy: bool = False, seed: int = 0
+) -> list[list[int]]:
     """Samples a reply to each prompt with `generate`. One that ends has its end token."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     end, found = model.config.eos_token_id, []
     sampling = {"do_sample": False} if is_greedy else {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0}
     for start in range(0, len(prompts), 32):
