@@ -117,12 +117,12 @@ def test_a_tokenizer_with_more_ids_than_the_model_is_named(runner):
     assert "its ids end at 19" in runner.error(f"model.path={folder}")
 
 
-def test_running_out_of_gpu_memory_names_the_keys_to_lower(runner, monkeypatch):
+def test_running_out_of_gpu_memory_outside_a_pass_gives_advice(runner, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(TorchLearner, "backward", exhausted)
-    assert "train.micro_batch_tokens" in runner.error()
+    monkeypatch.setattr(TorchLearner, "step", exhausted)
+    assert "dry_run=true shows what takes the memory" in runner.error()
 
 
 def test_plain_lines_when_the_output_is_no_terminal(runner, monkeypatch):

@@ -121,6 +121,10 @@ class ParallelModel(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def communicates(self) -> bool:
+        """Whether ranks exchange tensors within a pass, so that none can give a pass up alone."""
+
     def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores: ...
 
 
@@ -155,6 +159,9 @@ class Learner(ParallelModel, Stateful, WeightProvider, Protocol):
 
     def step(self, lr: float) -> float:
         """Applies and clears the gradient, and returns its norm before clipping. A non-finite one is only cleared."""
+
+    def discard_gradient(self) -> None:
+        """Clears the gradient of an update that is begun again. Only a model that doesn't communicate needs it."""
 
     def without_adapter(self) -> ParallelModel:
         """Returns the model that LoRA started from, which takes no more memory."""

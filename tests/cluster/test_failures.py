@@ -84,7 +84,6 @@ def test_a_rank_that_cannot_be_interrupted_is_not_waited_for(runner):
     ("fault", "shown"),
     [
         ("fail(ZeroDivisionError('the cause'))", "ZeroDivisionError: the cause"),
-        ("fail(torch.OutOfMemoryError('full'))", "Rank 1: full\nLower train.micro_batch_tokens"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "Rank 1 died in step 2/4: update"),
     ],
 )

@@ -107,7 +107,8 @@ class ManyRanks(BaseRanks):
     def together(self) -> Iterator[None]:
         if self.index:
             logging.getLogger("rlhf").setLevel(logging.ERROR)
-            logging.getLogger("rlhf.cluster").setLevel(logging.WARNING)
+            for name in ("rlhf.cluster", "rlhf.out_of_memory"):
+                logging.getLogger(name).setLevel(logging.WARNING)
         try:
             with super().together(), self._watch.holding_lifeline(self._connection.lifeline):
                 try:

@@ -19,6 +19,7 @@ from rlhf.cluster.interruptions import Interruptions
 from rlhf.cluster.rank_info import RankInfo
 from rlhf.cluster.stalls import Stalls
 from rlhf.errors import AlreadyReportedError, Stopped, UserError, first_line
+from rlhf.out_of_memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,7 @@ _SECONDS_TO_MEET = 30.0
 
 def explained(error: BaseException, activity: str = "") -> BaseException:
     """Turns an out-of-memory error into a message with advice, and returns any other error as it is."""
-    # torch has no class for a CPU's memory running out.
-    on_a_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    if on_a_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError):
+    if is_out_of_memory(error) and not isinstance(error, UserError):
         return UserError(f"{first_line(error)}\n{_LOADING_ADVICE if activity == LOADING else MEMORY_ADVICE}")
     return error
 

@@ -1,5 +1,6 @@
 """`generator=hf`: samples with the transformers model, either the policy's own or a copy in an engine."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ import torch
 from pydantic import PositiveInt
 from transformers import PreTrainedTokenizerBase
 
+from rlhf import out_of_memory
 from rlhf.errors import UserError
 from rlhf.generators.base import EnginePlan, GeneratorSettings, stop_reason
 from rlhf.generators.decode_loop import DecodeBatch, Drawn
@@ -64,7 +66,7 @@ class HFGenerator:
         self._settings = settings
         self._tokenizer = tokenizer
         self._eos_token_ids = frozenset(eos_token_ids)
-        self.max_rows = settings.max_rows
+        self.max_rows, self._max_cache_tokens = settings.max_rows, settings.max_cache_tokens
         self._rows: dict[Request, list[Row]] = {}  # of the unfinished requests
         self._waiting: deque[list[Row]] = deque()  # each list has one prefix, and joins the batch as a whole
         self._batch: DecodeBatch | None = None
@@ -116,34 +118,55 @@ class HFGenerator:
     def _batch_tokens(self, rows: Sequence[Row]) -> int:
         """Returns how many tokens the batch may take. Episodes leave half to those that wait for their environments."""
         is_halved = rows[0].request.keeps_cache and self._model.paths.packed_attention
-        return self._settings.max_cache_tokens // (2 if is_halved else 1)
+        return self._max_cache_tokens // (2 if is_halved else 1)
 
     def step(self, advance: ProgressCallback) -> list[tuple[Request, list[Completion]]]:
+        rows = list(self._batch.rows) if self._batch else []
+        try:
+            self._step(rows, advance)
+            is_too_many = False
+        except Exception as error:
+            if not (is_too_many := out_of_memory.is_out_of_memory(error) and len(rows) > 1):
+                raise
+        if is_too_many:
+            self._halve_batch(rows)
+        touched = dict.fromkeys(row.request for row in rows if row.stop_reason and row.request in self._rows)
+        ended = [request for request in touched if all(row.stop_reason for row in self._rows[request])]
+        return [(request, list(map(self._completion, self._rows.pop(request)))) for request in ended]
+
+    def _step(self, rows: list[Row], advance: ProgressCallback) -> None:
+        """Lets waiting rows join the batch, adds them to `rows`, and draws the next tokens."""
         # Inference mode saves time in each operation, which CUDA graphs already do on a GPU. A model on the plain path
         # may keep tensors that it makes, and autograd would later refuse those.
         use_inference_mode = self._model.paths.packed_attention and self._model.network.device.type == "cpu"
         with torch.inference_mode(use_inference_mode), torch.no_grad(), self._model.autocast():
             batch = self._batch = self._batch or self._new_batch()
             batch.drop_ended()  # those that were aborted
-            stepped = joining = self._take_joining(batch.rows)
-            if joining:
+            if joining := self._take_joining(batch.rows):
+                rows[:0] = joining
                 sampling = self._settings.model_copy(update=joining[0].request.sampling)
                 self._record(joining, batch.admit(joining, sampling, partial(advance, 0)), advance)
                 batch.drop_ended()
             if batch.rows:
-                stepped = [*joining, *batch.rows]
                 self._record(batch.rows, batch.draw(), advance)
                 batch.drop_ended()
-        touched = dict.fromkeys(row.request for row in stepped if row.stop_reason)
-        ended = [request for request in touched if all(row.stop_reason for row in self._rows[request])]
-        return [(request, list(map(self._completion, self._rows.pop(request)))) for request in ended]
+
+    def _halve_batch(self, rows: list[Row]) -> None:
+        """Queues the rows of a batch that ran out of memory again. A row's tokens don't depend on its batch."""
+        self.max_rows, self._max_cache_tokens = len(rows) // 2, max(1, self._max_cache_tokens // 2)
+        out_of_memory.log.warning("Generation ran out of memory, and goes on with %d responses at once.", self.max_rows)
+        unstarted = [row for row in rows if not row.token_ids and not row.stop_reason]
+        alike = [list(same) for _, same in itertools.groupby(unstarted, lambda row: id(row.prefix))]
+        self._waiting = deque(piece for same in (*alike, *self._waiting) for piece in self._pieces(same))
+        self._start_over([row for row in rows if row.token_ids])
+        out_of_memory.free_memory()
 
     def _new_batch(self) -> DecodeBatch:
         model = self._model
         self._prepared.enter_context(unwrapped(model.network))
         self._prepared.enter_context(prepacked_weights(model))
         if model.paths.packed_attention:
-            decoder = SharedPromptDecoder(model, self._settings.max_cache_tokens)
+            decoder = SharedPromptDecoder(model, self._max_cache_tokens)
             return DecodeBatch(decoder, model.network.device, model.routing if self._settings.replay_routing else None)
         return DecodeBatch(TransformersCacheDecoder(model, self._own_cache_works), model.network.device)
 
@@ -202,7 +225,11 @@ class HFGenerator:
         self._waiting = deque(filter(None, ([row for row in rows if not row.stop_reason] for rows in self._waiting)))
 
     def clear_cache(self) -> None:
-        interrupted = [row for row in self._batch.rows if row.stop_reason is None] if self._batch else []
+        self._start_over(self._batch.rows if self._batch else [])
+
+    def _start_over(self, rows: Sequence[Row]) -> None:
+        """Drops the batch, and queues those of its rows that haven't ended, with their tokens as part of the prompt."""
+        interrupted = [row for row in rows if row.stop_reason is None]
         for row in sorted(interrupted, key=lambda row: row.request.prompt_ids, reverse=True):
             row.prefix = Prefix(np.array(row.request.prompt_ids + row.token_ids))
             self._waiting.appendleft([row])

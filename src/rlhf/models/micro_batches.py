@@ -7,7 +7,7 @@ changes the gradient.
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -15,7 +15,8 @@ import torch
 
 from rlhf.models.balancing import Scheduler
 from rlhf.models.packing import fill_rows, pack, row_length, row_limit, shared_prefix, split_groups
-from rlhf.protocols import Objective, ProgressCallback, Ranks
+from rlhf.out_of_memory import Fallbacks
+from rlhf.protocols import Objective, Ranks
 from rlhf.shares import gather_all, locate
 from rlhf.types import Branch, Group, PackedBatch, branches_of
 
@@ -52,20 +53,31 @@ class MicroBatch:
     is_filler: bool  # it only keeps this rank in step with those that have work, and its results are thrown away
     is_reported: bool  # of the ranks that compute the same row, only one reports the results
     most_sequences: int  # in any rank's micro-batch at the same time
+    may_split: bool  # whether a group's responses could have been put in different micro-batches
+
+    def packed(self, device: torch.device) -> PackedBatch:
+        return replace(pack(self.groups, device), least_sequences=self.most_sequences)
 
 
-@dataclass(frozen=True)
+@dataclass
 class MicroBatchPlanner:
     """Plans micro-batches of at most `max_tokens`. All ranks call its methods together.
 
     Under context parallelism, `context_parallel` neighbouring ranks compute the same row, and count as one
-    data-parallel rank. `fill_tokens` is explained at `fill_rows`.
+    data-parallel rank. `fill_tokens` is explained at `fill_rows`. `fallbacks` is where to note that passes had to
+    become smaller, if the run can start again.
     """
 
     ranks: Ranks
     context_parallel: int
     max_tokens: int
     fill_tokens: int | None = None
+    fallbacks: Fallbacks | None = None
+
+    def limit(self, tokens: int) -> None:
+        """Makes later micro-batches no longer than this."""
+        self.max_tokens = min(self.max_tokens, tokens)
+        self.fill_tokens = self.fill_tokens and min(self.fill_tokens, tokens)
 
     def plan(self, groups: Sequence[Group], may_split: bool = True) -> list[MicroBatch]:
         """Takes this rank's groups and returns its micro-batches. Every rank gets equally many.
@@ -83,19 +95,10 @@ class MicroBatchPlanner:
                 is_filler=is_filler,
                 is_reported=self.ranks.index % self.context_parallel == 0 and not is_filler,
                 most_sequences=max(counts[turn] for counts in sequence_counts),
+                may_split=may_split,
             )
             for turn, (row, is_filler) in enumerate(rows)
         ]
-
-    def batches(
-        self, micro_batches: Sequence[MicroBatch], advance: ProgressCallback
-    ) -> Iterator[tuple[MicroBatch, PackedBatch]]:
-        """Packs each micro-batch when its turn comes. The progress that it reports adds up to 1."""
-        for micro_batch in micro_batches:
-            self.ranks.barrier()
-            batch = pack(micro_batch.groups, self.ranks.device)
-            yield micro_batch, replace(batch, least_sequences=micro_batch.most_sequences)
-            advance(1 / len(micro_batches))
 
     def _fill_rows(self, pieces: list[Group]) -> tuple[list[_Row], dict[Branch, Origin]]:
         """Plans for a single data-parallel rank, which computes every piece."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rlhf.models.micro_batches import MicroBatchPlanner
+from rlhf.models.recovery import Passes
 from rlhf.protocols import ParallelModel, ProgressCallback
 from rlhf.types import Group
 
@@ -26,12 +27,17 @@ class LocalRunner:
         self, groups: Sequence[Group], temperature: float, names: Sequence[str], advance: ProgressCallback
     ) -> list[list[Tensor]]:
         by_owner: dict[int, dict[int, NDArray[np.float32]]] = defaultdict(dict)
-        for micro_batch, batch in self.planner.batches(self.planner.plan(groups), advance):
-            scores = self.model(batch, temperature)
-            if micro_batch.is_reported:
-                table = torch.stack([getattr(scores, name).float() for name in names]).cpu()
-                for origin, part in zip(micro_batch.origins, table.split(batch.response_lengths, 1), strict=True):
-                    by_owner[origin.rank][origin.position] = part.numpy()
+        passes = Passes(self.planner, self.model)
+
+        def compute() -> None:
+            for micro_batch, batch in passes.batches(self.planner.plan(groups), advance):
+                scores = self.model(batch, temperature)
+                if micro_batch.is_reported:
+                    table = torch.stack([getattr(scores, name).float() for name in names]).cpu()
+                    for origin, part in zip(micro_batch.origins, table.split(batch.response_lengths, 1), strict=True):
+                        by_owner[origin.rank][origin.position] = part.numpy()
+
+        passes.retrying(compute, undo=by_owner.clear)
         received = self.planner.ranks.exchange(by_owner).values()
         own = {position: part for parts in received for position, part in parts.items()}
         return [list(torch.tensor(own[position])) for position in range(len(own))]

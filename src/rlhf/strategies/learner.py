@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from rlhf.protocols import Model, Ranks
@@ -33,6 +34,10 @@ class WrappedModel:
     device: torch.device
     sequence_group: ProcessGroup | None = None
     uses_adapter: bool = True
+
+    @property
+    def communicates(self) -> bool:
+        return self.sequence_group is not None or self.forward is not self.model or isinstance(self.model, FSDPModule)
 
     def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores:
         with nullcontext() if self.uses_adapter else self.model.adapter_off():
@@ -63,11 +68,15 @@ class BaseLearner:
 
     def __init__(self, wrapped: WrappedModel) -> None:
         self._wrapped = wrapped
-        self.device = wrapped.device
+        self.device, self.communicates = wrapped.device, wrapped.communicates
         self._weights = {name: weight for name, weight in wrapped.model.named_parameters() if weight.requires_grad}
 
     def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores:
         return self._wrapped(batch, temperature)
+
+    def discard_gradient(self) -> None:
+        for weight in self._weights.values():
+            weight.grad = None
 
     def without_adapter(self) -> WrappedModel:
         return replace(self._wrapped, uses_adapter=False)
@@ -136,8 +145,7 @@ class TorchLearner(BaseLearner):
             if self._max_grad_norm is not None and norm > self._max_grad_norm:
                 torch._foreach_mul_(gradients, self._max_grad_norm / (norm + 1e-6))
             self._optimizer.step(lr)
-        for weight in self._weights.values():
-            weight.grad = None
+        self.discard_gradient()
         return norm
 
     def _reduce_gradients(self, gradients: list[Tensor]) -> Tensor:

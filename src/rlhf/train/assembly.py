@@ -18,6 +18,7 @@ from rlhf.errors import UserError
 from rlhf.loggers.base import LoggedRun
 from rlhf.loggers.threads import Loggers
 from rlhf.models.spec import LanguageModelSpec
+from rlhf.out_of_memory import Fallbacks
 from rlhf.protocols import Ranks
 from rlhf.reporting.page import REPORT
 from rlhf.reporting.writer import ReportWriter
@@ -87,7 +88,10 @@ def _train(
     """Trains to the end, and returns the last step's checkpoint and number."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
     strategy = job.strategy.chosen(ranks.size)
+    job, fewest_tokens = _after_fallbacks(job, fallbacks := Fallbacks(folder.path), ranks)
     context = build_context(job, strategy, ranks, progress, folder, cleanup)
+    context.planner.fallbacks = fallbacks
+    context.planner.limit(fewest_tokens or context.planner.max_tokens)
 
     # The data, and every check that needs no weights.
     callbacks = ranks.each(lambda: Callbacks([] if ranks.index else job.callbacks))
@@ -165,6 +169,16 @@ def _train(
     )
     loop.run()
     return checkpoints.path(loop.position.step), loop.position.step
+
+
+def _after_fallbacks(job: Job, fallbacks: Fallbacks, ranks: Ranks) -> tuple[Job, int | None]:
+    """Returns the job, and any limit on a pass's tokens, as they are after this run has run out of memory before."""
+    if not (sizes := {each.micro_batch_tokens for each in ranks.first(fallbacks.read)}):
+        return job, None
+    log.info("Keeping the changes in %s. To try the given settings again, delete that file.", fallbacks.path)
+    if None in sizes:
+        job = job.model_copy(update={"model": job.model.model_copy(update={"gradient_checkpointing": True})})
+    return job, min(filter(None, sizes), default=None)
 
 
 def _infer(

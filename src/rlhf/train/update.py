@@ -12,7 +12,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -20,6 +20,7 @@ from rlhf.algorithms.base import Algorithm
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.micro_batches import MicroBatch, MicroBatchPlanner, branches_to_compute
 from rlhf.models.packing import select
+from rlhf.models.recovery import Passes
 from rlhf.models.routing import Routing
 from rlhf.protocols import Learner, Objective, Progress, ProgressCallback, Ranks
 from rlhf.seeds import derive_seed
@@ -65,6 +66,10 @@ class Trainer:
         model, _ = self.learner.parts()
         return model.routing if isinstance(model, LanguageModel) else Routing(model)
 
+    @cached_property
+    def _passes(self) -> Passes:
+        return Passes(self.planner, self.learner, would_recompute=self.learner.parts()[0].recomputation is not True)
+
     def update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> UpdateResult:
         """Makes the step's updates, for `epochs` epochs unless the algorithm stops early."""
         algorithm, results = self.algorithm, list[dict[str, float]]()
@@ -77,10 +82,9 @@ class Trainer:
             for epoch in range(epochs):
                 this_epoch = []
                 for number, branches in self._mini_batches(groups, step_info, epoch):
-                    terms = [self._main_term(groups, branches, needed), *self._auxiliary_terms(number)]
-                    this_epoch.append(
-                        self._step(terms, self.optimizer.rate(number, step_info.total, per_step), advance)
-                    )
+                    accumulate = partial(self._accumulate, groups, branches, needed, number, advance)
+                    means = self._passes.retrying(accumulate, undo=self.learner.discard_gradient)
+                    this_epoch.append(self._step(means, self.optimizer.rate(number, step_info.total, per_step)))
                 results += this_epoch
                 if algorithm.should_stop_early and algorithm.should_stop_early(_means(this_epoch)):
                     break
@@ -140,12 +144,20 @@ class Trainer:
     def _plan(self, objective: Objective, groups: Sequence[Group]) -> list[MicroBatch]:
         return self.planner.plan(groups, may_split=objective.unit == "response")
 
-    def _step(self, terms: Sequence[_LossTerm], lr: float, advance: ProgressCallback) -> dict[str, float]:
-        """Runs forward and backward over the terms' micro-batches, and then the optimizer. Returns the metrics."""
+    def _accumulate(
+        self,
+        groups: Sequence[Group],
+        branches: list[Branch],
+        needed: list[Branch],
+        number: int,
+        advance: ProgressCallback,
+    ) -> dict[str, float]:
+        """Runs forward and backward over the micro-batches of the update `number`, and returns its metrics."""
+        terms = [self._main_term(groups, branches, needed), *self._auxiliary_terms(number)]
         own: dict[str, torch.Tensor | float] = defaultdict(float, {"loss": 0.0, _TOKENS: 0})
         load, balance_weights = ExpertLoad(), self._balance_weights(terms[0])
         for term in terms:
-            for micro_batch, batch in self.planner.batches(term.micro_batches, advance):
+            for micro_batch, batch in self._passes.batches(term.micro_batches, advance):
                 with self._routing.recording() as passes:
                     sums = term.objective(self.learner, batch)
                 loss = sums["loss"].value.float() / term.counts[sums["loss"].per]
@@ -163,6 +175,10 @@ class Trainer:
         if self._routing.layers:
             means |= load.metrics(self.ranks)
             means["loss"] += self.balance_loss_coef * means.get(BALANCE_LOSS, 0)
+        return means
+
+    def _step(self, means: dict[str, float], lr: float) -> dict[str, float]:
+        """Applies the gradient, unless the algorithm's check of the update's metrics fails."""
         if (check := self.algorithm.check) is not None:
             self.ranks.first(lambda: check(dict(means)))
         self.ranks.hold_interruptions()
@@ -174,7 +190,7 @@ class Trainer:
         if not self.balance_loss_coef:
             return None
         load = ExpertLoad()
-        for micro_batch, batch in self.planner.batches(term.micro_batches, lambda _: None):
+        for micro_batch, batch in self._passes.batches(term.micro_batches, lambda _: None):
             with self._routing.recording() as passes:
                 self.learner(batch, 1.0)
             load.add([] if micro_batch.is_filler else passes)
@@ -187,19 +203,28 @@ class Trainer:
         totals: dict[str, float] = defaultdict(float)
         counts: Counter[str] = Counter()
         divisors: dict[str, str] = {}
+        passes = Passes(self.planner, self.learner)
         for groups in batches:
             for annotate in self.algorithm.annotators:
                 annotate(groups)
-            term = self._whole_term(self.algorithm.objective, groups)
-            counts.update(term.counts)
-            for micro_batch, batch in self.planner.batches(term.micro_batches, lambda _: None):
-                for name, total in term.objective(self.learner, batch).items():
-                    totals[name] += float(total.value) if micro_batch.is_reported else 0.0
-                    divisors[name] = total.per
+            batch_counts, sums = passes.retrying(partial(self._sums, groups, passes))
+            counts.update(batch_counts)
+            for name, value, per in sums:
+                totals[name] += value
+                divisors[name] = per
         divisors = dict(
             gather_all(self.ranks, list(divisors.items()))
         )  # a user's loss may give a name on one rank only
         return {name: total / counts[divisors[name]] for name, total in sum_over_ranks(self.ranks, totals).items()}
+
+    def _sums(self, groups: Sequence[Group], passes: Passes) -> tuple[dict[str, int], list[tuple[str, float, str]]]:
+        """Returns the objective's divisors for the groups, and each pass's sums as (name, value, divisor)."""
+        term = self._whole_term(self.algorithm.objective, groups)
+        return term.counts, [
+            (name, float(total.value) if micro_batch.is_reported else 0.0, total.per)
+            for micro_batch, batch in passes.batches(term.micro_batches, lambda _: None)
+            for name, total in term.objective(self.learner, batch).items()
+        ]
 
 
 def update_models(policy: Trainer, groups: Sequence[Group], step_info: StepInfo) -> tuple[Metrics, bool]:
