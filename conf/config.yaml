@@ -134,6 +134,7 @@ checkpoint:
   keep: 2  # newest checkpoints kept; null: all
   keep_best: null  # an evaluation metric, such as eval/reward, whose best step is saved and kept as well
   lower_is_better: null  # of keep_best; null: if its name ends in loss
+  background: auto  # write while training goes on, from a copy in host memory; auto: on GPUs, if that copy fits
   allow_changes: false  # resume although settings or data that shape the run have changed
 
 hub:

@@ -29,6 +29,7 @@ from rlhf.memory.estimate import estimate
 from rlhf.memory.hardware import GB, UNNAMED_GPU, Hardware, in_gigabytes, named_gpu, this_machine
 from rlhf.memory.images import images_of, sampled_images
 from rlhf.memory.plan import Plan
+from rlhf.memory.tuning import tuned
 from rlhf.models.kernel_choice import kernel_candidates
 from rlhf.protocols import Rows, Workload
 from rlhf.storage.disk_space import Disk, expect_disk_space
@@ -38,7 +39,7 @@ from rlhf.train.callbacks import Callbacks
 from rlhf.train.checkpoints import Checkpoints
 from rlhf.train.inference import Outputs, Written, steps_in_all
 from rlhf.train.job import Job
-from rlhf.train.preflight import plan_disks, plan_memory
+from rlhf.train.preflight import expect_splittable, plan_disks, plan_memory
 from rlhf.train.preparation import build_context, resume_point, share_hub_answers, with_resolved_model
 from rlhf.train.progress import ProgressDisplay
 from rlhf.types import Branch, Example, Prompt, Response, Scores, StepInfo
@@ -73,7 +74,10 @@ def dry_run(job: Job) -> None:
         progress, strategy = ProgressDisplay(ranks.note, is_shown=True), SingleSettings(precision="fp32")
         context = build_context(job, strategy, ranks, progress, folder, cleanup, generator)
         workload, steps = _workload_and_steps(job, context, folder, faults)
+        with _noting(faults):
+            expect_splittable(job, context)
         plan = plan_memory(job, context, workload, hardware, job.processes)
+        plan = tuned(plan) if job.memory.check else plan
         _show([f"Dry run for {job.output_dir}"])
         _show(_lengths_section(workload.sets))
         if any(sample := sampled_images(workload.rows)):
@@ -193,6 +197,11 @@ def _summary(job: Job, plan: Plan, steps: int) -> Iterator[str]:
     rows = len(plan.workload.rows) if train is None else min(job.train.batch_size, len(train.lengths))
     yield "  " + ", ".join([f"{_counted(steps, 'step')} of {_counted(rows, 'row')}", *responses]) + "."
     chosen = [f"strategy={job.strategy.chosen(plan.processes).name}"] * (plan.requirements is not None)
+    chosen += [
+        f"strategy.{key}={value}"
+        for key, value in plan.strategy
+        if value != getattr(job.strategy, key, value) and plan.requirements
+    ]
     chosen += [f"generator={plan.generator.name}"] * bool(plan.workload.rollouts)
     yield "  " + ", ".join([_counted(plan.processes, "process", "es"), *chosen]) + "."
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from rlhf.types import (
     Branch,
@@ -19,6 +20,7 @@ from rlhf.types import (
     Group,
     Metrics,
     PackedBatch,
+    ParallelDims,
     Prompt,
     Recomputation,
     Request,
@@ -32,6 +34,7 @@ from rlhf.types import (
     TokenScores,
     UpdateResult,
     WeightBucket,
+    WeightPart,
 )
 
 ProgressCallback = Callable[[float], object]  # is told how much more of a phase is done
@@ -101,18 +104,39 @@ class Model(nn.Module):
     def adapter_off(self) -> AbstractContextManager[None]:
         """Turns the LoRA adapter off for a while."""
 
+    @abstractmethod
+    def split_tensors(self, group: ProcessGroup) -> dict[Tensor, int]:
+        """Turns tensor parallelism on, and returns the weights that are to be split over `group`, by dimension."""
+
+    @abstractmethod
+    def split_experts(self, group: ProcessGroup) -> dict[Tensor, int]:
+        """Turns expert parallelism on, and returns the weights that are to be split over `group`, by dimension."""
+
     def tokens_computed(self, batch: PackedBatch) -> int:
         """Returns how many tokens a forward pass over the batch computes."""
         return len(batch.input_ids)
 
 
+@dataclass(frozen=True)
+class EmptyModel:
+    """A model whose weights take no memory yet, so that a strategy can give each rank only its own parts.
+
+    All ranks call `fill` together, with parts of the same weights.
+    """
+
+    model: Model
+    fill: Callable[[Sequence[WeightPart]], None]
+
+
 class ModelSpec(Protocol):
     """Describes a model that isn't loaded yet, so that a strategy can load it in its own way."""
 
-    def load(self, device: torch.device, compute_dtype: torch.dtype) -> Model: ...
+    def load_whole(
+        self, ranks: Ranks, compute_dtype: torch.dtype, dims: ParallelDims, *, is_frozen: bool, casts_frozen: bool
+    ) -> Model:
+        """Loads all of the model on every rank. `casts_frozen` stores frozen linear layers in the compute type."""
 
-    def load_once(self, ranks: Ranks, compute_dtype: torch.dtype) -> Model:
-        """Loads the weights on the first rank only, in host memory. On the others they are on the meta device."""
+    def build_empty(self, ranks: Ranks, compute_dtype: torch.dtype, dims: ParallelDims) -> EmptyModel: ...
 
 
 class ParallelModel(Protocol):
@@ -154,8 +178,8 @@ class WeightProvider(Protocol):
 class Learner(ParallelModel, Stateful, WeightProvider, Protocol):
     """A model that is being trained, with its optimizer. Its master weights are fp32."""
 
-    def backward(self, loss: Tensor) -> None:
-        """Adds to the gradient, which is the sum over all calls on all ranks."""
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Adds to the gradient, which is the sum over all calls on all ranks. `is_last` says that a step comes next."""
 
     def step(self, lr: float) -> float:
         """Applies and clears the gradient, and returns its norm before clipping. A non-finite one is only cleared."""

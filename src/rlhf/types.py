@@ -26,6 +26,7 @@ StopReason = Literal["eos", "stop", "length"]
 Recomputation = bool | Literal["selective", "long"]  # "long": as True, but only in a long micro-batch
 # Weights as names, types, shapes and NumPy arrays of bytes, which pickle and Ray move with the fewest copies.
 WeightBucket = list[tuple[str, torch.dtype, torch.Size, Any]]
+Index = tuple[slice, ...]  # a part of a tensor; the empty index is all of it
 T = TypeVar("T")
 
 
@@ -392,6 +393,24 @@ class PackedBatch:
     def tensor(self, values: Sequence[float]) -> Tensor:
         """Puts numbers on the batch's device, in fp64."""
         return torch.tensor(values, dtype=torch.float64).to(self.targets.device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """How many ranks take part in each kind of parallelism. A `shard_size` of None means all of them."""
+
+    shard_size: int | None = None
+    context: int = 1
+    tensor: int = 1
+    expert: int = 1
+
+
+class WeightPart(NamedTuple):
+    """A part of a model's weight, and the tensor that it is to be read into."""
+
+    name: str
+    where: Index
+    into: Tensor
 
 
 class TokenScores(NamedTuple):

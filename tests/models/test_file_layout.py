@@ -255,7 +255,7 @@ def test_code_that_was_not_trusted_is_not_named_by_the_export(runner, family, se
 
 
 def test_a_large_export_is_sharded(runner, monkeypatch):
-    monkeypatch.setattr("rlhf.models.export._SHARD_SIZE", "40KB")
+    monkeypatch.setattr("rlhf.models.weight_writer._SHARD_SIZE", "40KB")
     start = published(QWEN, runner.path / "start")
     model = runner.train(*SFT, f"model.path={start}").path / "model"
     assert len([*model.glob("*.safetensors")]) > 2

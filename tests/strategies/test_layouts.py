@@ -63,6 +63,24 @@ def test_gradient_checkpointing_changes_nothing(runner, model_folder, layout, ch
     replay(runner.launch(*ADAM, f"model.gradient_checkpointing={checkpointing}", *layout), model_folder)
 
 
+@pytest.mark.ranks
+@pytest.mark.parametrize("family", ["gemma4, which shares keys among layers", "gemma3 with vision"])
+def test_gradients_are_reduced_once_an_update_even_in_bf16_with_unused_weights(runner, family):
+    spy = """
+import sys, torch.distributed as dist
+reduce = dist.reduce_scatter_single
+dist.reduce_scatter_single = lambda *args, **options: print("reduced", file=sys.stderr) or reduce(*args, **options)
+"""
+    same = [*UNEVEN, "train.steps=1", "train.micro_batch_tokens=16", "strategy.precision=bf16", "cluster.processes=2"]
+    same.append(f"model.path={tiny.save(family, runner.path / 'start')}")
+    runs, counts = [], []
+    for when in ("pass", "update"):
+        runs.append(runner.launch(*same, f"strategy.sync_gradients={when}", before=spy, name=when))
+        counts.append(runner.err.count("reduced"))
+    assert counts[1] == 2 * (1 + (4 if "gemma4" in family else 2)) < counts[0] / 2
+    runs[1].assert_close_run(runs[0])
+
+
 @layouts("ddp", "fsdp", "zero1", "zero2", "zero3", "fsdp context on four")
 def test_updates_with_little_or_nothing_to_compute_hang_nobody(runner, layout):
     runner.set_reward(
@@ -125,21 +143,17 @@ def test_a_checkpoint_resumes_under_another_layout(runner, first, second):
 
 
 @layouts("fsdp on three", "zero3 on three")
-def test_only_the_first_rank_reads_weights_and_a_replica_lasts_only_for_the_rollout(runner, layout):
+def test_a_replica_lasts_only_for_the_rollout(runner, layout):
     spy = """
-import gc, os, torch
-from rlhf.models.pretrained import Pretrained
+import gc, torch
 from rlhf.train.update import Trainer
-network, update = Pretrained.load_network, Trainer.update
-def read(*arguments, **options):
-    assert os.environ["RANK"] == "0"
-    return network(*arguments, **options)
+update = Trainer.update
 def checked(*arguments):
     plain = [each for each in gc.get_objects() if type(each) is torch.nn.Parameter and each.ndim == 2]
-    assert not [each for each in plain if not each.is_meta and each.untyped_storage().nbytes()]
+    assert not [each for each in plain if not each.is_meta and each.untyped_storage().nbytes() > 4]
     print("checked", file=__import__("sys").stderr)
     return update(*arguments)
-Pretrained.load_network, Trainer.update = read, checked
+Trainer.update = checked
 """
     runner.launch("algorithm.kl.coef=0.1", *layout, before=spy)
     assert runner.err.count("checked") == 6

@@ -23,12 +23,17 @@ _LAYOUTS = {
     "fsdp on one": "strategy=fsdp",
     "fsdp on three": "strategy=fsdp cluster.processes=3",
     "fsdp offloaded": "strategy=fsdp cluster.processes=2 strategy.offload=true",
+    "fsdp synced once": "cluster.processes=2 strategy.sync_gradients=update",
     "hybrid": "strategy=fsdp cluster.processes=4 strategy.shard_size=2",
     "ddp context": "strategy=ddp cluster.processes=2 strategy.context_parallel=2",
     "fsdp context": "strategy=fsdp cluster.processes=2 strategy.context_parallel=2",
     "fsdp context on three": "strategy=fsdp cluster.processes=3 strategy.context_parallel=3",
     "fsdp context on four": "strategy=fsdp cluster.processes=4 strategy.context_parallel=4",
     "fsdp context twice": "strategy=fsdp cluster.processes=4 strategy.context_parallel=2",
+    "tensor": "cluster.processes=2 strategy.tensor_parallel=2",
+    "tensor sharded": "cluster.processes=4 strategy.tensor_parallel=2",
+    "tensor hybrid": "cluster.processes=4 strategy.tensor_parallel=2 strategy.shard_size=2",
+    "tensor context": "cluster.processes=4 strategy.tensor_parallel=2 strategy.context_parallel=2",
     "zero1": "strategy=deepspeed cluster.processes=2 strategy.stage=1",
     "zero2": "strategy=deepspeed cluster.processes=2",
     "zero3": "strategy=deepspeed cluster.processes=2 strategy.stage=3",
@@ -41,10 +46,15 @@ _LAYOUTS = {
     "zero2 context": "strategy=deepspeed cluster.processes=2 strategy.context_parallel=2",
     "zero3 context": "strategy=deepspeed cluster.processes=2 strategy.stage=3 strategy.context_parallel=2",
 }
+_FOR_EXPERTS = {
+    "expert": "cluster.processes=2 strategy.expert_parallel=2",
+    "expert sharded": "cluster.processes=4 strategy.expert_parallel=2",
+    "tensor expert": "cluster.processes=2 strategy.tensor_parallel=2 strategy.expert_parallel=2",
+}
 
 
 def settings(name):
-    return _LAYOUTS[name].split()
+    return (_LAYOUTS | _FOR_EXPERTS)[name].split()
 
 
 def case(name, *values, more=()):

@@ -23,7 +23,7 @@ class FrozenSettings(Settings):
 
     def spec(self, context: RunContext, key: str = "algorithm.reference") -> LanguageModelSpec:
         files = context.ranks.each(lambda: self.find(context.pretrained, key))
-        return LanguageModelSpec(files, context_parallel=context.planner.context_parallel)
+        return LanguageModelSpec(files)
 
 
 class ReferenceSettings(FrozenSettings):

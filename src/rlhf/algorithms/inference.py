@@ -67,7 +67,7 @@ def load_models(context: RunContext, sampler: Sampler, reward: Rewards | None) -
         return  # the engines read the model's files
     strategy, spec = context.strategy, LanguageModelSpec(context.pretrained)
     assert isinstance(strategy, SingleStrategy)
-    sampler.load_weights(context.ranks.each(lambda: strategy.freeze(spec)))
+    sampler.load_weights(strategy.freeze(spec))
 
 
 def _fitting(prompts: Records[Prompt], limit: int) -> Records[Prompt]:

@@ -72,7 +72,7 @@ class PPOSettings(PolicyGradientSettings):
             objective = replace(algorithm.objective, value_head=regression, value_coef=self.critic.coef)
             return replace(algorithm, objective=objective)
         files = context.ranks.each(lambda: self.critic.find(context.pretrained))
-        spec = LanguageModelSpec(files, context.seed, context.planner.context_parallel, heads="values")
+        spec = LanguageModelSpec(files, context.seed, heads="values")
         value_learning = Algorithm([], regression, self.update_epochs, self.mini_batches)
         critic = context.trained_model("critic", spec, value_learning, self.critic.lr)
         return replace(

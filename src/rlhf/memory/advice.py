@@ -135,14 +135,14 @@ def _through_host_memory(candidate: Candidate) -> Iterator[Candidate]:
 
 
 def _with_context_parallelism(candidate: Candidate) -> Iterator[Candidate]:
-    plan = candidate.plan
+    plan, dims = candidate.plan, candidate.plan.strategy.dims
     for ranks in (2, 4, 8):
-        if plan.requirements and plan.processes % ranks == 0 and plan.strategy.ranks_per_sequence < ranks:
+        if plan.requirements and plan.processes % (ranks * dims.tensor) == 0 and dims.context < ranks:
             yield _with_strategy(candidate, context_parallel=ranks)
 
 
 def _fsdp_on_one_gpu(candidate: Candidate) -> Iterator[Candidate]:
-    """Turns on FSDP, which even on one GPU never holds a whole frozen model in fp32."""
+    """Turns on FSDP, which even on one GPU holds no part of a frozen model in fp32."""
     if _can_shard(plan := candidate.plan) and plan.processes == 1 and not plan.shards_weights:
         yield _with_fsdp(candidate)
 
@@ -165,7 +165,7 @@ def _fully_sharded(candidate: Candidate) -> Candidate:
 def _with_fsdp(candidate: Candidate) -> Candidate:
     strategy = candidate.plan.strategy
     fsdp = FSDPSettings(
-        precision=strategy.precision, context_parallel=strategy.ranks_per_sequence, shard_size=None, offload=False
+        precision=strategy.precision, context_parallel=strategy.dims.context, shard_size=None, offload=False
     )
     return candidate.then("strategy=fsdp", strategy=fsdp)
 

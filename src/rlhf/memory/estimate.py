@@ -94,9 +94,8 @@ def _sends_weights(plan: Plan) -> bool:
 
 
 def _loads_whole_policy(plan: Plan) -> bool:
-    """Says whether the policy comes to the trainer's device whole and in fp32, before it is cast."""
-    only_engines_load = plan.requirements is None and _has_engines(plan)
-    return not (plan.shards_weights or plan.model.lora.quantize or only_engines_load)
+    """Says whether the policy comes to the trainer's device whole and in fp32, to have an adapter merged into it."""
+    return plan.policy is not None and plan.policy.is_an_adapter and not plan.shards_weights
 
 
 def _sleeping_engine(plan: Plan) -> Parts:
@@ -125,8 +124,8 @@ def _trainer_footprint(plan: Plan, can_offload: bool = True) -> Footprint:
 
 
 def _frozen_bytes(size: ModelSize, bytes_per_weight: float, is_unsharded: bool) -> float:
-    """Returns the size of a model that isn't trained. Unless it is sharded, its embeddings and experts stay in fp32."""
-    uncast = max(0.0, _FP32 - bytes_per_weight) * (size.head + size.experts) if is_unsharded else 0
+    """Returns the size of a model that isn't trained. Unless it is sharded, its embeddings stay in fp32."""
+    uncast = max(0.0, _FP32 - bytes_per_weight) * size.head if is_unsharded else 0
     return bytes_per_weight * size.parameters + uncast
 
 
@@ -180,13 +179,16 @@ def _forward_backward(plan: Plan, model: Pretrained, footprint: Footprint, passe
     """Returns what one model needs for the heaviest of these passes."""
     size = plan.size(model)
     # Weights are gathered whole, and their gradient is whole before it is accumulated or sharded.
-    in_use = size.head
+    in_use, trained = size.head, plan.trained_parameters(model)
+    in_layers = size.linear + size.experts
+    split_off = in_layers - size.linear / footprint.dims.tensor - size.experts / footprint.dims.expert
     if footprint.gathered:
-        in_use += size.parameters - size.linear - size.experts - size.head + 2 * size.largest_layer
+        in_use += size.parameters - in_layers - size.head + 2 * size.largest_layer * (1 - split_off / (in_layers or 1))
+    unreduced = footprint.unreduced * (trained if plan.model.lora.rank else trained - split_off)
     towers = size.tower_linear if footprint.gathered and plan.model.sees_images else 0  # gathered all at once
     whole_gradients = 0 if plan.model.lora.rank else _FP32 * (in_use + towers * plan.model.trains_vision)
     return {
-        "gradients": footprint.gradients * plan.trained_parameters(model) + whole_gradients,
+        "gradients": footprint.gradients * trained + unreduced + whole_gradients,
         **max((_activations(plan, size, each, footprint.gathered or _FP32) for each in passes), key=_total),
         "copy of weights": footprint.gathered * (in_use + towers),
     }
@@ -284,7 +286,7 @@ def _hf_weight_copy(plan: Plan, size: ModelSize) -> float:
     stored = gathered or (footprint.base if is_frozen else _FP32)
     is_copied = stored != itemsize or (plan.hardware.is_cpu and itemsize == _FP32)
     linear = size.head + (0 if plan.model.lora.quantize else size.linear - size.tower_linear)
-    experts = size.experts if plan.model.lora.rank or (gathered or _FP32) != itemsize else 0  # merged, or cast
+    experts = size.experts if plan.model.lora.rank or stored != itemsize else 0  # merged, or cast
     return gathered * size.parameters + itemsize * (experts + (linear if is_copied else 0))
 
 
@@ -328,19 +330,32 @@ def _transfer_buffers(plan: Plan, size: ModelSize, engine: Parts) -> tuple[float
 
 
 def _host_bytes(plan: Plan, offloaded_rewards: float) -> float:
-    """Returns what a node needs of host memory: for loading or for what is offloaded and cached, whichever is more.
-
-    Weights are read in fp32: by one rank if they are to be sharded or quantized, and otherwise by all. The export is in
-    fp32 too.
-    """
-    loaded, offloaded = 0.0, offloaded_rewards + _image_cache(plan)
+    """Returns what a node needs of host memory: to load or export, or for what it holds in a run if that is more."""
+    loaded, held = 0.0, offloaded_rewards + _image_cache(plan)
     if (policy := plan.policy) is not None and (requirements := plan.requirements) is not None:
 
         def on_device(can_offload: bool) -> float:
             gradients = _trainer_footprint(plan, can_offload).gradients * plan.trained_parameters(policy)
             return _total(_training_state(plan, policy, requirements, can_offload)) + gradients
 
-        readers = 1 if plan.shards_weights or plan.model.lora.quantize else plan.processes_per_node
-        loaded = _FP32 * plan.size(policy).parameters * readers
-        offloaded += on_device(can_offload=False) - on_device(can_offload=True)
-    return plan.processes_per_node * _PROCESS_BYTES["cpu"] + max(loaded, plan.processes_per_node * offloaded)
+        loaded = _loading_bytes(plan, policy)
+        held += on_device(can_offload=False) - on_device(can_offload=True)
+        if plan.saves_in_background is True:  # each rank copies its share of the weights and of Adam's two moments
+            models = [policy, *requirements.trained.values()]
+            held += (3 + requirements.has_average) * _FP32 * sum(map(plan.trained_parameters, models)) / plan.processes
+    return plan.processes_per_node * _PROCESS_BYTES["cpu"] + max(loaded, plan.processes_per_node * held)
+
+
+def _loading_bytes(plan: Plan, policy: Pretrained) -> float:
+    """Returns the host memory that loading or exporting the policy takes on a node.
+
+    One rank probes the embeddings and two layers in fp32, and then each reads a weight at a time. But transformers
+    loads the whole of a model that isn't sharded and trains in fp32, and the base that an adapter is merged into.
+    """
+    size, is_cast = plan.size(policy), plan.model.lora.rank and plan.dtype.itemsize < _FP32
+    probed = _FP32 * min(size.parameters, 2 * size.head + 2 * size.largest_layer + size.towers)
+    if plan.model.lora.quantize:
+        return _FP32 * (size.parameters - size.linear) + _QUANTIZED_BYTES * size.linear + probed
+    if policy.is_an_adapter or not (plan.shards_weights or is_cast):
+        return _FP32 * size.parameters * (1 if plan.shards_weights else plan.processes_per_node)
+    return max(probed, plan.processes_per_node * _FP32 * max(size.head, size.largest_layer))

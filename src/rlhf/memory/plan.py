@@ -48,6 +48,7 @@ class Plan:
     is_asynchronous: bool  # if so, each engine holds the reward models too
     batch_size: int
     micro_batch_tokens: int | Literal["auto"]
+    saves_in_background: bool | Literal["auto"]
     workload: Workload
     images: ImageLoad | None  # None where the rows show the model none
     scale: float = 1.0  # multiplies the models' sizes, to see how smaller ones would do

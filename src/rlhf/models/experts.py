@@ -33,8 +33,9 @@ class ExpertsForward:
     the weights out of their module and puts them back in another order, which a sharded model can't have.
     """
 
-    def __init__(self, experts: nn.Module, adapters: list[Any]) -> None:
-        self._experts = experts
+    def __init__(self, experts: Any, adapters: list[Any]) -> None:
+        self.experts = experts
+        self.held: slice | None = None  # under expert parallelism, which of the experts this rank's weights are
         self._names = stacked_weights(experts)
         self._adapters = {adapter.parameter_name: adapter for adapter in adapters}
 
@@ -43,14 +44,18 @@ class ExpertsForward:
 
     def with_current_weights(self) -> Callable[..., Any]:
         """Merges and casts the weights now, and returns a `forward` that computes with the result."""
-        stand_in = copy.copy(self._experts)
+        stand_in = copy.copy(self.experts)
         vars(stand_in).update({name: self._weight(name) for name in self._names})
+        if self.held is not None:
+            stand_in.num_experts = self.held.stop - self.held.start
         return partial(type(stand_in).forward, stand_in)
 
     def _weight(self, name: str) -> Tensor:
-        weight: Tensor = getattr(self._experts, name)
+        weight: Tensor = getattr(self.experts, name)
         if (adapter := self._adapters.get(name)) is not None and adapter.scaling[ADAPTER_NAME]:
             left, right, scaling = adapter.get_delta_factors(ADAPTER_NAME)
+            if self.held is not None:
+                left, right = left[self.held], right[self.held]
             return torch.baddbmm(weight, left, right, alpha=scaling)  # autocast does know this one
         device = weight.device.type
         return weight.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else weight

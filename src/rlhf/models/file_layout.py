@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -29,6 +29,13 @@ UNTRAINED_FILE = "untrained.safetensors"
 _VALUE_HEADS = ("score.", "value_head.", "v_head.")  # they would be stale on a body that has been trained since
 
 
+class Conversion(NamedTuple):
+    """The rule by which transformers fuses or splits a tensor of the files, and which of its patterns matches."""
+
+    converter: WeightConverter
+    pattern: str
+
+
 class FileNames:
     """The names that a network's tensors have in a model's files. The network needs no weights, and has no adapter."""
 
@@ -38,7 +45,8 @@ class FileNames:
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self.targets: dict[str, str] = {}  # the network's tensor that each name of the files is loaded into
         self._names: dict[str, list[str]] = {}  # by the name that a tensor has once any fusing is undone
-        patterns = set()
+        self.conversions: dict[str, Conversion] = {}  # for those names of the files that aren't just renamed
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         for name in names:
             target, pattern = rename_source_key(name, renamings, converters, prefix, tensors)
             if target not in tensors and name in tensors:
@@ -47,12 +55,12 @@ class FileNames:
                 continue
             self.targets[name] = unfused = target
             if pattern is not None:
-                patterns.add(pattern)
+                self.conversions[name] = Conversion(by_pattern[pattern], pattern)
                 unfused, fused = (rename_source_key(name, renamings, each)[0] for each in ([], converters))
                 if target != fused:  # the files have the base model's prefix and the network doesn't, or the reverse
                     unfused = f"{prefix}.{unfused}" if len(target) > len(fused) else unfused.removeprefix(f"{prefix}.")
             self._names.setdefault(unfused, []).append(name)
-        self._unfusing = copy.copy(network)
+        self._unfusing, patterns = copy.copy(network), {each.pattern for each in self.conversions.values()}
         vars(self._unfusing)["_weight_conversions"] = [
             converter for converter in converters if patterns.intersection(converter.source_patterns)
         ]
@@ -123,18 +131,10 @@ class FileLayout:
     def names_in(self, network: PreTrainedModel) -> FileNames:
         return FileNames(network, [*self.trained, *self.untrained])
 
-    def tensors(self, network: PreTrainedModel, names: FileNames) -> dict[str, Tensor]:
-        """Returns all that the exported files hold. A tied weight is there under each name that it came with."""
-        stored, tensors = set(names.targets.values()), network.state_dict(keep_vars=True)
-        kept = {name: tensor for name, tensor in tensors.items() if name in stored}
-        seen = set(map(id, kept.values()))
-        for name, tensor in tensors.items():
-            if id(tensor) not in seen and name not in (network._keys_to_ignore_on_save or ()):
-                seen.add(id(tensor))
-                kept[name] = tensor
-        written = names.rename({name: tensor.detach() for name, tensor in kept.items()})
-        copies = {name: written[original] for name, original in self.copies.items() if original in written}
-        return _unshared(written | copies | self.untrained)
+    def with_copies(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns what the files hold for some of a network's renamed tensors: none that stay the same, and copies."""
+        copies = {name: trained[original] for name, original in self.copies.items() if original in trained}
+        return {name: tensor for name, tensor in {**trained, **copies}.items() if name not in self.untrained}
 
 
 def _is_equal(first: Tensor, second: Tensor) -> bool:

@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf.models.file_layout import FileNames
 from rlhf.models.language_model import LanguageModel
-from rlhf.models.merged_weights import OF_ADAPTER, WRAPPING, adapted_weights
+from rlhf.models.merged_weights import OF_ADAPTER, adapted_weights, plain_name
 from rlhf.models.multimodal import frozen_tower_names
 from rlhf.protocols import WeightProvider
 
@@ -57,7 +57,7 @@ def named_full_weights(
     for _, layer in itertools.groupby(
         itertools.filterfalse(OF_ADAPTER.search, stored), lambda name: _LAYER.findall(name)[0]
     ):
-        tensors = {WRAPPING.sub("", name): read(name) for name in layer}
+        tensors = {plain_name(name): read(name) for name in layer}
         if as_in_files:
             tensors = file_names.rename(tensors) if file_names else revert_weight_conversion(unconverted, tensors)
         for name, tensor in tensors.items():

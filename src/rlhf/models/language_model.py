@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -19,6 +20,7 @@ from rlhf.kernels.backends import Kernels
 from rlhf.kernels.head import Head, LogitTransform
 from rlhf.kernels.logprobs import fused_logprobs
 from rlhf.models.attention import Attend
+from rlhf.models.expert_parallel import parallelize_experts
 from rlhf.models.experts import set_experts_forward
 from rlhf.models.layer_kernels import set_layer_kernels
 from rlhf.models.multimodal import frozen_tower_names, text_decoder
@@ -26,6 +28,7 @@ from rlhf.models.peft_layers import lora_layers, original, switch_adapter, weigh
 from rlhf.models.recompute import recompute
 from rlhf.models.recurrent_layers import Mix, MixingCache, recurrent_layers, set_recurrence_kernels
 from rlhf.models.routing import Routing
+from rlhf.models.tensor_parallel import parallelize_blocks
 from rlhf.models.vision import Vision
 from rlhf.protocols import Model
 from rlhf.types import PackedBatch, Recomputation, RowImages, TokenScores
@@ -91,14 +94,23 @@ class LanguageModel(Model):
 
     def layers(self) -> list[nn.Module]:
         """Returns the layers. Those of a tower in use aren't among them, since ranks don't call them equally often."""
-        return _layers_of(self if self.vision is None else text_decoder(self.network))
+        return layers_of(self if self.vision is None else text_decoder(self.network))
 
     def set_recomputation(self, recomputation: Recomputation) -> Self:
         """Sets the kind of gradient checkpointing in every layer."""
         self.recomputation = recomputation
-        for layer in (layers := _layers_of(self)):
+        for layer in (layers := layers_of(self)):
             recompute(layer, recomputation, len(layers))
         return self
+
+    def split_tensors(self, group: ProcessGroup) -> dict[Tensor, int]:
+        return parallelize_blocks(self.network, group)
+
+    def split_experts(self, group: ProcessGroup) -> dict[Tensor, int]:
+        dims = parallelize_experts(self.network, group)
+        if dims and self.recomputation == "long":  # ranks differ in their rows' lengths, and must recompute together
+            self.set_recomputation(True)
+        return dims
 
     def stored(self) -> dict[str, Tensor]:
         """Returns the tensors that a checkpoint holds: the adapter's under LoRA, and otherwise the whole model's.
@@ -242,7 +254,7 @@ class LanguageModel(Model):
         return self.paths.fused_head.apply_(self.network.get_output_embeddings()(states).float())
 
 
-def _layers_of(module: nn.Module) -> list[nn.Module]:
+def layers_of(module: nn.Module) -> list[nn.Module]:
     return [part for part in module.modules() if isinstance(part, GradientCheckpointingLayer)]
 
 

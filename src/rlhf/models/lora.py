@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
-from torch import nn
+from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
@@ -189,6 +189,15 @@ def quantization(device: torch.device, with_tower: PreTrainedModel | None = None
     if with_tower is not None:  # this list replaces the default one, which has the head
         config.llm_int8_skip_modules = [*vocabulary_layers(with_tower), *sorted(vision_modules(with_tower))]
     return {"quantization_config": config, "device_map": {"": device}}
+
+
+def dequantized(weight: Tensor) -> Tensor:
+    """Returns the numbers that a 4-bit weight stands for. Any other weight is returned as it is."""
+    if (state := getattr(weight, "quant_state", None)) is None:
+        return weight.detach()
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, state)
 
 
 def compute_quantized_in(network: nn.Module, dtype: torch.dtype) -> None:

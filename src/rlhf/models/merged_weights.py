@@ -14,9 +14,14 @@ from rlhf.models.peft_layers import ADAPTER_NAME, expert_adapters, lora_layers, 
 
 # In peft's names: the adapter's own tensors and the originals of trained copies; and what peft inserts in a name.
 OF_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_|original_module\.)")
-WRAPPING = re.compile(rf"\.(token_adapter|base_layer|modules_to_save\.{ADAPTER_NAME})(?=\.)")
+_WRAPPING = re.compile(rf"\.(token_adapter|base_layer|original_module|modules_to_save\.{ADAPTER_NAME})(?=\.)")
 
 Gather = Callable[[Tensor], Tensor]  # returns the whole of a weight that may be sharded
+
+
+def plain_name(name: str) -> str:
+    """Returns the name that a tensor had before the adapter was added."""
+    return _WRAPPING.sub("", name)
 
 
 def adapted_weights(network: nn.Module) -> dict[int, Callable[[Gather], Tensor]]:

@@ -15,7 +15,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from rlhf.errors import UserError, require
 from rlhf.images.processor import CONFIG_FILES, Processor
 from rlhf.models import lora
-from rlhf.models.file_layout import FileLayout
+from rlhf.models.file_layout import FileLayout, FileNames
 from rlhf.models.files import code_args, explain_load_errors, load_tokenizer, locate, model_files
 from rlhf.models.lora import LoraSettings
 from rlhf.models.multimodal import VisionUse, auto_class, is_multimodal, takes_images, tower_names
@@ -267,10 +267,18 @@ class Pretrained:
                 f"and MXFP4 can be dequantised to train.\nGive the model that it was quantised from{qlora}."
             )
 
-    def load_network(self, quantized_on: torch.device | None = None, needs_head: bool = True) -> PreTrainedModel:
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the linear layers are held in bitsandbytes' packed form, which only transformers can load."""
+        return self.settings.lora.quantize or method_of(self.quantization) == "bitsandbytes"
+
+    def load_network(
+        self, quantized_on: torch.device | None = None, needs_head: bool = True, like: PreTrainedModel | None = None
+    ) -> PreTrainedModel:
         """Loads the weights in fp32 into host memory, or with 4-bit linear layers onto the device `quantized_on`.
 
-        A weight that the files lack is an error, except in the head when `needs_head` is false.
+        A weight that the files lack is an error, except in the head when `needs_head` is false. `like` is a network on
+        the meta device with only the model's first layers, if no more are wanted.
         """
         if method_of(self.quantization) != "bitsandbytes":  # which transformers runs as it is
             self.expect_trainable()
@@ -279,7 +287,7 @@ class Pretrained:
             with_tower = self.meta_network(copy.deepcopy(self.config)) if self.settings.sees_images else None
             options |= lora.quantization(quantized_on, with_tower)
         with self._explain_errors("weights"):
-            loaded: Any = self._from_pretrained(options)
+            loaded: Any = self._from_pretrained(options, like)
         network: PreTrainedModel = loaded[0]
         absent = [*loaded[1]["missing_keys"], *(name for name, *_ in loaded[1]["mismatched_keys"])]
         if missing := sorted(name for name in absent if needs_head or name.startswith(f"{network.base_model_prefix}.")):
@@ -299,14 +307,22 @@ class Pretrained:
             untie(network.config)
         return network
 
-    def _from_pretrained(self, options: dict[str, Any]) -> Any:
-        if not can_dequantize(self.quantization):
+    def _from_pretrained(self, options: dict[str, Any], like: PreTrainedModel | None) -> Any:
+        if like is None and not can_dequantize(self.quantization):
             arguments = self._base.weight_loading_args() | {"trust_remote_code": self._trusts}
             return auto_class(self.config, self.settings.sees_images).from_pretrained(**arguments, **options)
-        config = AutoConfig.from_pretrained(**self._base.loading_args(), trust_remote_code=self._trusts)
-        take_quantization(config)  # it is read again, since an adapter may have resized ours
-        empty, files = self.meta_network(config), DequantizedFiles(self._base.find, self.quantization)
-        return type(empty).from_pretrained(None, config=empty.config, state_dict=files.state_dict(), **options)
+        if like is None:
+            config = AutoConfig.from_pretrained(**self._base.loading_args(), trust_remote_code=self._trusts)
+            take_quantization(config)  # it is read again, since an adapter may have resized ours
+            like = self.meta_network(config)
+        files = self.weight_files()
+        state_dict = files.state_dict(FileNames(like, files).targets)
+        return type(like).from_pretrained(None, config=like.config, state_dict=state_dict, **options)
+
+    def download_weights(self) -> None:
+        """Fetches a Hub model's files of weights together. They would otherwise come one by one, as they are read."""
+        with self._explain_errors("weights"):
+            self._base.weight_loading_args()
 
     def weight_files(self) -> WeightFiles:
         with self._explain_errors("weights"):

@@ -7,7 +7,6 @@ not on the way to QLoRA's 4 bits. It also ignores scales that have another name 
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -84,20 +83,8 @@ class DequantizedFiles(WeightFiles):
         dtypes = (self[name].dtype for name, stored in self._stored.items() if stored not in self._scales)
         return next((dtype for dtype in dtypes if dtype.is_floating_point), None)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Returns what `from_pretrained` takes as `state_dict`, which reads each tensor only when its turn comes."""
-        return {name: _UnreadTensor(self, name) for name in self}
-
-
-@dataclass(frozen=True)
-class _UnreadTensor:
-    """A tensor that is read by indexing it, as transformers reads the slices of a safetensors file."""
-
-    files: WeightFiles
-    name: str
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.files[self.name][index]
+    def _is_stored_plainly(self, name: str) -> bool:
+        return self._stored[name] not in self._scales and super()._is_stored_plainly(name)
 
 
 def _scaled(weight: Tensor, scale: Tensor, block: list[int]) -> Tensor:

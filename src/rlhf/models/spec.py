@@ -1,32 +1,42 @@
 """Makes a model that is ready to run from its files: loads it, probes it, and adds its adapter and heads."""
 
+import copy
 import logging
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from rlhf.errors import UserError
+from rlhf.kernels.backends import Kernels
 from rlhf.models.attention import IMPLEMENTATION
-from rlhf.models.kernel_choice import choose_kernels, kernel_candidates
+from rlhf.models.experts import stacked_weights
+from rlhf.models.files import explain_load_errors
+from rlhf.models.inspection import Findings, Inspection
 from rlhf.models.language_model import FastPaths, LanguageModel
 from rlhf.models.lora import compute_quantized_in
-from rlhf.models.lora_warnings import warn_of_unlearnt_tokens
+from rlhf.models.merged_weights import plain_name
 from rlhf.models.multimodal import freeze_towers, set_decoder_attention, trains_towers
-from rlhf.models.peft_layers import original
+from rlhf.models.partial_loading import (
+    empty_network,
+    free_weights,
+    load_first_layers,
+    replace_weight,
+    whole_config,
+    with_placeholders,
+)
+from rlhf.models.peft_layers import original, vocabulary_layers
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.probe import choose_paths, choose_recomputation, expect_causal, expect_images_to_work, expect_routers
-from rlhf.models.recompute import recomputation_for
-from rlhf.models.recurrent_layers import recurrent_layers
 from rlhf.models.value_head import ValueHead
 from rlhf.models.vision import Vision
-from rlhf.protocols import Ranks
+from rlhf.protocols import EmptyModel, Ranks
 from rlhf.seeds import derive_seed
-from rlhf.types import Recomputation
+from rlhf.types import Index, ParallelDims, WeightPart
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +44,8 @@ log = logging.getLogger(__name__)
 # head that gives one number a token: a critic's value, a reward model's score, or the log-odds that a step is good.
 Heads = Literal["tokens", "both", "values", "scores", "steps"]
 
-
-@dataclass(frozen=True)
-class _ModelSummary:
-    """What the first rank tells the others about the model that it has loaded: everything but the weights."""
-
-    config: PreTrainedConfig
-    paths: FastPaths
-    recomputation: Recomputation
-    buffers: dict[str, Tensor]
-    shapes: list[tuple[str, torch.Size, bool]]
-
-
-def _shapes(model: LanguageModel) -> list[tuple[str, torch.Size, bool]]:
-    return [(name, weight.shape, weight.requires_grad) for name, weight in model.named_parameters()]
+_ReadWeight = Callable[[str, Index], Tensor]
+_ALONE = ParallelDims()
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,6 @@ class LanguageModelSpec:
 
     pretrained: Pretrained
     seed: int = 0
-    context_parallel: int = 1
     heads: Heads = "tokens"
     added_targets: Mapping[int, str] = field(default_factory=dict)  # see `AlgorithmSettings.added_targets`
     replays_routing: bool = False
@@ -65,42 +62,133 @@ class LanguageModelSpec:
     def _predicts_tokens(self) -> bool:
         return self.heads in ("tokens", "both")
 
-    def load(self, device: torch.device, compute_dtype: torch.dtype) -> LanguageModel:
-        """Loads the whole model onto one device."""
-        return self._load_and_probe(device, device, compute_dtype)
+    def _inspection(self, device: torch.device, compute_dtype: torch.dtype, dims: ParallelDims) -> Inspection:
+        return Inspection(
+            *(self.pretrained, device, compute_dtype, dims),
+            must_be_causal=self.heads != "scores",  # a score is read at the last token alone
+            replays_routing=self.replays_routing,
+            added_targets=self.added_targets,
+        )
 
-    def load_once(self, ranks: Ranks, compute_dtype: torch.dtype) -> LanguageModel:
-        """Loads the model into the first rank's host memory, and builds it on the meta device on the other ranks."""
-        loaded: list[LanguageModel] = []
+    def load(self, device: torch.device, compute_dtype: torch.dtype, dims: ParallelDims = _ALONE) -> LanguageModel:
+        """Has transformers load the whole model, in fp32 or in 4 bits, and probes it on the device."""
+        inspection, is_quantized = self._inspection(device, compute_dtype, dims), self.pretrained.settings.lora.quantize
+        network = self.pretrained.load_network(device if is_quantized else None, self._predicts_tokens)
+        nn.Module.to(network, device)
+        if is_quantized:
+            compute_quantized_in(network, torch.float32)
+        paths = inspection.of_network(network, network)
+        model = self._with_adapter_and_heads(network, replace(paths, kernels=Kernels()), compute_dtype)
+        if is_quantized:
+            compute_quantized_in(model, compute_dtype)
+        inspection.of_passes(model)
+        model.set_paths(paths)
+        return model
 
-        def load() -> _ModelSummary:
-            threads = torch.get_num_threads()
-            if ranks.device.type != "cpu":  # launchers leave a GPU's rank one thread, too few to probe a large model
-                torch.set_num_threads(min(os.cpu_count() or 1, 32))
-            loaded.append(model := self._load_and_probe(torch.device("cpu"), ranks.device, compute_dtype))
-            torch.set_num_threads(threads)
-            buffers = dict(model.named_buffers(remove_duplicate=False))
-            return _ModelSummary(model.network.config, model.paths, model.recomputation, buffers, _shapes(model))
+    def load_whole(
+        self, ranks: Ranks, compute_dtype: torch.dtype, dims: ParallelDims, *, is_frozen: bool, casts_frozen: bool
+    ) -> LanguageModel:
+        """Loads all of the model on every rank. Where it can, it reads each weight in the type that it is to have."""
+        frozen_dtype = compute_dtype if casts_frozen else torch.float32
+        findings = None
+        if frozen_dtype != torch.float32 and (is_frozen or self.pretrained.settings.lora.rank):
+            findings = ranks.first(partial(self._probe_first_layers, ranks.device, compute_dtype, dims))
 
-        summary = ranks.first(load)
-        return ranks.each(lambda: loaded.pop() if loaded else self._build_on_meta(summary, compute_dtype))
+        def load() -> LanguageModel:
+            if findings is None:
+                model, read = self.load(ranks.device, compute_dtype, dims), None
+            else:
+                model, read = self._build_from_files(findings, compute_dtype)
+            if is_frozen:
+                model.requires_grad_(False)
+            frozen = _frozen_linear_weights(model)
+            for name, weight in model.named_parameters():
+                dtype = frozen_dtype if weight in frozen else weight.dtype
+                if read is not None:
+                    replace_weight(weight, read(name, ()).to(dtype, copy=True).to(ranks.device))
+                elif dtype != weight.dtype:
+                    weight.data = weight.data.to(dtype)
+            return model if read is None else model.to(ranks.device)
 
-    def _build_on_meta(self, summary: _ModelSummary, compute_dtype: torch.dtype) -> LanguageModel:
-        """Builds the model that the first rank has loaded, with its buffers but without its weights."""
-        network = self.pretrained.meta_network(summary.config)
-        if summary.paths.packed_attention:
-            set_decoder_attention(network, IMPLEMENTATION)
-        model = self._with_adapter_and_heads(network, summary.paths, compute_dtype)
-        # Weights are dealt out in order, so any difference would hang or mix them up.
-        if _shapes(model) != summary.shapes:
-            raise UserError(
-                f"{self.pretrained.settings.path} loads with other weights than its configuration describes, so it "
-                "can't be sharded. Save it again with save_pretrained, or choose strategy=ddp."
+        return ranks.each(load)
+
+    def build_empty(self, ranks: Ranks, compute_dtype: torch.dtype, dims: ParallelDims) -> EmptyModel:
+        """Builds the model without its weights, of which each rank then reads its own parts from the files."""
+        if findings := ranks.first(partial(self._probe_first_layers, ranks.device, compute_dtype, dims)):
+            model, read = ranks.each(partial(self._build_from_files, findings, compute_dtype))
+            return EmptyModel(model, lambda parts: ranks.each(partial(_read_parts, read, parts)))
+        return self._build_from_first_rank(ranks, compute_dtype, dims)
+
+    def _probe_first_layers(
+        self, device: torch.device, compute_dtype: torch.dtype, dims: ParallelDims
+    ) -> Findings | None:
+        """Probes a copy with only a few layers. The result is None if the model's files can't be read in parts."""
+        inspection = self._inspection(device, compute_dtype, dims)
+        if (network := load_first_layers(self.pretrained, self._predicts_tokens)) is None:
+            return None
+        findings = inspection.of_host_copy(
+            network, self.pretrained.meta_network(whole_config(self.pretrained, network))
+        )
+        free_weights(network)
+        return findings
+
+    def _build_from_files(self, findings: Findings, compute_dtype: torch.dtype) -> tuple[LanguageModel, _ReadWeight]:
+        """Returns the model with placeholders for weights, and a function that reads a part of any of them."""
+        network, reader = empty_network(self.pretrained, findings.config)
+
+        def read_file(name: str, index: Index) -> Tensor:
+            with explain_load_errors(self.pretrained.key, self.pretrained.settings.path, "weights"):
+                return reader(name, index)
+
+        if self.pretrained.settings.lora.trainable_token_indices:  # peft starts the trained rows from these
+            for layer in filter(lambda name: f"{name}.weight" in reader, vocabulary_layers(network)):
+                replace_weight(network.get_parameter(f"{layer}.weight"), read_file(f"{layer}.weight", ()).float())
+        model = self._as_probed(network, findings, compute_dtype)
+        added = {name: each.detach() for name, each in model.named_parameters() if _file_name(name) not in reader}
+        return model, lambda name, index: added[name][index] if name in added else read_file(_file_name(name), index)
+
+    def _build_from_first_rank(self, ranks: Ranks, compute_dtype: torch.dtype, dims: ParallelDims) -> EmptyModel:
+        """Has the first rank load the whole model into host memory, and send each weight when it is asked for."""
+        loaded: dict[str, Tensor] = {}
+
+        def load() -> tuple[Findings, list[tuple[str, torch.Size]], dict[str, Tensor]]:
+            inspection = self._inspection(ranks.device, compute_dtype, dims)
+            network = self.pretrained.load_network(needs_head=self._predicts_tokens)
+            log.info(
+                "The first rank holds all of %s until it is sharded, since its files can't be read in parts.",
+                self.pretrained.settings.path,
             )
-        for name, buffer in summary.buffers.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, buffer)
-        return model.set_recomputation(summary.recomputation)
+            found = inspection.of_host_copy(network, network), _shapes(network)
+            loaded.update(network.state_dict())
+            free_weights(network)
+            return *found, dict(network.named_buffers(remove_duplicate=False))
+
+        def build() -> LanguageModel:
+            network = with_placeholders(self.pretrained.meta_network(copy.deepcopy(findings.config)))
+            if _shapes(network) != shapes:  # weights are sent in order, so any difference would hang or mix them up
+                raise UserError(
+                    f"{self.pretrained.settings.path} loads with other weights than its configuration describes, so "
+                    "it can't be sharded. Save it again with save_pretrained, or choose strategy=ddp."
+                )
+            for name, buffer in buffers.items():
+                owner, _, attribute = name.rpartition(".")
+                setattr(network.get_submodule(owner), attribute, buffer)
+            for name in (f"{layer}.weight" for layer in vocabulary_layers(network)):
+                if name in loaded:  # peft starts any trained rows from these
+                    replace_weight(network.get_parameter(name), loaded[name])
+            return self._as_probed(network, findings, compute_dtype)
+
+        findings, shapes, buffers = ranks.first(load)
+        model = ranks.each(build)
+        sources = {name: loaded.get(_file_name(name), each.detach()) for name, each in model.named_parameters()}
+        loaded.clear()
+        return EmptyModel(model, partial(_broadcast_parts, ranks, sources))
+
+    def _as_probed(self, network: PreTrainedModel, findings: Findings, compute_dtype: torch.dtype) -> LanguageModel:
+        if findings.paths.packed_attention:
+            set_decoder_attention(network, IMPLEMENTATION)
+        model = self._with_adapter_and_heads(network, findings.paths, compute_dtype)
+        return model.set_recomputation(findings.recomputation)
 
     def _with_adapter_and_heads(
         self, network: PreTrainedModel, paths: FastPaths, compute_dtype: torch.dtype
@@ -129,65 +217,46 @@ class LanguageModelSpec:
             original(network.get_output_embeddings()).in_features, network.device, self.heads != "scores"
         )
         if not self._predicts_tokens:
-            network.set_output_embeddings(torch.nn.Identity())
-        return value_head
-
-    def _load_and_probe(
-        self, device: torch.device, destination: torch.device, compute_dtype: torch.dtype
-    ) -> LanguageModel:
-        """Loads the model onto `device`, and chooses its fast paths and the kernels to use on `destination`."""
-        settings = self.pretrained.settings
-        candidates = kernel_candidates(settings.kernels.model_dump(), destination, compute_dtype)
-        network = self.pretrained.load_network(
-            device if settings.lora.quantize else None, needs_head=self._predicts_tokens
-        )
-        torch.nn.Module.to(network, device)
-        if settings.lora.quantize:
-            compute_quantized_in(network, torch.float32)
-        if (processor := self.pretrained.processor) is not None:
-            expect_images_to_work(network, processor, f"{self.pretrained.key}.path: {settings.path}")
-        paths = choose_paths(network, processor)
-        if not paths.packed_attention and self.heads != "scores":  # a score is read at the last token alone
-            expect_causal(network, f"{self.pretrained.key}.path: {settings.path}")
-        if self.context_parallel > 1 and not paths.packed_attention:
-            raise UserError(f"strategy.context_parallel needs packed attention, which {settings.path} can't use.")
-        if self.context_parallel > 1 and recurrent_layers(network):
-            raise UserError(
-                f"strategy.context_parallel needs packed attention alone, and {settings.path} has recurrent layers too."
-            )
-        kernels = choose_kernels(network, paths, candidates, destination, compute_dtype)
-        if settings.lora.rank and self.heads != "values":  # a critic would repeat the policy's warnings
-            warn_of_unlearnt_tokens(network, settings.lora.parts(network, settings.vision_use), self.added_targets)
-        model = self._with_adapter_and_heads(network, paths, compute_dtype)
-        if settings.balance_loss_coef:
-            expect_routers(model, "model.balance_loss_coef")
-        if self.replays_routing:
-            expect_routers(model, "generator.replay_routing")
-            if not paths.packed_attention:
-                raise UserError(f"generator.replay_routing needs packed attention, which {settings.path} can't use.")
-        if not self._predicts_tokens:
-            assert isinstance(model.value_head, ValueHead)
-            start = model.value_head.load_pretrained(
-                self.pretrained.weight_files(), self.pretrained.key, self.heads == "steps"
-            )
+            network.set_output_embeddings(nn.Identity())
+            files, key = self.pretrained.weight_files(), self.pretrained.key
+            start = value_head.load_pretrained(files, key, self.heads == "steps")
             log.info(
                 "The %s's head starts from %s.",
                 "critic" if self.heads == "values" else "scorer",
                 "0" if start is None else f"the reward model's `{start}`",
             )
-        if settings.lora.quantize:
-            compute_quantized_in(model, compute_dtype)
-        log.info(
-            "Loaded %s for %s: %s attention, %s head, %s compute. Kernels: %s.",
-            settings.path,
-            destination,
-            "packed" if paths.packed_attention else "plain",
-            "plain" if paths.fused_head is None else "fused",
-            str(compute_dtype).removeprefix("torch."),
-            kernels,
-        )
-        wanted = recomputation_for(settings.gradient_checkpointing, destination, paths.packed_attention)
-        # Only now are the kernels set: this probe may run on the host, where they can't.
-        choose_recomputation(model, wanted)
-        model.set_paths(replace(paths, kernels=kernels))
-        return model
+        return value_head
+
+
+def _file_name(name: str) -> str:
+    """Returns the name that a weight of a `LanguageModel` has in the network as it loads."""
+    return plain_name(name).removeprefix("network.")
+
+
+def _shapes(network: nn.Module) -> list[tuple[str, torch.Size]]:
+    return [(name, weight.shape) for name, weight in network.named_parameters()]
+
+
+def _frozen_linear_weights(model: nn.Module) -> set[Tensor]:
+    """Returns the frozen weights that autocast would cast in every pass."""
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    linears = (module for module in model.modules() if type(module) is nn.Linear and module.weight not in embeddings)
+    frozen = [weight for linear in linears if not linear.weight.requires_grad for weight in linear.parameters()]
+    return {*frozen, *(stack for stack in map(model.get_parameter, stacked_weights(model)) if not stack.requires_grad)}
+
+
+def _read_parts(read: _ReadWeight, parts: Sequence[WeightPart]) -> None:
+    for name, where, into in parts:
+        if into.numel():
+            into.copy_(read(name, where))
+
+
+def _broadcast_parts(ranks: Ranks, sources: dict[str, Tensor], parts: Sequence[WeightPart]) -> None:
+    """Fills the parts from the first rank's weights, and lets go of each weight once it has been sent."""
+    for name, where, into in parts:
+        source = sources.pop(name)
+        whole = torch.empty(source.shape, dtype=into.dtype, device=ranks.device)
+        if ranks.index == 0:
+            whole.copy_(source)
+        dist.broadcast(whole, src=0)
+        into.copy_(whole[where])

@@ -12,7 +12,7 @@ from rlhf.algorithms.base import AVERAGE
 from rlhf.models.export import export_dtype, export_model
 from rlhf.models.pretrained import SaveDtype
 from rlhf.storage.manifests import DESCRIPTION, STATE
-from rlhf.strategies.state import load_tensors, weight_names, weights_of
+from rlhf.strategies.state import WEIGHT, tensor_loader, weight_names
 
 ADAPTER = "adapter"
 
@@ -40,11 +40,12 @@ def has_dtype(checkpoint: Path, folder: Path, save_dtype: SaveDtype) -> bool:
 def write_weights(checkpoint: Path, folder: Path, dtype: torch.dtype = torch.float32, prefix: str = "") -> None:
     """Exports the weights whose keys in the checkpoint follow `prefix`, which by default are the policy's."""
     state = checkpoint / STATE
+    load = tensor_loader(state)
     with without_importing_deepspeed():
         export_model(
             checkpoint / DESCRIPTION,
             weight_names(state, prefix),
-            lambda model: load_tensors({prefix + key: weight for key, weight in weights_of(model).items()}, state),
+            lambda weights: load({f"{prefix}{WEIGHT}/{name}": weight for name, weight in weights.items()}),
             dtype,
             folder,
             folder / ADAPTER,

@@ -9,6 +9,7 @@ from rlhf.kernels.backends import dtype_of, has_bf16
 from rlhf.protocols import Ranks, Strategy
 from rlhf.settings import Settings
 from rlhf.strategies.optimizer import OptimizerSettings
+from rlhf.types import ParallelDims
 
 
 class Footprint(NamedTuple):
@@ -20,8 +21,10 @@ class Footprint(NamedTuple):
     base: float  # in a linear layer under an adapter
     frozen: float  # in a model that isn't trained
     gathered: int = 0  # while a sharded one is in use
+    unreduced: int = 0  # in a gradient that is kept whole during an update
     optimizer_extra: float = 0  # what the strategy itself holds beside any other optimizer's state
     ranks: int = 1  # that share the model
+    dims: ParallelDims = ParallelDims()
 
 
 class StrategySettings(Settings):
@@ -39,8 +42,8 @@ class StrategySettings(Settings):
         return self
 
     def without_group_sizes(self) -> "StrategySettings":
-        """Returns these settings for another set of ranks, which `context_parallel` and `shard_size` needn't divide."""
-        whole = {"context_parallel": 1, "shard_size": None}
+        """Returns these settings for another set of ranks, which the sizes of their groups needn't divide."""
+        whole = {"context_parallel": 1, "tensor_parallel": 1, "expert_parallel": 1, "shard_size": None}
         return self.model_copy(update={name: value for name, value in whole.items() if hasattr(self, name)})
 
     def default_processes(self, gpus: int) -> int:
@@ -48,9 +51,13 @@ class StrategySettings(Settings):
         return max(1, gpus)
 
     @property
+    def dims(self) -> ParallelDims:
+        return ParallelDims()
+
+    @property
     def ranks_per_sequence(self) -> int:
-        """The number of ranks that share each sequence under context parallelism."""
-        return 1
+        """The number of ranks that share each sequence, under context and tensor parallelism."""
+        return self.dims.context * self.dims.tensor
 
     @property
     def shards_weights(self) -> bool:

@@ -2,11 +2,12 @@
 
 The row's tokens are dealt to the ranks in turn. For attention an all-to-all exchanges tokens for heads, so each rank
 attends over the whole row with a share of the heads. Their causal work is therefore equal, and segments, windows and
-kernels need no change.
+kernels need no change. Tensor parallelism deals the tokens out in the same way, and its layers gather them.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,29 +19,38 @@ from torch.distributed import ProcessGroup
 from rlhf.kernels.attention import AttentionOptions
 from rlhf.types import PackedBatch, TokenScores
 
+_Forward = Callable[[PackedBatch], TokenScores]
 
-def context_parallel_forward(
-    forward: Callable[[PackedBatch], TokenScores], batch: PackedBatch, group: ProcessGroup
+
+def context_parallel_forward(forward: _Forward, group: ProcessGroup, batch: PackedBatch) -> TokenScores:
+    return _forward_of_own_tokens(forward, group, batch, partial(_ContextShard, group=group))
+
+
+def tensor_parallel_forward(forward: _Forward, group: ProcessGroup, batch: PackedBatch) -> TokenScores:
+    return _forward_of_own_tokens(forward, group, batch, partial(_TensorShard, whole=batch))
+
+
+def _forward_of_own_tokens(
+    forward: _Forward, group: ProcessGroup, batch: PackedBatch, make_shard: Callable[..., PackedBatch]
 ) -> TokenScores:
     """Runs `forward` on this rank's tokens, and returns the outputs of the whole row.
 
     Every rank then computes the same loss, and its backward pass reaches only its own tokens' outputs.
     """
-    size, context_rank = group.size(), group.rank()
+    size, rank = group.size(), group.rank()
     owners = batch.predictors % size
-    is_own = owners == context_rank
-    shard = _BatchShard(
+    is_own = owners == rank
+    shard = make_shard(
         groups=batch.groups,
-        input_ids=_padded(batch.input_ids, 0, size)[context_rank::size],
-        position_ids=_padded(batch.position_ids, batch.position_ids.ndim - 1, size)[..., context_rank::size],
+        input_ids=_padded(batch.input_ids, 0, size)[rank::size],
+        position_ids=_padded(batch.position_ids, batch.position_ids.ndim - 1, size)[..., rank::size],
         segments=batch.segments,
         targets=batch.targets[is_own],
         predictors=batch.predictors[is_own] // size,
         read_head=batch.read_head,
-        routes=None if batch.routes is None else _padded(batch.routes, 0, size)[context_rank::size],
+        routes=None if batch.routes is None else _padded(batch.routes, 0, size)[rank::size],
         images=batch.images
-        and batch.images._replace(features=_padded(batch.images.features, 0, size, fill=-1)[context_rank::size]),
-        group=group,
+        and batch.images._replace(features=_padded(batch.images.features, 0, size, fill=-1)[rank::size]),
     )
     outputs = forward(shard)
     return type(outputs)(*(_all_gather(output, is_own, group) for output in outputs))
@@ -59,7 +69,18 @@ def _padded(tensor: Tensor, dim: int, multiple: int, fill: int = 0) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _BatchShard(PackedBatch):
+class _TensorShard(PackedBatch):
+    """One rank's tokens of a row. Attention is given all of the row's tokens, with this rank's heads."""
+
+    whole: PackedBatch
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        tokens = len(self.whole.input_ids)  # the rest is padding, which gives all ranks equally many
+        return _padded(self.whole.attend(query[:tokens], key[:tokens], value[:tokens], options), 0, len(query))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ContextShard(PackedBatch):
     """One rank's tokens of a packed row. The segments still describe the whole row."""
 
     group: ProcessGroup

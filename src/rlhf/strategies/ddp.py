@@ -6,7 +6,7 @@ from torch import Tensor
 from rlhf.protocols import ModelSpec, Ranks
 from rlhf.strategies.base import Footprint
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
-from rlhf.strategies.learner import TorchLearner, cast_frozen_linears
+from rlhf.strategies.learner import TorchLearner
 from rlhf.strategies.optimizer import OptimizerSettings
 
 
@@ -26,7 +26,7 @@ class DDPStrategy(DistributedStrategy):
     """Gives every rank a whole copy of the trained model. Frozen models are sharded, as under FSDP."""
 
     def train(self, spec: ModelSpec) -> "DDPLearner":
-        model = cast_frozen_linears(self.load_unsharded(spec), self.compute_dtype)
+        model = self.load_whole(spec, casts_frozen=True)
         return DDPLearner(self.wrap(model), self.optimizer, self.ranks)
 
 

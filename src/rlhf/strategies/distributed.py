@@ -1,20 +1,22 @@
 """What the strategies for several ranks share: context parallelism, and frozen models sharded by FSDP2."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from pydantic import PositiveInt
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from rlhf.errors import UserError
-from rlhf.protocols import Model, ModelSpec, Ranks
+from rlhf.protocols import EmptyModel, Model, ModelSpec, Ranks
 from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.learner import WrappedModel
+from rlhf.strategies.mesh import Mesh, SplitWeights, own_index
 from rlhf.strategies.optimizer import OptimizerSettings
+from rlhf.types import ParallelDims, WeightPart
 
 
 class DistributedSettings(StrategySettings):
@@ -23,8 +25,8 @@ class DistributedSettings(StrategySettings):
     context_parallel: PositiveInt
 
     @property
-    def ranks_per_sequence(self) -> int:
-        return self.context_parallel
+    def dims(self) -> ParallelDims:
+        return ParallelDims(context=self.context_parallel)
 
     def chosen(self, processes: int) -> StrategySettings:
         expect_divisor("strategy.context_parallel", self.context_parallel, processes)
@@ -39,15 +41,6 @@ def expect_divisor(key: str, size: int, processes: int) -> None:
         )
 
 
-def device_mesh(ranks: Ranks, inner_size: int) -> DeviceMesh:
-    """Arranges the ranks in a mesh whose last dimension, `inner`, groups `inner_size` consecutive ranks."""
-    if inner_size == ranks.size:
-        return init_device_mesh(ranks.device.type, (inner_size,), mesh_dim_names=("inner",))
-    return init_device_mesh(
-        ranks.device.type, (ranks.size // inner_size, inner_size), mesh_dim_names=("outer", "inner")
-    )
-
-
 class DistributedStrategy:
     """The base of the strategies for several ranks. Each adds its own `train`, and all shard a frozen model alike.
 
@@ -60,7 +53,6 @@ class DistributedStrategy:
         ranks: Ranks,
         optimizer: OptimizerSettings,
         *,
-        shard_size: int | None = None,
         offload: bool = False,
         weight_dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -69,43 +61,65 @@ class DistributedStrategy:
         self.optimizer = optimizer
         self.compute_dtype = settings.compute_dtype(ranks.device)
         self.weight_dtype = weight_dtype
-        self.mesh = device_mesh(ranks, shard_size or ranks.size)
+        self.settings = settings  # which may be tuned until the first model loads
         self._offload = CPUOffloadPolicy(pin_memory=ranks.device.type != "cpu") if offload else OffloadPolicy()
-        shared = settings.context_parallel
-        self._sequence_group = device_mesh(ranks, shared).get_group("inner") if shared > 1 else None
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(self.ranks, self.settings.dims)
 
     def wrap(self, model: Model, wrapper: nn.Module | None = None) -> WrappedModel:
-        """Returns a model that is called through `wrapper`, if there is one, and with context parallelism."""
-        return WrappedModel(model, model if wrapper is None else wrapper, self.ranks.device, self._sequence_group)
+        """Returns a model that is called through `wrapper`, if there is one, on this rank's tokens of a row."""
+        groups = self.mesh.context_group, self.mesh.tensor.group if self.mesh.tensor else None
+        return WrappedModel(model, model if wrapper is None else wrapper, self.ranks.device, *groups)
 
-    def load_unsharded(self, spec: ModelSpec) -> Model:
-        return self.ranks.each(lambda: spec.load(self.ranks.device, self.compute_dtype))
+    def load_whole(self, spec: ModelSpec, casts_frozen: bool) -> Model:
+        return spec.load_whole(
+            self.ranks, self.compute_dtype, self.settings.dims, is_frozen=False, casts_frozen=casts_frozen
+        )
+
+    def build_empty(self, spec: ModelSpec) -> EmptyModel:
+        return spec.build_empty(self.ranks, self.compute_dtype, self.settings.dims)
 
     def freeze(self, spec: ModelSpec) -> WrappedModel:
-        model = spec.load_once(self.ranks, self.compute_dtype).requires_grad_(False)
-        self.shard(model)
-        return self.wrap(model)
+        empty = self.build_empty(spec)
+        empty.model.requires_grad_(False)
+        self.shard(empty)
+        return self.wrap(empty.model)
 
-    def shard(self, model: Model) -> None:
-        """Shards the first rank's weights with FSDP2, a layer at a time, so that no device ever holds them all."""
-        precision = MixedPrecisionPolicy(self.weight_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for part in [*model.layers(), model]:
-            for weight in part.parameters():
-                if not isinstance(weight, DTensor):
-                    self._broadcast(weight)
-            sharded: Any = fully_shard(
-                part, mesh=self.mesh, reshard_after_forward=True, mp_policy=precision, offload_policy=self._offload
-            )
-            sharded.set_gradient_divide_factor(1)
-            sharded.set_force_sum_reduction_for_comms(True)
-            # Which experts get a gradient differs between ranks.
-            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+    def shard(self, empty: EmptyModel) -> SplitWeights:
+        """Shards a model with FSDP2 and fills this rank's shards, a layer at a time."""
+        model, splits = empty.model, SplitWeights(empty.model, self.mesh)
+        for prefix, part in [*_named(model, model.layers()), ("", model)]:
+            own = {name: each for name, each in part.named_parameters(prefix) if not isinstance(each, DTensor)}
+            self._shard_part(part, own, splits)
+            shards = {name: splits.as_whole(name, model.get_parameter(name).detach()) for name in own}
+            empty.fill([WeightPart(name, own_index(shard), shard.to_local()) for name, shard in shards.items()])
+        return splits
 
-    def _broadcast(self, weight: nn.Parameter) -> None:
-        """Replaces a weight, in place, with the first rank's copy of it on this rank's device."""
-        dtype = weight.dtype if weight.requires_grad else self.weight_dtype
-        full = torch.empty(weight.shape, dtype=dtype, device=self.ranks.device)
-        if not weight.is_meta:
-            full.copy_(weight.detach())
-        dist.broadcast(full, src=0)
-        torch.utils.swap_tensors(weight, nn.Parameter(full, weight.requires_grad))
+    def _shard_part(self, part: nn.Module, weights: dict[str, nn.Parameter], splits: SplitWeights) -> None:
+        """Gives the weights memory that isn't filled yet, and has FSDP2 keep this rank's share of it."""
+        placements: dict[Tensor, Any] = {}
+        for name, weight in weights.items():
+            dtype = weight.dtype if weight.requires_grad else self.weight_dtype
+            unfilled = torch.empty(splits.part_shape(name, weight.shape), dtype=dtype, device=self.ranks.device)
+            torch.utils.swap_tensors(weight, nn.Parameter(unfilled, weight.requires_grad))
+            placements[weight] = splits.placement(name)
+        sharded: Any = fully_shard(
+            part,
+            mesh=self.mesh.shard,
+            reshard_after_forward=True,
+            shard_placement_fn=placements.get,
+            mp_policy=MixedPrecisionPolicy(self.weight_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            offload_policy=self._offload,
+        )
+        placements.clear()  # FSDP2 keeps the function, which would keep the whole weights
+        sharded.set_gradient_divide_factor(1)
+        sharded.set_force_sum_reduction_for_comms(True)
+        # Which experts get a gradient differs between ranks.
+        sharded.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def _named(model: nn.Module, parts: Sequence[nn.Module]) -> list[tuple[str, nn.Module]]:
+    names = {module: name for name, module in model.named_modules()}
+    return [(names[part], part) for part in parts]

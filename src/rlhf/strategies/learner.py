@@ -5,17 +5,18 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from rlhf.protocols import Model, Ranks
-from rlhf.strategies.context_parallel import context_parallel_forward
-from rlhf.strategies.optimizer import OptimizerSettings, initial_state
+from rlhf.strategies.context_parallel import context_parallel_forward, tensor_parallel_forward
+from rlhf.strategies.mesh import local
+from rlhf.strategies.optimizer import OptimizerSettings, initial_state, whole_shape
 from rlhf.strategies.state import weights_of
 from rlhf.strategies.whole_weights import WholeWeightOptimizer
 from rlhf.types import PackedBatch, TokenScores
@@ -25,25 +26,32 @@ from rlhf.types import PackedBatch, TokenScores
 class WrappedModel:
     """A model as a strategy has set it up on this rank, ready to be called on a packed batch.
 
-    `forward` is the model itself, or a wrapper such as DeepSpeed's engine. `sequence_group` holds the ranks that share
-    a row under context parallelism.
+    `forward` is the model itself, or a wrapper such as DeepSpeed's engine. The groups hold the ranks that share a
+    row under context parallelism and under tensor parallelism.
     """
 
     model: Model
     forward: Callable[[PackedBatch, float], TokenScores]
     device: torch.device
-    sequence_group: ProcessGroup | None = None
+    context_group: ProcessGroup | None = None
+    tensor_group: ProcessGroup | None = None
     uses_adapter: bool = True
 
     @property
     def communicates(self) -> bool:
-        return self.sequence_group is not None or self.forward is not self.model or isinstance(self.model, FSDPModule)
+        return self.context_group is not None or self.forward is not self.model or isinstance(self.model, FSDPModule)
 
     def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores:
+        def forward(part: PackedBatch) -> TokenScores:
+            return self.forward(part, temperature)
+
+        run: Callable[[PackedBatch], TokenScores] = forward
+        if self.tensor_group is not None:
+            run = partial(tensor_parallel_forward, run, self.tensor_group)
+        if self.context_group is not None:
+            run = partial(context_parallel_forward, run, self.context_group)
         with nullcontext() if self.uses_adapter else self.model.adapter_off():
-            if self.sequence_group is None:
-                return self.forward(batch, temperature)
-            return context_parallel_forward(lambda part: self.forward(part, temperature), batch, self.sequence_group)
+            return run(batch)
 
     def replica(self) -> AbstractContextManager[Model]:
         """Returns the model itself, which is right only if it isn't sharded."""
@@ -52,15 +60,6 @@ class WrappedModel:
     def parts(self) -> tuple[Model, Callable[[str], Tensor]]:
         """Returns the model and a function that looks a weight up by name, which is right only if it isn't sharded."""
         return self.model, dict(self.model.named_parameters()).__getitem__
-
-
-def cast_frozen_linears(model: Model, dtype: torch.dtype) -> Model:
-    """Stores frozen linear layers in the type that autocast would cast them to in every pass."""
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    for module in model.modules():
-        if type(module) is nn.Linear and not module.weight.requires_grad and module.weight not in embeddings:
-            module.to(dtype)
-    return model
 
 
 class BaseLearner:
@@ -77,6 +76,9 @@ class BaseLearner:
     def discard_gradient(self) -> None:
         for weight in self._weights.values():
             weight.grad = None
+
+    def whole_shape(self, name: str) -> torch.Size:
+        return whole_shape(self._weights[name])
 
     def without_adapter(self) -> WrappedModel:
         return replace(self._wrapped, uses_adapter=False)
@@ -130,7 +132,7 @@ class TorchLearner(BaseLearner):
             else WholeWeightOptimizer(settings, wrapped.model, self, ranks, next(iter(self._weights.values())).device)
         )
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         loss.backward()
 
     def step(self, lr: float) -> float:
@@ -139,7 +141,7 @@ class TorchLearner(BaseLearner):
             # An expert that saw no token still takes a step, as it would had its zero gradient been computed.
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-            gradients.append(weight.grad.to_local() if isinstance(weight.grad, DTensor) else weight.grad)
+            gradients.append(local(weight.grad))
         norm = float(self._reduce_gradients(gradients))
         if math.isfinite(norm):
             if self._max_grad_norm is not None and norm > self._max_grad_norm:
@@ -167,7 +169,10 @@ class TorchLearner(BaseLearner):
         return dict(self._stored)
 
     def state(self) -> dict[str, Tensor]:
-        return self.weights() | self._optimizer.state()
+        return self.weights() | self._optimizer_state()
+
+    def _optimizer_state(self) -> dict[str, Tensor]:
+        return self._optimizer.state()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Restores the optimizer. The weights that `state` returned are the live ones, so they are loaded already."""

@@ -7,8 +7,9 @@ import torch
 from rlhf.errors import UserError
 from rlhf.protocols import ModelSpec, Ranks
 from rlhf.strategies.base import StrategySettings
-from rlhf.strategies.learner import TorchLearner, WrappedModel, cast_frozen_linears
+from rlhf.strategies.learner import TorchLearner, WrappedModel
 from rlhf.strategies.optimizer import OptimizerSettings
+from rlhf.types import ParallelDims
 
 
 class SingleSettings(StrategySettings):
@@ -25,23 +26,23 @@ class SingleSettings(StrategySettings):
         return self
 
     def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> "SingleStrategy":
-        return SingleStrategy(ranks.device, self.compute_dtype(ranks.device), optimizer)
+        return SingleStrategy(ranks, self.compute_dtype(ranks.device), optimizer)
 
 
 @dataclass(frozen=True)
 class SingleStrategy:
     """Keeps every model whole on one device, and needs no process group."""
 
-    device: torch.device
+    ranks: Ranks
     compute_dtype: torch.dtype
     optimizer: OptimizerSettings
 
     def train(self, spec: ModelSpec) -> TorchLearner:
-        model = cast_frozen_linears(spec.load(self.device, self.compute_dtype), self.compute_dtype)
-        return TorchLearner(WrappedModel(model, model, self.device), self.optimizer)
+        return TorchLearner(self._load(spec, is_frozen=False), self.optimizer)
 
     def freeze(self, spec: ModelSpec) -> WrappedModel:
-        model = cast_frozen_linears(
-            spec.load(self.device, self.compute_dtype).requires_grad_(False), self.compute_dtype
-        )
-        return WrappedModel(model, model, self.device)
+        return self._load(spec, is_frozen=True)
+
+    def _load(self, spec: ModelSpec, is_frozen: bool) -> WrappedModel:
+        model = spec.load_whole(self.ranks, self.compute_dtype, ParallelDims(), is_frozen=is_frozen, casts_frozen=True)
+        return WrappedModel(model, model, self.ranks.device)

@@ -8,8 +8,9 @@ import os
 import pickle
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint.metadata import Metadata
 
 from rlhf.errors import UserError, first_line
 from rlhf.protocols import Model
+from rlhf.strategies.mesh import local
 
 _INDEX = ".metadata"
 WEIGHT = "weight"
@@ -39,7 +41,7 @@ def _first_not_finite(state: Mapping[str, Tensor]) -> str | None:
     """
     trained = {key.rpartition("/")[2] for key in state if "step" in key.split("/")[:-1]}
     for key, tensor in state.items():
-        own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        own = local(tensor)
         if own.is_floating_point() and own.numel():
             *parts, name = key.split("/")
             extremes = torch.stack(own.aminmax())  # they carry any NaN, and need no copy of the tensor
@@ -77,27 +79,51 @@ class _ExplainingFileSystem(FileSystem):
             raise OSError(cause.errno, cause.strerror, os.fspath(path)) from error
 
 
+def tensor_writer(folder: Path) -> FileSystemWriter:
+    writer = FileSystemWriter(folder)
+    writer.fs = _ExplainingFileSystem()
+    return writer
+
+
 def save_tensors(tensors: dict[str, Tensor], folder: Path, alone: bool) -> None:
     """Writes this rank's part of the tensors, together with the other ranks unless `alone`.
 
     A failure on one rank is raised on all.
     """
-    writer = FileSystemWriter(folder)
-    writer.fs = _ExplainingFileSystem()
     try:
         with _quiet():
-            dcp.save(tensors, storage_writer=writer, no_dist=alone)  # type: ignore[attr-defined]
+            dcp.save(tensors, storage_writer=tensor_writer(folder), no_dist=alone)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise _cause(error) from None
 
 
+class _Reader(FileSystemReader):
+    """Reads a checkpoint's index only once, since that of many ranks takes seconds."""
+
+    @cached_property
+    def _index(self) -> Metadata:
+        return super().read_metadata()
+
+    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        return self._index
+
+
+def tensor_loader(folder: Path) -> Callable[[dict[str, Tensor]], None]:
+    """Returns what fills tensors in place from a checkpoint. A rank reads its own shards, without a collective."""
+    reader = _Reader(folder)
+
+    def load(tensors: dict[str, Tensor]) -> None:
+        try:
+            with _quiet():
+                dcp.load(tensors, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
+        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+            raise _unreadable(folder, _cause(error)) from error
+
+    return load
+
+
 def load_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Fills the tensors in place from a checkpoint. A rank reads its own shards, without a collective."""
-    try:
-        with _quiet():
-            dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
-    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        raise _unreadable(folder, _cause(error)) from error
+    tensor_loader(folder)(tensors)
 
 
 def weight_names(folder: Path, prefix: str = "") -> set[str]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rlhf.errors import UserError, user_code_error
 from rlhf.protocols import Model, Ranks
-from rlhf.strategies.optimizer import OptimizerFactory, OptimizerSettings, WeightKind, whole_shape
+from rlhf.strategies.optimizer import OptimizerFactory, OptimizerSettings, WeightKind
 
 _STATE = "optimizer"
 _ENTRIES = "optimizer_entries"
@@ -25,6 +25,8 @@ _CHANGING_STATE = "Have it make all of its state in its first step."
 
 class WholeWeights(Protocol):
     """A learner's way to its weights, however it shards them. All ranks call each method together, in fp32."""
+
+    def whole_shape(self, name: str) -> torch.Size: ...
 
     def whole_weight(self, name: str) -> Tensor: ...
 
@@ -44,7 +46,7 @@ class WholeWeightOptimizer:
         self._device = ranks.device if ranks else device
         self._steps = 0
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._shapes = {name: whole_shape(weight) for name, weight in weights.items()}
+        self._shapes = {name: access.whole_shape(name) for name in weights}
         in_layers = {id(weight) for layer in model.layers() for weight in layer.parameters()}
         kinds = {name: _kind_of(name, self._shapes[name], id(weight) in in_layers) for name, weight in weights.items()}
         if settings.kind == "muon" and "layer matrix" not in kinds.values():

@@ -14,12 +14,13 @@ import torch.nn.functional as F
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 
-from rlhf.protocols import Model, ModelSpec, Ranks
+from rlhf.protocols import EmptyModel, Model, ModelSpec, Ranks
 from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
 from rlhf.strategies.learner import BaseLearner, MetaModel
 from rlhf.strategies.optimizer import MOMENTS, OptimizerSettings, initial_state, whole_shape
 from rlhf.strategies.state import WEIGHT
 from rlhf.strategies.whole_weights import WholeWeightOptimizer
+from rlhf.types import WeightPart
 
 deepspeed.logger.setLevel(logging.ERROR)
 # DeepSpeed itself makes these calls.
@@ -51,10 +52,10 @@ class ZeroStrategy(DistributedStrategy):
 
     def train(self, spec: ModelSpec) -> "ZeroLearner":
         if self._stage < 3:
-            model = self.load_unsharded(spec)
+            model = self.load_whole(spec, casts_frozen=False)
             return ZeroLearner(model, self._config(model), self)
-        model = spec.load_once(self.ranks, self.compute_dtype)
-        return Zero3Learner(model, self._config(model), self)
+        empty = self.build_empty(spec)
+        return Zero3Learner(empty, self._config(empty.model), self)
 
     def _config(self, model: Model) -> dict[str, Any]:
         """Returns DeepSpeed's configuration, with buckets of the size of the model's largest layer."""
@@ -128,7 +129,7 @@ class ZeroLearner(BaseLearner):
         """Lets DeepSpeed find each weight's part of the optimizer's state."""
         self._zero._lazy_init_hp_params_optimizer_state()
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         self._engine.backward(loss * self._ranks.size)  # DeepSpeed takes the mean over ranks
 
     def step(self, lr: float) -> float:
@@ -220,15 +221,28 @@ def _track_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         inputs[0].requires_grad_()
 
 
+def _fill_shard(empty: EmptyModel, name: str, weight: Any, ranks: Ranks) -> None:
+    """Fills this rank's run of a flattened weight, for which it reads the rows that the run lies in."""
+    shard, shape = weight.ds_tensor.data.zero_(), weight.ds_shape
+    start, row = min(ranks.index * len(shard), weight.ds_numel), shape[1:].numel()
+    end = min(start + len(shard), weight.ds_numel)
+    rows = range(start // row, math.ceil(end / row))
+    found = torch.empty(len(rows), *shape[1:]) if shape else torch.empty(())
+    empty.fill([WeightPart(name, (slice(rows.start, rows.stop),) if shape else (), found)])
+    shard[: end - start] = found.flatten()[start - rows.start * row :][: end - start]
+
+
 class Zero3Learner(ZeroLearner):
     """Trains with ZeRO stage 3, where the weights are sharded too."""
 
-    def __init__(self, model: Model, config: dict[str, Any], strategy: ZeroStrategy) -> None:
+    def __init__(self, empty: EmptyModel, config: dict[str, Any], strategy: ZeroStrategy) -> None:
+        model = empty.model
         self._meta_model = MetaModel(model)
-        for weight in model.parameters():
-            if weight.is_meta:  # memory that is never touched until its turn comes to be received and cut up
-                torch.utils.swap_tensors(weight, nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
+        for weight in model.parameters():  # memory that is never touched until its turn comes to be cut up
+            torch.utils.swap_tensors(weight, nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
         deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=torch.float32)
+        for name, weight in model.named_parameters():
+            _fill_shard(empty, name, weight, strategy.ranks)
         model.to(strategy.ranks.device)
         # As under FSDP, whole layers are gathered, and the rest stays for the whole pass: the fused head and tied
         # embeddings use a weight outside the module that owns it.

@@ -26,6 +26,7 @@ from rlhf.storage.disk_space import expect_disk_space
 from rlhf.storage.exporting import has_dtype, write_model
 from rlhf.storage.manifests import differences
 from rlhf.storage.run_folder import RunFolder
+from rlhf.strategies.distributed import DistributedSettings, DistributedStrategy
 from rlhf.strategies.single import SingleSettings
 from rlhf.strategies.whole_weights import measure_state
 from rlhf.train.callbacks import Callbacks
@@ -90,7 +91,7 @@ def _train(
     strategy = job.strategy.chosen(ranks.size)
     job, fewest_tokens = _after_fallbacks(job, fallbacks := Fallbacks(folder.path), ranks)
     context = build_context(job, strategy, ranks, progress, folder, cleanup)
-    context.planner.fallbacks = fallbacks
+    context.planner.fallbacks, has_fallen_back = fallbacks, bool(ranks.first(fallbacks.read))
     context.planner.limit(fewest_tokens or context.planner.max_tokens)
 
     # The data, and every check that needs no weights.
@@ -100,7 +101,11 @@ def _train(
     steps = job.train.length(source.order.steps_per_epoch)
     identity = job.identity(source.fingerprint)
     _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
-    ranks.first(lambda: check_memory(job, context, source.workload(steps)))
+    strategy, in_background = ranks.first(
+        lambda: check_memory(job, context, source.workload(steps), not has_fallen_back)
+    )
+    if isinstance(context.strategy, DistributedStrategy) and isinstance(strategy, DistributedSettings):
+        context.strategy.settings = strategy
     if job.memory.check:
         ranks.first(lambda: expect_disk_space(plan_disks(job, settings, context.pretrained, folder, steps), True))
     if settings.generates:
@@ -132,7 +137,6 @@ def _train(
     spec = LanguageModelSpec(
         context.pretrained,
         job.seed,
-        strategy.ranks_per_sequence,
         settings.heads,
         added_targets,
         job.generator.replay_routing,
@@ -166,6 +170,8 @@ def _train(
         position=resumed or Position(0, steps, source.order.state()),
         evaluations=evaluations,
         callbacks=callbacks,
+        # `on_save` is told of a checkpoint that is whole, and may end the run at its step.
+        saves_in_background=in_background and not ranks.first(lambda: callbacks.listens_to("on_save")),
     )
     loop.run()
     return checkpoints.path(loop.position.step), loop.position.step
@@ -190,7 +196,7 @@ def _infer(
     work = ranks.each(lambda: algorithm.inference(context))
     identity = job.identity(work.fingerprint)
     _expect_agreement(ranks, identity | job.train.model_dump(include={"batch_size", "steps"}))
-    ranks.first(lambda: check_memory(job, context, work.workload()))
+    ranks.first(lambda: check_memory(job, context, work.workload(), may_tune=False))
     ranks.first(lambda: cleanup.enter_context(folder.locked()))
     outputs = Outputs(folder, identity)
     written = ranks.first(lambda: outputs.open(config, job.checkpoint.allow_changes))

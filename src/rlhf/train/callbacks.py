@@ -29,6 +29,9 @@ class Callbacks:
             log.info("%s ends the run after step %d.", ending[0], step)
         return bool(ending)
 
+    def listens_to(self, event: str) -> bool:
+        return any(hasattr(instance, event) for instance in self._instances.values())
+
     def states(self) -> dict[str, Any]:
         """Returns what the callbacks keep in a checkpoint. One that fails is left out, to save the weights."""
         states = {}

@@ -8,11 +8,12 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
@@ -23,6 +24,7 @@ from rlhf.errors import UserError
 from rlhf.protocols import Learner, Ranks, Stateful
 from rlhf.settings import Settings
 from rlhf.storage import manifests
+from rlhf.storage.background import BackgroundWrite
 from rlhf.storage.manifests import DESCRIPTION, MANIFEST, STATE, find_damage
 from rlhf.storage.run_folder import Evaluations
 from rlhf.strategies.state import (
@@ -51,6 +53,7 @@ class CheckpointSettings(Settings):
     keep_best: str | None
     lower_is_better: bool | None
     allow_changes: bool
+    background: bool | Literal["auto"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,15 @@ class Position:
     source: dict[str, Any]
     stalled_steps: int = 0  # the latest steps in a row without a finite gradient
     callbacks: dict[str, Any] = field(default_factory=dict)  # each callback's `state_dict()`, by its file.py:Name
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A checkpoint that hasn't got its name yet. `tensors` is None unless they are written in the background."""
+
+    folder: Path
+    position: Position
+    tensors: BackgroundWrite | None
 
 
 class TrainState:
@@ -106,6 +118,7 @@ class Checkpoints:
         self._identity = dict(identity)
         self._saved_at = time.monotonic()
         self._damaged: list[Path] = []
+        self._draft: _Draft | None = None
 
     def _saved_steps(self) -> list[int]:
         found = (_NAME.fullmatch(manifest.parent.name) for manifest in self._folder.glob(f"step-*/{MANIFEST}"))
@@ -194,7 +207,8 @@ class Checkpoints:
         def decide() -> bool:
             every, minutes = self._settings.every, self._settings.every_minutes
             by_time = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
-            is_best = step in evaluations and self._best([*self._saved_steps(), step], evaluations) == step
+            steps = [*self._saved_steps(), *([self._draft.position.step] if self._draft else []), step]
+            is_best = step in evaluations and self._best(steps, evaluations) == step
             return by_time or is_best or (every is not None and step % every == 0)
 
         return self.ranks.first(decide)
@@ -208,19 +222,34 @@ class Checkpoints:
         return None if metric is None else best_step(steps, evaluations, metric, lower_is_better)
 
     def save(
-        self, train_state: TrainState, position: Position, evaluations: Evaluations, stats: Callable[[], ModelStats]
+        self,
+        train_state: TrainState,
+        position: Position,
+        evaluations: Evaluations,
+        stats: Callable[[], ModelStats],
+        in_background: bool = False,
     ) -> bool:
         """Saves a checkpoint unless its step has one, and only then deletes old ones. All ranks must call this.
 
-        Returns whether the checkpoint is new.
+        Returns whether the checkpoint is new. One that is written in the background needs `publish_if_written` later.
         """
+        self._publish()
         if is_new := position.step not in self.ranks.first(self._saved_steps):
-            self._write(train_state, position, stats())
+            self._draft = self._write(train_state, position, stats(), in_background)
+            if not in_background:
+                self._publish()
+            self._saved_at = time.monotonic()
         self.ranks.first(lambda: self._rotate(evaluations))
         return is_new
 
-    def _write(self, train_state: TrainState, position: Position, stats: ModelStats) -> None:
-        """Writes into a draft folder, which gets the checkpoint's name once every rank's files are in it."""
+    def publish_if_written(self, evaluations: Evaluations) -> None:
+        """Completes a checkpoint that was written in the background, without waiting. All ranks must call this."""
+        if self._draft and self._draft.tensors and self._draft.tensors.is_done():
+            self._publish()
+            self.ranks.first(lambda: self._rotate(evaluations))
+
+    def _write(self, train_state: TrainState, position: Position, stats: ModelStats, in_background: bool) -> _Draft:
+        """Writes into a draft folder. Only this rank's own tensors are left to the background."""
         path, state = self.path(position.step), train_state.state()
         self.ranks.each(lambda: expect_finite_to_save(state))
 
@@ -230,28 +259,35 @@ class Checkpoints:
                 shutil.rmtree(leftover)
             return durable.draft_of(path)
 
-        @durable.writing(path / DESCRIPTION)
-        def describe() -> list[str]:
-            self._describe(stats, draft / DESCRIPTION)
-            return [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
+        with _removed_on_failure(draft := self.ranks.first(begin)):
+            if not in_background:
+                self.ranks.each(durable.writing(path)(lambda: save_tensors(state, draft / STATE, self.ranks.size == 1)))
+            for name, model in train_state.trained_models.items():
+                model.save_remote_state(draft / f"{STATE}-{name}")
+            self.ranks.first(durable.writing(path / DESCRIPTION)(lambda: self._describe(stats, draft / DESCRIPTION)))
+            return _Draft(draft, position, BackgroundWrite(state, draft, path, self.ranks) if in_background else None)
+
+    def _publish(self) -> None:
+        """Gives the draft, if there is one, the checkpoint's name, once every rank's files are in it."""
+        if (draft := self._draft) is None:
+            return
+        self._draft, path = None, self.path(draft.position.step)
+
+        def other_files() -> list[str]:
+            names = (file.relative_to(draft.folder).as_posix() for file in draft.folder.rglob("*") if file.is_file())
+            return [name for name in names if name not in checksums]
 
         @durable.writing(path)
         def finish() -> None:
-            (draft / MANIFEST).write_text(manifests.text_of(position, self._identity, files), encoding="utf-8")
-            durable.publish(draft, path)
+            text = manifests.text_of(draft.position, self._identity, dict(sorted(checksums.items())))
+            (draft.folder / MANIFEST).write_text(text, encoding="utf-8")
+            durable.publish(draft.folder, path)
 
-        draft = self.ranks.first(begin)
-        try:
-            self.ranks.each(durable.writing(path)(lambda: save_tensors(state, draft / STATE, self.ranks.size == 1)))
-            for name, model in train_state.trained_models.items():
-                model.save_remote_state(draft / f"{STATE}-{name}")
-            files = manifests.compute_checksums(draft, self.ranks.first(describe), self.ranks)
+        with _removed_on_failure(draft.folder):
+            checksums = draft.tensors.wait() if draft.tensors else {}
+            checksums |= manifests.compute_checksums(draft.folder, self.ranks.first(other_files), self.ranks)
             self.ranks.first(finish)
-        except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
         log.info("Saved %s.", path)
-        self._saved_at = time.monotonic()
 
     def _rotate(self, evaluations: Evaluations) -> None:
         """Links `best` to the best checkpoint, and deletes all but that one and the newest `checkpoint.keep`."""
@@ -268,6 +304,15 @@ class Checkpoints:
         for step in steps[: -self._settings.keep] if self._settings.keep else []:
             if step != best:
                 durable.remove(self.path(step))
+
+
+@contextmanager
+def _removed_on_failure(draft: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
 
 
 def _optimizer_name(identity: Mapping[str, Any]) -> str:

@@ -44,6 +44,7 @@ class TrainingLoop:
     position: Position
     evaluations: Evaluations
     callbacks: Callbacks
+    saves_in_background: bool = False
     _had_gradient: bool = False
     _is_ending_early: bool = False
 
@@ -54,6 +55,7 @@ class TrainingLoop:
         with self._saving_on_failure():
             self.source.sync_weights(self.trainer.learner)
             while True:
+                self.checkpoints.publish_if_written(self.evaluations)
                 self._evaluate_if_due()
                 self._stop_early_if_due()
                 if self._is_at_the_end or self.checkpoints.is_due(self.position.step, self.evaluations):
@@ -159,7 +161,8 @@ class TrainingLoop:
         position = replace(self.position, callbacks=self.ranks.first(self.callbacks.states))
         stats = dict if is_in_haste else self.algorithm.stats
         train_state = TrainState(self.trainer.learner, self.algorithm)
-        is_new = self.checkpoints.save(train_state, position, self.evaluations, stats)
+        in_background = self.saves_in_background and not (is_in_haste or self._is_at_the_end)
+        is_new = self.checkpoints.save(train_state, position, self.evaluations, stats, in_background)
         self.ranks.first(self.report.refresh)
         return is_new
 

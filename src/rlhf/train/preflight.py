@@ -1,5 +1,6 @@
 """Describes a job to the estimates of memory and disk, so that one that can't fit is refused before it starts."""
 
+import copy
 import logging
 import os
 from dataclasses import replace
@@ -7,12 +8,16 @@ from typing import Any
 
 from rlhf import durable
 from rlhf.algorithms.base import AlgorithmSettings, RunContext
+from rlhf.errors import UserError
 from rlhf.memory.advice import expect_to_fit
 from rlhf.memory.hardware import Hardware, this_machine
 from rlhf.memory.images import ImageLoad
 from rlhf.memory.plan import Plan, RewardModel
+from rlhf.memory.tuning import tuned
 from rlhf.models.classifier import ClassifierConfig
+from rlhf.models.expert_parallel import expect_divisible_experts
 from rlhf.models.pretrained import Pretrained
+from rlhf.models.tensor_parallel import split_blocks
 from rlhf.protocols import Workload
 from rlhf.rewards.model import ModelRewardSettings
 from rlhf.storage.disk_space import (
@@ -25,6 +30,7 @@ from rlhf.storage.disk_space import (
     nearest_existing,
 )
 from rlhf.storage.run_folder import RunFolder
+from rlhf.strategies.base import StrategySettings
 from rlhf.strategies.ddp import DDPSettings
 from rlhf.strategies.whole_weights import measure_state
 from rlhf.train.job import Job
@@ -66,18 +72,40 @@ def plan_memory(job: Job, context: RunContext, workload: Workload, hardware: Har
         is_asynchronous=isinstance(algorithm, AlgorithmSettings) and algorithm.is_asynchronous,
         batch_size=job.train.batch_size,
         micro_batch_tokens=job.train.micro_batch_tokens,
+        saves_in_background=job.checkpoint.background,
         workload=workload,
         images=None if policy is None else ImageLoad.of(workload, policy),
     )
 
 
-def check_memory(job: Job, context: RunContext, workload: Workload) -> None:
-    """Refuses a real run that won't fit on its device."""
-    hardware = this_machine(context.ranks.device)
+def check_memory(job: Job, context: RunContext, workload: Workload, may_tune: bool) -> tuple[StrategySettings, bool]:
+    """Refuses a real run that won't fit on its device. Returns its strategy, and whether it saves in the background."""
+    hardware, processes = this_machine(context.ranks.device), context.ranks.size
     if job.memory.hardware and hardware.is_cpu:
         log.warning("memory.hardware is for dry runs. This run is on %s.", hardware.name)
-    if job.memory.check:
-        expect_to_fit(plan_memory(job, context, workload, hardware, context.ranks.size), is_binding=True)
+    expect_splittable(job, context)
+    if not job.memory.check:
+        return job.strategy.chosen(processes), job.checkpoint.background is True
+    expect_to_fit(plan := plan_memory(job, context, workload, hardware, processes), is_binding=True)
+    plan = tuned(plan) if may_tune else plan
+    return plan.strategy.chosen(processes), plan.saves_in_background is True
+
+
+def expect_splittable(job: Job, context: RunContext) -> None:
+    """Refuses tensor or expert parallelism that a model's form doesn't allow, for which no weights are needed."""
+    dims = job.strategy.dims
+    if not isinstance(job.algorithm, AlgorithmSettings) or dims.tensor == dims.expert == 1:
+        return
+    policy, needs = context.pretrained, job.algorithm.requirements(context.pretrained)
+    others = [model for role, model in {**needs.frozen, **needs.trained}.items() if role not in job.cluster.roles_apart]
+    if dims.expert > 1 and not policy.size.experts:
+        raise UserError(f"strategy.expert_parallel: {job.given_model_path} has no experts. Remove the setting.")
+    for model in [policy, *others]:
+        network = model.meta_network(copy.deepcopy(model.config))
+        if dims.tensor > 1:
+            split_blocks(network, dims.tensor)
+        if dims.expert > 1:
+            expect_divisible_experts(network, dims.expert)
 
 
 def plan_disks(

@@ -86,7 +86,7 @@ class ModelWorker(_Inbox[Group]):
         self._role, self._ranks = settings.role, ranks
         self._lifetime = ExitStack()
         self._lifetime.enter_context(deterministic_algorithms(settings.deterministic))
-        planner, spec = settings.train.planner(ranks, context_parallel=1), replace(settings.spec, context_parallel=1)
+        planner, spec = settings.train.planner(ranks, context_parallel=1), settings.spec
         strategy = settings.strategy.without_group_sizes().chosen(ranks.size).build(ranks, settings.optimizer)
         if settings.algorithm is None:
             self._runner = LocalRunner(strategy.freeze(spec), planner)

@@ -156,8 +156,10 @@ class Trainer:
         terms = [self._main_term(groups, branches, needed), *self._auxiliary_terms(number)]
         own: dict[str, torch.Tensor | float] = defaultdict(float, {"loss": 0.0, _TOKENS: 0})
         load, balance_weights = ExpertLoad(), self._balance_weights(terms[0])
+        passes_left = sum(len(term.micro_batches) for term in terms)
         for term in terms:
             for micro_batch, batch in self._passes.batches(term.micro_batches, advance):
+                passes_left -= 1
                 with self._routing.recording() as passes:
                     sums = term.objective(self.learner, batch)
                 loss = sums["loss"].value.float() / term.counts[sums["loss"].per]
@@ -165,7 +167,7 @@ class Trainer:
                     load.add(passes)
                     if balance_weights is not None:
                         loss = loss + sum((balance_weights * each.probability_sums).sum() for each in passes)
-                self.learner.backward(loss * (0 if micro_batch.is_filler else term.weight))
+                self.learner.backward(loss * (0 if micro_batch.is_filler else term.weight), is_last=not passes_left)
                 if micro_batch.is_reported:
                     own[_TOKENS] += self.learner.parts()[0].tokens_computed(batch)
                     for name, total in sums.items():
