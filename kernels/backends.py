@@ -47,7 +47,8 @@ def has_bf16(device: torch.device) -> bool:
 
 def dtype_of(precision: str, is_bf16_native: bool) -> torch.dtype:
     """Returns the compute type that a `precision` setting stands for."""
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and is_bf16_native) else torch.float32
+    automatic = torch.bfloat16 if is_bf16_native else torch.float32
+    return {"auto": automatic, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
 def why_unavailable(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:

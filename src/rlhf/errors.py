@@ -12,6 +12,10 @@ class UserError(Exception):
     """Its message names the cause and the fix."""
 
 
+class GradientOverflow(Exception):
+    """A gradient has overflowed fp16, and the update is to be computed again with a smaller loss scale."""
+
+
 class WorkerLostError(UserError):
     """A process that worked for a rank has died or is past use."""
 

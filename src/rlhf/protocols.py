@@ -91,6 +91,7 @@ class Model(nn.Module):
     """A network that takes a packed batch and a temperature, and returns tensors with an entry for each target."""
 
     recomputation: Recomputation = False
+    compute_dtype = torch.float32
 
     @abstractmethod
     def layers(self) -> Sequence[nn.Module]:
@@ -168,6 +169,10 @@ class WeightProvider(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def updates(self) -> int:
+        """How many times the weights have changed in this process."""
+
     def replica(self) -> AbstractContextManager[Model]:
         """Provides the model with all of its weights, so that a rank can run it on its own."""
 
@@ -182,7 +187,10 @@ class Learner(ParallelModel, Stateful, WeightProvider, Protocol):
         """Adds to the gradient, which is the sum over all calls on all ranks. `is_last` says that a step comes next."""
 
     def step(self, lr: float) -> float:
-        """Applies and clears the gradient, and returns its norm before clipping. A non-finite one is only cleared."""
+        """Applies and clears the gradient, and returns its norm before clipping. A non-finite one is only cleared.
+
+        In fp16 it may raise `GradientOverflow` instead, and the same update must then be computed again.
+        """
 
     def discard_gradient(self) -> None:
         """Clears the gradient of an update that is begun again. Only a model that doesn't communicate needs it."""

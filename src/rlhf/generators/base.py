@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.data.chat import detokenize
 from rlhf.errors import UserError
 from rlhf.generators.transfer import expandable_segments_variable
+from rlhf.models.lora import LoraSettings
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import ColocatedGenerator, Engine, Handle, Ranks, WeightProvider, WeightSender
 from rlhf.settings import Settings
@@ -72,6 +73,10 @@ class GeneratorSettings(SamplingSettings):
 
     def transfer_backend(self, has_gpus: bool, is_shared: bool) -> Literal["ipc", "nccl"] | None:
         """Returns how weights go from GPU to GPU, or None if they go through host memory."""
+        return None
+
+    def adapter_room(self, pretrained: Pretrained, lora: LoraSettings) -> int | None:
+        """Returns the LoRA rank that engines make room for, if they are sent only the adapter and else None."""
         return None
 
     def check_transfer(self, device: torch.device, is_shared: bool) -> None:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -37,9 +38,13 @@ def call_engines(engines: Sequence[Handle], method: str, *args: Any) -> None:
 
 def call_live_engines(engines: Sequence[Handle], method: str, *args: Any) -> None:
     """Calls a method of each engine, and ignores dead ones, which the next rollout finds and replaces."""
-    for future in [engine.submit("call_generator", method, *args) for engine in engines]:
+    _wait_for_live([engine.submit("call_generator", method, *args) for engine in engines])
+
+
+def _wait_for_live(calls: Iterable[Future[Any]]) -> None:
+    for call in calls:
         with suppress(WorkerLostError):
-            future.result()
+            call.result()
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,17 @@ class HostMemorySender:
 
     def send_weights(self) -> None:
         self.ranks.each(partial(call_live_engines, self.engines, "begin_weights"))
+        under_way: list[Future[Any]] = []
         for bucket in _buckets(self.stream()):
-            self.ranks.each(partial(self._send, bucket))
+            under_way = self.ranks.each(partial(self._send, bucket, under_way))
+        self.ranks.each(partial(_wait_for_live, under_way))
         self.ranks.each(partial(call_live_engines, self.engines, "end_weights"))
 
-    def _send(self, bucket: dict[str, Tensor]) -> None:
-        if self.engines:
-            call_live_engines(self.engines, "take_weights", [_packed(name, tensor) for name, tensor in bucket.items()])
+    def _send(self, bucket: dict[str, Tensor], under_way: list[Future[Any]]) -> list[Future[Any]]:
+        """Starts to send a bucket once the last has arrived. The next is gathered while the engines load this one."""
+        packed = [_packed(name, tensor) for name, tensor in bucket.items()] if self.engines else []
+        _wait_for_live(under_way)
+        return [engine.submit("call_generator", "take_weights", packed) for engine in self.engines]
 
     def shutdown(self) -> None:
         """Does nothing, since this sender keeps no connection open."""

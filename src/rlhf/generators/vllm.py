@@ -16,9 +16,11 @@ from rlhf.errors import UserError, require
 from rlhf.generators.base import EnginePlan, GeneratorSettings
 from rlhf.generators.hf import HFGeneratorSettings
 from rlhf.generators.transfer import HostMemorySender, Stream, expandable_segments_variable
+from rlhf.generators.vllm_adapter import adapter_room, adapter_weights
 from rlhf.models.file_layout import FileNames
 from rlhf.models.files import model_files
 from rlhf.models.full_weights import named_full_weights
+from rlhf.models.lora import LoraSettings
 from rlhf.models.multimodal import is_multimodal, is_text_part
 from rlhf.models.pretrained import Pretrained
 from rlhf.protocols import Engine, Handle, Ranks, WeightProvider, WeightSender
@@ -73,9 +75,17 @@ class VLLMSettings(GeneratorSettings):
     def transfer_backend(self, has_gpus: bool, is_shared: bool) -> Literal["ipc", "nccl"] | None:
         return None if self.transfer == "host" or not has_gpus else "ipc" if is_shared else "nccl"
 
+    def adapter_room(self, pretrained: Pretrained, lora: LoraSettings) -> int | None:
+        return adapter_room(pretrained, lora) if self.options.get("enable_lora", True) else None
+
+    def _room_in(self, plan: EnginePlan, pretrained: Pretrained) -> int | None:
+        """Returns `adapter_room` for an engine, unless that has no trainer to follow."""
+        return None if plan.is_tied is None else self.adapter_room(pretrained, pretrained.settings.lora)
+
     def engine_arguments(self, plan: EnginePlan, pretrained: Pretrained) -> dict[str, Any]:
         """Returns the arguments of vLLM's `LLM`. The user's `generator.options` win over ours."""
-        model, revision = model_files(*pretrained.base).as_folder(needs_weights=plan.is_tied is None)
+        room = self._room_in(plan, pretrained)
+        model, revision = model_files(*pretrained.base).as_folder(needs_weights=plan.is_tied is None or bool(room))
         workers = plan.gpus or self.tensor_parallel or 1
         arguments: dict[str, Any] = {
             "model": model,
@@ -93,7 +103,8 @@ class VLLMSettings(GeneratorSettings):
         if plan.is_tied is not None:
             tie = {"tie_word_embeddings": plan.is_tied}
             of_text = {"text_config": tie} if "text_config" in pretrained.config.sub_configs else {}
-            arguments |= {"load_format": "dummy", "hf_overrides": tie | of_text}
+            arguments |= {"hf_overrides": tie | of_text}
+            arguments |= {"enable_lora": True, "max_lora_rank": room} if room else {"load_format": "dummy"}
         if pretrained.settings.sees_images:
             arguments |= {
                 "limit_mm_per_prompt": {"video": 0, "audio": 0},
@@ -113,7 +124,7 @@ class VLLMSettings(GeneratorSettings):
             arguments |= {"enable_return_routed_experts": True}
         if plan.gpus > 1 and expandable_segments_variable(os.environ):
             arguments |= {"disable_custom_all_reduce": True}  # it shares buffers by CUDA IPC, which rejects such memory
-        if backend := self.transfer_backend(plan.gpus > 0, plan.is_shared):
+        if not room and (backend := self.transfer_backend(plan.gpus > 0, plan.is_shared)):
             arguments |= {"weight_transfer_config": {"backend": backend}}
         overrides = arguments.get("hf_overrides", {}) | self.options.get("hf_overrides", {})
         return arguments | self.options | {"hf_overrides": overrides}
@@ -132,11 +143,13 @@ class VLLMSettings(GeneratorSettings):
             if pretrained.quantization and plan.is_tied is not None:  # the weights that it is sent are plain
                 pretrained.config.save_pretrained(folder)
                 arguments = {"hf_config_path": folder} | arguments
-            return VLLMEngine(self, arguments, pretrained, eos_token_ids)
+            return VLLMEngine(self, arguments, pretrained, eos_token_ids, bool(self._room_in(plan, pretrained)))
 
     def build_weight_sender(
         self, plan: EnginePlan, policy: WeightProvider, engines: Sequence[Handle], ranks: Ranks, pretrained: Pretrained
     ) -> WeightSender:
+        if self._room_in(plan, pretrained):
+            return HostMemorySender(partial(adapter_weights, policy), engines, ranks)
         network, names = pretrained.meta_network(copy.deepcopy(pretrained.config)), None
         if is_text_part(network, pretrained.config):  # vLLM runs the whole model's class, whose names differ
             names = FileNames(network, ranks.first(lambda: list(pretrained.weight_files())))

@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
 from rlhf.errors import UserError, did_you_mean
 from rlhf.generators.base import GeneratorSettings, SamplingSettings, stop_reason
+from rlhf.generators.vllm_adapter import ReceivedAdapter
 from rlhf.generators.vllm_images import PromptInputs, resize_with_pillow
 from rlhf.models.multimodal import is_multimodal
 from rlhf.models.pretrained import Pretrained
@@ -65,8 +67,11 @@ class VLLMEngine:
         arguments: Mapping[str, Any],
         pretrained: Pretrained,
         eos_token_ids: Sequence[int],
+        takes_adapter: bool,
     ) -> None:
         self._settings = settings
+        self._adapter = ReceivedAdapter(pretrained.settings.lora) if takes_adapter else None
+        self._lora_request: Any = None
         self._tokenizer = pretrained.tokenizer
         self._sees_images = pretrained.settings.sees_images
         self._eos_token_ids = frozenset(eos_token_ids)
@@ -94,7 +99,7 @@ class VLLMEngine:
             self._completions[request] = dict.fromkeys(itertools.islice(self._ids, len(request.seeds)))
             for name, seed in zip(self._completions[request], request.seeds, strict=True):
                 self._running[name] = request, (sampling := self._sampling_params(settings, request, seed))
-                self._engine.add_request(name, inputs, sampling)
+                self._engine.add_request(name, inputs, sampling, lora_request=self._lora_request)
 
     def step(self, advance: ProgressCallback) -> list[tuple[Request, list[Completion]]]:
         ended = []
@@ -163,14 +168,22 @@ class VLLMEngine:
             self._llm.wake_up(["weights"])
 
     def take_weights(self, bucket: WeightBucket) -> None:
-        self.on_workers("take_bucket", bucket)
+        if self._adapter is None:
+            self.on_workers("take_bucket", bucket)
+        else:
+            self._adapter.take(bucket)
 
     def end_weights(self) -> None:
-        self.on_workers("finish_buckets")
+        if self._adapter is None:
+            self.on_workers("finish_buckets")
+        else:
+            with self._adapter.written() as folder:  # under the old number, so that running responses get it too
+                self._engine.add_lora(LoRARequest("policy", 1, folder, load_inplace=True))
+            self._lora_request = LoRARequest("policy", 1, folder)
         if self._engine.is_sleeping():
             self._llm.wake_up()
         self.clear_cache()
 
     def sleep(self) -> None:
-        """Gives the GPUs' memory back to the trainer. The weights are dropped too, since new ones will be sent."""
-        self._llm.sleep(level=2)
+        """Gives the GPUs' memory back to the trainer. The weights are dropped, or kept on the host under an adapter."""
+        self._llm.sleep(level=2 if self._adapter is None else 1)

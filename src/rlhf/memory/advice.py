@@ -63,6 +63,7 @@ def advice(plan: Plan) -> dict[str, Candidate]:
         "On more GPUs": _more_gpus,
         "With more GPUs for what is apart": _more_gpus_apart,
         "With vLLM, which needs its extra": _with_vllm,
+        "In fp16, for GPUs without bf16": _in_fp16,
         "With offloading, which is slower": _with_offloading,
         "With LoRA, which needs its extra": _with_lora,
         "With the vision tower frozen": _with_frozen_tower,
@@ -214,6 +215,12 @@ def _with_vllm(candidate: Candidate) -> Iterator[Candidate]:
     generator = VLLMSettings(**common, tensor_parallel=None, transfer="auto", options={})
     yield (candidate := candidate.then("generator=vllm", generator=generator))
     yield from _more_gpus(candidate)
+
+
+def _in_fp16(candidate: Candidate) -> Iterator[Candidate]:
+    plan = candidate.plan
+    if not (plan.hardware.is_cpu or plan.hardware.has_bf16 or isinstance(plan.strategy, DeepSpeedSettings)):
+        yield _with_strategy(candidate, precision="fp16")
 
 
 def _with_offloading(candidate: Candidate) -> Iterator[Candidate]:

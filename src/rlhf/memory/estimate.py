@@ -93,6 +93,10 @@ def _sends_weights(plan: Plan) -> bool:
     return plan.requirements is not None and bool(plan.workload.rollouts) and _has_engines(plan)
 
 
+def _sends_only_adapter(plan: Plan) -> bool:
+    return plan.policy is not None and bool(plan.generator.adapter_room(plan.policy, plan.model.lora))
+
+
 def _loads_whole_policy(plan: Plan) -> bool:
     """Says whether the policy comes to the trainer's device whole and in fp32, to have an adapter merged into it."""
     return plan.policy is not None and plan.policy.is_an_adapter and not plan.shards_weights
@@ -312,6 +316,8 @@ def _vllm_engine(plan: Plan, policy: Pretrained, beside: Parts) -> Parts:
 
 def _transfer_buffers(plan: Plan, size: ModelSize, engine: Parts) -> tuple[float, float]:
     """Returns the most that sending weights holds on a trainer's device, and receiving them on an engine's."""
+    if _sends_only_adapter(plan):
+        return min(BUCKET_BYTES, _FP32 * plan.model.lora.rank * size.adapter_per_rank), 0
     itemsize, gathered = plan.dtype.itemsize, _trainer_footprint(plan).gathered
     largest = itemsize * size.head  # the embeddings are the largest single tensor of nearly every model
     layer = itemsize * max(size.head, size.largest_layer)
@@ -340,6 +346,9 @@ def _host_bytes(plan: Plan, offloaded_rewards: float) -> float:
 
         loaded = _loading_bytes(plan, policy)
         held += on_device(can_offload=False) - on_device(can_offload=True)
+        if _sleeping_engine(plan) and _sends_only_adapter(plan):  # it keeps its weights on the host
+            engines = _generation_phases(plan, policy, _training_state(plan, policy, requirements), {})
+            held += engines["rollout"]["copy of weights"]
         if plan.saves_in_background is True:  # each rank copies its share of the weights and of Adam's two moments
             models = [policy, *requirements.trained.values()]
             held += (3 + requirements.has_average) * _FP32 * sum(map(plan.trained_parameters, models)) / plan.processes

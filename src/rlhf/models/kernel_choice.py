@@ -31,7 +31,7 @@ from rlhf.types import Group
 log = logging.getLogger(__name__)
 
 # A kernel may be off by a few times what rounding does to the model's own pass, plus this much.
-_TOLERANCE = {torch.float32: rounding.TOLERANCE, torch.bfloat16: 1e-2}
+_TOLERANCE = {torch.float32: rounding.TOLERANCE, torch.bfloat16: 1e-2, torch.float16: 1e-2}
 _PLAIN = FastPaths(packed_attention=False, fused_head=None)
 _TEMPERATURE = 0.7
 _STEP_TOLERANCE = 0.05  # of a recurrent layer's output. Its kernels round to bf16 or tf32 in any precision

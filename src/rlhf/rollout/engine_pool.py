@@ -65,6 +65,7 @@ class EnginePool:
     _rollouts: int = 0
     _policy: WeightProvider | None = None
     _sender: WeightSender | None = None
+    _sent_updates: int | None = None  # the policy's `updates` when the engines got the weights that they hold
     _is_ready: bool = False  # all engines are running, awake and have the current weights
     _places: Sequence[tuple[int, Callable[[], Handle]]] = ()
     _owned: dict[int, EngineConnection] = field(default_factory=dict)
@@ -74,7 +75,7 @@ class EnginePool:
     _stop_file: Path = field(default_factory=lambda: Path(tempfile.gettempdir(), f"rlhf-stop-{uuid.uuid4().hex}"))
 
     def load_weights(self, policy: WeightProvider) -> None:
-        """Notes that the weights have changed. They are sent when they are next needed."""
+        """Notes that the weights may have changed. They are sent when they are next needed."""
         self._policy, self._is_ready, self.version = policy, False, self.version + 1
 
     def start(self, rollout: Rollout, prompts: Sequence[SeededPrompt]) -> PendingRollout:
@@ -149,7 +150,7 @@ class EnginePool:
 
     def _sleep(self) -> None:
         """Has the engines give their GPUs' memory back to the trainer, until they next get weights."""
-        self._is_ready = False
+        self._is_ready, self._sent_updates = False, None
         self.ranks.each(lambda: call_live_engines(self._handles, "sleep"))
 
     def get_ready(self) -> None:
@@ -174,7 +175,11 @@ class EnginePool:
                         self._plan, self._policy, self._handles, self.ranks, self.pretrained
                     )
                 assert self._sender is not None
-                self._sender.send_weights()
+                if rooms or self._sent_updates != self._policy.updates:
+                    self._sender.send_weights()
+                else:  # a resumed run would have no cache either
+                    self.ranks.each(lambda: call_live_engines(self._handles, "clear_cache"))
+                self._sent_updates = self._policy.updates
         for connection in self._owned.values():
             connection.resume(self.version)
         self._is_ready = True

@@ -32,7 +32,7 @@ class StrategySettings(Settings):
 
     name: ClassVar[str]
 
-    precision: Literal["auto", "fp32", "bf16"]
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
 
     @abstractmethod
     def build(self, ranks: Ranks, optimizer: OptimizerSettings) -> Strategy: ...

@@ -25,6 +25,8 @@ class DeepSpeedSettings(DistributedSettings):
     def _usable(self) -> Self:
         if self.offload_parameters and self.stage < 3:
             raise UserError("strategy.offload_parameters needs strategy.stage=3.")
+        if self.precision == "fp16":
+            raise UserError("strategy.precision=fp16 doesn't work with DeepSpeed here. Choose strategy=fsdp or ddp.")
         require("deepspeed", "deepspeed", "strategy=deepspeed")
         return self
 

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from rlhf.protocols import Model, Ranks
 from rlhf.strategies.context_parallel import context_parallel_forward, tensor_parallel_forward
+from rlhf.strategies.loss_scale import LOSS_SCALE, LossScale
 from rlhf.strategies.mesh import local
 from rlhf.strategies.optimizer import OptimizerSettings, initial_state, whole_shape
 from rlhf.strategies.state import weights_of
@@ -36,6 +37,7 @@ class WrappedModel:
     context_group: ProcessGroup | None = None
     tensor_group: ProcessGroup | None = None
     uses_adapter: bool = True
+    updates: int = 0
 
     @property
     def communicates(self) -> bool:
@@ -67,6 +69,7 @@ class BaseLearner:
 
     def __init__(self, wrapped: WrappedModel) -> None:
         self._wrapped = wrapped
+        self.updates = 0
         self.device, self.communicates = wrapped.device, wrapped.communicates
         self._weights = {name: weight for name, weight in wrapped.model.named_parameters() if weight.requires_grad}
 
@@ -125,6 +128,7 @@ class TorchLearner(BaseLearner):
     def __init__(self, wrapped: WrappedModel, settings: OptimizerSettings, ranks: Ranks | None = None) -> None:
         super().__init__(wrapped)
         self._max_grad_norm = settings.max_grad_norm
+        self._loss_scale = LossScale() if wrapped.model.compute_dtype == torch.float16 else None
         self._stored = weights_of(wrapped.model)
         self._optimizer = (
             _ShardedAdamW(settings, wrapped.model)
@@ -133,7 +137,7 @@ class TorchLearner(BaseLearner):
         )
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
-        loss.backward()
+        (loss if self._loss_scale is None else loss * self._loss_scale.value).backward()
 
     def step(self, lr: float) -> float:
         gradients = []
@@ -142,12 +146,17 @@ class TorchLearner(BaseLearner):
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
             gradients.append(local(weight.grad))
+        if self._loss_scale is not None:
+            torch._foreach_div_(gradients, self._loss_scale.value)
         norm = float(self._reduce_gradients(gradients))
         if math.isfinite(norm):
             if self._max_grad_norm is not None and norm > self._max_grad_norm:
                 torch._foreach_mul_(gradients, self._max_grad_norm / (norm + 1e-6))
             self._optimizer.step(lr)
+            self.updates += 1
         self.discard_gradient()
+        if self._loss_scale is not None:
+            self._loss_scale.update(math.isfinite(norm))
         return norm
 
     def _reduce_gradients(self, gradients: list[Tensor]) -> Tensor:
@@ -169,7 +178,8 @@ class TorchLearner(BaseLearner):
         return dict(self._stored)
 
     def state(self) -> dict[str, Tensor]:
-        return self.weights() | self._optimizer_state()
+        scale = {} if self._loss_scale is None else {LOSS_SCALE: self._loss_scale.state}
+        return self.weights() | self._optimizer_state() | scale
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         return self._optimizer.state()
@@ -177,6 +187,7 @@ class TorchLearner(BaseLearner):
     def restore(self, state: Mapping[str, Any]) -> None:
         """Restores the optimizer. The weights that `state` returned are the live ones, so they are loaded already."""
         self._optimizer.restore(state)
+        self.updates += 1
 
 
 class MetaModel:

@@ -8,7 +8,7 @@ import os
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from rlhf.errors import UserError, first_line
 from rlhf.protocols import Model
+from rlhf.strategies.loss_scale import LOSS_SCALE
 from rlhf.strategies.mesh import local
 
 _INDEX = ".metadata"
@@ -104,6 +105,10 @@ class _Reader(FileSystemReader):
     def _index(self) -> Metadata:
         return super().read_metadata()
 
+    @property
+    def keys(self) -> Set[str]:
+        return self._index.state_dict_metadata.keys()
+
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
         return self._index
 
@@ -115,7 +120,9 @@ def tensor_loader(folder: Path) -> Callable[[dict[str, Tensor]], None]:
     def load(tensors: dict[str, Tensor]) -> None:
         try:
             with _quiet():
-                dcp.load(tensors, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
+                # A run that goes on in fp16 after another precision starts with the first loss scale.
+                wanted = {k: t for k, t in tensors.items() if not k.endswith(LOSS_SCALE) or k in reader.keys}
+                dcp.load(wanted, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
         except dcp.CheckpointException as error:  # type: ignore[attr-defined]
             raise _unreadable(folder, _cause(error)) from error
 

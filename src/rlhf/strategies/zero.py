@@ -138,6 +138,7 @@ class ZeroLearner(BaseLearner):
         self._engine.step()
         if not self._engine.was_step_applied():
             return math.nan
+        self.updates += 1
         if self._whole is not None:
             self._whole.step(lr)
         return float(self._engine.get_global_grad_norm())
@@ -191,6 +192,7 @@ class ZeroLearner(BaseLearner):
 
         Frozen weights and buffers are as the model's files have them, so they are left alone.
         """
+        self.updates += 1
         for owner, part, name in self._entries():
             if (weight := self._weights.get(name)) is not None:
                 full = torch.empty(whole_shape(weight), device=self.device)

@@ -10,13 +10,15 @@ import math
 import random
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
 
 from rlhf.algorithms.base import Algorithm
+from rlhf.errors import GradientOverflow
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.micro_batches import MicroBatch, MicroBatchPlanner, branches_to_compute
 from rlhf.models.packing import select
@@ -83,8 +85,9 @@ class Trainer:
                 this_epoch = []
                 for number, branches in self._mini_batches(groups, step_info, epoch):
                     accumulate = partial(self._accumulate, groups, branches, needed, number, advance)
-                    means = self._passes.retrying(accumulate, undo=self.learner.discard_gradient)
-                    this_epoch.append(self._step(means, self.optimizer.rate(number, step_info.total, per_step)))
+                    this_epoch.append(
+                        self._one_update(accumulate, self.optimizer.rate(number, step_info.total, per_step))
+                    )
                 results += this_epoch
                 if algorithm.should_stop_early and algorithm.should_stop_early(_means(this_epoch)):
                     break
@@ -93,6 +96,12 @@ class Trainer:
         if results:
             metrics[_TOKENS] = round(sum(result[_TOKENS] for result in results))
         return UpdateResult(metrics, len(results) - skipped, skipped, epoch + 1)
+
+    def _one_update(self, accumulate: Callable[[], dict[str, float]], lr: float) -> dict[str, float]:
+        """Computes and applies one gradient, beginning again if memory runs out or fp16 overflows."""
+        while True:
+            with suppress(GradientOverflow):
+                return self._step(self._passes.retrying(accumulate, undo=self.learner.discard_gradient), lr)
 
     def _mini_batches(
         self, groups: Sequence[Group], step_info: StepInfo, epoch: int
