@@ -32,14 +32,14 @@ _COLUMNS = {
 }
 
 
-def _status(name: str) -> int:
+def process_status(name: str) -> int:
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(name))
     return 1024 * int(line.split()[1])
 
 
 def _held() -> int:
     ctypes.CDLL("libc.so.6").malloc_trim(0)
-    return _status("RssAnon")
+    return process_status("RssAnon")
 
 
 def _measure(arguments: list[str], results: Path) -> None:
@@ -65,15 +65,15 @@ def _measure(arguments: list[str], results: Path) -> None:
         policy: Any = trainer.learner
         before, start = _held(), found["start"]
 
-        def backward(loss: Any) -> None:
+        def backward(loss: Any, is_last: bool) -> None:
             found["activations"] = _held() - before
-            type(policy).backward(policy, loss)
+            type(policy).backward(policy, loss, is_last)
             found["after backward"] = _held() - start
 
         policy.backward = backward
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         result = update(trainer, *given)
-        found.update(idle=before - start, peak=_status("VmHWM") - _status("RssFile") - start)
+        found.update(idle=before - start, peak=process_status("VmHWM") - process_status("RssFile") - start)
         return result
 
     Pretrained.load_network, Pretrained.meta_network = map(

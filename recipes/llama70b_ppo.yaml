@@ -1,5 +1,5 @@
 # PPO for Llama-3.1-70B-Instruct with a reward model. Sized for 8 Slurm nodes, each with 8 GPUs of 80 GB and 1 TB of
-# host memory, which all models share.
+# host memory, which all models share, and 6 TB of disk for the run.
 defaults:
   - algorithm: ppo
   - reward: model

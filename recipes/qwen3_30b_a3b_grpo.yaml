@@ -1,4 +1,5 @@
-# GRPO for Qwen3-30B-A3B on GSM8K. Sized for one node of 8 GPUs of 141 GB, which trainer and engines share.
+# GRPO for Qwen3-30B-A3B on GSM8K. Sized for one node of 8 GPUs of 141 GB, which trainer and engines share,
+# with 1 TB of host memory and 1.5 TB of disk.
 defaults:
   - algorithm: grpo
   - model: qwen3_30b_a3b

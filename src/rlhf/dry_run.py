@@ -29,7 +29,7 @@ from rlhf.memory.estimate import estimate
 from rlhf.memory.hardware import GB, UNNAMED_GPU, Hardware, in_gigabytes, named_gpu, this_machine
 from rlhf.memory.images import images_of, sampled_images
 from rlhf.memory.plan import Plan
-from rlhf.memory.tuning import tuned
+from rlhf.memory.tuning import tuned, warn_of_idle_engines
 from rlhf.models.kernel_choice import kernel_candidates
 from rlhf.protocols import Rows, Workload
 from rlhf.storage.disk_space import Disk, expect_disk_space
@@ -87,6 +87,7 @@ def dry_run(job: Job) -> None:
             _try_rewards(job, context, workload, steps)
         _show(_summary(job, plan, steps))
         _show(_memory_section(plan))
+        warn_of_idle_engines(plan)
         with _noting(faults):
             expect_to_fit(plan, job.memory.check)
         if isinstance(job.algorithm, AlgorithmSettings):
@@ -316,7 +317,7 @@ def _memory_section(plan: Plan) -> Iterator[str]:
     yield from _table([["", *needs.phases], *table, totals])
     if plan.requirements is not None and not plan.hardware.is_cpu:
         cache = ", cache images" * (plan.images is not None)
-        yield f"  A node needs {in_gigabytes(needs.host)} GB of its own memory to load, offload{cache} and export."
+        yield f"  A node needs {in_gigabytes(needs.host)} GB of host memory to load, offload{cache}, save and export."
 
 
 def _disk_section(disks: Sequence[Disk]) -> Iterator[str]:

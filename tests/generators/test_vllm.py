@@ -59,6 +59,50 @@ def test_an_untied_model_with_an_adapter_on_tensor_parallel_2(runner):
     assert_in_step(runner.launch(*VLLM, *settings, f"model.path={start(runner, 'qwen2')}"))
 
 
+# It prints the sampler's log-prob of a step's first token, and sets the adapter where training would.
+SET_ADAPTER = """
+import sys, torch
+from rlhf.train.update import Trainer
+update = Trainer.update
+def set_adapter(trainer, groups, *rest):
+    print("sampled", float(groups[0].branches[0].per_token["sampler_logprobs"][0]), file=sys.stderr)
+    result, weights = update(trainer, groups, *rest), trainer.learner.weights()
+    for name, matrix in torch.load("adapter.pt").items():
+        weights[f"weight/network.{name}.default.weight"].copy_(matrix)
+    return result
+Trainer.update = set_adapter
+"""
+
+
+def test_a_change_below_the_spacing_of_bf16_reaches_the_sampler(runner):
+    """No weight is nearer to 0 than 1/16, so bf16 has a spacing of 2**-11 or more. Each changes by 0.4 times that."""
+    network, change, ids = tiny.network("llama", **SIZES), 0.4 * 2**-11, torch.tensor([[tiny.BOS, 20, 30, 40]])
+    linears = {name: each.weight for name, each in network.named_modules() if name.endswith("_proj")}
+    with torch.no_grad():
+        for weight in linears.values():
+            weight.copy_((weight + weight.sign() * 0.07).bfloat16())
+    network.save_pretrained(folder := tiny.save("llama", runner.path / "start", **SIZES))
+    before, token = network(ids).logits[0, -1].log_softmax(-1).max(-1)
+    before.backward()
+    adapter = {}
+    for name, weight in linears.items():  # the direction in which that token gains most
+        left, _, right = torch.linalg.svd(weight.grad)
+        adapter |= {f"{name}.lora_A": right[:1].sign(), f"{name}.lora_B": change * left[:, :1].sign()}
+        merged = weight.detach() + adapter[f"{name}.lora_B"] @ adapter[f"{name}.lora_A"]
+        assert merged.bfloat16().equal(weight.bfloat16())
+        weight.data = merged
+    gain = (network(ids).logits[0, -1].log_softmax(-1)[token] - before).item()
+    torch.save(adapter, runner.path / "adapter.pt")
+    prompt = "".join(tiny.TOKENS[index] for index in ids[0, 1:])
+    data = write_jsonl(runner.path / "one.jsonl", [{"prompt": prompt}])
+    settings = [f"model.path={folder}", f"data.train={data}", "data.chat_template=none", "train.batch_size=1"]
+    settings += ["model.lora.rank=1", "model.lora.alpha=1", "strategy.precision=bf16", "generator.top_k=1"]
+    run = runner.launch(*VLLM, *settings, "train.steps=2", before=SET_ADAPTER)
+    assert [run.samples()[0]["prompt_ids"], run.samples()[-1]["completion_ids"][0]] == [ids[0].tolist(), token]
+    first, second = (float(line.split()[1]) for line in runner.err.splitlines() if line.startswith("sampled "))
+    assert second - first == pytest.approx(gain, rel=0.3)
+
+
 @pytest.mark.parametrize("lora", ["", "model.lora.rank=4 model.lora.target_modules=[experts]"], ids=["whole", "lora"])
 def test_a_mixture_of_experts(runner, lora):
     sizes = {"use_sliding_window": False, "layer_types": None, "moe_intermediate_size": 64}

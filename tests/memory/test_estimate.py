@@ -1,6 +1,7 @@
 """Large models are only their configurations here. benchmarks/estimate.py compares with measured peaks."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,6 +64,15 @@ def tried(runner, presets, monkeypatch):
         return runner.main(runner.arguments("dry_run=true", f"model.path={presets['qwen7b']}", *overrides))
 
     return tried
+
+
+def assert_within_stated_node(recipe, page):
+    """The largest recipes state their nodes' host memory and their disk, in TB."""
+    if recipe in ("llama70b_ppo", "qwen3_30b_a3b_grpo"):
+        comment = " ".join(Path(__file__).parents[2].joinpath(f"recipes/{recipe}.yaml").read_text().split())
+        host, disk = (float(re.search(rf"([\d.]+) TB of (# )?{kind}", comment)[1]) for kind in ("host", "disk"))
+        assert float(re.search(r"A node needs ([\d.]+) GB", page)[1]) < 1000 * host
+        assert gigabytes(page, "free space needed, at most") < 1000 * disk
 
 
 def gigabytes(text, part):
@@ -130,11 +140,14 @@ CRITIC_APART = ["algorithm=ppo", "cluster=ray", "cluster.gpus_per_node=8", "clus
     ("overrides", "expected"),
     [
         ([H100], ["cluster.processes=2", "strategy.offload=true", "model.lora.rank=16", "Qwen2.5-1.5B"]),
-        (["memory.hardware=l4", "strategy=single"], ["strategy=fsdp", "model.lora.quantize=true"]),
+        (
+            ["memory.hardware=l4", "memory.gigabytes=16", "algorithm=sft", "strategy=single"],
+            ["strategy=fsdp", "lora.quantize=true"],
+        ),
         (["memory.hardware=l4", "algorithm=ppo"], ["cluster=slurm"]),
         ([H100, "cluster.processes=4", "model.gradient_checkpointing=false", *LONG], ["same result"]),
         (["memory.gigabytes=16", "model.revision=v1"], ["0.5B-Instruct model.revision=null", "dry_run=true memory."]),
-        (["memory.hardware=rtx4090", "algorithm=sft", "model.lora.rank=16"], ["same result: strategy=fsdp"]),
+        (["memory.hardware=v100-32gb", "algorithm=sft", "model.lora.rank=16"], ["precision=fp16"]),
         ([H100, "memory.gigabytes=16", "cluster.processes=8", "model.lora.rank=16"], ["generator=vllm"]),
         (["memory.hardware=a100-40gb", *CRITIC_APART], ["cluster.apart.critic=8"]),
         (["memory.hardware=t4", "algorithm=generate"], ["Qwen2.5-1.5B", "generator=vllm cluster.processes="]),
@@ -149,7 +162,7 @@ def test_what_does_not_fit_is_refused_with_overrides_that_do(runner, tried, monk
     assert all(each in message for each in ("won't fit", "memory.check=false", *expected)), message
     for line in re.findall(r"^  [^:]+: (.*)$", message, re.MULTILINE):
         assert tried(*overrides, *line.split()) == 0, runner.err
-        assert "Warning" not in runner.err
+        assert "may not fit" not in runner.err
 
 
 @pytest.fixture
@@ -189,7 +202,7 @@ def test_engines_that_run_ahead_hold_the_reward_models_too(runner, tried, preset
     assert found["engine"]["transfer buffers"] > 0
     (advised,) = re.findall(r"same result: (generator.options.gpu_memory_utilization=\S+)", runner.err)
     assert tried(*given, "algorithm.max_staleness=1", advised) == 0
-    assert "Warning" not in runner.err
+    assert "may not fit" not in runner.err
 
 
 @pytest.mark.parametrize(
@@ -211,6 +224,8 @@ def test_recipes_with_engines_fit_the_gpus_that_they_name(runner, tried, presets
     given += [f"reward.model.path={presets['llama8b']}"] * recipe.endswith("_ppo")
     assert runner.main([*given, "data.holdout=null"]) == 0, runner.err
     assert "may not fit" not in runner.err
+    assert "mostly idle" not in runner.err
+    assert_within_stated_node(recipe, runner.out)
 
 
 def recent(name, folder):
@@ -243,6 +258,8 @@ def test_recipes_of_recent_models_fit_the_gpus_that_they_name(runner, tried, wit
     given = [f"recipe={recipe}", "dry_run=true", f"memory.hardware={gpu}", f"cluster.processes={processes}"]
     given += [f"model.path={folder}", f"data.train={rows}", "data.subset=null", "data.eval=null", "data.holdout=null"]
     assert runner.main(given) == 0, runner.err
+    assert "mostly idle" not in runner.err
+    assert_within_stated_node(recipe, runner.out)
     assert "may not fit" not in runner.err
 
 
@@ -304,8 +321,40 @@ def test_a_real_run_says_that_it_is_not_on_the_named_gpu(runner):
 
 def test_generating_holds_its_linear_layers_in_the_type_it_computes_in(runner, tried):
     assert tried("algorithm=generate", H100) == 0
-    loading, rollout = map(float, re.search(r"^  weights +(.*)", runner.out, re.MULTILINE)[1].split())
-    assert (loading / BILLIONS, rollout / BILLIONS) == pytest.approx((4, 2 + 2 * 0.0716), abs=0.005)
+    assert gigabytes(runner.out, "weights") / BILLIONS == pytest.approx(2 + 2 * 0.0716, abs=0.005)
+
+
+def test_lora_on_7b_fits_a_small_gpu_since_its_base_never_comes_in_fp32(runner, tried):
+    assert tried("memory.hardware=rtx4090", "algorithm=sft", "model.lora.rank=16") == 0, runner.err
+
+
+TWO_NODES = ["algorithm=sft", "cluster=ray", "cluster.nodes=2", "cluster.gpus_per_node=8", H100]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "chosen", "optimizer"),
+    [
+        ([], "strategy.shard_size=8, strategy.sync_gradients=update.", 1),
+        (["memory.gigabytes=40"], "strategy.shard_size=8.", 1),
+        (["memory.gigabytes=20"], "strategy=fsdp.", 0.5),
+        (["strategy.shard_size=16", "strategy.sync_gradients=pass"], "strategy=fsdp.", 0.5),
+    ],
+)
+def test_spare_memory_goes_to_replicas_and_then_to_fewer_reductions(
+    runner, tried, monkeypatch, overrides, chosen, optimizer
+):
+    monkeypatch.setattr("rlhf.cluster.ray.RaySettings.check", lambda _: None)
+    assert tried(*TWO_NODES, *overrides) == 0, runner.err
+    assert f"{chosen}\n" in runner.out
+    assert gigabytes(runner.out, "optimizer") / BILLIONS == pytest.approx(optimizer, abs=0.005)
+
+
+@pytest.mark.parametrize(("group_size", "warns"), [(8, True), (16, False)])
+def test_too_few_responses_for_the_engines_are_warned_of(runner, tried, with_vllm, group_size, warns):
+    given = [H100, "generator=vllm", "cluster.processes=8", "generator.tensor_parallel=2", "train.batch_size=8"]
+    assert tried(*given, f"algorithm.group_size={group_size}") == 0, runner.err
+    assert ("only 64 responses for 4 engines" in runner.err and "train.batch_size=16" in runner.err) == warns
+    assert ("mostly idle" in runner.err) == warns
 
 
 @pytest.mark.parametrize("rank", [0, 8])
@@ -356,7 +405,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
 
 def test_running_out_of_a_cpus_memory_names_the_keys_to_lower(runner, monkeypatch):
     monkeypatch.setattr(TorchLearner, "backward", lambda *_: torch.empty(1 << 55))
-    assert "train.micro_batch_tokens" in runner.error()
+    assert "data.max_tokens or generator.max_new_tokens" in runner.error()  # smaller passes have been tried
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "generate"])

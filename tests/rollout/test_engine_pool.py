@@ -42,6 +42,19 @@ def test_a_resumed_run_sends_its_weights_before_it_samples(runner):
     runner.launch(*ADAM, "train.steps=3", OWN, before=QUICK).assert_close_run(whole)
 
 
+def test_weights_that_have_not_changed_are_not_sent_again(runner):
+    spy = """
+import sys
+from rlhf.generators.transfer import HostMemorySender
+send = HostMemorySender.send_weights
+HostMemorySender.send_weights = lambda sender: print("<sent>", file=sys.stderr) or send(sender)
+"""
+    settings = [*ADAM, "algorithm=ppo", "algorithm.critic.warmup_steps=2", "train.steps=4"]
+    run = runner.launch(*settings, OWN, before=QUICK + spy)
+    assert runner.err.count("<sent>") == 2  # before the first step, and after the third
+    run.assert_close_run(runner.train(*settings, name="ranks"))
+
+
 def test_stale_weights_stop_the_run_before_they_teach_it(runner):
     launch = runner.start(*ADAM, OWN, before=QUICK + NO_SYNC)
     assert launch.wait() == 1

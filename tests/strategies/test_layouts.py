@@ -69,14 +69,14 @@ def test_gradients_are_reduced_once_an_update_even_in_bf16_with_unused_weights(r
     spy = """
 import sys, torch.distributed as dist
 reduce = dist.reduce_scatter_single
-dist.reduce_scatter_single = lambda *args, **options: print("reduced", file=sys.stderr) or reduce(*args, **options)
+dist.reduce_scatter_single = lambda *args, **options: print("<scattered>", file=sys.stderr) or reduce(*args, **options)
 """
     same = [*UNEVEN, "train.steps=1", "train.micro_batch_tokens=16", "strategy.precision=bf16", "cluster.processes=2"]
     same.append(f"model.path={tiny.save(family, runner.path / 'start')}")
     runs, counts = [], []
     for when in ("pass", "update"):
         runs.append(runner.launch(*same, f"strategy.sync_gradients={when}", before=spy, name=when))
-        counts.append(runner.err.count("reduced"))
+        counts.append(runner.err.count("<scattered>"))
     assert counts[1] == 2 * (1 + (4 if "gemma4" in family else 2)) < counts[0] / 2
     runs[1].assert_close_run(runs[0])
 

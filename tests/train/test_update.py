@@ -66,9 +66,9 @@ def poison(monkeypatch, when):
     """Makes the gradient NaN in the chosen backward passes, counted from 1."""
     calls, backward = [], TorchLearner.backward
 
-    def poisoned(learner, loss):
+    def poisoned(learner, loss, is_last):
         calls.append(None)
-        backward(learner, loss * math.nan if when(len(calls)) else loss)
+        backward(learner, loss * math.nan if when(len(calls)) else loss, is_last)
 
     monkeypatch.setattr(TorchLearner, "backward", poisoned)
 

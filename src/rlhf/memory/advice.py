@@ -86,7 +86,6 @@ def _first_that_fits(candidates: Iterable[Candidate]) -> Candidate | None:
         _smaller_engines,
         _through_host_memory,
         _with_context_parallelism,
-        _fsdp_on_one_gpu,
     ]
     for candidate in candidates:
         for saving in savings:
@@ -140,12 +139,6 @@ def _with_context_parallelism(candidate: Candidate) -> Iterator[Candidate]:
     for ranks in (2, 4, 8):
         if plan.requirements and plan.processes % (ranks * dims.tensor) == 0 and dims.context < ranks:
             yield _with_strategy(candidate, context_parallel=ranks)
-
-
-def _fsdp_on_one_gpu(candidate: Candidate) -> Iterator[Candidate]:
-    """Turns on FSDP, which even on one GPU holds no part of a frozen model in fp32."""
-    if _can_shard(plan := candidate.plan) and plan.processes == 1 and not plan.shards_weights:
-        yield _with_fsdp(candidate)
 
 
 def _with_strategy(candidate: Candidate, **keys: Any) -> Candidate:

@@ -13,7 +13,7 @@ from rlhf.memory.advice import expect_to_fit
 from rlhf.memory.hardware import Hardware, this_machine
 from rlhf.memory.images import ImageLoad
 from rlhf.memory.plan import Plan, RewardModel
-from rlhf.memory.tuning import tuned
+from rlhf.memory.tuning import tuned, warn_of_idle_engines
 from rlhf.models.classifier import ClassifierConfig
 from rlhf.models.expert_parallel import expect_divisible_experts
 from rlhf.models.pretrained import Pretrained
@@ -87,6 +87,7 @@ def check_memory(job: Job, context: RunContext, workload: Workload, may_tune: bo
     if not job.memory.check:
         return job.strategy.chosen(processes), job.checkpoint.background is True
     expect_to_fit(plan := plan_memory(job, context, workload, hardware, processes), is_binding=True)
+    warn_of_idle_engines(plan)
     plan = tuned(plan) if may_tune else plan
     return plan.strategy.chosen(processes), plan.saves_in_background is True
 

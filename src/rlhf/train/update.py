@@ -176,7 +176,7 @@ class Trainer:
                     load.add(passes)
                     if balance_weights is not None:
                         loss = loss + sum((balance_weights * each.probability_sums).sum() for each in passes)
-                self.learner.backward(loss * (0 if micro_batch.is_filler else term.weight), is_last=not passes_left)
+                self.learner.backward(loss * (0 if micro_batch.is_filler else term.weight), not passes_left)
                 if micro_batch.is_reported:
                     own[_TOKENS] += self.learner.parts()[0].tokens_computed(batch)
                     for name, total in sums.items():
