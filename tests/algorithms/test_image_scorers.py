@@ -36,7 +36,7 @@ def data(runner):
 
 
 class PlainScorer:
-    """A saved scorer, read as docs/scorers.md says."""
+    """A saved scorer, read as docs/offline.md says."""
 
     def __init__(self, folder, pictures):
         self.body = AutoModel.from_pretrained(folder).eval()

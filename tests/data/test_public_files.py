@@ -53,7 +53,7 @@ def test_the_manuals_conversions(tmp_path, monkeypatch):
     for file in FILES.iterdir():
         (tmp_path / file.name).symlink_to(file)
     with chdir(tmp_path):
-        exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/data-conversions.md").read_text())), {})
+        exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/data.md").read_text())), {})
 
     def labels(kind, name):
         examples = load(kind, tmp_path / name, is_for_scorer=True)

@@ -1,7 +1,7 @@
 """Estimates the memory that a run takes on its fullest device, from the models' sizes alone.
 
 A run goes through phases, such as loading, rollout and update, and each phase holds parts, such as weights, gradients
-and the KV cache. The run fits if its largest phase does. docs/dry-run.md says how near the estimate comes.
+and the KV cache. The run fits if its largest phase does. docs/troubleshooting.md says how near that comes.
 """
 
 import math

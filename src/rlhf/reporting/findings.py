@@ -18,7 +18,7 @@ class Finding:
 
 
 def findings(run: Run) -> Iterator[Finding]:
-    """Yields the problems that a run has. docs/monitoring.md lists the thresholds."""
+    """Yields the problems that a run has. docs/run-folder.md lists the thresholds."""
 
     def advice(first: str, **others: str) -> str:
         """Adds to the first sentence each of the others whose keyword is a setting of the run's algorithm."""
