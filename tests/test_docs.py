@@ -240,7 +240,7 @@ def test_troubleshooting_quotes_real_messages():
     """An ellipsis in a quotation stands for a part that varies."""
     trees = (ast.parse(read(path)) for path in ROOT.glob("src/rlhf/**/*.py"))
     texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    quotations = re.findall(r'"(.+?)"', SPAN.sub("", read(ROOT / "docs/troubleshooting.md")))
+    quotations = re.findall(r'"(.+?)"', SPAN.sub("", FENCE.sub("", read(ROOT / "docs/troubleshooting.md"))))
     assert quotations
     assert [part for quoted in quotations for part in quoted.split("…") if part.strip() not in texts] == []
 

@@ -1,11 +1,14 @@
 import json
+import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 
 from rlhf.agent import Task
 from support.offline import PAIRS
+from support.pages import ROOT, read, shell_commands
 from support.runs import write_jsonl
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -69,3 +72,14 @@ def test_the_algorithm_widens_the_margin(runner, model_folder):
     first, _, last = runner.folder().steps()
     assert (first["loss"], first["custom/margin"]) == pytest.approx((1, 0), abs=1e-5)
     assert last["custom/margin"] > 0.1
+
+
+def test_the_tutorials_commands_run_one_after_the_other(runner, model_folder):
+    (runner.path / "examples").symlink_to(EXAMPLES)
+    page = read(ROOT / "docs/tutorial.md")
+    commands = [shlex.split(line)[3:] for line in shell_commands(page) if line.startswith("python -m rlhf.run")]
+    for arguments in commands:
+        start = [f"model.path={model_folder}"] * ("algorithm=sft" in arguments)
+        assert runner.main([re.sub(r"steps=\d+", "steps=2", each) for each in arguments] + start) == 0, runner.err
+    assert len((runner.path / "outputs/tickets_answers/outputs.jsonl").read_text().splitlines()) == 120
+    assert re.search(r"```python\n(.*?)```", page, re.DOTALL)[1] in (EXAMPLES / "tickets.py").read_text()

@@ -167,8 +167,9 @@ def test_without_the_sync_the_run_stops(runner):
     assert len(runner.folder().steps()) == 1
 
 
-def test_new_weights_do_not_wait_for_responses_under_way(runner):
-    settings = [*ADAM, "generator=vllm", "generator.engines=1", "generator.options.max_num_seqs=16"]
+@pytest.mark.parametrize("lora", ["", "model.lora.rank=4 model.lora.alpha=4"], ids=["whole", "adapter"])
+def test_new_weights_do_not_wait_for_responses_under_way(runner, lora):
+    settings = [*ADAM, "generator=vllm", "generator.engines=1", "generator.options.max_num_seqs=16", *lora.split()]
     assert_responses_go_on_under_new_weights(runner, start(runner, "llama"), *settings)
 
 

@@ -87,6 +87,7 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(runner):
     [
         ("qwen2", "cluster.processes=4 strategy.tensor_parallel=4", "must divide the model's 2 key-value heads"),
         ("gpt2", "cluster.processes=2 strategy.tensor_parallel=2", "has no plan that splits the attention"),
+        ("gpt_oss, a moe with sinks", "cluster.processes=2 strategy.tensor_parallel=2", "has no plan that splits"),
         ("qwen2", "cluster.processes=2 strategy.expert_parallel=2", "has no experts"),
         (MOE, "cluster.processes=3 strategy.expert_parallel=3", "must divide the model's 4 experts"),
         (MOE, "strategy.expert_parallel=2", "must divide the number of processes, 1"),

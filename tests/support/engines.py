@@ -121,14 +121,16 @@ def score(completions):
 
 
 def assert_responses_go_on_under_new_weights(runner, start, *settings, before=""):
-    """The settings must have the engine decode 16 responses at a time."""
+    """The settings must have the engine decode 16 responses at a time, and any adapter's alpha equal its rank."""
     runner.set_reward(_STALLING)
     given = ["algorithm.max_staleness=1", "generator.max_new_tokens=12", "generator.eos_token_ids=[]", "train.steps=2"]
     given += ["checkpoint.every=1", "generator.max_gap=null", f"model.path={start}"]
     run = runner.launch(*settings, *given, before=before)
     old, new, state = load(start), load(start), run.state(step=1)
     for name, weight in new.named_parameters():
-        weight.data = state[f"weight/network.{name}"]
+        key = f"weight/network.{name}"
+        down, up = (state.get(key.removesuffix("weight") + f"lora_{side}.default.weight") for side in "AB")
+        weight.data = state.get(key, weight.data) if down is None else weight.data + up @ down
     for sample, found in zip(run.samples()[16:], json.loads((runner.path / "logprobs.json").read_text()), strict=True):
         is_old, is_new = (
             oracle.logprobs(each, sample["prompt_ids"], sample["completion_ids"]).isclose(
