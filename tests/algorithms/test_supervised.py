@@ -86,7 +86,7 @@ def test_a_head_that_cannot_be_fused_is_named(runner, monkeypatch, family, key):
         paths = choose_paths(network, processor)
         return replace(paths, fused_head=None) if network.config.model_type == family else paths
 
-    monkeypatch.setattr("rlhf.models.spec.choose_paths", choose)
+    monkeypatch.setattr("rlhf.models.inspection.choose_paths", choose)
     teacher = tiny.save("qwen2", runner.path / "teacher")
     assert runner.error("algorithm=distill", f"algorithm.teacher.path={teacher}").startswith(key)
 

@@ -56,6 +56,7 @@ def test_a_tied_model_samples_by_the_runs_settings_and_follows_every_update(runn
 
 def test_an_untied_model_with_an_adapter_on_tensor_parallel_2(runner):
     settings = ["generator.tensor_parallel=2", "model.lora.rank=4", "cluster.processes=2"]
+    settings += ["algorithm=ppo", "algorithm.critic.shared=true"]  # whose head is no part of the adapter
     assert_in_step(runner.launch(*VLLM, *settings, f"model.path={start(runner, 'qwen2')}"))
 
 
@@ -253,3 +254,10 @@ def test_tensor_parallel_engines_avoid_cuda_ipc_under_expandable_segments(model_
     assert not is_disabled(2)
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     assert [is_disabled(1), is_disabled(2)] == [False, True]
+
+
+@pytest.mark.parametrize(("dtype", "takes_adapter"), [(torch.bfloat16, True), (torch.float32, False)])
+def test_on_a_gpu_an_adapter_is_merged_in_fp32_for_which_vllm_has_no_kernel(model_folder, dtype, takes_adapter):
+    given = job("generator=vllm", "model.lora.rank=4", f"model.path={model_folder}")
+    arguments = given.generator.engine_arguments(EnginePlan(1, dtype, True, 0.5, True, ""), Pretrained(given.model))
+    assert ("enable_lora" in arguments, "weight_transfer_config" in arguments) == (takes_adapter, not takes_adapter)

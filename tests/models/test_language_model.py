@@ -95,7 +95,7 @@ def test_a_cpu_recomputes_only_in_a_long_pass(monkeypatch):
 @pytest.mark.parametrize(("family", "expected"), [("llama", "long"), ("llama with dynamic rope", "selective")])
 def test_the_plain_path_always_recomputes_since_its_layers_see_one_sequence(runner, family, expected, monkeypatch):
     asked = []
-    monkeypatch.setattr("rlhf.models.spec.choose_recomputation", lambda _, wanted: asked.append(wanted))
+    monkeypatch.setattr("rlhf.models.inspection.choose_recomputation", lambda _, wanted: asked.append(wanted))
     runner.train(f"model.path={tiny.save(family, runner.path / 'start')}", "train.steps=1")
     assert asked == [expected]
 

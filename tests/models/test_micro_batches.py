@@ -75,6 +75,8 @@ def test_outputs_return_to_the_branch_that_they_belong_to(shapes, data_parallel,
     def model(batch, temperature):
         return TokenScores(batch.targets.float(), torch.zeros(len(batch.targets)), -batch.targets.float())
 
+    model.communicates = False
+
     def check(ranks):
         own, planner = own_share(ranks, groups), MicroBatchPlanner(ranks, context_parallel, max_tokens)
         outputs = LocalRunner(model, planner).outputs(own, 1.0, ["logprobs", "values"], lambda _: None)

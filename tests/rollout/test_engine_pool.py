@@ -55,6 +55,25 @@ HostMemorySender.send_weights = lambda sender: print("<sent>", file=sys.stderr) 
     run.assert_close_run(runner.train(*settings, name="ranks"))
 
 
+def test_an_engine_that_fails_to_take_weights_is_replaced(runner):
+    fails_once = """
+import pathlib
+from rlhf.generators.hf import HFEngine
+def take_weights(engine, bucket, plain=HFEngine.take_weights):
+    if pathlib.Path("run/metrics.jsonl").exists() and pathlib.Path("run/metrics.jsonl").read_text():
+        for fuse in pathlib.Path().glob("fuse-*"):
+            fuse.unlink()
+            raise RuntimeError("no room for the weights")
+    plain(engine, bucket)
+HFEngine.take_weights = take_weights
+"""
+    lay_fuses(runner, 0)
+    run = runner.launch(*ADAM, OWN, before=QUICK + fails_once)
+    assert "no room for the weights" in runner.err
+    assert "It is restarted" in runner.err
+    run.assert_close_run(runner.train(*ADAM, name="ranks"))
+
+
 def test_stale_weights_stop_the_run_before_they_teach_it(runner):
     launch = runner.start(*ADAM, OWN, before=QUICK + NO_SYNC)
     assert launch.wait() == 1

@@ -140,3 +140,56 @@ def test_one_rank_of_two_runs_out(runner, layout, where):
     runner.launch(*given, *layout, before=fault(where)).assert_close_run(expected)
     assert "ran out of memory" in runner.err
     assert ("Starting again" in runner.err) == ("strategy=ddp" not in layout and where != "decoding")
+
+
+@pytest.mark.ranks
+def test_a_sharded_teacher_beside_a_whole_student_hangs_nobody(runner, model_folder):
+    in_teacher = (
+        fault("nowhere")
+        + """
+def forward(self, batch, temperature, plain=LanguageModel.forward):
+    if is_this_rank() and not torch.is_grad_enabled() and len(batch.response_lengths) > 1:
+        fail()
+    return plain(self, batch, temperature)
+LanguageModel.forward = forward
+"""
+    )
+    given = [*ADAM, "algorithm=distill", f"algorithm.teacher.path={model_folder}"]
+    run = runner.launch(*given, "strategy=ddp", "cluster.processes=2", before=in_teacher)
+    assert "Starting again" in runner.err
+    run.assert_close_run(runner.train(*given, name="undisturbed"))
+
+
+@pytest.mark.ranks
+def test_choices_that_were_made_for_speed_are_undone(runner):
+    """A CPU's run makes none, so this one is told to."""
+    tuned = """
+import dataclasses, torch
+from rlhf.strategies.fsdp import FSDPLearner
+from rlhf.train import preflight
+faster = lambda plan: plan.strategy.model_copy(update={"sync_gradients": "update"})
+preflight.tuned = lambda plan: dataclasses.replace(plan, strategy=faster(plan))
+def step(learner, lr, plain=FSDPLearner.step):
+    if learner._deferring:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return plain(learner, lr)
+FSDPLearner.step = step
+"""
+    run = runner.launch(*ADAM, "cluster.processes=2", before=tuned)
+    assert "no longer chooses" in runner.err
+    run.assert_close_run(runner.train(*ADAM, name="undisturbed"))
+
+
+def test_running_out_with_the_last_few_rows_only_halves_later_batches(runner, monkeypatch):
+    sizes, prepare = [], SharedPromptDecoder.prepare
+
+    def late(decoder, rows, *others):
+        sizes.append(len(rows))
+        if 1 < len(rows) < 8 and None not in sizes:
+            sizes.append(None)
+            raise MemoryError
+        return prepare(decoder, rows, *others)
+
+    monkeypatch.setattr(SharedPromptDecoder, "prepare", late)
+    runner.train(f"generator.eos_token_ids=[{','.join(map(str, range(10, 30)))}]", "generator.max_new_tokens=12")
+    assert 4 < max(sizes[sizes.index(None) + 1 :]) <= 8

@@ -63,6 +63,7 @@ class Algorithm:
     trained_models: Mapping[str, TrainedModel] = field(default_factory=dict)  # such as a critic, by role
     idle_steps: int = 0  # at the start, in which only the `trained_models` learn
     callbacks: Mapping[str, StepCallback] = field(default_factory=dict)
+    models_in_objective: Sequence[ParallelModel] = ()  # those that it runs beside the policy, such as a teacher
 
 
 @dataclass(frozen=True)

@@ -42,4 +42,4 @@ class DistillSettings(SFTSettings):
 
     def build(self, context: RunContext, start: TrainingStart[ExampleSource]) -> Algorithm:
         teacher = context.strategy.freeze(self.teacher.spec(context, TEACHER))
-        return Algorithm([], Distillation(teacher, self.teacher_coef))
+        return Algorithm([], Distillation(teacher, self.teacher_coef), models_in_objective=[teacher])

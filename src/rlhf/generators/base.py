@@ -75,7 +75,9 @@ class GeneratorSettings(SamplingSettings):
         """Returns how weights go from GPU to GPU, or None if they go through host memory."""
         return None
 
-    def adapter_room(self, pretrained: Pretrained, lora: LoraSettings) -> int | None:
+    def adapter_room(
+        self, pretrained: Pretrained, lora: LoraSettings, dtype: torch.dtype, has_gpus: bool
+    ) -> int | None:
         """Returns the LoRA rank that engines make room for, if they are sent only the adapter and else None."""
         return None
 

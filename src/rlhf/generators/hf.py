@@ -67,6 +67,8 @@ class HFGenerator:
         self._tokenizer = tokenizer
         self._eos_token_ids = frozenset(eos_token_ids)
         self.max_rows, self._max_cache_tokens = settings.max_rows, settings.max_cache_tokens
+        self._usual_rows = settings.max_rows  # `max_rows` is lower for the rest of a rollout that ran out of memory
+        self._most_rows = 0  # in any batch of this rollout
         self._rows: dict[Request, list[Row]] = {}  # of the unfinished requests
         self._waiting: deque[list[Row]] = deque()  # each list has one prefix, and joins the batch as a whole
         self._batch: DecodeBatch | None = None
@@ -128,11 +130,15 @@ class HFGenerator:
         except Exception as error:
             if not (is_too_many := out_of_memory.is_out_of_memory(error) and len(rows) > 1):
                 raise
+        self._most_rows = max(self._most_rows, len(rows))
         if is_too_many:
             self._halve_batch(rows)
         touched = dict.fromkeys(row.request for row in rows if row.stop_reason and row.request in self._rows)
         ended = [request for request in touched if all(row.stop_reason for row in self._rows[request])]
-        return [(request, list(map(self._completion, self._rows.pop(request)))) for request in ended]
+        results = [(request, list(map(self._completion, self._rows.pop(request)))) for request in ended]
+        if not self._rows:
+            self.max_rows, self._most_rows = self._usual_rows, 0
+        return results
 
     def _step(self, rows: list[Row], advance: ProgressCallback) -> None:
         """Lets waiting rows join the batch, adds them to `rows`, and draws the next tokens."""
@@ -154,6 +160,8 @@ class HFGenerator:
     def _halve_batch(self, rows: list[Row]) -> None:
         """Queues the rows of a batch that ran out of memory again. A row's tokens don't depend on its batch."""
         self.max_rows, self._max_cache_tokens = len(rows) // 2, max(1, self._max_cache_tokens // 2)
+        # The few long rows that are left at the end of a rollout say little of how many short ones fit.
+        self._usual_rows = self._most_rows // 2
         out_of_memory.log.warning("Generation ran out of memory, and goes on with %d responses at once.", self.max_rows)
         unstarted = [row for row in rows if not row.token_ids and not row.stop_reason]
         alike = [list(same) for _, same in itertools.groupby(unstarted, lambda row: id(row.prefix))]

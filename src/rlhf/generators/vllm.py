@@ -75,12 +75,17 @@ class VLLMSettings(GeneratorSettings):
     def transfer_backend(self, has_gpus: bool, is_shared: bool) -> Literal["ipc", "nccl"] | None:
         return None if self.transfer == "host" or not has_gpus else "ipc" if is_shared else "nccl"
 
-    def adapter_room(self, pretrained: Pretrained, lora: LoraSettings) -> int | None:
-        return adapter_room(pretrained, lora) if self.options.get("enable_lora", True) else None
+    def adapter_room(
+        self, pretrained: Pretrained, lora: LoraSettings, dtype: torch.dtype, has_gpus: bool
+    ) -> int | None:
+        has_kernels = not (has_gpus and dtype == torch.float32)  # vLLM's for GPUs take only 16 bits
+        return adapter_room(pretrained, lora) if has_kernels and self.options.get("enable_lora", True) else None
 
     def _room_in(self, plan: EnginePlan, pretrained: Pretrained) -> int | None:
         """Returns `adapter_room` for an engine, unless that has no trainer to follow."""
-        return None if plan.is_tied is None else self.adapter_room(pretrained, pretrained.settings.lora)
+        if plan.is_tied is None:
+            return None
+        return self.adapter_room(pretrained, pretrained.settings.lora, plan.dtype, plan.gpus > 0)
 
     def engine_arguments(self, plan: EnginePlan, pretrained: Pretrained) -> dict[str, Any]:
         """Returns the arguments of vLLM's `LLM`. The user's `generator.options` win over ours."""

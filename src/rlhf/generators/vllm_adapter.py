@@ -34,7 +34,7 @@ def adapter_room(pretrained: Pretrained, lora: LoraSettings) -> int | None:
 def adapter_weights(policy: WeightProvider) -> Iterator[tuple[str, Tensor]]:
     """Yields the adapter's whole matrices, under the names that peft saves. All ranks must iterate together."""
     model, full_tensor = policy.parts()
-    for name in model.stored():
+    for name in (name for name in model.stored() if ".lora_" in name):  # a shared critic's head is stored too
         module = name.removeprefix("network.").rsplit(".", 2)[0]
         yield f"base_model.model.{module}.weight", full_tensor(name).detach()
 

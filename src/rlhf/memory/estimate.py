@@ -94,7 +94,8 @@ def _sends_weights(plan: Plan) -> bool:
 
 
 def _sends_only_adapter(plan: Plan) -> bool:
-    return plan.policy is not None and bool(plan.generator.adapter_room(plan.policy, plan.model.lora))
+    has_gpus, policy = not plan.hardware.is_cpu, plan.policy
+    return policy is not None and bool(plan.generator.adapter_room(policy, plan.model.lora, plan.dtype, has_gpus))
 
 
 def _loads_whole_policy(plan: Plan) -> bool:

@@ -30,12 +30,14 @@ class _Retry(Exception):
 class Passes:
     """Runs one model's passes, and recovers from a lack of memory in them. All ranks call its methods together.
 
-    `would_recompute` says that memory could still be saved by recomputing this model's activations.
+    `models` are all that run in a pass. `would_recompute` says that recomputing activations could still save memory.
     """
 
-    def __init__(self, planner: MicroBatchPlanner, model: ParallelModel, would_recompute: bool = False) -> None:
+    def __init__(
+        self, planner: MicroBatchPlanner, models: Sequence[ParallelModel], would_recompute: bool = False
+    ) -> None:
         self._planner = planner
-        self._can_retry = not model.communicates
+        self._can_retry = not any(model.communicates for model in models)
         self._would_recompute = would_recompute
         self._running: MicroBatch | None = None
 

@@ -27,7 +27,7 @@ class LocalRunner:
         self, groups: Sequence[Group], temperature: float, names: Sequence[str], advance: ProgressCallback
     ) -> list[list[Tensor]]:
         by_owner: dict[int, dict[int, NDArray[np.float32]]] = defaultdict(dict)
-        passes = Passes(self.planner, self.model)
+        passes = Passes(self.planner, [self.model])
 
         def compute() -> None:
             for micro_batch, batch in passes.batches(self.planner.plan(groups), advance):

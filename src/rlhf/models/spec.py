@@ -64,7 +64,10 @@ class LanguageModelSpec:
 
     def _inspection(self, device: torch.device, compute_dtype: torch.dtype, dims: ParallelDims) -> Inspection:
         return Inspection(
-            *(self.pretrained, device, compute_dtype, dims),
+            self.pretrained,
+            device,
+            compute_dtype,
+            dims,
             must_be_causal=self.heads != "scores",  # a score is read at the last token alone
             replays_routing=self.replays_routing,
             added_targets=self.added_targets,

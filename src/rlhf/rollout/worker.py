@@ -259,12 +259,15 @@ class EngineWorker(RolloutWorker):
         rewards = RewardWorker(settings.rewards, settings.reward_context(torch.device("cuda" if plan.gpus else "cpu")))
         rewards.load()
         super().__init__(settings, engine, episodes, rewards)
+        self._failed_transfer: Exception | None = None
 
     def work(self, stop_file: Path, orders: Sequence[Order], version: int) -> tuple[dict[int, Share], int]:
         """Takes on new orders in an engine, and works for a moment. Returns the finished shares and the room left.
 
         `version` numbers the weights that the engine has now. The work is given up if the run ends meanwhile.
         """
+        if self._failed_transfer is not None:  # its weights are stale, so the trainer has to replace it
+            raise self._failed_transfer
         shares = unless_stopped(stop_file, partial(self._work, orders, version, _ENGINE_CALL_SECONDS))
         for share in shares.values():
             set_decoder(share.groups.values(), None)  # it would take the tokenizer along
@@ -272,7 +275,11 @@ class EngineWorker(RolloutWorker):
 
     def call_generator(self, method: str, *args: Any) -> None:
         """Calls one of the `Engine` methods, with which the trainer sends weights."""
-        getattr(self._generator, method)(*args)
+        try:
+            getattr(self._generator, method)(*args)
+        except Exception as error:
+            self._failed_transfer = self._failed_transfer or error
+            raise
 
     def close(self) -> None:
         with closing(self._rewards):

@@ -41,7 +41,8 @@ class WrappedModel:
 
     @property
     def communicates(self) -> bool:
-        return self.context_group is not None or self.forward is not self.model or isinstance(self.model, FSDPModule)
+        shares_rows = self.context_group is not None or self.tensor_group is not None
+        return shares_rows or self.forward is not self.model or isinstance(self.model, FSDPModule)
 
     def __call__(self, batch: PackedBatch, temperature: float) -> TokenScores:
         def forward(part: PackedBatch) -> TokenScores:

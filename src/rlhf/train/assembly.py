@@ -3,7 +3,8 @@
 import gc
 import logging
 import sys
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from rlhf.errors import UserError
 from rlhf.loggers.base import LoggedRun
 from rlhf.loggers.threads import Loggers
 from rlhf.models.spec import LanguageModelSpec
-from rlhf.out_of_memory import Fallbacks
+from rlhf.out_of_memory import Fallback, Fallbacks, is_out_of_memory
 from rlhf.protocols import Ranks
 from rlhf.reporting.page import REPORT
 from rlhf.reporting.writer import ReportWriter
@@ -89,9 +90,10 @@ def _train(
     """Trains to the end, and returns the last step's checkpoint and number."""
     progress = ProgressDisplay(ranks.note, is_shown=ranks.index == 0)
     strategy = job.strategy.chosen(ranks.size)
-    job, fewest_tokens = _after_fallbacks(job, fallbacks := Fallbacks(folder.path), ranks)
+    earlier = ranks.first((fallbacks := Fallbacks(folder.path)).read)
+    job, fewest_tokens = _after_fallbacks(job, earlier, fallbacks.path)
     context = build_context(job, strategy, ranks, progress, folder, cleanup)
-    context.planner.fallbacks, has_fallen_back = fallbacks, bool(ranks.first(fallbacks.read))
+    context.planner.fallbacks = fallbacks
     context.planner.limit(fewest_tokens or context.planner.max_tokens)
 
     # The data, and every check that needs no weights.
@@ -101,11 +103,14 @@ def _train(
     steps = job.train.length(source.order.steps_per_epoch)
     identity = job.identity(source.fingerprint)
     _expect_agreement(ranks, identity | {"train.steps": steps, "strategy": strategy.model_dump(mode="json")})
-    strategy, in_background = ranks.first(
-        lambda: check_memory(job, context, source.workload(steps), not has_fallen_back)
-    )
-    if isinstance(context.strategy, DistributedStrategy) and isinstance(strategy, DistributedSettings):
-        context.strategy.settings = strategy
+    tuned, in_background = ranks.first(lambda: check_memory(job, context, source.workload(steps), may_tune=not earlier))
+    if (
+        isinstance(context.strategy, DistributedStrategy)
+        and isinstance(tuned, DistributedSettings)
+        and tuned != strategy
+    ):
+        context.strategy.settings = tuned
+        cleanup.enter_context(_untuning_if_out_of_memory(fallbacks, context.planner.max_tokens))
     if job.memory.check:
         ranks.first(lambda: expect_disk_space(plan_disks(job, settings, context.pretrained, folder, steps), True))
     if settings.generates:
@@ -177,11 +182,26 @@ def _train(
     return checkpoints.path(loop.position.step), loop.position.step
 
 
-def _after_fallbacks(job: Job, fallbacks: Fallbacks, ranks: Ranks) -> tuple[Job, int | None]:
+@contextmanager
+def _untuning_if_out_of_memory(fallbacks: Fallbacks, micro_batch_tokens: int) -> Iterator[None]:
+    """Has a run that spent spare memory on speed start again without that, wherever it runs out."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error) or fallbacks.read():
+            raise
+        fallbacks.add(Fallback(micro_batch_tokens, needs_restart=True))
+        raise UserError(
+            "The run is out of memory. When it starts again in this output_dir, it no longer chooses "
+            "strategy.shard_size or strategy.sync_gradients for speed."
+        ) from error
+
+
+def _after_fallbacks(job: Job, earlier: Sequence[Fallback], path: Path) -> tuple[Job, int | None]:
     """Returns the job, and any limit on a pass's tokens, as they are after this run has run out of memory before."""
-    if not (sizes := {each.micro_batch_tokens for each in ranks.first(fallbacks.read)}):
+    if not (sizes := {each.micro_batch_tokens for each in earlier}):
         return job, None
-    log.info("Keeping the changes in %s. To try the given settings again, delete that file.", fallbacks.path)
+    log.info("Keeping the changes in %s. To try the given settings again, delete that file.", path)
     if None in sizes:
         job = job.model_copy(update={"model": job.model.model_copy(update={"gradient_checkpointing": True})})
     return job, min(filter(None, sizes), default=None)

@@ -231,22 +231,26 @@ class Checkpoints:
     ) -> bool:
         """Saves a checkpoint unless its step has one, and only then deletes old ones. All ranks must call this.
 
-        Returns whether the checkpoint is new. One that is written in the background needs `publish_if_written` later.
+        Returns whether the checkpoint is new. One that is written in the background needs `publish` later.
         """
-        self._publish()
+        if self._draft is not None:
+            self.publish(evaluations)
         if is_new := position.step not in self.ranks.first(self._saved_steps):
             self._draft = self._write(train_state, position, stats(), in_background)
-            if not in_background:
-                self._publish()
+        if not in_background:
+            self.publish(evaluations)
+        if is_new:
             self._saved_at = time.monotonic()
-        self.ranks.first(lambda: self._rotate(evaluations))
         return is_new
 
-    def publish_if_written(self, evaluations: Evaluations) -> None:
-        """Completes a checkpoint that was written in the background, without waiting. All ranks must call this."""
-        if self._draft and self._draft.tensors and self._draft.tensors.is_done():
-            self._publish()
-            self.ranks.first(lambda: self._rotate(evaluations))
+    def has_written_draft(self) -> bool:
+        """Tells whether a checkpoint has been written in the background, and can be published without waiting."""
+        return self._draft is not None and self._draft.tensors is not None and self._draft.tensors.is_done()
+
+    def publish(self, evaluations: Evaluations) -> None:
+        """Completes the checkpoint that is being written, if there is one, and deletes old ones."""
+        self._finish_draft()
+        self.ranks.first(lambda: self._rotate(evaluations))
 
     def _write(self, train_state: TrainState, position: Position, stats: ModelStats, in_background: bool) -> _Draft:
         """Writes into a draft folder. Only this rank's own tensors are left to the background."""
@@ -267,7 +271,7 @@ class Checkpoints:
             self.ranks.first(durable.writing(path / DESCRIPTION)(lambda: self._describe(stats, draft / DESCRIPTION)))
             return _Draft(draft, position, BackgroundWrite(state, draft, path, self.ranks) if in_background else None)
 
-    def _publish(self) -> None:
+    def _finish_draft(self) -> None:
         """Gives the draft, if there is one, the checkpoint's name, once every rank's files are in it."""
         if (draft := self._draft) is None:
             return

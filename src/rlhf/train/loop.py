@@ -55,7 +55,7 @@ class TrainingLoop:
         with self._saving_on_failure():
             self.source.sync_weights(self.trainer.learner)
             while True:
-                self.checkpoints.publish_if_written(self.evaluations)
+                self._publish_if_written()
                 self._evaluate_if_due()
                 self._stop_early_if_due()
                 if self._is_at_the_end or self.checkpoints.is_due(self.position.step, self.evaluations):
@@ -96,6 +96,7 @@ class TrainingLoop:
         groups, metrics = self.source.collect(step_info)
         for annotate in self.algorithm.annotators:
             metrics |= annotate(groups)
+        self._publish_if_written()
         # From the first change of the weights to the end of the step, a request to stop has to wait.
         updates, was_finite = update_models(self.trainer, groups, step_info)
         stalled_steps = 0 if was_finite else self.position.stalled_steps + 1
@@ -144,6 +145,13 @@ class TrainingLoop:
         lines = self.folder.log_samples(step, samples)
         self.folder.log(step, metrics)
         self.loggers.log(step, metrics, lines)
+
+    def _publish_if_written(self) -> None:
+        """Completes a checkpoint that has been written in the background, so that a crash can no longer lose it."""
+        if self.checkpoints.has_written_draft():
+            self.ranks.hold_interruptions()
+            self.checkpoints.publish(self.evaluations)
+            self.ranks.release_interruptions()
 
     def _save_and_tell(self) -> None:
         is_new = self._save()

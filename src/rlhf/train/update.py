@@ -24,7 +24,7 @@ from rlhf.models.micro_batches import MicroBatch, MicroBatchPlanner, branches_to
 from rlhf.models.packing import select
 from rlhf.models.recovery import Passes
 from rlhf.models.routing import Routing
-from rlhf.protocols import Learner, Objective, Progress, ProgressCallback, Ranks
+from rlhf.protocols import Learner, Objective, ParallelModel, Progress, ProgressCallback, Ranks
 from rlhf.seeds import derive_seed
 from rlhf.shares import gather_all, locate, sum_over_ranks
 from rlhf.strategies.optimizer import OptimizerSettings
@@ -70,7 +70,11 @@ class Trainer:
 
     @cached_property
     def _passes(self) -> Passes:
-        return Passes(self.planner, self.learner, would_recompute=self.learner.parts()[0].recomputation is not True)
+        return Passes(self.planner, self._models, would_recompute=self.learner.parts()[0].recomputation is not True)
+
+    @property
+    def _models(self) -> list[ParallelModel]:
+        return [self.learner, *self.algorithm.models_in_objective]
 
     def update(self, groups: Sequence[Group], step_info: StepInfo, epochs: int) -> UpdateResult:
         """Makes the step's updates, for `epochs` epochs unless the algorithm stops early."""
@@ -214,7 +218,7 @@ class Trainer:
         totals: dict[str, float] = defaultdict(float)
         counts: Counter[str] = Counter()
         divisors: dict[str, str] = {}
-        passes = Passes(self.planner, self.learner)
+        passes = Passes(self.planner, self._models)
         for groups in batches:
             for annotate in self.algorithm.annotators:
                 annotate(groups)
