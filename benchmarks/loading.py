@@ -1,6 +1,7 @@
 """A rank's peak memory while a billion weights are loaded, resumed and exported: python benchmarks/loading.py
 
-Four CPU ranks train a random model for a step, and then resume it. It needs Linux, 20 GB of memory and 20 GB of disk.
+Four CPU ranks load a random model, save and export it, and then resume. The update is skipped, since its gradients
+would take memory without being measured. It needs Linux, 16 GB of memory and 20 GB of disk.
 The limit is a rank's share, of the weights and of Adam's moments, plus twice the largest layer or embedding. An export
 has no moments. Peaks are resident memory, mapped files included, beyond what the rank held when the phase began.
 """
@@ -20,7 +21,7 @@ import workloads
 from memory import process_status
 
 RANKS = 4
-SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_attention_heads": 32}
+SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 19, "num_attention_heads": 32}
 
 
 def _measure(arguments: list[str], results: Path) -> None:
@@ -29,6 +30,8 @@ def _measure(arguments: list[str], results: Path) -> None:
     from rlhf.storage.run_folder import RunFolder
     from rlhf.strategies.fsdp import FSDPStrategy
     from rlhf.train.checkpoints import Checkpoints
+    from rlhf.train.update import Trainer
+    from rlhf.types import UpdateResult
 
     peaks: dict[str, int] = {}
 
@@ -42,6 +45,7 @@ def _measure(arguments: list[str], results: Path) -> None:
 
         return call
 
+    Trainer.update = lambda *_: UpdateResult(epochs=1)
     FSDPStrategy.train = metered("loading", FSDPStrategy.train)
     Checkpoints.load = metered("resuming", Checkpoints.load)
     RunFolder.save_model = metered("exporting", RunFolder.save_model)
@@ -70,7 +74,7 @@ def compare(overrides: list[str]) -> None:
         arguments = ["algorithm=sft", f"model.path={folder}/model", f"data.train={folder}/data.jsonl", "train.steps=1"]
         arguments += ["train.batch_size=1", "memory.check=false", f"output_dir={folder}/run", *overrides]
         peaks: list[dict[str, int]] = [{} for _ in range(RANKS)]
-        for _ in ("trains", "resumes"):
+        for _ in ("starts", "resumes"):
             command = [sys.executable, __file__, "--inside", json.dumps([name, arguments])]
             done = subprocess.run(command, env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}, capture_output=True)
             if done.returncode:
