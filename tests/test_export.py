@@ -143,12 +143,12 @@ def test_weights_that_are_not_finite_are_never_exported(runner, monkeypatch, cap
     def exported():
         return {path: path.read_bytes() for name in ("model", "adapter") for path in run.path.glob(f"{name}*/*")}
 
-    def diverged(tensors, folder):
+    def diverged(tensors):
         for tensor in tensors.values():
             tensor.fill_(value)
 
     before = exported()
-    monkeypatch.setattr(exporting, "load_tensors", diverged)
+    monkeypatch.setattr(exporting, "tensor_loader", lambda _: diverged)
     assert f"isn't finite {cause}" in runner.error(*settings, "train.steps=3")
     assert exported() == before
     assert main(["run/checkpoints/step-3", "out"]) == 1

@@ -9,7 +9,7 @@ from support.settings import job, learner
 def test_small_updates_add_up_under_bf16_compute():
     trained, weight = learner("strategy.precision=bf16")
     for _ in range(100):
-        trained.backward(weight.bfloat16().sum())
+        trained.backward(weight.bfloat16().sum(), is_last=True)
         trained.step(1e-4)
     assert weight.item() == pytest.approx(0.99, abs=1e-5)
     assert {tensor.dtype for tensor in trained.state().values()} == {torch.float32}
@@ -17,7 +17,7 @@ def test_small_updates_add_up_under_bf16_compute():
 
 def test_the_norm_is_reported_before_clipping_and_the_clipped_gradient_is_applied():
     trained, weight = learner("optimizer.max_grad_norm=2", "optimizer.eps=2")
-    trained.backward(10 * weight.sum())
+    trained.backward(10 * weight.sum(), is_last=True)
     assert trained.step(0.1) == pytest.approx(10)
     assert weight.item() == pytest.approx(1 - 0.1 * 2 / (2 + 2))
 
@@ -26,7 +26,7 @@ def test_the_norm_is_reported_before_clipping_and_the_clipped_gradient_is_applie
 def test_a_gradient_without_a_finite_norm_touches_nothing(poison):
     trained, weight = learner("optimizer.weight_decay=0.1")
     before = {name: tensor.clone() for name, tensor in trained.state().items()}
-    trained.backward(poison * weight.sum())
+    trained.backward(poison * weight.sum(), is_last=True)
     assert not math.isfinite(trained.step(0.1))
     torch.testing.assert_close(trained.state(), before, rtol=0, atol=0)
     assert weight.grad is None

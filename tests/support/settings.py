@@ -29,7 +29,7 @@ class OneWeight(torch.nn.Linear, Model):
     def stored(self):
         return dict(self.named_parameters())
 
-    def load(self, device, compute_dtype):
+    def load_whole(self, *_, **__):
         return self
 
 
