@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 from support import tiny
 from support.engines import QUICK
 from support.layouts import UNEVEN, case, layouts
+from support.oracle import relative_error
 from support.replay import ADAM, replay
 
 DETAILED_REWARD = """
@@ -78,7 +79,9 @@ dist.reduce_scatter_single = lambda *args, **options: print("<scattered>", file=
         runs.append(runner.launch(*same, f"strategy.sync_gradients={when}", before=spy, name=when))
         counts.append(runner.err.count("<scattered>"))
     assert counts[1] == 2 * (1 + (4 if "gemma4" in family else 2)) < counts[0] / 2
-    runs[1].assert_close_run(runs[0])
+    assert runs[1].samples() == runs[0].samples()
+    found, expected = (torch.cat([t.flatten() for k, t in run.state().items() if "exp_avg/" in k]) for run in runs)
+    assert relative_error(found, expected) < 1e-4
 
 
 @layouts("ddp", "fsdp", "zero1", "zero2", "zero3", "fsdp context on four")

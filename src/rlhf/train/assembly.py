@@ -188,9 +188,10 @@ def _untuning_if_out_of_memory(fallbacks: Fallbacks, micro_batch_tokens: int) ->
     try:
         yield
     except Exception as error:
-        if not is_out_of_memory(error) or fallbacks.read():
+        untuned = Fallback(micro_batch_tokens, needs_restart=True)  # which another rank may have noted already
+        if not is_out_of_memory(error) or set(fallbacks.read()) - {untuned}:
             raise
-        fallbacks.add(Fallback(micro_batch_tokens, needs_restart=True))
+        fallbacks.add(untuned)
         raise UserError(
             "The run is out of memory. When it starts again in this output_dir, it no longer chooses "
             "strategy.shard_size or strategy.sync_gradients for speed."
