@@ -23,10 +23,10 @@ CAPPED, SINKS = "gemma2 with soft caps", "gpt_oss, a moe with sinks"
 WITH_FLASH_ATTN = """
 import sys
 from rlhf.kernels.backends import Kernels
-from rlhf.models import spec
+from rlhf.models import inspection
 from support import varlen
 sys.modules["flash_attn"] = varlen
-spec.choose_kernels = lambda *_: Kernels(attention="flash_attn")
+inspection.choose_kernels = lambda *_: Kernels(attention="flash_attn")
 """
 
 
