@@ -3,7 +3,8 @@
 from rlhf.algorithms.base import Requirements, RunContext
 from rlhf.annotators.model_outputs import ModelOutputs
 from rlhf.errors import UserError
-from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.settings import ModelSettings
 from rlhf.models.spec import LanguageModelSpec
 from rlhf.protocols import Annotator, Learner
 from rlhf.settings import Settings

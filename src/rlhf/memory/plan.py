@@ -11,7 +11,8 @@ from rlhf.generators.base import GeneratorSettings
 from rlhf.kernels.backends import dtype_of
 from rlhf.memory.hardware import Hardware
 from rlhf.memory.images import ImageLoad
-from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.settings import ModelSettings
 from rlhf.models.size import ModelSize
 from rlhf.protocols import Workload
 from rlhf.strategies.base import StrategySettings

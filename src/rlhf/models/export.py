@@ -30,16 +30,14 @@ from rlhf.models.pretrained import (
     SAVE_DTYPE_FILE,
     TRUST_FILE,
     VISION_FILE,
-    ModelSettings,
     Pretrained,
-    SaveDtype,
     meta_network,
-    read_lora_settings,
     stated_dtype,
     untie,
 )
 from rlhf.models.quantized_files import take_quantization
 from rlhf.models.scorer_export import ScorerExport
+from rlhf.models.settings import ModelSettings, SaveDtype, read_lora_settings
 from rlhf.models.weight_writer import write_weight_files
 
 log = logging.getLogger(__name__)
@@ -147,16 +145,17 @@ def _trained_network(description: Path, names: Set[str], load: LoadWeights) -> t
     if f"network.{head}.weight" in names:
         untie(config)
         network = build(config)
+    network = with_placeholders(network)
+    frozen = {name for name in tower_names(network) if f"network.{name}" not in names}
+    for name in frozen:
+        network.get_parameter(name).requires_grad_(False)
 
     def read(name: str, weight: Tensor) -> Tensor:
         found = torch.zeros(weight.shape, dtype=weight.dtype)
-        if name not in frozen:  # in which case the layout has it
+        if name not in frozen:  # a frozen tower isn't in the checkpoint, and is written from the layout instead
             load({f"network.{name}": found})
         return found
 
-    frozen = {name for name in tower_names(with_placeholders(network)) if f"network.{name}" not in names}
-    for name in frozen:
-        network.get_parameter(name).requires_grad_(False)
     return network, {weight: partial(read, name, weight) for name, weight in network.named_parameters()}
 
 

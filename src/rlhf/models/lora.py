@@ -1,6 +1,6 @@
 """LoRA through peft, and QLoRA's 4-bit weights through bitsandbytes. Both libraries are imported only when used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -191,13 +191,13 @@ def quantization(device: torch.device, with_tower: PreTrainedModel | None = None
     return {"quantization_config": config, "device_map": {"": device}}
 
 
-def dequantized(weight: Tensor) -> Tensor:
-    """Returns the numbers that a 4-bit weight stands for. Any other weight is returned as it is."""
+def dequantized(weight: Tensor, gathered: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+    """Returns the whole of a weight, as `gathered` gives it, with any 4-bit values expanded."""
     if (state := getattr(weight, "quant_state", None)) is None:
-        return weight.detach()
+        return gathered(weight)
     from bitsandbytes.functional import dequantize_4bit
 
-    return dequantize_4bit(weight.data, state)
+    return dequantize_4bit(gathered(weight).data, state)
 
 
 def compute_quantized_in(network: nn.Module, dtype: torch.dtype) -> None:

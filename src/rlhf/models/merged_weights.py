@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf.models.lora import dequantized
 from rlhf.models.peft_layers import ADAPTER_NAME, expert_adapters, lora_layers, original, token_row_layers
 
 # In peft's names: the adapter's own tensors and the originals of trained copies; and what peft inserts in a name.
@@ -36,12 +37,8 @@ def adapted_weights(network: nn.Module) -> dict[int, Callable[[Gather], Tensor]]
 
 def _with_lora(layer: Any, gathered: Gather) -> Tensor:
     """Returns a linear layer's weight in fp32, with the product of its LoRA matrices added."""
-    parts = layer.base_layer, layer.lora_A[ADAPTER_NAME], layer.lora_B[ADAPTER_NAME]
-    base, down, up = (gathered(part.weight) for part in parts)
-    if (quantization := getattr(layer.base_layer.weight, "quant_state", None)) is not None:
-        from bitsandbytes.functional import dequantize_4bit
-
-        base = dequantize_4bit(base.data, quantization)
+    base = dequantized(layer.base_layer.weight, gathered)
+    down, up = (gathered(part[ADAPTER_NAME].weight) for part in (layer.lora_A, layer.lora_B))
     change: Tensor = up.float() @ down.float() * layer.scaling[ADAPTER_NAME]
     return base.float() + (change.T if layer.fan_in_fan_out else change)
 

@@ -131,10 +131,10 @@ def load_first_layers(pretrained: Pretrained, needs_head: bool = True) -> PreTra
     return loaded
 
 
-def whole_config(pretrained: Pretrained, first_layers: PreTrainedModel) -> PreTrainedConfig:
+def whole_config(pretrained: Pretrained, loaded: PreTrainedModel) -> PreTrainedConfig:
     """Returns the model's configuration, untied if transformers has found a head of its own in the files."""
     config: PreTrainedConfig = copy.deepcopy(pretrained.config)
-    if first_layers.get_output_embeddings().weight is not first_layers.get_input_embeddings().weight:
+    if loaded.get_output_embeddings().weight is not loaded.get_input_embeddings().weight:
         untie(config)
     return config
 

@@ -20,7 +20,8 @@ from rlhf.environments.runner import EnvironmentRunner
 from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings
 from rlhf.hub import ANSWERS
-from rlhf.models.pretrained import ModelSettings, Pretrained
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.settings import ModelSettings
 from rlhf.rewards.base import RewardContext, RewardSettings
 from rlhf.rollout.episodes import EpisodeRunner
 

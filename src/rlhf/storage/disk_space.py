@@ -16,7 +16,8 @@ from rlhf.algorithms.base import Requirements
 from rlhf.errors import UserError
 from rlhf.memory.advice import SAFE_SHARE
 from rlhf.memory.hardware import in_gigabytes
-from rlhf.models.pretrained import Pretrained, SaveDtype, stated_dtype
+from rlhf.models.pretrained import Pretrained, stated_dtype
+from rlhf.models.settings import SaveDtype
 from rlhf.strategies.whole_weights import StateBytes
 
 log = logging.getLogger(__name__)

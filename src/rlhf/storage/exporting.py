@@ -10,7 +10,7 @@ import torch
 
 from rlhf.algorithms.base import AVERAGE
 from rlhf.models.export import export_dtype, export_model
-from rlhf.models.pretrained import SaveDtype
+from rlhf.models.settings import SaveDtype
 from rlhf.storage.manifests import DESCRIPTION, STATE
 from rlhf.strategies.state import WEIGHT, tensor_loader, weight_names
 

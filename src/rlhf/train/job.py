@@ -14,7 +14,7 @@ from rlhf.errors import UserError
 from rlhf.generators.base import GeneratorSettings, SamplingSettings
 from rlhf.loggers.base import LoggerSettings
 from rlhf.memory.hardware import MemorySettings
-from rlhf.models.pretrained import ModelSettings
+from rlhf.models.settings import ModelSettings
 from rlhf.rewards.base import RewardSettings
 from rlhf.rollout.evaluation import EvalSettings
 from rlhf.settings import Settings, leaves

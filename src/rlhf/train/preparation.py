@@ -20,7 +20,8 @@ from rlhf.hub import ANSWERS
 from rlhf.images.processor import CONFIG_FILES
 from rlhf.models.files import explain_load_errors, locate
 from rlhf.models.multimodal import auto_class
-from rlhf.models.pretrained import LORA_SETTINGS_FILE, VISION_FILE, ModelSettings, Pretrained, read_lora_settings
+from rlhf.models.pretrained import LORA_SETTINGS_FILE, VISION_FILE, Pretrained
+from rlhf.models.settings import ModelSettings, read_lora_settings
 from rlhf.protocols import Ranks
 from rlhf.rewards.model import ModelRewardSettings
 from rlhf.storage.manifests import DESCRIPTION
