@@ -1,4 +1,4 @@
-"""Times a GRPO step in rlhf and in TRL, each in a process of its own, on short and on long prompts."""
+"""Times a GRPO step in rlhf and in TRL, each in a process of its own, on short and long prompts and responses."""
 
 import argparse
 import itertools
@@ -14,8 +14,6 @@ from pathlib import Path
 
 import workloads
 
-# Each list has TRL's fastest on two cores; --trl-micro-batch tries others.
-TRL_MICRO_BATCHES = {"short": [4, 8], "long": [1, 2]}
 WARM_UP_STEPS = 1
 
 
@@ -26,6 +24,11 @@ class Result:
 
     def mean(self, name: str) -> float:
         return statistics.fmean(getattr(step, name) for step in self.steps)
+
+    @property
+    def tokens_a_second(self) -> float:
+        """The rate of response tokens, since the sides' responses end at different lengths."""
+        return self.mean("response_tokens") / self.mean("seconds")
 
 
 def run_side(script: str, chats: list[workloads.Chat], steps: int, *extra: str) -> Result:
@@ -95,20 +98,27 @@ def main() -> None:
     parser.add_argument("--data", help=workloads.DATA_HELP)
     parser.add_argument("--steps", type=int, default=4, help="rlhf's timed steps, after one to warm up")
     parser.add_argument("--trl-steps", type=int, default=2, help="likewise")
-    parser.add_argument("--workloads", nargs="+", choices=list(TRL_MICRO_BATCHES), default=list(TRL_MICRO_BATCHES))
+    parser.add_argument("--workloads", nargs="+", choices=list(workloads.WORKLOADS), default=list(workloads.WORKLOADS))
     parser.add_argument("--trl-micro-batch", nargs="*", type=int, help="sequences a pass")
+    parser.add_argument("--rlhf", nargs="+", default=[], metavar="key=value", help="settings of our side")
     parser.add_argument("--hybrid", metavar="FOLDER", help="write a random hybrid model there, and train that")
     options = parser.parse_args()
     if options.hybrid:
         workloads.use_hybrid(options.hybrid)
     problems = workloads.problems(options.data)
-    for workload in options.workloads:
-        print(f"{workload} prompts, on {os.cpu_count()} cores", flush=True)
-        chats = workloads.chats(problems, workload)
-        ours = measure("rlhf", "side_rlhf.py", chats, options.steps)
-        for size in TRL_MICRO_BATCHES[workload] if options.trl_micro_batch is None else options.trl_micro_batch:
-            theirs = measure(f"TRL, micro-batch {size}", "side_trl.py", chats, options.trl_steps, str(size))
-            speed, memory = theirs.mean("seconds") / ours.mean("seconds"), ours.peak_bytes / theirs.peak_bytes
+    for name in options.workloads:
+        print(f"{name}, on {os.cpu_count()} cores", flush=True)
+        workload, chats = workloads.WORKLOADS[name], workloads.chats(problems, name)
+        settings = {
+            "train.batch_size": workload.prompts,
+            "generator.max_new_tokens": workload.max_new_tokens,
+            "strategy.precision": workload.precision,
+        }
+        overrides = [*(f"{key}={value}" for key, value in settings.items()), *options.rlhf]
+        ours = measure("rlhf", "side_rlhf.py", chats, options.steps, *overrides)
+        for size in workload.trl_micro_batches if options.trl_micro_batch is None else options.trl_micro_batch:
+            theirs = measure(f"TRL, micro-batch {size}", "side_trl.py", chats, options.trl_steps, name, str(size))
+            speed, memory = ours.tokens_a_second / theirs.tokens_a_second, ours.peak_bytes / theirs.peak_bytes
             print(f"    rlhf is {speed:.2f} times as fast, in {memory:.2f} of the memory.", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""TRL's side of the GRPO benchmark: python side_trl.py PROMPTS.jsonl RESULT.json STEPS MICRO_BATCH"""
+"""TRL's side of the GRPO benchmark: python side_trl.py PROMPTS.jsonl RESULT.json STEPS WORKLOAD MICRO_BATCH"""
 
 import json
 import sys
@@ -37,7 +37,6 @@ def settings(folder: Path, steps: int, micro_batch: int, prompts: int = workload
         output_dir=str(folder),
         model_init_kwargs={"dtype": "float32"},
         use_cpu=True,
-        bf16=False,
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=prompts * workloads.GROUP_SIZE // micro_batch,
@@ -47,14 +46,16 @@ def settings(folder: Path, steps: int, micro_batch: int, prompts: int = workload
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **others,
+        **{"bf16": False} | others,
     )
 
 
-def main(prompts: Path, result: Path, steps: int, micro_batch: int) -> None:
+def main(prompts: Path, result: Path, steps: int, workload: workloads.Workload, micro_batch: int) -> None:
     stopwatch = Stopwatch()
-    own = {"max_completion_length": workloads.MAX_NEW_TOKENS, "learning_rate": workloads.LEARNING_RATE}
-    args = settings(result.with_suffix(""), steps, micro_batch, **own)
+    own = {"max_completion_length": workload.max_new_tokens, "bf16": workload.precision == "bf16"}
+    args = settings(
+        result.with_suffix(""), steps, micro_batch, workload.prompts, learning_rate=workloads.LEARNING_RATE, **own
+    )
     rows = Dataset.from_list([json.loads(line) for line in prompts.read_text().splitlines()])
     GRPOTrainer(
         model=workloads.MODEL, reward_funcs=stopwatch.reward, args=args, train_dataset=rows, callbacks=[stopwatch]
@@ -63,4 +64,4 @@ def main(prompts: Path, result: Path, steps: int, micro_batch: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), workloads.WORKLOADS[sys.argv[4]], int(sys.argv[5]))

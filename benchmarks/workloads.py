@@ -7,6 +7,7 @@ import resource
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 MODEL_VARIABLE = "BENCHMARK_MODEL"  # tells the sides' processes of another model
 MODEL = os.environ.get(MODEL_VARIABLE, "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -22,6 +23,26 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 Chat = list[dict[str, str]]
 
 _REWARDS = random.Random(0)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One GRPO step. `trl_micro_batches` has the sequences a pass at which TRL is fastest on two cores."""
+
+    examples: Literal["none", "shared", "own"] = "none"  # the solved problems before each question
+    prompts: int = PROMPTS
+    max_new_tokens: int = MAX_NEW_TOKENS
+    precision: str = "fp32"
+    trl_micro_batches: tuple[int, ...] = (4,)
+
+
+WORKLOADS = {
+    "short": Workload(),
+    "short_bf16": Workload(precision="bf16"),
+    "long_responses": Workload(prompts=2, max_new_tokens=384, trl_micro_batches=(2,)),
+    "long": Workload(examples="shared", trl_micro_batches=(2,)),
+    "long_own": Workload(examples="own", trl_micro_batches=(2,)),
+}
 
 
 @dataclass(frozen=True)
@@ -58,12 +79,18 @@ def use_hybrid(folder: str) -> None:
     MODEL = os.environ[MODEL_VARIABLE] = folder
 
 
-def chats(problems: list[dict[str, str]], workload: str, count: int = PROMPTS) -> list[Chat]:
+def chats(problems: list[dict[str, str]], workload: str, count: int | None = None) -> list[Chat]:
     """By default one step's. Every step then repeats them, so both sides do the same work whatever their shuffle."""
-    examples, questions = problems[:SOLVED_EXAMPLES], problems[SOLVED_EXAMPLES : SOLVED_EXAMPLES + count]
-    solved = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in examples)
-    preamble = f"{solved}Question: " if workload == "long" else ""
-    return [[{"role": "user", "content": preamble + row["question"]}] for row in questions]
+    kind, count = WORKLOADS[workload].examples, count or WORKLOADS[workload].prompts
+
+    def preamble(number: int) -> str:
+        first = (1 + number) * SOLVED_EXAMPLES + count if kind == "own" else 0
+        examples = problems[first : first + SOLVED_EXAMPLES]
+        solved = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in examples)
+        return "" if kind == "none" else f"{solved}Question: "
+
+    questions = problems[SOLVED_EXAMPLES : SOLVED_EXAMPLES + count]
+    return [[{"role": "user", "content": preamble(n) + row["question"]}] for n, row in enumerate(questions)]
 
 
 def random_reward(completions: list[object], **_: object) -> list[float]:
