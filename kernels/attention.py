@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from . import attention_c
 from .attention_cpu import Block, block_attention
 from .attention_sinks import varlen_with_sinks
 
@@ -126,6 +127,8 @@ def segment_attention(
 def _causal_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
+    if options.backend == "c":
+        return attention_c.attend(query, key, value, segments, options)
     if options.backend == "torch" and options.suits_cpu_kernel(key, value, max(segments.key_lengths)):
         return block_attention(query, key, value, segments.blocks, options.scale, options.sinks)
     # One gather, then splits: indexing per segment would make a row-sized gradient for each.

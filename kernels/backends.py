@@ -2,9 +2,12 @@
 
 import importlib.util
 import os
+import shutil
 from dataclasses import dataclass
 
 import torch
+
+from . import c_compiler
 
 REFERENCE = "torch"
 
@@ -16,7 +19,7 @@ PREFERRED = {
     "decoding": ["triton"],
     "recurrence": ["installed"],
 }
-PREFERRED_ON_CPU = {"layers": ["cpu"]}
+PREFERRED_ON_CPU = {"head": ["c"], "attention": ["c"], "layers": ["c", "cpu"], "decoding": ["c"]}
 
 _PACKAGES = {
     "triton": ("triton", "In the checkout: pip install -c constraints.txt -e '.[triton]'"),
@@ -55,7 +58,11 @@ def why_unavailable(backend: str, device: torch.device, dtype: torch.dtype) -> s
     """Returns why a backend can't run here, as the end of a sentence that starts with its name, or None if it can."""
     if backend == REFERENCE:
         return None
-    if backend == "cpu":
+    if backend == "c" and dtype not in c_compiler.DTYPES:
+        return "has no fp16 kernel. Choose auto."
+    if backend == "c" and not shutil.which(c_compiler.compiler()[0]):
+        return "needs a C compiler. Install gcc or clang, or name yours in CC."
+    if backend in ("c", "cpu"):
         return None if device.type == "cpu" else "is for CPUs. Choose auto."
     if backend in _PACKAGES and importlib.util.find_spec(_PACKAGES[backend][0]) is None:
         return "needs {}. {}".format(*_PACKAGES[backend])

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import decoding_c
 from .attention import AttentionOptions
 from .attention_cpu import PartialAttention
 from .attention_sinks import with_sinks
@@ -23,6 +24,8 @@ def shared_prompt_attention(
         from .decoding_triton import attend
 
         return attend(query, key, value, cache, layout, written.of_rows, options)
+    if options.backend == "c":
+        return decoding_c.attend(query, key, value, cache, layout, written.of_rows, options)
     prompts, *_, longest = layout.padding.shape
     prompt_keys, prompt_values = (states[:prompts, :, -longest:] for states in cache.prompts)
     own_keys, own_values = (states[: len(key), :, : written.most + 1] for states in cache.own)

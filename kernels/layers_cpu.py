@@ -16,12 +16,12 @@ def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Computes `F.linear`, through oneDNN where that is faster."""
     if compute_dtype(weight) != torch.float32 or not prefers_onednn(weight):
         return F.linear(states, weight, bias)
-    return _apply(_Linear, states, weight, bias)
+    return apply(_Linear, states, weight, bias)
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
     """Normalises the last dimension, and multiplies by `offset + weight`."""
-    return _apply(_RMSNorm, states.float(), weight.float() + offset if offset else weight, epsilon)
+    return apply(_RMSNorm, states.float(), weight.float() + offset if offset else weight, epsilon)
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,10 +39,10 @@ def _rotated(states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Returns silu(gate) * up."""
-    return _apply(_SwiGLU, gate, up)
+    return apply(_SwiGLU, gate, up)
 
 
-def _apply(function: Any, *inputs: Any) -> Tensor:
+def apply(function: Any, *inputs: Any) -> Tensor:
     """Calls an autograd function, but skips autograd if it is off: in decoding that would take longer than the work."""
     result: Tensor = function.apply(*inputs) if torch.is_grad_enabled() else function.forward(*inputs)
     return result
@@ -53,7 +53,7 @@ def _rows(states: Tensor) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """A linear layer whose output and input gradient are multiplied through oneDNN."""
+    """A linear layer whose output and gradients are multiplied through oneDNN."""
 
     @staticmethod
     def forward(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -68,7 +68,7 @@ class _Linear(torch.autograd.Function):
         (states, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, _rows(gradient)
         return (
             product(gradient, weight.T) if needs[0] else None,
-            rows.T @ _rows(states) if needs[1] else None,
+            product(rows.T, _rows(states).T) if needs[1] else None,
             rows.sum(0) if needs[2] else None,
         )
 

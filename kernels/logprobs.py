@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .head import IDENTITY, BackwardInputs, LogitTransform, SliceKernel
+from .logprobs_c import CSliceKernel
 from .matmul import add_product_, compute_dtype, write_product_
 
 # Logits held at once: a slice should fit a CPU's cache, and be large enough to fill a GPU.
@@ -41,6 +42,8 @@ def fused_logprobs(
     device, dtype = hidden.device.type, compute_dtype(weight)
     if backend == "triton" and len(hidden):
         from .logprobs_triton import TritonSliceKernel as slice_kernel
+    elif backend == "c":
+        slice_kernel = slice_kernel or CSliceKernel
     kernel = (slice_kernel or SliceKernel)(_slice_width(hidden, slice_elements), transform.tempered(temperature))
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
         logprobs, entropy = _FusedLogprobs.apply(hidden.to(dtype), weight, bias, targets, kernel)  # type: ignore[no-untyped-call]

@@ -20,14 +20,16 @@ def compute_dtype(states: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_on else states.dtype
 
 
-def suits_onednn(weight: Tensor) -> bool:
-    """Tells whether a weight is worth reordering for oneDNN, which on x86 beats torch's MKL when there are few rows."""
-    return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_FOR_ONEDNN
+def suits_onednn(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Tells whether a weight is worth reordering for oneDNN as `dtype`, which on x86 pays when there are few rows."""
+    if not (_HAS_ONEDNN and weight.is_cpu and weight.numel() >= SMALLEST_FOR_ONEDNN):
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def prefers_onednn(weight: Tensor) -> bool:
-    """Tells whether oneDNN is the faster for many rows and a weight that isn't reordered: on AMD, but not on Intel."""
-    return IS_AMD and suits_onednn(weight)
+    """Tells whether oneDNN beats torch's MKL for a weight that isn't reordered: in fp32 on AMD, but not on Intel."""
+    return IS_AMD and weight.dtype == torch.float32 and suits_onednn(weight, weight.dtype)
 
 
 def product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -62,7 +64,9 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def write_product_(result: Tensor, left: Tensor, right: Tensor) -> None:
     """Writes `left @ right` into `result`, which may have another type."""
-    if result.dtype == left.dtype:
+    if prefers_onednn(right):
+        result.copy_(product(left, right.T))
+    elif result.dtype == left.dtype:
         torch.mm(left, right, out=result)
     elif _keeps_fp32(left):
         torch.mm(left, right, out_dtype=result.dtype, out=result)

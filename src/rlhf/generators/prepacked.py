@@ -24,7 +24,7 @@ _Forward = Callable[[Tensor], Tensor]
 
 @contextmanager
 def prepacked_weights(model: LanguageModel) -> Iterator[None]:
-    """Within the block, linear layers use weights that are cast to bf16, or laid out for oneDNN on an x86 CPU.
+    """Within the block, linear layers use weights that are cast to the compute type, and laid out for oneDNN on an x86 CPU.
 
     Experts use weights that are cast too, with their adapter merged in. The copies take the memory that the
     gradients will need later.
@@ -33,10 +33,10 @@ def prepacked_weights(model: LanguageModel) -> Iterator[None]:
     parts = [*text_decoder(model.network).modules(), *model.network.get_output_embeddings().modules()]
     linears = [module for module in dict.fromkeys(parts) if type(module) is nn.Linear]
     forwards = _experts_forwards(model)
-    if model.compute_dtype == torch.float32:
-        forwards.update(_onednn_forwards(model, {linear for linear in linears if suits_onednn(linear.weight)}).items())
-    else:
-        forwards.update((linear, _cast_forward(linear, model)) for linear in linears)
+    reordered = {linear for linear in linears if suits_onednn(linear.weight, model.compute_dtype)}
+    forwards.update(_onednn_forwards(model, reordered).items())
+    if model.compute_dtype != torch.float32:
+        forwards.update((linear, _cast_forward(linear, model)) for linear in linears if linear not in reordered)
     before = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():
@@ -72,25 +72,26 @@ def _onednn_forwards(model: LanguageModel, linears: set[nn.Linear]) -> dict[nn.L
         for names in _SIBLINGS:
             siblings = [each for name, each in module.named_children() if name in names and each in linears]
             if len({(each.weight.shape[1], each.bias is None) for each in siblings}) == 1:
-                fused = _FusedLinears(siblings)
+                fused = _FusedLinears(siblings, model.compute_dtype)
                 forwards |= {each: partial(fused.forward, index) for index, each in enumerate(siblings)}
         if module in linears and module not in forwards:
-            forwards[module] = _onednn_product([module])
+            forwards[module] = _onednn_product([module], model.compute_dtype)
     return forwards
 
 
-def _onednn_product(linears: Sequence[nn.Linear]) -> _Forward:
+def _onednn_product(linears: Sequence[nn.Linear], dtype: torch.dtype) -> _Forward:
     """Returns a function that computes the layers' outputs side by side, from one reordered weight."""
-    weight = torch.cat([each.weight for each in linears]) if linears[1:] else linears[0].weight
-    bias = None if linears[0].bias is None else torch.cat([each.bias for each in linears])
-    return partial(product, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias=bias)
+    weights = [each.weight.to(dtype) for each in linears]
+    weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights) if weights[1:] else weights[0], _TYPICAL_ROWS)
+    bias = None if linears[0].bias is None else torch.cat([each.bias for each in linears]).to(dtype)
+    return lambda states: product(states.to(dtype), weight, bias)
 
 
 class _FusedLinears:
     """Computes several layers in one product. The first to be given an input keeps the others' results for them."""
 
-    def __init__(self, linears: Sequence[nn.Linear]) -> None:
-        self._product = _onednn_product(linears)
+    def __init__(self, linears: Sequence[nn.Linear], dtype: torch.dtype) -> None:
+        self._product = _onednn_product(linears, dtype)
         self._widths = [len(each.weight) for each in linears]
         self._results: dict[int, tuple[Tensor, Tensor]] = {}
 

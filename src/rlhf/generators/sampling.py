@@ -9,7 +9,6 @@ import math
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -28,15 +27,18 @@ class Sampling(Protocol):
 
 def sample(logits: Tensor, seeds: Tensor, positions: int | Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
     """Returns a token for each row, and its tempered log-prob over the whole vocabulary, before top-k and top-p."""
-    logprobs = (logits / settings.temperature).log_softmax(-1)
-    weights = _truncate(logprobs.exp(), settings.top_k, settings.top_p)
-    side = math.isqrt(weights.shape[1] - 1) + 1
-    blocks = F.pad(weights, (0, side * side - weights.shape[1])).unflatten(1, (side, side))
+    probs = (logits if settings.temperature == 1 else logits / settings.temperature).softmax(-1)
+    weights, vocabulary = _truncate(probs, settings.top_k, settings.top_p), probs.shape[1]
+    side = math.isqrt(vocabulary - 1) + 1
+    whole, rest = weights.tensor_split([vocabulary - vocabulary % side], dim=1)
+    sums = torch.cat([whole.unflatten(1, (-1, side)).sum(-1), rest.sum(-1, keepdim=True)], dim=1)[:, :side]
     noise = _exponential_noise(seeds, first=positions * 2 * side, count=2 * side)
-    block = (blocks.sum(-1) / noise[:, :side]).argmax(-1)
-    offset = (blocks[torch.arange(len(blocks), device=blocks.device), block] / noise[:, side:]).argmax(-1)
-    tokens = block * side + offset
-    return tokens, logprobs.gather(1, tokens[:, None]).squeeze(1)
+    block = (sums / noise[:, : sums.shape[1]]).argmax(-1, keepdim=True)
+    in_block = block * side + torch.arange(side, device=probs.device)
+    candidates = in_block.clamp(max=vocabulary - 1)
+    ratios = weights.gather(1, candidates) * (in_block < vocabulary) / noise[:, side:]
+    tokens = candidates.gather(1, ratios.argmax(-1, keepdim=True))
+    return tokens[:, 0], probs.gather(1, tokens)[:, 0].log()
 
 
 def _truncate(probs: Tensor, top_k: int | None, top_p: float) -> Tensor:

@@ -5,7 +5,7 @@ by 1 + weight, and some MLPs have another activation, a clamp or a multiplier. S
 looks like one of them is run beside the kernel on test inputs, and keeps its own code unless the results agree.
 
 The test never uses the module's weights, which may be on the meta device, or all ones and zeros that hide a difference.
-It runs our CPU kernels, whatever the backend; `kernel_choice` then tests the backend itself on the real device.
+It runs the kernels of `layers_cpu`, whatever the backend; `kernel_choice` then tests the backend itself on the real device.
 
 Liger's own patching isn't used, because it needs a list of families and changes every model of a family in the process.
 """
@@ -21,10 +21,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlhf.kernels import layers_cpu
+from rlhf.kernels import layers_c, layers_cpu
 from rlhf.kernels.backends import REFERENCE
 
 _ROTARY = "apply_rotary_pos_emb"
+_ON_CPU = {"c": layers_c, "cpu": layers_cpu}
 _TOLERANCE = 1e-5  # relative: the same formula in fp32 differs only by a few roundings
 _TEST_WIDTH = 16
 # The shapes of the stand-ins for an MLP's projections, as (outputs, inputs).
@@ -63,7 +64,7 @@ def _replacement(module: nn.Module, backend: str) -> _Forward | None:
     if "forward" in vars(module) and not isinstance(module.forward, _KernelForward):
         return None  # another library has changed what this module computes
     if type(module) is nn.Linear:
-        return _linear if backend == "cpu" else None
+        return _linear if backend in _ON_CPU else None
     # The test needs gradients and fp32, whatever modes the caller is in.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         if _is_norm(module):
@@ -76,8 +77,8 @@ def _replacement(module: nn.Module, backend: str) -> _Forward | None:
 
 
 def _kernels(backend: str) -> Any:
-    if backend == "cpu":
-        return layers_cpu
+    if backend in _ON_CPU:
+        return _ON_CPU[backend]
     from rlhf.kernels import liger
 
     return liger

@@ -16,10 +16,10 @@ SaveDtype = Literal["fp32", "bf16", "original"]
 class KernelSettings(Settings):
     """The `model.kernels` settings: a backend for each part of the model."""
 
-    head: Literal["auto", "torch", "triton", "liger"]
-    attention: Literal["auto", "torch", "varlen", "flash_attn"]
-    layers: Literal["auto", "torch", "liger", "cpu"]
-    decoding: Literal["auto", "torch", "triton"]
+    head: Literal["auto", "torch", "triton", "liger", "c"]
+    attention: Literal["auto", "torch", "varlen", "flash_attn", "c"]
+    layers: Literal["auto", "torch", "liger", "c", "cpu"]
+    decoding: Literal["auto", "torch", "triton", "c"]
     recurrence: Literal["auto", "torch", "installed"] = "auto"
 
 

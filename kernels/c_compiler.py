@@ -1,0 +1,75 @@
+"""Compiles the CPU kernels in `c/` for this machine's processor, and runs them on torch's threads.
+
+A kernel is a C function `name(begin, end, arguments)` that does the tasks from `begin` to `end`. No two tasks write to
+the same place, so a result never depends on timing. `arguments` points to a struct in which every
+field is a pointer, an int64 or a double. Nothing checks it, so callers must see to their tensors' types and strides.
+"""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import struct
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float32, torch.bfloat16)
+
+# Sums may be reordered, or they couldn't be vectorised. Unlike under -ffast-math, NaNs and infinities are kept.
+_FLAGS = "-O3 -march=native -fassociative-math -fno-signed-zeros -fno-trapping-math -fno-math-errno"
+_ELEMENTS_A_THREAD = 1 << 14  # fewer aren't worth waking a thread for
+
+
+def compiler() -> list[str]:
+    """Returns the command of the C compiler."""
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
+def _run_compiler(arguments: list[str]) -> bytes:
+    wide = ["-mprefer-vector-width=512"] if torch.backends.cpu.get_cpu_capability() == "AVX512" else []
+    done = subprocess.run([*compiler(), *_FLAGS.split(), *wide, *arguments], capture_output=True)
+    if done.returncode:
+        raise RuntimeError(f"{compiler()[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())[:300]}")
+    return done.stdout
+
+
+@cache
+def _library(source: str, constants: tuple[tuple[str, int], ...]) -> ctypes.CDLL:
+    """Loads a file's kernels, and first compiles them unless they are in the cache on disk."""
+    arguments = [str(Path(__file__).with_name("c") / source), *(f"-D{name}={value}" for name, value in constants)]
+    # The preprocessor's output names the compiler's version and the processor's instructions, so machines that
+    # share a home folder never run each other's code.
+    key = hashlib.sha256(_run_compiler([*arguments, "-E", "-P", "-dD"]) + _FLAGS.encode()).hexdigest()[:32]
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlhf")
+    path = Path(os.environ.get("RLHF_CACHE_DIR") or usual, "kernels", f"{key}.so").expanduser().absolute()
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            _run_compiler([*arguments, "-shared", "-fPIC", "-o", f"{scratch}/new.so", "-lm"])
+            os.replace(f"{scratch}/new.so", path)
+    return ctypes.CDLL(str(path))
+
+
+class Kernel:
+    """One C function, compiled for tensors of `dtype` and with `constants` as macros."""
+
+    def __init__(self, source: str, name: str, dtype: torch.dtype, **constants: int) -> None:
+        if dtype not in DTYPES:
+            raise NotImplementedError(f"it has no kernel for {dtype}")
+        self._function = _library(source, (("BF16", int(dtype == torch.bfloat16)), *constants.items()))[name]
+        self._parallel_for = ctypes.CDLL(torch._C.__file__)["torch_parallel_for"]  # of torch's stable C interface
+        self._parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
+
+    def __call__(self, tasks: int, elements: int, *fields: Tensor | int | float | None) -> None:
+        """Runs the tasks, each of which reads about so many elements, with these fields of the function's struct."""
+        layout = "".join(["d" if type(each) is float else "q" for each in fields])
+        values = [each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in fields]
+        self._parallel_for(0, tasks, _ELEMENTS_A_THREAD // (elements or 1), self._function, struct.pack(layout, *values))
+
+
+kernel = cache(Kernel)
