@@ -20,6 +20,7 @@ CPU_SLICE_ELEMENTS = 1 << 20
 GPU_SLICE_ELEMENTS = 1 << 26
 # A GPU's slices are whole tiles, and their rows of the weight are a copy.
 _GPU_TILE, _GPU_WIDEST = 256, 1 << 14
+_IN_PLACE = "rlhf_accumulates_in_place"
 
 
 def fused_logprobs(
@@ -52,6 +53,14 @@ def fused_logprobs(
 
             logprobs = liger_logprobs(hidden, weight, bias, targets, kernel.transform, dtype)
     return logprobs, entropy
+
+
+def accumulate_in_place(weight: Tensor) -> None:
+    """Lets the fused head add to this fp32 weight's `grad` itself, which saves a temporary of that size in every pass.
+
+    Hooks on the weight's gradient, and `torch.autograd.grad`, then miss the head's part of it.
+    """
+    vars(weight)[_IN_PLACE] = True
 
 
 def _slice_width(hidden: Tensor, elements: int | None) -> int:
@@ -89,7 +98,8 @@ class _FusedLogprobs(torch.autograd.Function):
             normaliser, entropy, torch.zeros_like(entropy) if logprob_grad is None else logprob_grad, entropy_grad
         )
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        total = weight.grad if ctx.needs_input_grad[1] and _IN_PLACE in vars(weight) else None
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part in slice_kernel.slices(weight, bias, hidden.dtype):
             grad = slice_kernel.logit_gradient(hidden, part, targets, saved)
@@ -97,7 +107,9 @@ class _FusedLogprobs(torch.autograd.Function):
                 bias_grad[part.span] = grad.sum(0, dtype=torch.float32)
             grad = grad.to(hidden.dtype)
             add_product_(hidden_grad, grad, part.rows)
-            if weight_grad is not None:
+            if total is not None:
+                add_product_(total[part.span], grad.T, hidden)
+            elif weight_grad is not None:
                 write_product_(weight_grad[part.span], grad.T, hidden)
             del grad
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None

@@ -59,7 +59,7 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if _keeps_fp32(left):
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
-        total += product(left, right.T)
+        total += product(left, right.T) if prefers_onednn(right) else left @ right
 
 
 def write_product_(result: Tensor, left: Tensor, right: Tensor) -> None:

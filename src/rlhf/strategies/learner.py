@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule
 
+from rlhf.kernels.logprobs import accumulate_in_place
 from rlhf.protocols import Model, Ranks
 from rlhf.strategies.context_parallel import context_parallel_forward, tensor_parallel_forward
 from rlhf.strategies.loss_scale import LOSS_SCALE, LossScale
@@ -131,6 +132,8 @@ class TorchLearner(BaseLearner):
         self._max_grad_norm = settings.max_grad_norm
         self._loss_scale = LossScale() if wrapped.model.compute_dtype == torch.float16 else None
         self._stored = weights_of(wrapped.model)
+        # Sharding takes each pass's gradients from autograd, and needs them dense.
+        self._sparse = [] if wrapped.communicates else _keep_vocabulary_gradients_small(wrapped.model)
         self._optimizer = (
             _ShardedAdamW(settings, wrapped.model)
             if settings.updates_shards
@@ -138,6 +141,9 @@ class TorchLearner(BaseLearner):
         )
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
+        for weight in self._sparse:
+            if weight.grad is None:  # a sparse gradient is added to a dense one in place
+                weight.grad = torch.zeros_like(weight)
         (loss if self._loss_scale is None else loss * self._loss_scale.value).backward()
 
     def step(self, lr: float) -> float:
@@ -189,6 +195,19 @@ class TorchLearner(BaseLearner):
         """Restores the optimizer. The weights that `state` returned are the live ones, so they are loaded already."""
         self._optimizer.restore(state)
         self.updates += 1
+
+
+def _keep_vocabulary_gradients_small(model: Model) -> list[Tensor]:
+    """Spares each pass two temporaries as large as the vocabulary's matrix, and returns the embeddings' weights.
+
+    An embedding's gradient becomes sparse, and the fused head adds to its weight's gradient slice by slice.
+    """
+    for weight in model.parameters():
+        accumulate_in_place(weight)
+    embeddings = [each for each in model.modules() if isinstance(each, nn.Embedding) and each.weight.requires_grad]
+    for embedding in embeddings:
+        embedding.sparse = True
+    return [embedding.weight for embedding in embeddings]
 
 
 class MetaModel:
