@@ -12,7 +12,10 @@ import shlex
 import struct
 import subprocess
 import tempfile
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -23,6 +26,9 @@ DTYPES = (torch.float32, torch.bfloat16)
 # Sums may be reordered, or they couldn't be vectorised. Unlike under -ffast-math, NaNs and infinities are kept.
 _FLAGS = "-O3 -march=native -fassociative-math -fno-signed-zeros -fno-trapping-math -fno-math-errno"
 _ELEMENTS_A_THREAD = 1 << 14  # fewer aren't worth waking a thread for
+
+_Listener = Callable[[Callable[[], object], object], None]
+_listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
 
 
 def compiler() -> list[str]:
@@ -69,7 +75,21 @@ class Kernel:
         """Runs the tasks, each of which reads about so many elements, with these fields of the function's struct."""
         layout = "".join(["d" if type(each) is float else "q" for each in fields])
         values = [each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in fields]
-        self._parallel_for(0, tasks, _ELEMENTS_A_THREAD // (elements or 1), self._function, struct.pack(layout, *values))
+        grain = _ELEMENTS_A_THREAD // (elements or 1)
+        launch = partial(self._parallel_for, 0, tasks, grain, self._function, struct.pack(layout, *values))
+        launch()
+        if listener := _listener.get():
+            listener(launch, fields)
 
 
 kernel = cache(Kernel)
+
+
+@contextmanager
+def reporting_launches(listener: _Listener) -> Iterator[None]:
+    """Gives `listener` each launch in the block: a call that repeats it, and the fields that must then be alive."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)

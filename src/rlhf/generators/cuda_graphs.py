@@ -23,6 +23,10 @@ class CudaGraphRunner(Generic[T]):
     """
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the graph, because the step will use other tensors."""
         self._has_tried = False
         self._captured: tuple[torch.cuda.CUDAGraph, T] | None = None
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rlhf.generators.cpu_graphs import CpuGraphRunner
 from rlhf.generators.cuda_graphs import CudaGraphRunner
 from rlhf.generators.decoders import Decoder, Row
 from rlhf.generators.sampling import Sampling, sample
@@ -18,6 +19,7 @@ from rlhf.models.routing import Routing
 _GPU_STEPS_PER_SYNC = 16
 _MIN_ROWS_TO_SHRINK = 32
 _GRAPH_ROWS_MULTIPLE = 8
+_CPU_SPARE_ROWS = 3  # each costs time, so a CPU pads a batch only to go on using a recording
 
 
 class Drawn(NamedTuple):
@@ -43,7 +45,7 @@ class DecodeBatch:
         self._state = torch.empty(6, 0, dtype=torch.int64, device=device)  # a column for each row; see `_load`
         self._has_changed = False
         self._sampling: Sampling | None = None
-        self._graph: CudaGraphRunner[list[Tensor]] = CudaGraphRunner()
+        self._graph = CpuGraphRunner[list[Tensor]]() if device.type == "cpu" else CudaGraphRunner[list[Tensor]]()
 
     @property
     def steps_per_sync(self) -> int:
@@ -52,7 +54,8 @@ class DecodeBatch:
     def admit(self, rows: Sequence[Row], sampling: Sampling, on_prompt: Callable[[], object] = lambda: None) -> Drawn:
         """Adds rows, and returns a token and its log-prob for each, as [rows, 1]. A batch has one kind of sampling."""
         if sampling != self._sampling:
-            self._sampling, self._graph = sampling, CudaGraphRunner()
+            self._sampling = sampling
+            self._graph.reset()
         logits = self._decoder.prefill(self.rows, rows, on_prompt)
         seeds, drawn = torch.tensor([(row.seed, len(row.token_ids)) for row in rows], device=self._device).T
         self.rows, self._has_changed = [*self.rows, *rows], True
@@ -74,7 +77,7 @@ class DecodeBatch:
         if self._has_changed:
             self._load()
         if self._decoder.prepare(self.rows, self._state.shape[1], count, self._has_changed):
-            self._graph = CudaGraphRunner()
+            self._graph.reset()
         self._has_changed, written = False, {row.written for row in self.rows}
         drawn = [self._next(CacheLength(self._state[2], max(written) + n, len(written) == 1)) for n in range(count)]
         return Drawn(*(torch.stack(each, 1)[: len(self.rows)] for each in zip(*drawn, strict=True)))
@@ -89,13 +92,16 @@ class DecodeBatch:
         if state.shape == self._state.shape:
             self._state.copy_(state)
         else:
-            self._state, self._graph = state.to(self._device), CudaGraphRunner()
+            self._state = state.to(self._device)
+            self._graph.reset()
 
     def _padded_size(self) -> int:
-        """Returns the number of rows to compute. A CUDA graph's is fixed, and capturing another costs many steps."""
+        """Returns the number of rows to compute. A graph's is fixed, and capturing another costs many steps."""
         live, size = len(self.rows), self._state.shape[1]
         if not self._decoder.is_replayable:
             return live
+        if isinstance(self._graph, CpuGraphRunner):
+            return size if self._graph.is_recorded and 0 <= size - live <= _CPU_SPARE_ROWS else live
         suits = live <= size and (2 * live > size or size < _MIN_ROWS_TO_SHRINK)
         return size if suits else live + -live % _GRAPH_ROWS_MULTIPLE
 

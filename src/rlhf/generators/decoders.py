@@ -17,7 +17,6 @@ from rlhf.generators.prefill import Prefiller
 from rlhf.generators.prefix_cache import PrefixCache
 from rlhf.generators.recurrent_states import RowStates
 from rlhf.kernels.attention import AttentionOptions
-from rlhf.kernels.backends import REFERENCE
 from rlhf.kernels.decoding import shared_prompt_attention
 from rlhf.kernels.kv_cache import CacheLength, CacheShape, LayerCache, RowLayout
 from rlhf.models.image_layout import position_shift
@@ -110,7 +109,7 @@ class SharedPromptDecoder:
         self._max_tokens = max_tokens
         self._kernels = model.paths.kernels
         self._device = model.network.device
-        self.is_replayable = self._device.type == "cuda" and self._kernels.decoding != REFERENCE
+        self.is_replayable = self._kernels.decoding == ("triton" if self._device.type == "cuda" else "c")
         self._prefixes = PrefixCache(model.is_recurrent)
         self._recurrent = RowStates()
         self._prefiller = Prefiller(model, self._prefixes)
@@ -158,7 +157,8 @@ class SharedPromptDecoder:
         """Makes the cache large enough. One that has had to grow gets some room to spare, if the limit allows it."""
         least, most = max(row.written for row in rows) + steps, max(row.max_own_tokens for row in rows)
         # Growing a row's room step by step saves touching memory that short responses never need, but costs a graph.
-        own = max(least, most if self.is_replayable else min(most, max(_FIRST_ROW_TOKENS, 2 * least)))
+        is_gpu = self._device.type != "cpu"
+        own = max(least, most if self.is_replayable and is_gpu else min(most, max(_FIRST_ROW_TOKENS, 2 * least)))
         prompts, longest = 1 + max(row.prefix.number for row in rows), max(len(row.prefix.token_ids) for row in rows)
         if all(needed <= has for needed, has in zip((prompts, longest, size, least), self._shape, strict=True)):
             return

@@ -20,6 +20,7 @@ from rlhf.generators.decode_loop import DecodeBatch, Drawn
 from rlhf.generators.decoders import Prefix, Row, SharedPromptDecoder, TransformersCacheDecoder, own_cache_works
 from rlhf.generators.prepacked import prepacked_weights
 from rlhf.generators.transfer import HostMemorySender, unpack_bucket
+from rlhf.kernels.backends import REFERENCE
 from rlhf.models.full_weights import named_full_weights
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.multimodal import tower_names
@@ -142,9 +143,10 @@ class HFGenerator:
 
     def _step(self, rows: list[Row], advance: ProgressCallback) -> None:
         """Lets waiting rows join the batch, adds them to `rows`, and draws the next tokens."""
-        # Inference mode saves time in each operation, which CUDA graphs already do on a GPU. A model on the plain path
+        # Inference mode saves time in each operation, which replaying a graph does anyway. A model on the plain path
         # may keep tensors that it makes, and autograd would later refuse those.
-        use_inference_mode = self._model.paths.packed_attention and self._model.network.device.type == "cpu"
+        paths, is_cpu = self._model.paths, self._model.network.device.type == "cpu"
+        use_inference_mode = paths.packed_attention and is_cpu and paths.kernels.decoding == REFERENCE
         with torch.inference_mode(use_inference_mode), torch.no_grad(), self._model.autocast():
             batch = self._batch = self._batch or self._new_batch()
             batch.drop_ended()  # those that were aborted
