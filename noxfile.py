@@ -191,6 +191,30 @@ def benchmark(session: nox.Session) -> None:
 
 
 @nox.session
+def performance(session: nox.Session) -> None:
+    """Every figure of docs/performance.md. The argument is the folder of data files that the page names."""
+    if len(session.posargs) != 1:
+        session.error("Give the folder of data files that docs/performance.md names: nox -s performance -- FOLDER")
+    install(session, "benchmark")
+    folder, models = session.posargs[0], session.cache_dir
+    data = ["--data", str(Path(folder, "gsm8k_train.jsonl"))]
+    for script, *arguments in [
+        ["grpo.py", *data],
+        ["grpo.py", *data, "--hybrid", str(models / "hybrid"), "--workloads", "long"],
+        ["episodes.py", str(models / "episodes")],
+        ["counting.py", "--parts", "speed"],
+        ["offline.py", folder],
+        ["quickstart.py"],
+        ["decoding.py"],
+        ["scaling.py", *data],
+        ["slow_tools.py"],
+        ["asynchronous.py"],
+    ]:
+        session.run("python", f"benchmarks/{script}", *arguments)
+    session.notify("rollout", [*data, "--workloads", "short"])
+
+
+@nox.session
 def families(session: nox.Session) -> None:
     """Holds every causal family of transformers to its own plain code, and writes docs/model-families.md."""
     install(session)

@@ -15,6 +15,7 @@ from pathlib import Path
 import workloads
 
 WARM_UP_STEPS = 1
+USUAL = ["short", "short_bf16", "long_responses", "long_own"]
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help=workloads.DATA_HELP)
     parser.add_argument("--steps", type=int, default=4, help="rlhf's timed steps, after one to warm up")
-    parser.add_argument("--trl-steps", type=int, default=2, help="likewise")
-    parser.add_argument("--workloads", nargs="+", choices=list(workloads.WORKLOADS), default=list(workloads.WORKLOADS))
+    parser.add_argument("--trl-steps", type=int, default=1, help="likewise")
+    parser.add_argument("--workloads", nargs="+", choices=list(workloads.WORKLOADS), default=USUAL)
     parser.add_argument("--trl-micro-batch", nargs="*", type=int, help="sequences a pass")
     parser.add_argument("--rlhf", nargs="+", default=[], metavar="key=value", help="settings of our side")
     parser.add_argument("--hybrid", metavar="FOLDER", help="write a random hybrid model there, and train that")

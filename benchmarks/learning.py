@@ -127,7 +127,7 @@ TASKS = {"reward_model": reward_model, "dpo": dpo, "prm": prm}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds the three files that docs/performance.md names")
+    parser.add_argument("folder", type=Path, help="holds the three files that docs/results.md names")
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
     options = parser.parse_args()
     for task in options.tasks:

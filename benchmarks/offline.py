@@ -15,9 +15,10 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from workloads import MODEL
 
-# Rows a step, and TRL's fastest settings on two cores: rows a pass, padded unless "p" follows the number.
+# Rows a step, and the settings of TRL to try. "2" is two padded rows a pass, "4:unpadded" is four with padding_free,
+# and "1024:packed" is packing to so many tokens a pass. TRL has the last two modes only for SFT.
 WORKLOADS = {
-    "sft:gsm8k": (16, ["1", "2"]),
+    "sft:gsm8k": (16, ["1", "4:unpadded", "1024:packed"]),
     "dpo:sharegpt": (5, ["1"]),
     "reward_model:sharegpt": (5, ["1"]),
     "dpo:pandalm": (16, ["1"]),
@@ -78,7 +79,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help="all are timed, the first one too")
     parser.add_argument("--rows", type=int, help="of a step, in place of each workload's own number")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--trl", nargs="*", help="settings to try, such as 1 2 4p; the fastest is compared")
+    parser.add_argument("--trl", nargs="*", help="settings to try, such as 1 2 4:unpadded; the fastest is compared")
     parser.add_argument("--rlhf", nargs="+", default=[], metavar="key=value", help="settings of our side")
     options = parser.parse_args()
     for workload in options.workloads:
@@ -92,7 +93,7 @@ def main() -> None:
             print(f"  rlhf      {ours}", flush=True)
             for setting in settings if options.trl is None else options.trl:
                 theirs.append(run_side("trl", algorithm, model, path, options.steps, setting))
-                print(f"  TRL {setting:<5} {theirs[-1]}   {agreement(ours, theirs[-1])}", flush=True)
+                print(f"  TRL {setting:<11} {theirs[-1]}   {agreement(ours, theirs[-1])}", flush=True)
         if best := min(theirs, key=lambda result: result.step, default=None):
             speed, memory = best.step / ours.step, ours.peak_bytes / best.peak_bytes
             print(f"  rlhf is {speed:.2f} times as fast as TRL's fastest, in {memory:.2f} of its memory.", flush=True)

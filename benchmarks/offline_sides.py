@@ -53,7 +53,14 @@ def trl_side(algorithm: str, model: str, rows: Path, folder: Path, steps: int, s
         def on_step_end(self, *_: Any, **__: Any) -> None:
             seconds[-1] += time.perf_counter()
 
-    data, micro_batch = Dataset.from_list(list(map(json.loads, rows.read_text().splitlines()))), int(setting.strip("p"))
+    data = Dataset.from_list(list(map(json.loads, rows.read_text().splitlines())))
+    number, _, mode = setting.partition(":")
+    micro_batch = 1 if mode == "packed" else int(number)
+    layout = {
+        "": {"train_sampling_strategy": "group_by_length"} if algorithm == "sft" else {},
+        "unpadded": {"padding_free": True, "max_length": None},
+        "packed": {"packing": True, "max_length": int(number)},  # a step ends with its epoch, after fewer passes
+    }[mode]
     kind = {"sft": "SFT", "dpo": "DPO", "reward_model": "Reward"}[algorithm]
     settings = getattr(trl, f"{kind}Config")(
         output_dir=str(folder / "run"),
@@ -71,8 +78,7 @@ def trl_side(algorithm: str, model: str, rows: Path, folder: Path, steps: int, s
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **({"padding_free": True, "max_length": None} if setting.endswith("p") else {}),
-        **({"train_sampling_strategy": "group_by_length"} if setting.isdigit() and algorithm == "sft" else {}),
+        **layout,
     )
     trainer = getattr(trl, f"{kind}Trainer")(model=model, args=settings, train_dataset=data, callbacks=[Stopwatch()])
     trainer.train()

@@ -1,6 +1,6 @@
 """The quickstart in TRL: python quickstart_trl.py FOLDER SEED EVAL_EVERY MICRO_BATCH
 
-It has the recipe's settings, data and reward, and writes its evaluations as a run of rlhf does.
+It has the recipe's settings, data and reward, and writes its steps and evaluations as a run of rlhf does.
 """
 
 import json
@@ -50,7 +50,16 @@ class Evaluation(TrainerCallback):
     def on_train_begin(self, *given: Any, **named: Any) -> None:
         self.on_step_end(*given, **named)
 
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._began = time.perf_counter()
+
+    def _write(self, line: dict[str, float]) -> None:
+        with (self._folder / "metrics.jsonl").open("a") as file:
+            print(json.dumps(line), file=file)
+
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if state.global_step:
+            self._write({"step": state.global_step, "time/step": time.perf_counter() - self._began})
         if state.global_step % self._every:
             return
         started, held_out = time.perf_counter(), rows("test")
@@ -61,8 +70,7 @@ class Evaluation(TrainerCallback):
             drawn = model.generate(**inputs, do_sample=True, top_k=0, use_cache=True, **RECIPE["generator"])
         rewards = reward(drawn[:, inputs["input_ids"].shape[1] :].tolist(), [row["label"] for row in held_out])
         line = {"step": state.global_step, "eval/reward": statistics.fmean(rewards)}
-        with (self._folder / "metrics.jsonl").open("a") as file:
-            print(json.dumps(line | {"time/eval": time.perf_counter() - started}), file=file)
+        self._write(line | {"time/eval": time.perf_counter() - started})
 
 
 def main(folder: Path, seed: int, eval_every: int, micro_batch: int) -> None:

@@ -26,10 +26,10 @@ model:
   processor_kwargs: {}  # changes to the settings of the model's processor, such as do_image_splitting or max_pixels
   image_cache_gb: 2.0  # host memory in each process for a frozen tower's outputs, which are then not computed again
   kernels:  # auto: the first named that can run here and agrees with the model's own forward pass; else torch
-    head: auto  # log-probs and entropy: triton, torch or liger
-    attention: auto  # over packed rows: flash_attn, varlen (torch's own flash attention) or torch
-    layers: auto  # RMSNorm, RoPE and SwiGLU: liger (for a GPU), cpu or torch
-    decoding: auto  # the HF generator's attention: triton, which allows CUDA graphs, or torch
+    head: auto  # log-probs and entropy: triton, c (for a CPU), torch or liger
+    attention: auto  # over packed rows: flash_attn, varlen (torch's own flash attention), c (for a CPU) or torch
+    layers: auto  # RMSNorm, RoPE and SwiGLU: liger (for a GPU), c or cpu (for a CPU), or torch
+    decoding: auto  # the HF generator's attention: triton or c (for a CPU), which allow a step to be replayed, or torch
     recurrence: auto  # recurrent and convolutional layers: installed (flash-linear-attention, mamba-ssm, causal-conv1d) or torch
   lora:
     rank: 0  # 0 trains every weight; above 0, only a LoRA adapter of this rank

@@ -128,7 +128,10 @@ def _causal_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
     if options.backend == "c":
-        return attention_c.attend(query, key, value, segments, options)
+        query_starts, key_starts, _, most_keys = segments.bounds
+        layer = min(options.window or most_keys, most_keys), options.scale, options.softcap or 0.0
+        settings = attention_c.RowSettings(query_starts, key_starts, segments.key_indices, *layer)
+        return attention_c.attend(query, key, value, options.sinks, settings)
     if options.backend == "torch" and options.suits_cpu_kernel(key, value, max(segments.key_lengths)):
         return block_attention(query, key, value, segments.blocks, options.scale, options.sinks)
     # One gather, then splits: indexing per segment would make a row-sized gradient for each.

@@ -12,14 +12,17 @@ import shlex
 import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from rlhf.cache_folder import default_cache_folder
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -51,13 +54,12 @@ def _library(source: str, constants: tuple[tuple[str, int], ...]) -> ctypes.CDLL
     # The preprocessor's output names the compiler's version and the processor's instructions, so machines that
     # share a home folder never run each other's code.
     key = hashlib.sha256(_run_compiler([*arguments, "-E", "-P", "-dD"]) + _FLAGS.encode()).hexdigest()[:32]
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlhf")
-    path = Path(os.environ.get("RLHF_CACHE_DIR") or usual, "kernels", f"{key}.so").expanduser().absolute()
+    path = default_cache_folder().absolute() / "kernels" / f"{key}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             _run_compiler([*arguments, "-shared", "-fPIC", "-o", f"{scratch}/new.so", "-lm"])
-            os.replace(f"{scratch}/new.so", path)
+            Path(scratch, "new.so").replace(path)
     return ctypes.CDLL(str(path))
 
 
@@ -71,8 +73,8 @@ class Kernel:
         self._parallel_for = ctypes.CDLL(torch._C.__file__)["torch_parallel_for"]  # of torch's stable C interface
         self._parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
 
-    def __call__(self, tasks: int, elements: int, *fields: Tensor | int | float | None) -> None:
-        """Runs the tasks, each of which reads about so many elements, with these fields of the function's struct."""
+    def __call__(self, tasks: int, elements: int, fields: Sequence[Any]) -> None:
+        """Runs the tasks, each of which reads about so many elements, with the struct's fields. None is null."""
         layout = "".join(["d" if type(each) is float else "q" for each in fields])
         values = [each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in fields]
         grain = _ELEMENTS_A_THREAD // (elements or 1)

@@ -27,12 +27,10 @@ def attend(
     result = query.new_empty(rows, heads, value_width)
     longest, capacity = cache.prompts[0].shape[2], cache.own[0].shape[2]
     sizes = {"GROUP": heads // key_heads, "WIDTH": width, "VALUE_WIDTH": value_width}
-    kernel("decoding.c", "append_and_attend", query.dtype, **sizes)(
-        *(rows * key_heads, (longest + capacity) * width),
-        *(query, key, value, query.stride(0), key.stride(0), value.stride(0), *cache.prompts, *cache.own),
-        *(layout.prompt, layout.prompt_length, written),
-        *(None if options.sinks is None else options.sinks.float().contiguous(), result),
-        *(rows, key_heads, longest, capacity, options.window or sys.maxsize),
-        *(float(options.scale), float(options.softcap or 0)),
-    )
+    sinks = None if options.sinks is None else options.sinks.float().reshape(heads).contiguous()
+    fields = [query, key, value, query.stride(0), key.stride(0), value.stride(0), *cache.prompts, *cache.own]
+    fields += [layout.prompt, layout.prompt_length, written, sinks, result, rows, key_heads, longest, capacity]
+    fields += [options.window or sys.maxsize, float(options.scale), float(options.softcap or 0)]
+    launch = kernel("decoding.c", "append_and_attend", query.dtype, **sizes)
+    launch(rows * key_heads, (longest + capacity) * width, fields)
     return result

@@ -1,4 +1,4 @@
-"""RMSNorm, RoPE and SwiGLU for a CPU, each as one compiled loop. Inputs that the loops don't take go to `layers_cpu`."""
+"""RMSNorm, RoPE and SwiGLU for a CPU, each as one compiled loop. Unusual inputs go to `layers_cpu`."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(states: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
         result, width = torch.empty_like(states, dtype=dtype), states.shape[-1]
-        kernel("layers.c", "rms_norm", dtype)(states.numel() // width, width, states, weight, result, width, epsilon)
+        kernel("layers.c", "rms_norm", dtype)(states.numel() // width, width, [states, weight, result, width, epsilon])
         return result
 
     @staticmethod
@@ -67,10 +67,8 @@ class _RMSNorm(torch.autograd.Function):
         states, weight = ctx.saved_tensors
         rows, width = states.numel() // len(weight), len(weight)
         states_grad, weight_grads = torch.empty_like(states), weight.new_zeros(-(-rows // _NORM_BLOCK), width)
-        kernel("layers.c", "rms_norm_backward", gradient.dtype)(
-            *(len(weight_grads), _NORM_BLOCK * width),
-            *(states, weight, gradient.contiguous(), states_grad, weight_grads, rows, _NORM_BLOCK, width, ctx.epsilon),
-        )
+        fields = states, weight, gradient.contiguous(), states_grad, weight_grads, rows, _NORM_BLOCK, width, ctx.epsilon
+        kernel("layers.c", "rms_norm_backward", gradient.dtype)(len(weight_grads), _NORM_BLOCK * width, fields)
         return states_grad, weight_grads.sum(0), None, None
 
 
@@ -81,10 +79,8 @@ class _Rotary(torch.autograd.Function):
     def forward(states: Tensor, cos: Tensor, sin: Tensor, is_transposed: bool) -> Tensor:
         (_, heads, tokens, width), states = states.shape, _unit_stride(states)
         result = states.new_empty_strided(states.shape, (tokens * heads * width, width, heads * width, 1))
-        kernel("layers.c", "rotary", states.dtype)(
-            *(tokens, heads * width),
-            *(states, cos, sin, result, heads, width, cos.shape[2] // 2, *states.stride()[1:3], is_transposed),
-        )
+        fields = states, cos, sin, result, heads, width, cos.shape[2] // 2, *states.stride()[1:3], is_transposed
+        kernel("layers.c", "rotary", states.dtype)(tokens, heads * width, fields)
         return result
 
     @staticmethod
@@ -105,9 +101,8 @@ class _SwiGLU(torch.autograd.Function):
     def forward(gate: Tensor, up: Tensor) -> Tensor:
         result, width = gate.new_empty(gate.shape), gate.shape[-1]
         gate, up = _unit_stride(gate.reshape(-1, width)), _unit_stride(up.reshape(-1, width))
-        kernel("layers.c", "swiglu", gate.dtype)(
-            gate.shape[0], width, gate, up, result, width, gate.stride(0), up.stride(0)
-        )
+        fields = gate, up, result, width, gate.stride(0), up.stride(0)
+        kernel("layers.c", "swiglu", gate.dtype)(gate.shape[0], width, fields)
         return result
 
     @staticmethod
@@ -119,5 +114,5 @@ class _SwiGLU(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         inputs = [each.contiguous() for each in (*ctx.saved_tensors, gradient)]
         gate_grad, up_grad = gradient.new_empty(gradient.shape), gradient.new_empty(gradient.shape)
-        kernel("layers.c", "swiglu_backward", gradient.dtype)(gradient.numel(), 1, *inputs, gate_grad, up_grad)
+        kernel("layers.c", "swiglu_backward", gradient.dtype)(gradient.numel(), 1, [*inputs, gate_grad, up_grad])
         return gate_grad, up_grad

@@ -98,7 +98,9 @@ class _FusedLogprobs(torch.autograd.Function):
             normaliser, entropy, torch.zeros_like(entropy) if logprob_grad is None else logprob_grad, entropy_grad
         )
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        total = weight.grad if ctx.needs_input_grad[1] and _IN_PLACE in vars(weight) else None
+        total = None
+        if ctx.needs_input_grad[1] and _IN_PLACE in vars(weight):
+            total = weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part in slice_kernel.slices(weight, bias, hidden.dtype):

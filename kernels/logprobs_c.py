@@ -16,7 +16,9 @@ class CSliceKernel(SliceKernel):
     def softmax_stats(self, hidden: Tensor, slices: Iterator[VocabSlice], targets: Tensor) -> SoftmaxStats:
         if self.transform.softcap is not None:
             return super().softmax_stats(hidden, slices, targets)
-        stats = SoftmaxStats(*(torch.full((len(hidden),), first, dtype=torch.float32) for first in (-torch.inf, 0, 0, 0)))
+        stats = SoftmaxStats(
+            *(torch.full((len(hidden),), first, dtype=torch.float32) for first in (-torch.inf, 0, 0, 0))
+        )
         for part in slices:
             self._run("add_to_stats", hidden, part, targets, *stats)
         return stats
@@ -31,8 +33,6 @@ class CSliceKernel(SliceKernel):
         """Computes a slice's logits, runs a kernel on them, and returns what it has left in their place."""
         logits = product(hidden, part.rows, None if part.bias is None else part.bias.to(hidden.dtype)).contiguous()
         tokens, width = logits.shape
-        kernel("logprobs.c", name, logits.dtype)(
-            *(tokens, width, logits, targets.long().reshape(tokens).contiguous(), *per_token),
-            *(part.span.start, width, float(self.transform.scale)),
-        )
+        fields = [logits, targets.long().reshape(tokens).contiguous(), *per_token, part.span.start, width]
+        kernel("logprobs.c", name, logits.dtype)(tokens, width, [*fields, float(self.transform.scale)])
         return logits

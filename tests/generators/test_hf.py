@@ -1,11 +1,13 @@
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from rlhf.errors import UserError
 from rlhf.generators import decode_loop, decoders
+from rlhf.generators.cuda_graphs import CudaGraphRunner
 from rlhf.generators.decode_loop import DecodeBatch
 from rlhf.generators.decoders import SharedPromptDecoder
 from rlhf.kernels.backends import Kernels
@@ -226,15 +228,18 @@ def test_a_graph_is_replayed_only_on_the_memory_that_it_was_captured_on(monkeypa
     """The stand-in for a CUDA graph checks the addresses that a real one would have recorded."""
     graphs, attend = [], decoders.shared_prompt_attention
 
-    class Graph:
+    class Graph(CudaGraphRunner):
+        def reset(self):
+            self.graph = SimpleNamespace(used=None, replays=0)
+
         def __call__(self, step, overwritten):
             used[:] = overwritten
             result = step()
-            if self not in graphs:
-                graphs.append(self)
-                self.used, self.replays = list(used), 0
-            assert [each.data_ptr() for each in used] == [each.data_ptr() for each in self.used]
-            self.replays += 1
+            if (graph := self.graph).used is None:
+                graphs.append(graph)
+                graph.used = list(used)
+            assert [each.data_ptr() for each in used] == [each.data_ptr() for each in graph.used]
+            graph.replays += 1
             return result
 
     def noting(query, key, value, cache, layout, written, options):
@@ -243,7 +248,7 @@ def test_a_graph_is_replayed_only_on_the_memory_that_it_was_captured_on(monkeypa
 
     used = []
     monkeypatch.setattr(decoders, "shared_prompt_attention", noting)
-    monkeypatch.setattr(decode_loop, "CudaGraphRunner", Graph)
+    monkeypatch.setattr(decode_loop, "_graph_runner", lambda _: Graph())
     monkeypatch.setattr(DecodeBatch, "steps_per_sync", 3)
     monkeypatch.setattr(SharedPromptDecoder, "is_replayable", property(lambda _: True, lambda *_: None), raising=False)
     with generator_of(tiny.language_model(family, Kernels(decoding="triton"))) as generator:

@@ -52,3 +52,9 @@ def test_rounding_in_the_logits_does_not_tip_a_draw():
     logits, seeds = torch.randn(2000, 2000), torch.arange(2000)
     nudged = logits + 7e-5 * torch.randn_like(logits)
     assert sample(logits, seeds, 0, settings())[0].equal(sample(nudged, seeds, 0, settings())[0])
+
+
+@pytest.mark.parametrize("vocabulary", [1, 2, 3, 4, 6, 7, 9, 10, 12, 15])
+def test_every_token_is_as_likely_however_the_vocabulary_divides_into_blocks(vocabulary):
+    tokens, _ = draw([1 / vocabulary] * vocabulary, 20_000)
+    assert (tokens.bincount() / len(tokens)).tolist() == pytest.approx([1 / vocabulary] * vocabulary, abs=0.01)

@@ -19,7 +19,7 @@ def plain(query, keys, values, options):
     return torch.einsum("hk,khw->hw", scores.softmax(-1)[:, : len(keys)], values)
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.kernels)])
+@pytest.mark.parametrize("backend", ["torch", "c", pytest.param("triton", marks=pytest.mark.kernels)])
 @settings(max_examples=25)
 @given(
     prompts=st.lists(st.tuples(st.sampled_from([1, 7, 150]), st.integers(1, 2)), min_size=1, max_size=2),

@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.kernels.head import LogitTransform
-from rlhf.kernels.logprobs import fused_logprobs
+from rlhf.kernels.logprobs import accumulate_in_place, fused_logprobs
 from support.memory import TensorShapes
 from support.oracle import relative_error
 
 ACCELERATED = [pytest.param(name, marks=pytest.mark.kernels) for name in ("triton", "liger")]
-every_backend = pytest.mark.parametrize("backend", ["torch", *ACCELERATED])
+every_backend = pytest.mark.parametrize("backend", ["torch", "c", *ACCELERATED])
 
 
 def plain(hidden, weight, bias, targets, temperature=1.0, scale=1.0, softcap=None):
@@ -87,7 +87,7 @@ def test_no_tokens_give_a_gradient_of_zeros(backend):
     assert weight.grad.equal(torch.zeros(7, 5))
 
 
-@pytest.mark.parametrize("backend", ACCELERATED)
+@pytest.mark.parametrize("backend", ["c", *ACCELERATED])
 def test_the_largest_tensor_does_not_grow_with_tokens_times_vocabulary(backend):
     torch.manual_seed(0)
     hidden, weight = torch.randn(128, 4, requires_grad=True), torch.randn(1024, 4, requires_grad=True)
@@ -131,12 +131,24 @@ def test_whole_logits_are_never_held():
         assert relative_error(ours, theirs) < 1e-5
 
 
-def test_autocast_gives_fp32_results_and_gradients():
+@pytest.mark.parametrize("backend", ["torch", "c"])
+def test_autocast_gives_fp32_results_and_gradients(backend):
     torch.manual_seed(0)
     hidden, weight = torch.randn(6, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
     targets = torch.randint(50, (6,))
     with torch.autocast("cpu", torch.bfloat16):
-        logprobs, _ = fused_logprobs(hidden, weight, None, targets, slice_elements=60)
+        logprobs, _ = fused_logprobs(hidden, weight, None, targets, slice_elements=60, backend=backend)
     logprobs.sum().backward()
     assert logprobs.dtype == weight.grad.dtype == torch.float32
     assert 1e-5 < relative_error(logprobs, plain(hidden, weight, None, targets)[0]) < 2e-2
+
+
+@every_backend
+def test_a_gradient_that_is_added_in_place_is_the_same(backend):
+    torch.manual_seed(0)
+    hidden, weight, targets = torch.randn(6, 8), torch.randn(50, 8, requires_grad=True), torch.randint(50, (6,))
+    (expected,) = torch.autograd.grad(sum(plain(hidden, weight, None, targets)).sum(), weight)
+    accumulate_in_place(weight)
+    for _ in range(3):
+        sum(fused_logprobs(hidden, weight, None, targets, slice_elements=60, backend=backend)).sum().backward()
+    torch.testing.assert_close(weight.grad, 3 * expected, atol=3e-5, rtol=1e-4)

@@ -16,7 +16,9 @@ from support.layouts import UNEVEN, layouts
 from support.memory import TensorShapes
 from support.replay import ADAM, replay
 
-pytestmark = pytest.mark.skipif(not suits_onednn(torch.empty(512, 512)), reason="oneDNN is used on x86 alone")
+pytestmark = pytest.mark.skipif(
+    not suits_onednn(torch.empty(512, 512), torch.float32), reason="oneDNN is used on x86 alone"
+)
 
 KERNELS = Kernels(layers="cpu")
 AT_ANY_SIZE = """
@@ -60,6 +62,18 @@ def test_prepacked_weights_change_no_result_and_leave_the_model_as_it_was(family
         found = model(pack(some_groups(), CPU), 0.7).logprobs
     torch.testing.assert_close(found, by_oracle(tiny.network(family), some_groups()), rtol=1e-4, atol=1e-5)
     assert [vars(module).get("forward") for module in model.modules()] == before
+
+
+@pytest.mark.skipif(not suits_onednn(torch.empty(512, 512), torch.bfloat16), reason="oneDNN has no bf16 here")
+@pytest.mark.parametrize("family", ["qwen2", "phi with a head bias"])
+@torch.no_grad()
+def test_prepacked_weights_in_bf16_give_autocasts_results(family):
+    model, batch = tiny.language_model(family, KERNELS), pack(some_groups(), CPU)
+    model.compute_dtype = torch.bfloat16
+    with prepacked_weights(model):
+        assert products_in(lambda: model(batch, 1.0)) > 0
+        found = model(batch, 1.0).logprobs
+    torch.testing.assert_close(found, model(batch, 1.0).logprobs, rtol=0, atol=0.03)
 
 
 @torch.no_grad()
@@ -108,7 +122,7 @@ def test_selective_checkpointing_keeps_its_products():
 @pytest.mark.parametrize("more", [[], ["model.lora.rank=2"]])
 def test_a_resumed_run_is_the_same_to_the_bit(runner, more):
     unbroken = runner.train(*UNEVEN, *more, name="unbroken")
-    assert "layers=cpu" in runner.err
+    assert "head=c attention=c layers=c decoding=c" in runner.err
     runner.train(*UNEVEN, *more, "train.steps=2")
     runner.train(*UNEVEN, *more).assert_same_run(unbroken)
 

@@ -37,7 +37,7 @@ def test_auto_takes_what_is_installed_on_a_gpu_and_our_own_layers_on_a_cpu(monke
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "liger_kernel" else name)
     assert backends("cuda", torch.bfloat16) == [["triton"], ["flash_attn", "varlen"], [], ["triton"], ["installed"]]
     assert backends("cuda", torch.float32) == [["triton"], [], [], ["triton"], ["installed"]]
-    assert backends("cpu", torch.bfloat16) == [[], [], ["cpu"], [], []]
+    assert backends("cpu", torch.bfloat16) == [["c"], ["c"], ["c", "cpu"], ["c"], []]
 
 
 @pytest.mark.parametrize(

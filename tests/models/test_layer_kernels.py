@@ -17,7 +17,9 @@ from rlhf.types import Branch, Group
 from support import tiny
 from support.comparison import CPU, assert_equals_oracle, by_oracle
 
-pytestmark = pytest.mark.parametrize("backend", ["cpu", pytest.param("liger", marks=pytest.mark.kernels)])
+pytestmark = pytest.mark.parametrize("backend", ["cpu", "c", pytest.param("liger", marks=pytest.mark.kernels)])
+
+MODULES = {"cpu": "rlhf.kernels.layers_cpu", "c": "rlhf.kernels.layers_c", "liger": "rlhf.kernels.liger"}
 
 # Short, since the interpreter takes a token at a time.
 GROUPS = [Group([5, 9, 30], [Branch([7, 8, 40]), Branch([11, 50, 6, 9])]), Group([60], [Branch([61, 20, 33])])]
@@ -54,7 +56,7 @@ def test_what_is_replaced_equals_the_oracle_at_our_positions(backend, family, ex
 
 
 def test_each_kernel_is_really_called(backend, monkeypatch):
-    module, calls = import_module({"cpu": "rlhf.kernels.layers_cpu", "liger": "rlhf.kernels.liger"}[backend]), Counter()
+    module, calls = import_module(MODULES[backend]), Counter()
     model = tiny.language_model("llama", Kernels(layers=backend))
     for kernel in (module.rms_norm, module.rotary, module.swiglu):
         monkeypatch.setattr(module, kernel.__name__, lambda *a, k=kernel, **b: calls.update([k.__name__]) or k(*a, **b))
@@ -193,7 +195,7 @@ def test_rope_is_replaced_through_a_decorator_but_only_in_the_call_that_was_comp
 
     attention = Attention()
     assert is_replaced(attention, backend)
-    kernels = import_module({"cpu": "rlhf.kernels.layers_cpu", "liger": "rlhf.kernels.liger"}[backend])
+    kernels = import_module(MODULES[backend])
     monkeypatch.setattr(kernels, "rotary", lambda *_: "the kernel")
     inputs = *torch.randn(2, 1, 3, 3, 4), *torch.randn(2, 1, 3, 4)
     assert attention(*inputs) == "the kernel"

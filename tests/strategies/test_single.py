@@ -3,6 +3,10 @@ import math
 import pytest
 import torch
 
+from rlhf.strategies.learner import TorchLearner
+from support import tiny
+from support.memory import TensorShapes
+from support.replay import ADAM, replay
 from support.settings import job, learner
 
 
@@ -45,3 +49,26 @@ def test_a_gradient_without_a_finite_norm_touches_nothing(poison):
 def test_schedules(overrides, expected):
     optimizer = job("optimizer.lr=1", *overrides).optimizer
     assert [optimizer.rate(update, 4, 1) for update in range(4)] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_no_pass_makes_a_tensor_as_large_as_the_vocabularys_matrix(runner, monkeypatch, is_tied):
+    class NewTensors(TensorShapes):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.shape == (len(tiny.TOKENS), 32) and not result.is_sparse:
+                addresses[-1].add(result.data_ptr())
+                kept.append(result)
+            return result
+
+    def backward(self, loss, is_last, real=TorchLearner.backward):
+        with NewTensors():
+            real(self, loss, is_last)
+        addresses.extend([set()] * is_last)
+
+    addresses, kept = [set()], []
+    folder = tiny.save("llama", runner.path / "start", tie_word_embeddings=is_tied)
+    monkeypatch.setattr(TorchLearner, "backward", backward)
+    monkeypatch.setattr("rlhf.kernels.logprobs.CPU_SLICE_ELEMENTS", 40)
+    replay(runner.train(*ADAM, f"model.path={folder}", "train.micro_batch_tokens=20"), folder)
+    assert max(map(len, addresses)) == (1 if is_tied else 2)

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import logging
-import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -18,6 +17,7 @@ import pyarrow as pa
 import transformers
 from filelock import FileLock
 
+from rlhf.cache_folder import default_cache_folder
 from rlhf.data.columns import Columns
 from rlhf.data.image_rows import ImageReader, file_states
 from rlhf.data.preprocessing import ChunkPreprocessor, preprocess
@@ -148,8 +148,7 @@ class CachedSource(Generic[T]):
 
 def cache_folder(settings: DataSettings) -> Path:
     """Returns the cache's folder: `data.cache_dir`, or else `$RLHF_CACHE_DIR`, or else `~/.cache/rlhf`."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlhf")
-    return Path(settings.cache_dir or os.environ.get("RLHF_CACHE_DIR") or usual).expanduser()
+    return Path(settings.cache_dir).expanduser() if settings.cache_dir else default_cache_folder()
 
 
 def image_folder(settings: DataSettings) -> Path:

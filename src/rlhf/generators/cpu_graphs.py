@@ -65,7 +65,7 @@ class _Recorder(TorchDispatchMode):
     """Notes each operation as a call that writes to the tensor which it first returned. Views then need no call."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Callable[[], object]] = []
         self.is_replayable = True
         self._bytes = 0

@@ -30,6 +30,10 @@ class Drawn(NamedTuple):
     routes: Tensor | None = None
 
 
+def _graph_runner(device: torch.device) -> CpuGraphRunner[list[Tensor]] | CudaGraphRunner[list[Tensor]]:
+    return CpuGraphRunner() if device.type == "cpu" else CudaGraphRunner()
+
+
 class DecodeBatch:
     """The responses that are decoded together, one a row. Drawing tokens never waits for the device.
 
@@ -45,7 +49,7 @@ class DecodeBatch:
         self._state = torch.empty(6, 0, dtype=torch.int64, device=device)  # a column for each row; see `_load`
         self._has_changed = False
         self._sampling: Sampling | None = None
-        self._graph = CpuGraphRunner[list[Tensor]]() if device.type == "cpu" else CudaGraphRunner[list[Tensor]]()
+        self._graph = _graph_runner(device)
 
     @property
     def steps_per_sync(self) -> int:

@@ -24,7 +24,7 @@ _Forward = Callable[[Tensor], Tensor]
 
 @contextmanager
 def prepacked_weights(model: LanguageModel) -> Iterator[None]:
-    """Within the block, linear layers use weights that are cast to the compute type, and laid out for oneDNN on an x86 CPU.
+    """Within the block, linear layers use weights in the compute type, which an x86 CPU has laid out for oneDNN.
 
     Experts use weights that are cast too, with their adapter merged in. The copies take the memory that the
     gradients will need later.

@@ -5,7 +5,7 @@ by 1 + weight, and some MLPs have another activation, a clamp or a multiplier. S
 looks like one of them is run beside the kernel on test inputs, and keeps its own code unless the results agree.
 
 The test never uses the module's weights, which may be on the meta device, or all ones and zeros that hide a difference.
-It runs the kernels of `layers_cpu`, whatever the backend; `kernel_choice` then tests the backend itself on the real device.
+It runs `layers_cpu`, whatever the backend; `kernel_choice` then tests the backend itself on the real device.
 
 Liger's own patching isn't used, because it needs a list of families and changes every model of a family in the process.
 """

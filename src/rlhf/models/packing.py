@@ -22,7 +22,7 @@ Integers = NDArray[np.integer]
 
 ROUTES = "routes"  # the name of a completion's routes among its branch's `per_token`
 FEWEST_SHARED = 4  # tokens; fewer don't pay for what attention then has to do
-_ROW_PER_REPEATED_TOKEN = 16
+_ROW_PER_REPEATED_TOKEN = 12
 
 
 def _input_ids(branch: Branch) -> Integers:
@@ -98,9 +98,9 @@ def micro_batches(
 def split_groups(groups: Sequence[Group], max_tokens: int, fill_tokens: int | None) -> list[Group]:
     """Splits each group that is too long for a row into pieces, all of which repeat its prompt.
 
-    To avoid that repetition, a single group may be twice as long as `fill_tokens`.
+    To avoid that repetition, a single group may be half as long again as `fill_tokens`.
     """
-    usual = 2 * (fill_tokens or max_tokens)
+    usual = 3 * (fill_tokens or max_tokens) // 2
     return [piece for group in groups for piece in _pieces(group, row_limit(max_tokens, usual, len(group.prompt_ids)))]
 
 
