@@ -8,7 +8,6 @@ field is a pointer, an int64 or a double. Nothing checks it, so callers must see
 import ctypes
 import hashlib
 import os
-import shlex
 import struct
 import subprocess
 import tempfile
@@ -34,33 +33,52 @@ _Listener = Callable[[Callable[[], object], object], None]
 _listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
 
 
+class CompilerError(RuntimeError):
+    """The C kernels can't be built or loaded on this machine."""
+
+
 def compiler() -> list[str]:
-    """Returns the command of the C compiler."""
-    return shlex.split(os.environ.get("CC") or "cc")
+    """Returns the command of the C compiler. As `make` does, it takes $CC for a program and its options."""
+    return os.environ.get("CC", "").split() or ["cc"]
 
 
 def _run_compiler(arguments: list[str]) -> bytes:
     wide = ["-mprefer-vector-width=512"] if torch.backends.cpu.get_cpu_capability() == "AVX512" else []
     done = subprocess.run([*compiler(), *_FLAGS.split(), *wide, *arguments], capture_output=True)
     if done.returncode:
-        raise RuntimeError(f"{compiler()[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())[:300]}")
+        raise OSError(f"{compiler()[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())[:300]}")
     return done.stdout
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def _compiled(arguments: list[str]) -> Path:
+    """Returns the library that these arguments make, from the cache on disk if it is there."""
+    # The preprocessor's output names the compiler's version and the processor's instructions, so machines that
+    # share a home folder never run each other's code.
+    key = _digest(_run_compiler([*arguments, "-E", "-P", "-dD"]) + _FLAGS.encode())
+    folder = default_cache_folder().absolute() / "kernels"
+    for path in folder.glob(f"{key}-*.so"):
+        if path.stem.endswith(_digest(path.read_bytes())):  # loading a damaged one would kill the process
+            return path
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        _run_compiler([*arguments, "-shared", "-fPIC", "-o", str(new := Path(scratch, "new.so")), "-lm"])
+        return new.replace(folder / f"{key}-{_digest(new.read_bytes())}.so")
 
 
 @cache
 def _library(source: str, constants: tuple[tuple[str, int], ...]) -> ctypes.CDLL:
-    """Loads a file's kernels, and first compiles them unless they are in the cache on disk."""
     arguments = [str(Path(__file__).with_name("c") / source), *(f"-D{name}={value}" for name, value in constants)]
-    # The preprocessor's output names the compiler's version and the processor's instructions, so machines that
-    # share a home folder never run each other's code.
-    key = hashlib.sha256(_run_compiler([*arguments, "-E", "-P", "-dD"]) + _FLAGS.encode()).hexdigest()[:32]
-    path = default_cache_folder().absolute() / "kernels" / f"{key}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            _run_compiler([*arguments, "-shared", "-fPIC", "-o", f"{scratch}/new.so", "-lm"])
-            Path(scratch, "new.so").replace(path)
-    return ctypes.CDLL(str(path))
+    try:
+        return ctypes.CDLL(str(_compiled(arguments)))
+    except OSError as error:
+        raise CompilerError(
+            f"The C kernels can't be built ({error}). Name a working compiler in CC and a writable folder in "
+            "RLHF_CACHE_DIR, or set the keys of model.kernels to torch."
+        ) from error
 
 
 class Kernel:

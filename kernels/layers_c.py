@@ -8,17 +8,16 @@ from torch import Tensor
 from . import layers_cpu
 from .c_compiler import DTYPES, kernel
 from .layers_cpu import apply
-from .matmul import compute_dtype
 
 _NORM_BLOCK = 32  # rows whose gradients of the weight are summed by one thread
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-    """Normalises, and multiplies by `offset + weight`. The result has autocast's type, which saves later casts."""
-    if (dtype := compute_dtype(states)) not in DTYPES or weight.shape != states.shape[-1:] or not states.is_cpu:
+    """Normalises, and multiplies by `offset + weight`. The result is fp32, as value heads and some routers need."""
+    if weight.shape != states.shape[-1:] or not states.is_cpu:
         return layers_cpu.rms_norm(states, weight, epsilon, offset)
     scale = weight.float() + offset if offset else weight.float().contiguous()
-    return apply(_RMSNorm, states.float().contiguous(), scale, float(epsilon), dtype)
+    return apply(_RMSNorm, states.float().contiguous(), scale, float(epsilon))
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,9 +50,10 @@ class _RMSNorm(torch.autograd.Function):
     """RMSNorm of contiguous fp32 states, which keeps only its inputs."""
 
     @staticmethod
-    def forward(states: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        result, width = torch.empty_like(states, dtype=dtype), states.shape[-1]
-        kernel("layers.c", "rms_norm", dtype)(states.numel() // width, width, [states, weight, result, width, epsilon])
+    def forward(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        result, width = torch.empty_like(states), states.shape[-1]
+        fields = states, weight, result, width, epsilon
+        kernel("layers.c", "rms_norm", torch.float32)(states.numel() // width, width, fields)
         return result
 
     @staticmethod
@@ -68,8 +68,8 @@ class _RMSNorm(torch.autograd.Function):
         rows, width = states.numel() // len(weight), len(weight)
         states_grad, weight_grads = torch.empty_like(states), weight.new_zeros(-(-rows // _NORM_BLOCK), width)
         fields = states, weight, gradient.contiguous(), states_grad, weight_grads, rows, _NORM_BLOCK, width, ctx.epsilon
-        kernel("layers.c", "rms_norm_backward", gradient.dtype)(len(weight_grads), _NORM_BLOCK * width, fields)
-        return states_grad, weight_grads.sum(0), None, None
+        kernel("layers.c", "rms_norm_backward", torch.float32)(len(weight_grads), _NORM_BLOCK * width, fields)
+        return states_grad, weight_grads.sum(0), None
 
 
 class _Rotary(torch.autograd.Function):

@@ -2,10 +2,10 @@
 
 #include "scalar.h"
 
-// The norm reads the residual stream, which is float in any precision. A task is a row.
+// The norm's tensors are float in any precision. A task is a row.
 struct Norm {
   const float *states, *weight;
-  scalar *result;
+  float *result;
   int64_t width;
   double epsilon;
 };
@@ -19,14 +19,13 @@ static float inverse_rms(const float *states, int64_t width, float epsilon) {
 void rms_norm(int64_t begin, int64_t end, const struct Norm *a) {
   for (int64_t row = begin, width = a->width; row < end; row++) {
     const float *states = a->states + row * width, inverse = inverse_rms(states, width, a->epsilon);
-    for (int64_t i = 0; i < width; i++) a->result[row * width + i] = store(states[i] * inverse * a->weight[i]);
+    for (int64_t i = 0; i < width; i++) a->result[row * width + i] = states[i] * inverse * a->weight[i];
   }
 }
 
 // A task is a block of rows, with a row of its own in `weight_grads`, so the sum doesn't depend on the threads.
 struct NormBackward {
-  const float *states, *weight;
-  const scalar *gradient;
+  const float *states, *weight, *gradient;
   float *states_grad, *weight_grads;
   int64_t rows, block, width;
   double epsilon;
@@ -35,15 +34,15 @@ struct NormBackward {
 void rms_norm_backward(int64_t begin, int64_t end, const struct NormBackward *a) {
   for (int64_t row = begin * a->block, width = a->width; row < end * a->block && row < a->rows; row++) {
     const float *states = a->states + row * width, inverse = inverse_rms(states, width, a->epsilon);
-    const scalar *gradient = a->gradient + row * width;
+    const float *gradient = a->gradient + row * width;
     float *restrict states_grad = a->states_grad + row * width, along = 0;
     float *restrict weight_grad = a->weight_grads + row / a->block * width;
-    for (int64_t i = 0; i < width; i++) along += load(gradient[i]) * a->weight[i] * states[i];
+    for (int64_t i = 0; i < width; i++) along += gradient[i] * a->weight[i] * states[i];
     along = along * inverse / width;
     for (int64_t i = 0; i < width; i++) {
       float normed = states[i] * inverse;
-      states_grad[i] = (load(gradient[i]) * a->weight[i] - normed * along) * inverse;
-      weight_grad[i] += load(gradient[i]) * normed;
+      states_grad[i] = (gradient[i] * a->weight[i] - normed * along) * inverse;
+      weight_grad[i] += gradient[i] * normed;
     }
   }
 }

@@ -1,6 +1,7 @@
 """The C kernels against plain formulas in fp64. The head's and decoding's own files test theirs too."""
 
 import platform
+from pathlib import Path
 
 import pytest
 import torch
@@ -116,7 +117,7 @@ def test_norm_and_swiglu_take_any_shape_and_strides(dtype, shape):
             return layers_c.rms_norm(states, weight, 0.01, offset=1.0)
 
     inputs = [torch.randn(*shape, 2)[..., 0], torch.randn(shape[-1])]
-    assert_same_with_gradients(norm, lambda x, w: F.rms_norm(x, shape[-1:], 1 + w, 0.01), inputs, dtype)
+    assert_same_with_gradients(norm, lambda x, w: F.rms_norm(x, shape[-1:], 1 + w, 0.01), inputs, torch.float32)
     wide = (4 * torch.randn(*shape[:-1], 2 * shape[-1])).to(dtype)
     for halves in (wide.chunk(2, -1), (wide[..., ::2], wide[..., 1::2])):
         assert_same_with_gradients(layers_c.swiglu, lambda gate, up: F.silu(gate) * up, halves, dtype)
@@ -191,3 +192,24 @@ def test_without_a_working_compiler_a_run_uses_torch(runner, model_folder, use_c
     assert "head=torch attention=torch layers=cpu decoding=torch" in runner.err
     assert warning in runner.err if warning else "Not using" not in runner.err
     assert (warning or "needs a C compiler") in runner.error(*ADAM, "model.kernels.attention=c", "train.steps=9")
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_damaged_file_in_the_cache_is_compiled_again(use_compiler, kept):
+    whole = c_compiler._compiled(arguments := [str(Path(c_compiler.__file__).with_name("c") / "layers.c"), "-DBF16=0"])
+    assert c_compiler._compiled(arguments) == whole
+    content = whole.read_bytes()
+    whole.write_bytes(content[: int(kept * len(content))])
+    use_compiler(" ")
+    assert layers_c.swiglu(torch.tensor([99.0]), torch.tensor([2.0])).item() == 198
+
+
+@pytest.mark.parametrize(
+    ("command", "folder"), [("no-such-compiler", "cache"), ('cc "', "cache"), ("cc", "file/cache")]
+)
+def test_a_node_that_cannot_compile_is_told_what_to_do(use_compiler, monkeypatch, tmp_path, command, folder):
+    use_compiler(command)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RLHF_CACHE_DIR", str(tmp_path / folder))
+    with pytest.raises(c_compiler.CompilerError, match=r"CC and a writable folder in RLHF_CACHE_DIR"):
+        layers_c.swiglu(torch.ones(1), torch.ones(1))

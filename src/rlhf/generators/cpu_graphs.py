@@ -26,7 +26,7 @@ _READING = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}  #
 
 
 class CpuGraphRunner(Generic[T]):
-    """Records a step that keeps being called, and replays it from then on, with the same results to the bit.
+    """Records a step that keeps being called, and replays the same operations from then on.
 
     The step must read everything that changes from tensors that stay in place. One that looks at their numbers, as a
     loop over experts does, is never replayed.

@@ -51,7 +51,7 @@ def recomputation_for(
 def recompute(layer: nn.Module, recomputation: Recomputation, layers: int) -> None:
     """Sets whether a layer, in a model that has `layers` of them, recomputes its activations in backward.
 
-    A selective layer keeps the results of matrix products and attention, and recomputes only what is cheap.
+    A selective layer keeps the results of matrix products and torch's attention, and recomputes only what is cheap.
     """
     vars(layer).pop("forward", None)
     if recomputation:
