@@ -55,7 +55,8 @@ def test_constant_groups_are_not_computed_yet_adam_still_steps(runner, model_fol
         return forward(model, batch, temperature)
 
     monkeypatch.setattr(LanguageModel, "forward", counting)
-    run = runner.train(*ADAM, "model.kernels.layers=torch")  # any other is tried out first
+    plain = [f"model.kernels.{part}=torch" for part in ("head", "attention", "layers", "decoding")]
+    run = runner.train(*ADAM, *plain)  # any other kernels are tried out first
     assert computed == [16, 1]
     assert run.steps()[1]["grad_norm"] == 0
     replay(run, model_folder)

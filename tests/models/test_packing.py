@@ -77,9 +77,9 @@ def test_a_lower_fill_gives_shorter_rows_unless_a_start_would_be_repeated(groups
     assert [pair for row in rows for pair in sequences(row)] == sequences(groups)
     for row in rows:
         saved = row_length(row[:-1]) + row_length(row[-1:]) - row_length(row)
-        assert row_length(row) <= max(fill, 16 * saved) or len(row) == 1
+        assert row_length(row) <= max(fill, 12 * saved) or len(row) == 1
     whole = [piece for row in rows for piece in row]
-    assert all(group in whole for group in groups if row_length([group]) <= 2 * fill)
+    assert all(group in whole for group in groups if row_length([group]) <= 1.5 * fill)
 
 
 def test_a_long_start_lengthens_a_row_as_far_as_the_limit():
@@ -90,7 +90,7 @@ def test_a_long_start_lengthens_a_row_as_far_as_the_limit():
     assert lengths(20, 5) == [521] * 4
     assert lengths(400, 5) == [400 + 4 * 501]
     assert lengths(400, 10) == [400 + 2 * 1001] * 2
-    assert lengths(20, 20) == [1321, 721] * 4
+    assert lengths(20, 20) == [1021, 1021] * 4
     assert lengths(400, 20) == [2401] * 4
 
 

@@ -90,7 +90,11 @@ FAMILIES = PACKED | PLAIN
 RECURRENT = [name for name in PACKED if name.startswith(("lfm2", "qwen3_5", "granitemoehybrid"))]
 # These add no new kind of layer, so only some tests take them.
 OTHERS = {
-    "qwen3_next": ("qwen3_next", _DELTA_RULE | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    # With larger weights, three steps of plain training in fp32 and in fp64 differ by half the tests' tolerance.
+    "qwen3_next": (
+        "qwen3_next",
+        _DELTA_RULE | _EXPERTS | {"shared_expert_intermediate_size": 16, "initializer_range": 0.1},
+    ),
     "qwen3_moe": ("qwen3_moe", _SIZES | _EXPERTS | {"head_dim": 8}),
     "nemotron_h": (
         "nemotron_h",
