@@ -200,15 +200,15 @@ def performance(session: nox.Session) -> None:
     data = ["--data", str(Path(folder, "gsm8k_train.jsonl"))]
     for script, *arguments in [
         ["grpo.py", *data],
-        ["grpo.py", *data, "--hybrid", str(models / "hybrid"), "--workloads", "long"],
-        ["episodes.py", str(models / "episodes")],
-        ["counting.py", "--parts", "speed"],
         ["offline.py", folder],
         ["quickstart.py"],
         ["decoding.py"],
         ["scaling.py", *data],
         ["slow_tools.py"],
         ["asynchronous.py"],
+        ["grpo.py", *data, "--hybrid", str(models / "hybrid"), "--workloads", "long"],
+        ["episodes.py", str(models / "episodes")],
+        ["counting.py", "--parts", "speed"],
     ]:
         session.run("python", f"benchmarks/{script}", *arguments)
     session.notify("rollout", [*data, "--workloads", "short"])

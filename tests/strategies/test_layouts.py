@@ -115,7 +115,8 @@ def test_bf16_compute_keeps_fp32_masters(runner, layout, checkpointing):
     run = runner.launch(*settings, "strategy.precision=bf16", *layout)
     (line,), (exact,) = run.steps(), runner.train(*settings, name="exact").steps()
     assert line["kl"] == 0
-    assert 1e-4 < line["sampler_gap"] < 0.05
+    assert line["sampler_gap"] < 0.05
+    assert line["grad_norm"] != pytest.approx(exact["grad_norm"], rel=1e-4)  # so the passes were in bf16
     assert line["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.5)
     assert not any(weight.equal(weight.bfloat16().float()) for weight in run.weights().values() if weight.ndim > 1)
     assert {str(tensor.dtype) for tensor in run.state().values()} == {"torch.float32"}
