@@ -41,7 +41,7 @@ WORKLOADS = {
     "short_bf16": Workload(precision="bf16"),
     "long_responses": Workload(prompts=2, max_new_tokens=384, trl_micro_batches=(1, 2)),
     "long": Workload(examples="shared", trl_micro_batches=(1,)),
-    "long_own": Workload(examples="own", trl_micro_batches=(1, 2)),
+    "long_own": Workload(examples="own", trl_micro_batches=(1,)),
 }
 
 
