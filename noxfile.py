@@ -196,7 +196,7 @@ def performance(session: nox.Session) -> None:
     if len(session.posargs) != 1:
         session.error("Give the folder of data files that docs/performance.md names: nox -s performance -- FOLDER")
     install(session, "benchmark")
-    folder, models = session.posargs[0], session.cache_dir
+    folder = session.posargs[0]
     data = ["--data", str(Path(folder, "gsm8k_train.jsonl"))]
     for script, *arguments in [
         ["grpo.py", *data],
@@ -206,12 +206,12 @@ def performance(session: nox.Session) -> None:
         ["scaling.py", *data],
         ["slow_tools.py"],
         ["asynchronous.py"],
-        ["grpo.py", *data, "--hybrid", str(models / "hybrid"), "--workloads", "long"],
-        ["episodes.py", str(models / "episodes")],
-        ["counting.py", "--parts", "speed"],
     ]:
         session.run("python", f"benchmarks/{script}", *arguments)
-    session.notify("rollout", [*data, "--workloads", "short"])
+    keeping_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**11)}
+    fewer = ["--workloads", "short", "short_bf16", "long_responses"]
+    session.run("python", "benchmarks/grpo.py", *data, *fewer, env=keeping_memory)
+    session.notify("rollout", [*data, "--workloads", "short", "--sides", "rlhf", "transformers", "vllm"])
 
 
 @nox.session

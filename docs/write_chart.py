@@ -16,7 +16,7 @@ def main() -> None:
     bars = axes.barh([work for work, _ in rows], [float(speed) for _, speed in rows])
     axes.bar_label(bars, [f"{speed} times" for _, speed in rows], padding=3)
     axes.axvline(1, color="black", lw=0.8)
-    axes.set(title="Speed of a step against TRL, on two CPU cores", xticks=[1], xticklabels=["TRL"], xmargin=0.12)
+    axes.set(title="Speed of a step against TRL, on two AMD CPU cores", xticks=[1], xticklabels=["TRL"], xmargin=0.12)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "results/speed.svg", metadata={"Date": None})
 
