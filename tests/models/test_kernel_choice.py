@@ -128,5 +128,5 @@ def test_a_decoding_kernel_that_ignores_the_window_is_passed_over(monkeypatch, c
 def test_a_whole_run_on_the_interpreted_kernels_equals_the_oracle(runner, model_folder):
     named = ["model.kernels.head=triton", "model.kernels.layers=liger", "model.kernels.decoding=triton"]
     run = runner.launch(*ADAM, *named, "strategy=fsdp", "train.batch_size=1", before=PREPARE)
-    assert "Kernels: head=triton attention=torch layers=liger decoding=triton." in runner.err
+    assert "Kernels: head=triton attention=c layers=liger decoding=triton." in runner.err
     replay(run, model_folder)
