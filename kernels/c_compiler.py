@@ -102,7 +102,7 @@ class Kernel:
             listener(launch, fields)
 
 
-kernel = cache(Kernel)
+kernel = cache(Kernel)  # callers ask for their kernel at every launch
 
 
 @contextmanager

@@ -98,10 +98,10 @@ class _FusedLogprobs(torch.autograd.Function):
             normaliser, entropy, torch.zeros_like(entropy) if logprob_grad is None else logprob_grad, entropy_grad
         )
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        total = None
+        accumulated = None
         if ctx.needs_input_grad[1] and _IN_PLACE in vars(weight):
-            total = weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
+            accumulated = weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] and accumulated is None else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part in slice_kernel.slices(weight, bias, hidden.dtype):
             grad = slice_kernel.logit_gradient(hidden, part, targets, saved)
@@ -109,8 +109,8 @@ class _FusedLogprobs(torch.autograd.Function):
                 bias_grad[part.span] = grad.sum(0, dtype=torch.float32)
             grad = grad.to(hidden.dtype)
             add_product_(hidden_grad, grad, part.rows)
-            if total is not None:
-                add_product_(total[part.span], grad.T, hidden)
+            if accumulated is not None:
+                add_product_(accumulated[part.span], grad.T, hidden)
             elif weight_grad is not None:
                 write_product_(weight_grad[part.span], grad.T, hidden)
             del grad

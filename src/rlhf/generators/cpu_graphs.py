@@ -5,7 +5,7 @@ In a small model, the Python between the kernels takes a quarter of a step with 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -13,8 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf.kernels.c_compiler import reporting_launches
-
-T = TypeVar("T")
+from rlhf.types import T
 
 _RECORDED_STEP = 5  # recording takes time, which a batch that keeps changing would never earn back
 _MOST_BYTES = 1 << 27  # of a step's tensors; with more, keeping and copying them would cost more than Python does

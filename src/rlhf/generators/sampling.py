@@ -30,6 +30,7 @@ def sample(logits: Tensor, seeds: Tensor, positions: int | Tensor, settings: Sam
     probs = (logits if settings.temperature == 1 else logits / settings.temperature).softmax(-1)
     weights, vocabulary = _truncate(probs, settings.top_k, settings.top_p), probs.shape[1]
     side = math.isqrt(vocabulary - 1) + 1
+    # The last block may be short. It is summed apart, since padding it would copy every probability.
     whole, rest = weights.tensor_split([vocabulary - vocabulary % side], dim=1)
     sums = torch.cat([whole.unflatten(1, (-1, side)).sum(-1), rest.sum(-1, keepdim=True)], dim=1)[:, :side]
     noise = _exponential_noise(seeds, first=positions * 2 * side, count=2 * side)
